@@ -1,0 +1,1 @@
+"""Speed and memory, as ratios to the fastest peer in the same run."""

@@ -1,0 +1,80 @@
+"""Timing portarr beside its peers. Each benchmark module yields `Row`s from `rows()`."""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+Work = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: float
+    peer: str
+    theirs: float
+    target: float | None = None
+    unit: str = "s"
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
+
+    def __str__(self) -> str:
+        missed = self.target is not None and self.ratio > self.target
+        target = "" if self.target is None else f"{self.target:g}×{' (missed)' * missed}"
+        ours, theirs = (_amount(value, self.unit) for value in (self.ours, self.theirs))
+        return f"| {self.work} | {ours} | {self.peer}: {theirs} | {self.ratio:.3g}× | {target} |"
+
+
+HEADER = "| work | portarr | fastest peer | ratio | target |\n|---|---|---|---|---|"
+
+
+def _amount(value: float, unit: str) -> str:
+    scales = {
+        "s": ((1, "s"), (1e-3, "ms"), (1e-6, "µs")),
+        "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")),
+    }
+    scale, name = next((s for s in scales[unit] if value >= s[0]), scales[unit][-1])
+    return f"{value / scale:.3g} {name}"
+
+
+def _burst(work: Work, seconds: float) -> list[float]:
+    # The last contender's idle threads spin for a while, and would take a core from this one.
+    time.sleep(0.15)
+    times: list[float] = []
+    end = time.perf_counter() + seconds
+    while len(times) < 2 or time.perf_counter() < end:
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return times[1:]
+
+
+def compare(
+    work: str, ours: Work, peers: Mapping[str, Work], target: float | None = None, rounds: int = 3
+) -> Row:
+    """Median times, after a warm-up, over bursts that alternate between the contenders."""
+    contenders = [ours, *peers.values()]
+    times: list[list[float]] = [[] for _ in contenders]
+    for contender in contenders:
+        contender()
+    for _ in range(rounds):
+        for samples, contender in zip(times, contenders, strict=True):
+            samples += _burst(contender, 0.1)
+    mine, *theirs = map(statistics.median, times)
+    best, peer = min(zip(theirs, peers, strict=True))
+    return Row(work, mine, peer, best, target)
+
+
+def show(rows: Iterable[Row]) -> list[Row]:
+    """Print rows as a Markdown table as they come."""
+    print(HEADER)
+    shown = []
+    for row in rows:
+        print(row)
+        sys.stdout.flush()
+        shown.append(row)
+    return shown

@@ -1,0 +1,1 @@
+"""Backends, devices, and the choice of a route for each call."""

@@ -1,0 +1,70 @@
+"""Questions about arrays, and new arrays beside them, on any backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from portarr.dispatch.backend import Array, Backend, Wrapper
+from portarr.dispatch.device import array_device, whereabouts
+from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.registry import backend_of, by_type, find_backend, type_backend
+from portarr.errors import ArgumentTypeError, DeviceError
+
+
+def common_backend(name: str, values: Sequence[Any]) -> Backend:
+    """The backend of the arrays among `values`, which must all be on one device."""
+    found: Backend | None = None
+    first = where = None
+    for x in values:
+        backend = by_type[type(x)] if type(x) in by_type else type_backend(x)
+        if backend is None:
+            if type(x) in (list, tuple) and x and find_backend(x[0]):
+                flat = [y for v in values for y in (v if type(v) in (list, tuple) else (v,))]
+                return common_backend(name, flat)
+            continue
+        if isinstance(backend, Wrapper):
+            return backend
+        place = backend.place(x)
+        if found is None or (found is backend and where is None):
+            found, first, where = backend, x, place
+        elif found is not backend or (place != where and place is not None):
+            if any(isinstance(type_backend(later), Wrapper) for later in values):
+                continue
+            raise DeviceError(
+                f"{name} got arrays on {array_device(first)} and on {array_device(x)}; "
+                "bring them together with to_device"
+            )
+    if found is None:
+        raise ArgumentTypeError(f"{name} got no array; make one with your backend's asarray")
+    return found
+
+
+def namespace(*arrays: Any) -> Any:
+    """The array-API namespace of these arrays. Scalars and None among them are ignored.
+
+    >>> x = np.ones(2)
+    >>> namespace(x).concat([x, x])
+    array([1., 1., 1., 1.])
+    """
+    return common_backend("namespace", arrays).xp
+
+
+def dtype_of(x: Array) -> str:
+    """The name of the dtype of `x`."""
+    return backend_of(x).dtype_name(x)
+
+
+def astype(x: Array, dtype: str) -> Array:
+    """`x` in the dtype of that name; `x` itself if it has it already."""
+    backend = backend_of(x)
+    return x if backend.dtype_name(x) == dtype else backend.xp.astype(x, backend.dtype(dtype))
+
+
+def constant(values: Any, like: Array, dtype: str) -> Array:
+    """Values computed on the host, such as indices or a mask, as an array beside `like`."""
+    host = np.array(values, dtype=host_dtype(dtype), order="C")
+    backend, place = whereabouts(like)
+    if place is None:
+        return backend.xp.asarray(host)
+    return backend.from_host(host, place)

@@ -1,0 +1,217 @@
+"""What portarr asks of an array library."""
+
+import importlib
+import pkgutil
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from portarr.dispatch.dtypes import spell
+
+if TYPE_CHECKING:
+    from portarr.tree.kinds import NodeKind
+
+Array: TypeAlias = Any
+Host: TypeAlias = np.ndarray[Any, Any]
+
+PROTOCOL = 1
+
+
+class Backend:
+    """An array library, as portarr sees it.
+
+    The defaults serve any library that follows the array API standard, so a subclass sets
+    `protocol`, `name`, `array_types` and `xp`, and overrides only what its library does
+    otherwise. A *place* is the part of a device string after the backend's name: `"cuda:0"` in
+    `"torch:cuda:0"`, and `""` in `"numpy"`.
+    """
+
+    protocol: int
+    """The version of this interface that the subclass was written for: 1."""
+    name: str
+    array_types: tuple[type, ...]
+    xp: Any
+    """The array-API namespace."""
+    routes: str | None = None
+    """A module that registers routes, or a package of them; imported on the first operation."""
+    mutable = True
+    """Whether arrays can be written in place."""
+    is_array: Callable[[Array], bool] | None = None
+    """A test on each instance, where some of `array_types` do not hold numbers."""
+    view_key: Callable[[Array], Hashable] | None = None
+    """A quick key shared by arrays that may be one view of one memory; see `view_identity`."""
+
+    def __init__(self) -> None:
+        self._dtype_names: dict[Any, str] = {}
+        self._routes_loaded = False
+
+    # Recognising
+
+    def owns(self, cls: type) -> bool:
+        """Whether instances of `cls` are this backend's arrays."""
+        return issubclass(cls, self.array_types)
+
+    def node_kind(self, cls: type) -> "NodeKind | None":
+        """How trees enter one of the library's own classes, if not as a plain object."""
+        return None
+
+    def view_identity(self, x: Array) -> Hashable:
+        """Equal for arrays that count as one. Asked only of arrays whose `view_key`s are equal."""
+        return id(x)
+
+    def special(self, x: Array) -> str | None:
+        """What `x` is ("a sparse tensor") if its values alone do not carry its meaning."""
+        return None
+
+    def trains(self, x: Array) -> bool:
+        """False for an array that says of itself that it is frozen."""
+        return True
+
+    def concrete(self, x: Array) -> bool:
+        """Whether the values of `x` can be read now: it is not traced, lazy or without data."""
+        return True
+
+    def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
+        """The address of a writable view's first element and its strides in bytes, if known."""
+        return None
+
+    # Devices and dtypes
+
+    def devices(self) -> Mapping[str, Any]:
+        """Each usable place with the library's own device object, the default first."""
+        info = self.xp.__array_namespace_info__()
+        default = info.default_device()
+        others = (device for device in info.devices() if device != default)
+        return {"": default} | {_label(device): device for device in others}
+
+    def parse(self, device: Any) -> str | None:
+        """The place that a lower-case string or the library's own device object means, if any."""
+        for place, native in self.devices().items():
+            if isinstance(device, str):
+                if device in (place, "", _label(native)):
+                    return place
+            elif type(device) is type(native) and device == native:
+                return place
+        return None
+
+    def place(self, x: Array) -> str | None:
+        """Where `x` is; None while it is traced and so may go with any place."""
+        return self.parse(x.device)
+
+    def device_argument(self, x: Array) -> Any:
+        """What to give `xp`'s creation functions as `device=`, for an array beside `x`."""
+        return x.device
+
+    def speed(self, place: str) -> int:
+        """Rank for `best_device`: 0 is never chosen, 1 to 9 are CPUs, 10 and up accelerators."""
+        return 0
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        """The names of the dtypes that this place holds."""
+        return frozenset(self.xp.__array_namespace_info__().dtypes(device=self.devices()[place]))
+
+    def dtype(self, name: str) -> Any:
+        """The library's own dtype of that name."""
+        return getattr(self.xp, name)
+
+    def dtype_name(self, x: Array) -> str:
+        """The name of the dtype of `x`."""
+        dtype = x.dtype
+        if dtype not in self._dtype_names:
+            self._dtype_names[dtype] = spell(dtype)
+        return self._dtype_names[dtype]
+
+    # Making and moving arrays
+
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        """A new array beside `like`; its values do not matter when `fill` is None."""
+        options = {"dtype": self.dtype(dtype), "device": self.device_argument(like)}
+        if fill is None:
+            return self.xp.empty(shape, **options)
+        return self.xp.full(shape, fill, **options)
+
+    def shares_host(self, place: str) -> bool:
+        """Whether `to_host` may return the array's own memory, and `from_host` keep its input."""
+        return True
+
+    def adopts_host(self, place: str) -> bool:
+        """Whether `from_host` may keep its input, where that differs from `shares_host`."""
+        return self.shares_host(place)
+
+    def to_host(self, x: Array) -> Host:
+        """The values of `x` as a NumPy array, with no copy where none is needed."""
+        return np.from_dlpack(self.xp.asarray(x, device=self.devices()[""]))
+
+    def from_host(self, host: Host, place: str) -> Array:
+        """An array of the same dtype and values, with no copy where none is needed.
+
+        `host` is C-contiguous and in native byte order, unless the user asked for `copy=False`.
+        """
+        return self.xp.asarray(host, device=self.devices()[place])
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        """A copy of one of this backend's arrays, at `place` and in `dtype`, differentiably."""
+        device = self.devices()[place]
+        if dtype != self.dtype_name(x):
+            return self.xp.asarray(self.xp.astype(x, self.dtype(dtype)), device=device)
+        return self.xp.asarray(x, device=device, copy=True)
+
+    def receive(self, x: Array, source: "Backend", place: str) -> Array | None:
+        """Another backend's array as one of ours on the same memory, for a move to `place` that
+        need not pass through the host; None if it must."""
+        return None
+
+    def as_parameter(self, old: Array, new: Array) -> Array:
+        """`new`, made fit to replace `old` among a module's or an optimiser's parameters."""
+        return new
+
+    def encode(self, x: Array) -> tuple[str, Array] | None:
+        """A `special` array as a tag and a plain array, for checkpoints; None if it has none."""
+        return None
+
+    def decode(self, tag: str, x: Array) -> Array:
+        """The inverse of `encode`."""
+        raise NotImplementedError
+
+    def synchronize(self, arrays: Sequence[Array]) -> None:
+        """Wait until these arrays are computed."""
+
+    def load_routes(self) -> None:
+        """Import `routes`, once."""
+        if self._routes_loaded or self.routes is None:
+            return
+        package = importlib.import_module(self.routes)
+        for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
+            importlib.import_module(f"{self.routes}.{module.name}")
+        self._routes_loaded = True
+
+
+class Wrapper(Backend):
+    """A backend whose arrays stand in for another's, and which sees each operation on them."""
+
+    def unwrap(self, x: Array) -> Array:
+        """The array that `x` stands for."""
+        raise NotImplementedError
+
+    def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run `op` on arguments of which some are stand-ins."""
+        raise NotImplementedError
+
+
+class Standard(Backend):
+    """A library that follows the array API standard and has no extension."""
+
+    protocol = PROTOCOL
+
+    def __init__(self, xp: Any) -> None:
+        super().__init__()
+        self.xp = xp
+        self.name = xp.__name__.partition(".")[0].lower()
+        self.array_types = (type(xp.asarray(0)),)
+
+
+def _label(device: Any) -> str:
+    # The standard gives devices no name. Libraries print them as `cpu` or as `Device('cpu')`.
+    text = str(device)
+    return (text.split("'")[1] if "'" in text else text).lower()

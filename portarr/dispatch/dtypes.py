@@ -1,0 +1,46 @@
+"""Dtypes by name, the one spelling that all backends share."""
+
+import functools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from portarr.errors import ArgumentTypeError
+
+HALF = frozenset({"float16", "bfloat16"})
+FLOATING = HALF | {"float32", "float64"}
+COMPLEX = frozenset({"complex64", "complex128"})
+INEXACT = FLOATING | COMPLEX
+INTEGER = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES = INEXACT | INTEGER | {"bool"}
+
+
+def spell(dtype: Any) -> str:
+    """The name of any backend's dtype, whether or not portarr computes with it."""
+    if isinstance(dtype, np.dtype | type):
+        return str(np.dtype(dtype).name)
+    return str(dtype).rpartition(".")[2]  # "torch.float32", "mlx.core.float32"
+
+
+def parse_dtype(dtype: Any) -> str:
+    """The name of a user's `dtype=` argument."""
+    name = spell(dtype).strip().lower()
+    if name not in DTYPES:
+        known = ", ".join(sorted(DTYPES))
+        raise ArgumentTypeError(f"dtype={dtype!r} is not a dtype; use one of {known}")
+    return name
+
+
+def host_dtype(name: str) -> np.dtype[Any]:
+    """The NumPy dtype of that name, bfloat16 and the 8-bit floats included."""
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+@functools.cache
+def promote(*names: str) -> str:
+    """The dtype in which arrays of these dtypes meet. Integers never widen a floating array."""
+    kept = INEXACT.intersection(names) or set(names)
+    if len(kept) > 1:  # float16 and bfloat16 meet only in float32
+        kept = {"float32" if name in HALF else name for name in kept}
+    return str(np.result_type(*map(host_dtype, kept)).name)

@@ -1,0 +1,166 @@
+"""Operations: one generic body, and the faster routes that extensions register."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
+
+from portarr.dispatch import routes
+from portarr.dispatch.arrays import common_backend
+from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.routes import Kind, explainable
+from portarr.errors import ArgumentError, ArgumentTypeError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+Declines: TypeAlias = Callable[..., str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    """A registered route."""
+
+    run: Callable[..., Any]
+    kind: Kind
+    declines: Declines | None
+
+
+class Op(Generic[P, R]):
+    """A function that picks a route by the backend of its array arguments; made by `op`."""
+
+    explainable = True
+    __qualname__: str
+
+    def __init__(self, generic: Callable[P, R]) -> None:
+        functools.update_wrapper(self, generic)
+        self.name = generic.__name__.lstrip("_")
+        self.generic = generic
+        self.candidates: dict[str, list[Candidate]] = {}
+        self.gradient_rule: Callable[..., Any] | None = None
+
+    def __repr__(self) -> str:
+        return f"<portarr operation {self.name}>"
+
+    def __reduce__(self) -> str:
+        return self.__qualname__
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        backend = common_backend(self.name, (*args, *kwargs.values()) if kwargs else args)
+        if isinstance(backend, Wrapper):
+            return backend.call(self, args, kwargs)
+        result = self._choose(backend, args, kwargs)(*args, **kwargs)
+        if result is NotImplemented:
+            raise ArgumentTypeError(
+                f"a route of {self.name} on {backend.name} returned NotImplemented; a route "
+                "declines through register(..., declines=f), so that explain can see it"
+            )
+        return result
+
+    def _choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+        backend.load_routes()
+        declined: list[str] = []
+        for candidate in self.candidates.get(backend.name, ()):
+            reason = candidate.declines and candidate.declines(*args, **kwargs)
+            if not reason:
+                if routes.watchers:
+                    taken = f"{candidate.run.__module__}.{candidate.run.__name__}"
+                    reason = "; ".join([taken, *declined])
+                    routes.announce(self.name, backend.name, candidate.kind, reason)
+                return candidate.run
+            declined.append(f"the {candidate.kind} route declined: {reason}")
+        if routes.watchers:
+            reason = "; ".join(declined) or f"{backend.name} registers no route for it"
+            routes.announce(self.name, backend.name, "generic", reason)
+        return self.generic
+
+    def register(
+        self,
+        backend: str,
+        *,
+        kind: Literal["native", "kernel"] = "native",
+        declines: Declines | None = None,
+    ) -> Callable[[F], F]:
+        """Add a route for the backend of that name, ahead of those it has.
+
+        `declines` takes the route's arguments and returns a reason to pass the call on, or None.
+        """
+        if not isinstance(backend, str) or not backend.isidentifier():
+            raise ArgumentError(f"register takes a backend's name such as 'torch', not {backend!r}")
+        if kind not in ("native", "kernel"):
+            raise ArgumentError(f"kind must be 'native' or 'kernel', not {kind!r}")
+
+        def add(run: F) -> F:
+            listed = self.candidates.setdefault(backend.lower(), [])
+            # Built-in routes load lazily, perhaps after a user's; the user's still come first.
+            ahead = sum(not _built_in(c.run) for c in listed) if _built_in(run) else 0
+            listed.insert(ahead, Candidate(run, kind, declines))
+            return run
+
+        return add
+
+    def gradient(self, rule: F) -> F:
+        """Give the operation a gradient rule, for backends with no autodiff of their own.
+
+        `rule(dy, y, *args, **kwargs)` gets the gradient of the result, the result and the call's
+        arguments. It returns a tuple with an entry for each positional argument, or for the first
+        few: its gradient, None, or a function of no arguments that is called only if needed.
+        """
+        self.gradient_rule = rule
+        return rule
+
+
+def _built_in(run: Callable[..., Any]) -> bool:
+    return run.__module__.startswith("portarr_ext.")
+
+
+def op(generic: Callable[P, R]) -> Op[P, R]:
+    """Make a function written in array-API terms an operation that can take faster routes.
+
+    >>> import numpy as np, portarr as pa
+    >>> @op
+    ... def square(x):
+    ...     return x * x
+    >>> @square.register("numpy")
+    ... def numpy_square(x):
+    ...     return np.square(x)
+    >>> square(np.arange(3)), pa.explain(square, np.arange(3)).kind
+    (array([0, 1, 4]), 'native')
+    """
+    return Op(generic)
+
+
+built_in: dict[str, Op[..., Any]] = {}
+
+
+def checks_for(operation: Op[..., Any]) -> Callable[[F], F]:
+    """Mark the public function that checks and normalises the arguments of `operation`.
+
+    It stays a plain function, so an array's type flows through it for a type checker.
+    """
+
+    def mark(public: F) -> F:
+        built_in[operation.name] = operation
+        vars(public).update(op=operation, register=operation.register)
+        return explainable(public)
+
+    return mark
+
+
+def operation_of(function: Callable[..., Any]) -> Op[..., Any]:
+    """The operation behind a public function. It takes the normalised arguments that routes get."""
+    operation = getattr(function, "op", function)
+    if not isinstance(operation, Op):
+        raise ArgumentTypeError(f"{function!r} is not an operation; make it one with @portarr.op")
+    return operation
+
+
+def route(
+    function: Callable[..., Any],
+    backend: str,
+    *,
+    kind: Literal["native", "kernel"] = "native",
+    declines: Declines | None = None,
+) -> Callable[[F], F]:
+    """`function.register(backend, ...)`, in a form that type checkers accept for the built-ins."""
+    return operation_of(function).register(backend, kind=kind, declines=declines)

@@ -1,0 +1,136 @@
+"""Finding backends: by name, and by the type of an array."""
+
+import functools
+import importlib
+import importlib.util
+import sys
+from importlib.metadata import EntryPoint, entry_points
+from typing import Any
+
+from portarr.dispatch.backend import PROTOCOL, Backend, Standard
+from portarr.errors import ArgumentTypeError, DeviceError, PluginError
+
+GROUP = "portarr.backends"
+HOST = "numpy"  # the interchange format, and so the one backend that is always there
+
+loaded: dict[str, Backend] = {}
+by_type: dict[type, Backend | None] = {}
+
+
+@functools.cache
+def advertised() -> dict[str, list[EntryPoint]]:
+    """The installed entry points by name. Reading them imports nothing."""
+    found: dict[str, list[EntryPoint]] = {}
+    for entry in entry_points(group=GROUP):
+        found.setdefault(entry.name.lower(), []).append(entry)
+    return found
+
+
+def backend_named(name: str) -> Backend | None:
+    """The backend of that name, loaded if need be; None if nothing goes by it."""
+    if name not in loaded:
+        backend = _load(name) if name in advertised() else _standard(name)
+        if backend is None:
+            return None
+        loaded.setdefault(name, backend)
+    return loaded[name]
+
+
+def _load(name: str) -> Backend:
+    entry, *rivals = advertised()[name]
+    if rivals:
+        claims = " and ".join(map(_describe, advertised()[name]))
+        raise PluginError(f"{claims} both claim the backend name {name!r}; uninstall one")
+    try:
+        backend = entry.load()
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and error.name == name != _root(entry.module):
+            package = entry.dist.name if entry.dist else "portarr"
+            raise DeviceError(f"{name} is not installed; install {package}[{name}]") from error
+        raise PluginError(
+            f"backend {name!r}, from {_describe(entry)}, failed to import "
+            f"({type(error).__name__}: {error}); repair or uninstall it"
+        ) from error
+    protocol = getattr(backend, "protocol", None)
+    if protocol != PROTOCOL:
+        raise PluginError(
+            f"backend {name!r}, from {_describe(entry)}, was written for protocol {protocol} and "
+            f"this portarr speaks protocol {PROTOCOL}; install versions that match"
+        )
+    if not isinstance(backend, Backend) or getattr(backend, "name", None) != name:
+        raise PluginError(f"{_describe(entry)} must be a Backend instance whose name is {name!r}")
+    return backend
+
+
+def _describe(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} ({entry.value})" if entry.dist else entry.value
+
+
+def _standard(name: str) -> Backend | None:
+    if not name.isidentifier() or name in sys.stdlib_module_names:
+        return None
+    if name not in sys.modules and importlib.util.find_spec(name) is None:
+        return None
+    module = importlib.import_module(name)
+    return Standard(module) if hasattr(module, "__array_namespace_info__") else None
+
+
+def _root(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+def backends_near(cls: type) -> list[Backend]:
+    """The backends that may know `cls`, after loading those of the library that it comes from."""
+    roots = {_root(base.__module__) for base in cls.__mro__}
+    for name, entries in advertised().items():
+        # A prefix, because a library's types may live in a sibling: `jaxlib`, `cupyx`.
+        imported = name in sys.modules and any(root.startswith(name) for root in roots)
+        own = {_root(entry.module) for entry in entries} - {"portarr_ext"}
+        if name == HOST or imported or own & roots:
+            backend_named(name)
+    return list(loaded.values())
+
+
+def type_backend(x: Any) -> Backend | None:
+    """The backend that owns the type of `x`, if any."""
+    cls = type(x)
+    if cls not in by_type:
+        backend = next((near for near in backends_near(cls) if near.owns(cls)), None)
+        if backend is None and hasattr(cls, "__array_namespace__"):
+            xp = x.__array_namespace__()
+            # A library that has an extension has had its say: NumPy's scalars end up here.
+            if _root(xp.__name__) not in advertised():
+                backend = Standard(xp)
+                backend = loaded.setdefault(backend.name, backend)
+        by_type[cls] = backend
+    return by_type[cls]
+
+
+def find_backend(x: Any) -> Backend | None:
+    """The backend of `x`; None if `x` is not an array."""
+    backend = type_backend(x)
+    if backend is None or backend.is_array is None or backend.is_array(x):
+        return backend
+    return None
+
+
+def backend_of(x: Any, what: str = "the argument") -> Backend:
+    """The backend of `x`, which must be an array; `what` names it in the error."""
+    backend = find_backend(x)
+    if backend is None:
+        found = type(x).__name__ + (f" of {x.dtype}" if type_backend(x) else "")
+        raise ArgumentTypeError(
+            f"{what} must be an array of numbers, not {found}; make one with your backend's asarray"
+        )
+    return backend
+
+
+def usable_backends() -> tuple[list[Backend], list[DeviceError]]:
+    """Every backend that loads, and why each of the others does not."""
+    errors = []
+    for name in advertised():
+        try:
+            backend_named(name)
+        except DeviceError as error:
+            errors.append(error)
+    return list(loaded.values()), errors

@@ -1,0 +1,148 @@
+"""Seeing which route a call takes: `explain`, `record` and `strict`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from portarr.errors import (
+    ArgumentTypeError,
+    FallbackError,
+    LeftBehindError,
+    LeftBehindWarning,
+    user_frame,
+    warn,
+)
+
+Kind: TypeAlias = Literal["native", "kernel", "generic"]
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one call runs.
+
+    `kind` is "native" (the backend's own), "kernel" (portarr's) or "generic" (array-API code).
+    `reason` says why, including why each faster route declined. `file` and `line` are the caller's.
+    """
+
+    op: str
+    backend: str
+    kind: Kind
+    reason: str
+    file: str = ""
+    line: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.op} on {self.backend}: {self.kind} ({self.reason})"
+
+
+@dataclass(frozen=True)
+class _Watch:
+    logs: tuple[list[Route], ...] = ()
+    strict: bool = False
+    explain: bool = False
+
+
+class _Explained(BaseException):
+    """Carries a route out of the call that was about to take it."""
+
+
+_watch = ContextVar("portarr_watch", default=_Watch())  # noqa: B039  (frozen)
+_count_lock = threading.Lock()
+
+# How many watches are open in any thread. Calls test this before the context variable: it is
+# quicker, and tracing compilers can follow it.
+watchers = 0
+
+
+@contextmanager
+def _watching(**changes: Any) -> Iterator[None]:
+    global watchers
+    token = _watch.set(replace(_watch.get(), **changes))
+    with _count_lock:
+        watchers += 1
+    try:
+        yield
+    finally:
+        with _count_lock:
+            watchers -= 1
+        _watch.reset(token)
+
+
+def announce(op: str, backend: str, kind: Kind, reason: str) -> None:
+    """Tell the watchers of a route, after all checks and before anything runs or is written."""
+    if not watchers:
+        return
+    watch, frame = _watch.get(), user_frame()[0]
+    route = Route(op, backend, kind, reason, frame.f_code.co_filename, frame.f_lineno)
+    if watch.explain:
+        raise _Explained(route)
+    for log in watch.logs:
+        log.append(route)
+    if watch.strict and kind == "generic":
+        raise FallbackError(
+            f"{op} would take its generic route on {backend} inside strict(): {reason}"
+        )
+
+
+def left_behind(message: str) -> None:
+    """Warn that part of a tree was passed over, or raise inside `strict()`."""
+    if _watch.get().strict:
+        raise LeftBehindError(message)
+    warn(LeftBehindWarning(message))
+
+
+def explainable(function: F) -> F:
+    """Mark a function that does nothing but check its arguments before it announces a route."""
+    vars(function)["explainable"] = True
+    return function
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Route:
+    """The route that `op(*args, **kwargs)` would take. Its checks run; it does not.
+
+    >>> import numpy as np, portarr as pa
+    >>> explain(pa.matmul, np.eye(64), np.eye(64)).kind
+    'native'
+    """
+    if getattr(op, "explainable", False):
+        try:
+            with _watching(explain=True):
+                op(*args, **kwargs)
+        except _Explained as explained:
+            route: Route = explained.args[0]
+            return route
+    raise ArgumentTypeError(
+        f"explain needs a call that takes a route, such as one of portarr.matmul, not of {op!r}; "
+        "to see the routes inside other code, use record()"
+    )
+
+
+@contextmanager
+def record() -> Iterator[list[Route]]:
+    """List the routes taken inside the block, each with the file and line that asked for it.
+
+    >>> import numpy as np, portarr as pa
+    >>> with record() as calls:
+    ...     y = pa.matmul(np.eye(64), np.eye(64))
+    >>> [(call.op, call.kind) for call in calls]
+    [('matmul', 'native')]
+    """
+    calls: list[Route] = []
+    with _watching(logs=(*_watch.get().logs, calls)):
+        yield calls
+
+
+@contextmanager
+def strict() -> Iterator[None]:
+    """Inside the block, a generic route raises `FallbackError`, and an array left behind raises.
+
+    >>> import numpy as np, portarr as pa
+    >>> with strict():
+    ...     y = pa.matmul(np.eye(64), np.eye(64))
+    """
+    with _watching(strict=True):
+        yield

@@ -1,0 +1,76 @@
+"""Everything that portarr raises or warns on purpose."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class PortarrError(Exception):
+    """Base of every error raised on purpose. Each is also a `ValueError` or a `TypeError`."""
+
+
+class ArgumentError(PortarrError, ValueError):
+    """An argument has the right type and a wrong value or shape."""
+
+
+class ArgumentTypeError(PortarrError, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class DeviceError(PortarrError, ValueError):
+    """A device is absent, arrays are on different devices, or an array cannot move."""
+
+
+class PluginError(DeviceError):
+    """A backend's extension is installed but cannot be used."""
+
+
+class TreeError(PortarrError, ValueError):
+    """Trees do not match, or one cannot be walked."""
+
+
+class TieError(TreeError):
+    """One array at several paths was given values that cannot be reconciled."""
+
+
+class FallbackError(PortarrError, ValueError):
+    """An operation would take its generic route inside `strict()`."""
+
+
+class CheckpointError(PortarrError, ValueError):
+    """A checkpoint cannot be read, or does not fit the tree that it should fill."""
+
+
+class PortarrWarning(UserWarning):
+    """Base of every warning."""
+
+
+class PrecisionWarning(PortarrWarning):
+    """Arrays were narrowed because their new device lacks their dtype."""
+
+
+class LeftBehindWarning(PortarrWarning):
+    """A value in a tree could be seen but not replaced or stored."""
+
+
+class OverlapWarning(PortarrWarning):
+    """A move separated arrays that shared memory."""
+
+
+class LeftBehindError(TreeError, LeftBehindWarning):
+    """What `LeftBehindWarning` becomes inside `strict()`."""
+
+
+def user_frame() -> tuple[FrameType, int]:
+    """The innermost frame outside portarr, and how far above the calling function it is."""
+    frame, distance = sys._getframe(1), 0
+    while frame.f_back is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("portarr", "portarr_ext"):
+            break
+        frame, distance = frame.f_back, distance + 1
+    return frame, distance
+
+
+def warn(warning: PortarrWarning) -> None:
+    """Warn at the user's line, however deep inside portarr the cause was found."""
+    warnings.warn(warning, stacklevel=user_frame()[1] + 1)

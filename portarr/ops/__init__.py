@@ -1,0 +1,1 @@
+"""Operations: their argument checks and their generic forms."""

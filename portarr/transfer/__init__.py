@@ -1,0 +1,1 @@
+"""Moving arrays and trees between devices and dtypes."""

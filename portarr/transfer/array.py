@@ -1,0 +1,90 @@
+"""Moving one array, with at most one copy."""
+
+import math
+
+import numpy as np
+
+from portarr.dispatch.backend import Array, Backend, Host
+from portarr.dispatch.device import array_device, device_at
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, host_dtype
+from portarr.dispatch.registry import backend_of
+from portarr.errors import DeviceError
+
+_ALIGNMENT = 64  # JAX takes over memory aligned to this, and copies any other a second time
+_NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> Host:
+    """An uninitialised C-contiguous host array that any backend can adopt as it is."""
+    size = math.prod(shape) * host_dtype(dtype).itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, host_dtype(dtype), buffer, -buffer.ctypes.data % _ALIGNMENT)
+
+
+def at_precision(dtype: str, precision: str | None) -> str:
+    """What `dtype` becomes when floating arrays are cast to `precision`."""
+    if precision is not None and dtype in FLOATING:
+        return precision
+    if precision is not None and dtype in COMPLEX:
+        return "complex128" if precision == "float64" else "complex64"
+    return dtype
+
+
+def held_as(dtype: str, held: frozenset[str]) -> str | None:
+    """`dtype`, or its narrower twin if a device holds only that; None if it holds neither."""
+    return next((name for name in (dtype, _NARROWER.get(dtype)) if name in held), None)
+
+
+def move(
+    x: Array, target: Backend, place: str, dtype: str, copy: bool | None, fresh: bool = False
+) -> Array:
+    """`x` at that place and in that dtype. `fresh` says that nothing else refers to its memory.
+
+    Errors are worded to follow the array's path.
+    """
+    source = backend_of(x)
+    here, have = source.place(x), source.dtype_name(x)
+    if source is target and here in (place, None) and have == dtype and not copy:
+        return x
+    if copy is False and (have != dtype or source is target):
+        raise _cannot_share(x, target, place)
+    if have in INTEGER and have != dtype:
+        _check_range(source.to_host(x), dtype, device_at(target, place))
+    if source is target:
+        return target.move(x, place, dtype)
+    if (special := source.special(x)) is not None:
+        raise DeviceError(f"is {special}, which would lose its meaning on {target.name}")
+    if (direct := target.receive(x, source, place)) is not None:
+        return direct if copy is False else target.move(direct, place, dtype)
+
+    host = source.to_host(x)
+    shared = here is None or source.shares_host(here)
+    if copy is False:
+        if shared and host.dtype.isnative and target.adopts_host(place):
+            result = target.from_host(host, place)
+            if host.size == 0 or np.may_share_memory(target.to_host(result), host):
+                return result
+        raise _cannot_share(x, target, place)
+    tidy = host.flags.c_contiguous and host.flags.aligned and host.dtype == host_dtype(dtype)
+    if not tidy or (shared and not fresh and target.adopts_host(place)):
+        original, host = host, aligned_empty(host.shape, dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(host, original, casting="unsafe")
+    return target.from_host(host, place)
+
+
+def _check_range(host: Host, dtype: str, device: str) -> None:
+    limits = np.iinfo(dtype)
+    for value in (int(host.min()), int(host.max())) if host.size else ():
+        if not limits.min <= value <= limits.max:
+            raise DeviceError(
+                f"holds {value}, which does not fit {dtype}, and {device} has no "
+                f"{host.dtype.name}; enable 64-bit types there, or leave this array behind"
+            )
+
+
+def _cannot_share(x: Array, target: Backend, place: str) -> DeviceError:
+    return DeviceError(
+        f"is on {array_device(x)}, and cannot reach {device_at(target, place)} in the dtype and "
+        "layout needed there without a copy; leave out copy=False"
+    )

@@ -1,0 +1,1 @@
+"""Trees of arrays: one walk, and what is built on it."""

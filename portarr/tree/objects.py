@@ -1,0 +1,115 @@
+"""Instances of Python classes, rebuilt attribute by attribute with none of their code run."""
+
+import contextlib
+import types
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, Parts
+
+_INLINE: dict[type, NodeKind] = {dict: DictKind(dict), list: CollectionKind(list)}
+
+
+def _inline_kind(cls: type) -> NodeKind:
+    return _INLINE.get(cls) or DictKind(cls)
+
+
+class ObjectKind(NodeKind):
+    """An object with attributes, slots or both, and the items of the container it may extend.
+
+    The items of the dicts or lists named in `inline` count as the object's own children, so
+    that a path reads `layer.weight` and not `layer._parameters.weight`.
+    """
+
+    def __init__(
+        self, cls: type[Any], items: NodeKind | None = None, inline: Iterable[str] = ()
+    ) -> None:
+        super().__init__(cls)
+        self.items, self.inline = items, tuple(inline)
+        if items is not None:
+            self.rebuilds, self.mutable = items.rebuilds, items.mutable
+        elif self.inline:
+            self.rebuilds = "always"
+        self.slots = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        }
+
+    def _attributes(self, node: Any) -> dict[str, Any]:
+        found = {}
+        if self.cls.__dictoffset__:
+            own = object.__getattribute__(node, "__dict__")
+            if own is not node:  # a dict whose items are its attributes
+                found.update(own)
+        for name, member in self.slots.items():
+            with contextlib.suppress(AttributeError):  # an unset slot
+                found[name] = member.__get__(node)
+        return found
+
+    def split(self, node: Any) -> Parts:
+        attributes = self._attributes(node)
+        keys: list[Any] = []
+        children: list[Any] = []
+        sections = []
+
+        def take(name: str | None, kind: NodeKind, container: Any) -> None:
+            aux, own_keys, own_children = kind.split(container)
+            sections.append((name, type(container), aux, len(own_keys)))
+            keys.extend(own_keys)
+            children.extend(own_children)
+
+        if self.items is not None:
+            take(None, self.items, node)
+        for name in self.inline:
+            container: Any = attributes.get(name)
+            if type(container) is list or isinstance(container, dict):
+                take(name, _inline_kind(type(container)), attributes.pop(name))
+
+        # An attribute that repeats an item, as a transformers output's do, is not a second child.
+        places = {key: i for i, key in enumerate(keys)}
+        names = []
+        for name, value in attributes.items():
+            if name in places and children[places[name]] is value:
+                names.append((name, places[name]))
+            else:
+                names.append((name, len(keys)))
+                keys.append(f"@{name}" if name in places else name)
+                children.append(value)
+        own_dict = isinstance(node, dict) and self.cls.__dictoffset__ and vars(node) is node
+        return (tuple(sections), tuple(names), own_dict), tuple(keys), children
+
+    def shell(self, aux: Any) -> Any:
+        if self.items is not None:
+            return self.items.shell(aux[0][0][2])
+        base: Any = types.SimpleNamespace if issubclass(self.cls, types.SimpleNamespace) else object
+        return base.__new__(self.cls)
+
+    def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+        if self.items is None or self.mutable:
+            return super().build(aux, keys, children)
+        _, _, items_aux, count = aux[0][0]
+        node = self.items.build(items_aux, keys[:count], children[:count])
+        self.fill(node, aux, keys, children)
+        return node
+
+    def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
+        sections, names, own_dict = aux
+        if own_dict:
+            object.__setattr__(node, "__dict__", node)
+        attributes, start = {}, 0
+        for name, cls, section_aux, count in sections:
+            section = section_aux, keys[start : start + count], children[start : start + count]
+            start += count
+            if name is not None:
+                attributes[name] = _inline_kind(cls).build(*section)
+            elif self.items is not None and self.mutable:
+                self.items.fill(node, *section)
+        attributes.update((name, children[i]) for name, i in names)
+        for name, value in attributes.items():
+            if name in self.slots:
+                self.slots[name].__set__(node, value)
+            else:
+                object.__getattribute__(node, "__dict__")[name] = value

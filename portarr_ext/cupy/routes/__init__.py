@@ -1,0 +1,1 @@
+"""CuPy's routes. Every module here is imported on the first operation."""

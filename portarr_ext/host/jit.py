@@ -1,0 +1,54 @@
+"""Turning generated source into numba kernels, cached on disk."""
+
+import functools
+import hashlib
+import importlib.util
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from types import ModuleType
+
+MISSING = (
+    None
+    if all(map(importlib.util.find_spec, ("numba", "platformdirs", "threadpoolctl")))
+    else "host kernels need numba; install the extra portarr[fast]"
+)
+"""The reason with which every host kernel declines, if there is one."""
+
+# Serial and without the GIL: numba's own parallel layers do not survive forks or Python threads.
+_HEADER = """\
+import numba
+import numpy as np
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+"""
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def load(source: str) -> ModuleType:
+    """Import `source`, in which `np`, `numba` and the decorator `kernel` are defined.
+
+    numba caches only functions of a real file whose module is in `sys.modules`.
+    """
+    import platformdirs
+
+    text = _HEADER + source
+    name = f"portarr_kernel_{hashlib.sha256(text.encode()).hexdigest()[:24]}"
+    folder = Path(os.environ.get("PORTARR_CACHE_DIR") or platformdirs.user_cache_dir("portarr"))
+    path = folder / f"{name}.py"
+    with _lock:
+        if name in sys.modules:
+            return sys.modules[name]
+        if not path.exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+                file.write(text)
+            os.replace(file.name, path)
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(text, path, "exec"), vars(module))
+        sys.modules[name] = module
+    return module

@@ -1,0 +1,5 @@
+"""The JAX extension."""
+
+from portarr_ext.jax.arrays import JaxBackend
+
+backend = JaxBackend()

@@ -1,0 +1,124 @@
+"""JAX's arrays, tracers and devices."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
+
+_WIDE = {"float64", "complex128", "int64", "uint64"}
+
+
+def _place(devices: Any) -> str:
+    """`cpu:1`, or `cpu:0,1` for an array spread over several devices."""
+    ids = ",".join(map(str, sorted(device.id for device in devices)))
+    return f"{next(iter(devices)).platform}:{ids}"
+
+
+def _is_key(x: Array) -> bool:
+    return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
+class JaxBackend(Backend):
+    protocol = 1
+    name = "jax"
+    array_types = (jax.Array, jax.core.Tracer)
+    xp = jnp
+    routes = "portarr_ext.jax.routes"
+    mutable = False
+
+    def owns(self, cls: type) -> bool:
+        sparse = sys.modules.get("jax.experimental.sparse")
+        return super().owns(cls) or (sparse is not None and issubclass(cls, sparse.JAXSparse))
+
+    def node_kind(self, cls: type) -> NodeKind | None:
+        whole = jax.Device, jax.sharding.Sharding, jax.sharding.Mesh
+        return OPAQUE if issubclass(cls, whole) else None
+
+    def special(self, x: Array) -> str | None:
+        if not isinstance(x, self.array_types):
+            return "a sparse array (pass its .todense())"
+        return "a random key (pass jax.random.key_data(key))" if _is_key(x) else None
+
+    def concrete(self, x: Array) -> bool:
+        return not isinstance(x, jax.core.Tracer)
+
+    def devices(self) -> Mapping[str, Any]:
+        found = (*jax.local_devices(), *jax.local_devices(backend="cpu"))
+        return {_place([device]): device for device in found}
+
+    def parse(self, device: Any) -> str | None:
+        if isinstance(device, jax.Device):
+            return _place([device])
+        if not isinstance(device, str):
+            return None
+        places = self.devices()
+        platform, _, ids = device.replace("cuda", "gpu").partition(":")
+        if not ids:
+            return next((p for p in places if platform in ("", p.partition(":")[0])), None)
+        wanted = {f"{platform}:{index}" for index in ids.split(",")}
+        return _place([places[p] for p in wanted]) if wanted <= places.keys() else None
+
+    def place(self, x: Array) -> str | None:
+        if isinstance(x, jax.core.Tracer):
+            return None
+        return _place(x.sharding.device_set) if isinstance(x, jax.Array) else self.place(x.data)
+
+    def _target(self, place: str) -> Any:
+        platform, _, ids = place.partition(":")
+        devices = [self.devices()[f"{platform}:{index}"] for index in ids.split(",")]
+        if len(devices) == 1:
+            return devices[0]
+        return jax.NamedSharding(jax.sharding.Mesh(devices, "all"), jax.P())
+
+    def device_argument(self, x: Array) -> Any:
+        place = self.place(x)
+        return None if place is None else self._target(place)
+
+    def speed(self, place: str) -> int:
+        return 3 if place.startswith("cpu") else 20
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        dtypes = DTYPES | {"float8_e4m3fn", "float8_e5m2"}
+        return dtypes if jax.config.jax_enable_x64 else dtypes - _WIDE
+
+    def dtype(self, name: str) -> Any:
+        return host_dtype(name)
+
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        device = self.device_argument(like)
+        if device is not None and shape == like.shape:
+            device = like.sharding
+        return jnp.full(shape, 0 if fill is None else fill, host_dtype(dtype), device=device)
+
+    def shares_host(self, place: str) -> bool:
+        return (
+            True  # even off the CPU: JAX keeps the host copy of an array, and reads its input late
+        )
+
+    def to_host(self, x: Array) -> Host:
+        return np.asarray(x)
+
+    def from_host(self, host: Host, place: str) -> Array:
+        return jax.device_put(host, self._target(place))
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        here = self.place(x) in (place, None)
+        if dtype != self.dtype_name(x):
+            x = x.astype(host_dtype(dtype))
+        elif here:
+            x = jax.tree.map(jnp.copy, x)
+        return x if here else jax.device_put(x, self._target(place), may_alias=False)
+
+    def encode(self, x: Array) -> tuple[str, Array] | None:
+        return (str(jax.random.key_impl(x)), jax.random.key_data(x)) if _is_key(x) else None
+
+    def decode(self, tag: str, x: Array) -> Array:
+        return jax.random.wrap_key_data(x, impl=tag)
+
+    def synchronize(self, arrays: Sequence[Array]) -> None:
+        jax.block_until_ready([x for x in arrays if self.concrete(x)])

@@ -1,0 +1,5 @@
+"""The MLX extension."""
+
+from portarr_ext.mlx.arrays import MlxBackend
+
+backend = MlxBackend()

@@ -1,0 +1,68 @@
+"""MLX's arrays. Its CPU and GPU share one memory, so it has one device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.mlx import namespace, nodes
+
+
+def _on_gpu() -> bool:
+    return bool(mx.default_device().type == mx.gpu)
+
+
+class MlxBackend(Backend):
+    protocol = 1
+    name = "mlx"
+    array_types = (mx.array,)
+    xp = namespace
+    routes = "portarr_ext.mlx.routes"
+
+    def node_kind(self, cls: type) -> NodeKind | None:
+        return nodes.kind_of(cls)
+
+    def devices(self) -> Mapping[str, Any]:
+        return {"": mx.default_device()}
+
+    def parse(self, device: Any) -> str | None:
+        if isinstance(device, str):
+            return "" if device in ("", "gpu" if _on_gpu() else "cpu") else None
+        if isinstance(device, mx.DeviceType):
+            device = mx.Device(device)
+        return "" if isinstance(device, mx.Device) and device == mx.default_device() else None
+
+    def place(self, x: Array) -> str:
+        return ""
+
+    def device_argument(self, x: Array) -> Any:
+        return None
+
+    def speed(self, place: str) -> int:
+        return 15 if _on_gpu() else 1
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        return DTYPES - ({"complex128", "float64"} if _on_gpu() else {"complex128"})
+
+    def adopts_host(self, place: str) -> bool:
+        return False
+
+    def to_host(self, x: Array) -> Host:
+        mx.eval(x)  # raises for a traced array, where the buffer protocol would abort
+        if x.dtype == mx.bfloat16:
+            return np.asarray(x.view(mx.uint16)).view(host_dtype("bfloat16"))
+        return np.asarray(x)
+
+    def from_host(self, host: Host, place: str) -> Array:
+        if host.dtype.name == "bfloat16":
+            return mx.array(host.view(np.uint16)).view(mx.bfloat16)
+        return mx.array(host, dtype=self.dtype(host.dtype.name))  # float64 narrows if not named
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        # A new handle is a copy: MLX never writes to memory that another handle can see.
+        return mx.array(x).astype(self.dtype(dtype))
+
+    def synchronize(self, arrays: Sequence[Array]) -> None:
+        mx.eval(*arrays)

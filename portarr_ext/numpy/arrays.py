@@ -1,0 +1,74 @@
+"""NumPy's arrays, and SciPy's sparse ones, which trees keep whole."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import array_api_compat.numpy as xp
+import numpy as np
+
+from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
+
+
+def _holds_numbers(x: Array) -> bool:
+    dtype = x.dtype
+    # bfloat16 and the other dtypes of ml_dtypes have the kind of records, but are user-defined.
+    return dtype.kind in "fiubc" or (dtype.kind == "V" and dtype.isbuiltin == 2)
+
+
+class NumpyBackend(Backend):
+    protocol = 1
+    name = "numpy"
+    array_types = (np.ndarray,)
+    xp = xp
+    routes = "portarr_ext.numpy.routes"
+    is_array = staticmethod(_holds_numbers)
+
+    def owns(self, cls: type) -> bool:
+        sparse = sys.modules.get("scipy.sparse")
+        if sparse is not None and issubclass(cls, (sparse.sparray, sparse.spmatrix)):
+            return True
+        return super().owns(cls)
+
+    def node_kind(self, cls: type) -> NodeKind | None:
+        # Generators keep their seeds in arrays, which are no part of a user's data.
+        whole = np.generic | np.dtype | np.random.Generator | np.random.RandomState
+        seeds = np.random.BitGenerator | np.random.SeedSequence
+        return OPAQUE if issubclass(cls, whole | seeds) else None
+
+    def special(self, x: Array) -> str | None:
+        if type(x) is np.ndarray:
+            return None
+        if isinstance(x, np.ma.MaskedArray):
+            return "a masked array (pass its .filled() values and its .mask)"
+        return None if isinstance(x, np.ndarray) else "a sparse array (pass its .toarray())"
+
+    def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
+        return (x.ctypes.data, x.strides) if isinstance(x, np.ndarray) else None
+
+    def devices(self) -> Mapping[str, Any]:
+        return {"": "cpu"}
+
+    def place(self, x: Array) -> str:
+        return ""
+
+    def device_argument(self, x: Array) -> Any:
+        return None
+
+    def speed(self, place: str) -> int:
+        return 2
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        return DTYPES | {"float8_e4m3fn", "float8_e5m2"}
+
+    def dtype(self, name: str) -> Any:
+        return host_dtype(name)
+
+    def to_host(self, x: Array) -> Host:
+        return np.asarray(x)
+
+    def from_host(self, host: Host, place: str) -> Array:
+        return host
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        return x.astype(host_dtype(dtype))

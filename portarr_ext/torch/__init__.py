@@ -1,0 +1,5 @@
+"""The PyTorch extension."""
+
+from portarr_ext.torch.arrays import TorchBackend
+
+backend = TorchBackend()

@@ -1,0 +1,144 @@
+"""PyTorch's tensors and devices."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import array_api_compat.torch as xp
+import torch
+
+from portarr import DeviceError
+from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.torch import nodes
+
+# NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
+_AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+
+
+def _address(x: Array) -> int:
+    """0 for tensors with no memory of their own: empty, meta, sparse, traced or distributed."""
+    try:
+        return x.data_ptr() if type(x) in (torch.Tensor, torch.nn.Parameter) else 0
+    except RuntimeError:
+        return 0
+
+
+class TorchBackend(Backend):
+    protocol = 1
+    name = "torch"
+    array_types = (torch.Tensor,)
+    xp = xp
+    routes = "portarr_ext.torch.routes"
+    view_key = staticmethod(_address)
+
+    def node_kind(self, cls: type) -> NodeKind | None:
+        return nodes.kind_of(cls)
+
+    def view_identity(self, x: Array) -> Any:
+        lazy = x.is_conj(), x.is_neg()
+        return type(x), x.device, x.dtype, x.shape, x.stride(), x.requires_grad, lazy
+
+    def special(self, x: Array) -> str | None:
+        if x.is_nested:
+            return "a nested tensor (pass its .unbind())"
+        if x.layout != torch.strided:
+            return "a sparse tensor (pass its .to_dense())"
+        if x.is_quantized:
+            return "a quantized tensor (pass its .dequantize())"
+        if isinstance(x, torch.masked.MaskedTensor):
+            return "a masked tensor (pass its .get_data() and its .get_mask())"
+        return None
+
+    def trains(self, x: Array) -> bool:
+        return x.requires_grad or not isinstance(x, torch.nn.Parameter)
+
+    def concrete(self, x: Array) -> bool:
+        return not torch.compiler.is_compiling() and _address(x) != 0
+
+    def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
+        address = _address(x)
+        return (address, tuple(step * x.itemsize for step in x.stride())) if address else None
+
+    def devices(self) -> Mapping[str, Any]:
+        places = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+        if torch.backends.mps.is_available():
+            places.append("mps")
+        return {place: torch.device(place) for place in (*places, "meta")}
+
+    def parse(self, device: Any) -> str | None:
+        if not isinstance(device, str | torch.device):
+            return None
+        place = str(torch.get_default_device() if device == "" else device)
+        if place == "cuda" and torch.cuda.is_available():
+            return f"cuda:{torch.cuda.current_device()}"
+        place = place if place.startswith("cuda") else place.removesuffix(":0")
+        return place if place in self.devices() else None
+
+    def place(self, x: Array) -> str:
+        if x.is_cpu:
+            return "cpu"
+        return str(x.device) if x.is_cuda else x.device.type
+
+    def speed(self, place: str) -> int:
+        return {"cuda": 30, "mps": 10, "cpu": 4}.get(place.partition(":")[0], 0)
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        if place == "mps":
+            return DTYPES - {"float64", "complex128"}
+        return DTYPES.union(_AS_INTEGERS)
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        if fill is None:
+            return like.new_empty(shape, dtype=self.dtype(dtype))
+        return like.new_full(shape, fill, dtype=self.dtype(dtype))
+
+    def shares_host(self, place: str) -> bool:
+        return place == "cpu"
+
+    def to_host(self, x: Array) -> Host:
+        if x.is_meta:
+            raise DeviceError("is on torch:meta and has no values; make a new one with similar")
+        name = self.dtype_name(x)
+        if name in _AS_INTEGERS:
+            bits = x.detach().resolve_neg().view(self.dtype(_AS_INTEGERS[name]))
+            return bits.numpy(force=True).view(host_dtype(name))
+        return x.numpy(force=True)  # detaches, and resolves the lazy conj and neg bits
+
+    def from_host(self, host: Host, place: str) -> Array:
+        name = host.dtype.name
+        if name in _AS_INTEGERS:
+            return self.from_host(host.view(_AS_INTEGERS[name]), place).view(self.dtype(name))
+        if place == "cpu" and host.flags.writeable and min(host.strides, default=0) >= 0:
+            return torch.from_numpy(host)
+        # A tensor can be neither read-only nor reversed.
+        return torch.tensor(host if host.flags.c_contiguous else host.copy(), device=place)
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        if x.is_meta and place != "meta":
+            self.to_host(x)
+        source = x
+        if self.dtype_name(x) not in self.dtypes(place):
+            source = x.to(self.dtype(dtype))
+        moved = source.to(place, self.dtype(dtype), copy=source is x)
+        return self.as_parameter(x, moved) if isinstance(x, torch.nn.Parameter) else moved
+
+    def as_parameter(self, old: Array, new: Array) -> Array:
+        if new is old or not isinstance(new, torch.Tensor) or isinstance(new, torch.nn.Parameter):
+            return new
+        trains = old.requires_grad and (new.is_floating_point() or new.is_complex())
+        if not isinstance(old, torch.nn.Parameter):
+            leaf = new.detach().requires_grad_(trains)
+        elif type(new) is torch.Tensor:
+            leaf = torch.Tensor._make_subclass(type(old), new.detach(), trains)
+            vars(leaf).update(vars(old))
+        else:
+            leaf = torch.nn.Parameter(new.detach(), trains)
+        if trains and old.is_leaf and old.grad is not None and old.shape == leaf.shape:
+            leaf.grad = old.grad.detach().to(leaf.device, leaf.dtype, copy=True)
+        return leaf
+
+    def synchronize(self, arrays: Sequence[Array]) -> None:
+        for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:
+            torch.accelerator.synchronize(device)
