@@ -1,1 +1,5 @@
-import cupy
+"""The CuPy extension."""
+
+from portarr_ext.cupy.arrays import CupyBackend
+
+backend = CupyBackend()

@@ -1,0 +1,42 @@
+"""The array API standard on CuPy: array-api-compat's, made to honour devices.
+
+CuPy allocates on the current device, and array-api-compat accepts `device=` and ignores it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import array_api_compat.cupy as compat
+import cupy
+
+from portarr.plugin import Array
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") and not name.startswith("__array_"):
+        raise AttributeError(name)
+    return globals().setdefault(name, getattr(compat, name))
+
+
+def _placed(create: Callable[..., Array]) -> Callable[..., Array]:
+    """`create` on `device`; by default, on that of the array that is its first argument."""
+
+    def placed(first: Any, /, *args: Any, device: Any = None, **kwargs: Any) -> Array:
+        if device is None and isinstance(first, cupy.ndarray):
+            device = first.device
+        with cupy.cuda.Device(device):
+            return create(first, *args, **kwargs)
+
+    return placed
+
+
+arange, asarray, eye = map(_placed, (compat.arange, compat.asarray, compat.eye))
+empty, full, linspace = map(_placed, (compat.empty, compat.full, compat.linspace))
+ones, zeros = map(_placed, (compat.ones, compat.zeros))
+empty_like, full_like = map(_placed, (compat.empty_like, compat.full_like))
+ones_like, zeros_like = map(_placed, (compat.ones_like, compat.zeros_like))
+
+
+def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
+    with x.device:
+        return compat.astype(x, dtype, copy=copy, device=device)
