@@ -1,0 +1,75 @@
+"""What a backend provides to run graphs, and how one of its compilers is chosen."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.routes import Kind
+from portarr.errors import ArgumentTypeError
+from portarr.fusion.graph import Graph
+
+Columns: TypeAlias = list[Sequence[Array]]
+"""For each input or output of a graph, its array in each row."""
+
+
+@dataclass(slots=True)
+class Launch:
+    """A graph and the rows to run it on. They are on one device, checked, and not empty."""
+
+    graph: Graph
+    columns: Columns
+    shapes: Sequence[tuple[int, ...]]
+    """The shape of each row. Its arrays may have any strides, and may be read-only."""
+    scalars: Sequence[float]
+    into: tuple[int | None, ...]
+    """For each output, an input of its dtype and shape that may be overwritten or donated."""
+
+
+class Compiler:
+    """Turns graphs into kernels for one backend, and caches them by graph."""
+
+    name: str
+    """What a route says of it, such as "one numba kernel"."""
+    kind: Kind = "kernel"
+
+    def declines(self, launch: Launch) -> str | None:
+        """A reason to pass the launch on to the next compiler, and at last to eager code."""
+        return None
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        """The outputs of each launch; for a `total` graph, one column of one 0-d array.
+
+        Every launch must see its inputs as they were before the call. An output that was written
+        in place is returned as that very input. `into` may be ignored: the caller then copies.
+        """
+        raise NotImplementedError
+
+
+compilers: dict[str, list[Compiler]] = {}
+
+
+def register_compiler(backend: str, compiler: Compiler) -> None:
+    """Add a compiler for the backend of that name, ahead of those it has.
+
+    >>> class Never(Compiler):
+    ...     name = "no kernel"
+    ...     def declines(self, launch):
+    ...         return "it is only an example"
+    >>> register_compiler("example", Never())
+    """
+    if not isinstance(backend, str) or not isinstance(compiler, Compiler):
+        raise ArgumentTypeError("register_compiler takes a backend's name and a Compiler instance")
+    compilers.setdefault(backend.lower(), []).insert(0, compiler)
+
+
+def choose(backend: Backend, launch: Launch) -> tuple[Compiler | None, str]:
+    """The first compiler that accepts the launch, if any, and the reason that a route gives."""
+    backend.load_routes()
+    declined: list[str] = []
+    for compiler in compilers.get(backend.name, ()):
+        reason = compiler.declines(launch)
+        if not reason:
+            return compiler, "; ".join([compiler.name, *declined])
+        declined.append(f"{compiler.name} declined: {reason}")
+    return None, "; ".join(declined) or f"{backend.name} registers no fusion compiler"

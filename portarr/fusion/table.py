@@ -1,0 +1,159 @@
+"""What is common to compilers whose kernels reach many arrays through a table of addresses."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.registry import backend_of
+from portarr.fusion.compiler import Columns, Compiler, Launch
+from portarr.fusion.graph import REDUCTIONS, Graph, live, needed
+
+Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
+
+
+class Stage(NamedTuple):
+    """One pass over the elements. It recomputes what it needs, so there are no temporaries."""
+
+    nodes: tuple[int, ...]
+    """What to compute, in order. A reduction among them is an earlier stage's result."""
+    reductions: tuple[int, ...]
+    """The reductions whose operands it accumulates. The last stage has none, and alone stores."""
+
+
+@functools.cache
+def stages(graph: Graph) -> tuple[Stage, ...]:
+    """The passes that a graph needs: one, and one more for each depth of reductions."""
+    depth: dict[int, int] = {}
+    levels: dict[int, list[int]] = {}
+    for i in live(graph):
+        node = graph.nodes[i]
+        depth[i] = max((depth[arg] for arg in node.operands), default=0) + (node.op in REDUCTIONS)
+        if node.op in REDUCTIONS:
+            levels.setdefault(depth[i], []).append(i)
+    known = [i for level in levels.values() for i in level]
+    passes = [
+        Stage(needed(graph, (graph.nodes[i].args[0] for i in level), known), tuple(level))
+        for _, level in sorted(levels.items())
+    ]
+    return (*passes, Stage(needed(graph, (node for node, _ in graph.outputs), known), ()))
+
+
+@dataclass(slots=True)
+class Table:
+    """A launch as raw memory: contiguous arrays, aligned to their item size.
+
+    Nothing that is written overlaps anything else, except that an output may have an input's slot;
+    so a kernel loads all of an element before it stores any of it. A uniform input or output is
+    one value at its address, and such an output never has an input's slot.
+    """
+
+    graph: Graph
+    addresses: Integers
+    """By slot and row. The inputs have the first slots, in order."""
+    targets: tuple[int, ...]
+    """The slot of each output. With the graph, it is the key of a kernel."""
+    sizes: Integers
+    """The number of elements in each row."""
+    scalars: Sequence[float]
+    arrays: Columns
+    """By slot, what owns the memory."""
+
+
+class TableCompiler(Compiler):
+    """Copies untidy arrays, makes outputs and rules out aliasing. A subclass runs the tables."""
+
+    def addresses(self, arrays: Sequence[Array], written: bool) -> Integers:
+        """The address of each array; 0 where it is not contiguous, or not writable if `written`."""
+        raise NotImplementedError
+
+    def tidy(self, x: Array) -> Array:
+        """A contiguous and writable copy of `x`."""
+        raise NotImplementedError
+
+    def execute(self, table: Table) -> None:
+        """Run each of `stages(table.graph)` over all rows."""
+        raise NotImplementedError
+
+    def wrote(self, arrays: Sequence[Array]) -> None:
+        """Tell the array library that these inputs were overwritten."""
+
+    def empty(self, like: Sequence[Array], shapes: Sequence[Any], dtype: str) -> list[Array]:
+        """New contiguous arrays of these shapes, each beside its `like`."""
+        full = backend_of(like[0]).full
+        return [full(x, shape, dtype, None) for x, shape in zip(like, shapes, strict=True)]
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        tables = [self._table(launch) for launch in launches]
+        if _aliased(tables):
+            tables = [self._table(launch, copy=True) for launch in launches]
+        for table in tables:
+            self.execute(table)
+            for slot in _overwritten(table):
+                self.wrote(table.arrays[slot])
+        return [_results(table) for table in tables]
+
+    def _table(self, launch: Launch, copy: bool = False) -> Table:
+        graph, shapes = launch.graph, launch.shapes
+        arrays, addresses = list(launch.columns), []
+        uniform = [graph.nodes[node].uniform for node, _ in graph.outputs]
+        into = [None if one else slot for one, slot in zip(uniform, launch.into, strict=True)]
+        for slot, column in enumerate(launch.columns):
+            written = slot in into
+            found = self.addresses(column, written) * (not (copy and written))
+            if not found.all():
+                arrays[slot] = [
+                    x if at else self.tidy(x) for x, at in zip(column, found, strict=True)
+                ]
+                found = self.addresses(arrays[slot], written)
+            addresses.append(found)
+        targets, lead = [], arrays[graph.lead]
+        for (_, dtype), one, target in zip(graph.outputs, uniform, into, strict=True):
+            targets.append(len(arrays) if target is None else target)
+            if one:
+                arrays.append(self.empty(lead[:1], [(len(shapes),)], dtype))
+                offsets = np.arange(len(shapes)) * host_dtype(dtype).itemsize
+                addresses.append(self.addresses(arrays[-1], True) + offsets)
+            elif target is None:
+                arrays.append(self.empty(lead, shapes, dtype))
+                addresses.append(self.addresses(arrays[-1], True))
+        sizes = np.fromiter(map(math.prod, shapes), np.int64, len(shapes))
+        return Table(graph, np.array(addresses), tuple(targets), sizes, launch.scalars, arrays)
+
+
+def _overwritten(table: Table) -> list[int]:
+    return [slot for slot in table.targets if slot < len(table.graph.inputs)]
+
+
+def _aliased(tables: Sequence[Table]) -> bool:
+    """Whether an input that will be overwritten shares memory with any other."""
+    if not any(map(_overwritten, tables)):
+        return False
+    starts, ends, written = [], [], []
+    for table in tables:
+        for slot, (dtype, uniform) in enumerate(table.graph.inputs):
+            starts.append(table.addresses[slot])
+            ends.append(starts[-1] + (1 if uniform else table.sizes) * host_dtype(dtype).itemsize)
+            written.append(np.full(len(table.sizes), slot in table.targets))
+    order = np.argsort(np.concatenate(starts))
+    start, end, writes = (np.concatenate(parts)[order] for parts in (starts, ends, written))
+    reach, written_reach = np.maximum.accumulate(end), np.maximum.accumulate(end * writes)
+    return bool((start[1:] < np.where(writes[1:], reach[:-1], written_reach[:-1])).any())
+
+
+def _results(table: Table) -> Columns:
+    results: Columns = []
+    for (node, _), slot in zip(table.graph.outputs, table.targets, strict=True):
+        column = table.arrays[slot]
+        if table.graph.total:
+            xp = backend_of(column[0]).xp
+            column = [xp.reshape(xp.sum(column[0], keepdims=True), ())]
+        elif table.graph.nodes[node].uniform:
+            column = [column[0][row, ...] for row in range(len(table.sizes))]
+        results.append(column)
+    return results

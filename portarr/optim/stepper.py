@@ -1,0 +1,56 @@
+"""What a backend may add to an optimiser step, apart from a compiler."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError, ArgumentTypeError
+
+
+class Stepper:
+    """The defaults serve any array-API library. A backend overrides what it does otherwise."""
+
+    def context(self) -> AbstractContextManager[Any]:
+        """What `setup` and `update` compute inside, such as a switch that turns autodiff off."""
+        return nullcontext()
+
+    def overwrite(self, x: Array, new: Array) -> Array:
+        """Give `x` the values of `new` and return it; return `new` if `x` cannot be written."""
+        if not backend_of(x).mutable:
+            return new
+        x[...] = new
+        return x
+
+    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        """New parameters or state arrays, made fit to replace the old ones."""
+        return new
+
+    def settle(self, arrays: list[Array]) -> list[Array]:
+        """All that a step made, once it is over: where a lazy backend cuts its history short."""
+        return arrays
+
+    def adapt(self, *args: Any) -> Any:
+        """A rule in the form that the library's own training loops take."""
+        raise ArgumentError("this backend has no optimiser interface of its own")
+
+
+_steppers: dict[str, Stepper] = {}
+_DEFAULT = Stepper()
+
+
+def register_stepper(backend: str, stepper: Stepper) -> None:
+    """Use `stepper` for the arrays of the backend of that name.
+
+    >>> register_stepper("example", Stepper())
+    """
+    if not isinstance(backend, str) or not isinstance(stepper, Stepper):
+        raise ArgumentTypeError("register_stepper takes a backend's name and a Stepper instance")
+    _steppers[backend.lower()] = stepper
+
+
+def stepper_of(backend: Backend) -> Stepper:
+    """The backend's own stepper, or the default one."""
+    backend.load_routes()
+    return _steppers.get(backend.name, _DEFAULT)
