@@ -37,6 +37,7 @@ class Op(Generic[P, R]):
         self.name = generic.__name__.lstrip("_")
         self.generic = generic
         self.candidates: dict[str, list[Candidate]] = {}
+        self.shortcuts: dict[type, Callable[..., Any]] = {}
         self.gradient_rule: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:

@@ -1,0 +1,192 @@
+"""Scaled dot-product attention.
+
+A route gets `q (*batch, heads, length, dim)`, `k (*batch, groups, keys, dim)` and
+`v (*batch, groups, keys, width)` of one dtype, with the same batch axes, at least one. `groups`
+divides `heads`. `mask` is None or has their rank, and is bool or of their dtype.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from portarr.dispatch.arrays import dtype_of, namespace
+from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.registry import backend_of
+from portarr.ops.operands import (
+    broadcast,
+    checked_dtype,
+    flag,
+    misfit,
+    narrowed,
+    promoted,
+    real_number,
+    reshaped,
+    widened,
+)
+
+__all__ = ["attention_grad"]
+
+A = TypeVar("A")
+_SCORES = 2**23  # how many to hold at a time
+_MASKS = FLOATING | {"bool"}
+
+
+def _blocks(q: Array, k: Array) -> Iterator[slice]:
+    """Runs of queries, so that a long sequence never has its whole score matrix."""
+    length = q.shape[-2]
+    step = max(32, _SCORES // max(1, math.prod(q.shape[:-2]) * k.shape[-2]))
+    for start in range(0, max(length, 1), step):
+        yield slice(start, min(start + step, length))
+
+
+def _by_group(x: Array, k: Array) -> Array:
+    """The rows of all the heads that share a key head, as one matrix."""
+    rows = x.shape[-3] // max(k.shape[-3], 1) * x.shape[-2]
+    return reshaped(x, (*k.shape[:-2], rows, x.shape[-1]))
+
+
+def _by_head(x: Array, q: Array) -> Array:
+    return reshaped(x, (*q.shape[:-1], x.shape[-1]))
+
+
+def _rows(x: Array, rows: slice, length: int) -> Array:
+    return x if x is None or x.shape[-2] != length else x[..., rows, :]
+
+
+def _weights(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array:
+    """The softmax of the scores of scaled queries, of which the first is at position `first`."""
+    xp = namespace(q)
+    scores = _by_head(xp.matmul(_by_group(q, k), xp.matrix_transpose(k)), q)
+    if k.shape[-2] == 0:
+        return scores
+    device = backend_of(q).device_argument(q)
+    hidden = xp.full((), -math.inf, dtype=q.dtype, device=device)
+    if mask is not None:
+        boolean = dtype_of(mask) == "bool"
+        scores = xp.where(mask, scores, hidden) if boolean else scores + widened(mask)
+    if causal:
+        queries = xp.arange(first, first + q.shape[-2], dtype=xp.int32, device=device)
+        keys = xp.arange(k.shape[-2], dtype=xp.int32, device=device)
+        scores = xp.where(keys <= queries[:, None], scores, hidden)
+    top = xp.max(scores, axis=-1, keepdims=True)
+    empty = top == hidden
+    powers = xp.exp(scores - xp.where(empty, xp.zeros_like(top), top))
+    return powers / xp.where(empty, xp.ones_like(top), xp.sum(powers, axis=-1, keepdims=True))
+
+
+def _joined(parts: list[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=-2)
+
+
+@op
+def _attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
+    xp, length, keys, values = namespace(q), q.shape[-2], widened(k), widened(v)
+    parts = []
+    for rows in _blocks(q, k):
+        queries = widened(q[..., rows, :]) * scale
+        weights = _weights(queries, keys, _rows(mask, rows, length), causal, rows.start)
+        parts.append(_by_head(xp.matmul(_by_group(weights, k), values), queries))
+    return narrowed(_joined(parts), q)
+
+
+def _backward(
+    dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> Iterator[tuple[Array, Array, Array, Array]]:
+    """For each block: its scaled queries, `dy`, weights, and the gradient of its scores."""
+    xp, length = namespace(q), q.shape[-2]
+    for rows in _blocks(q, k):
+        queries, dout = widened(q[..., rows, :]) * scale, widened(dy[..., rows, :])
+        weights = _weights(queries, widened(k), _rows(mask, rows, length), causal, rows.start)
+        pull = _by_head(xp.matmul(_by_group(dout, k), xp.matrix_transpose(widened(v))), queries)
+        dscores = weights * (pull - xp.sum(weights * pull, axis=-1, keepdims=True))
+        yield queries, dout, weights, dscores
+
+
+@op
+def attention_grad(
+    dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> tuple[Array, Array, Array]:
+    """The gradients of `attention` with respect to `q`, `k` and `v`."""
+    xp = namespace(q)
+    dq, dk, dv = [], 0, 0
+    for queries, dout, weights, dscores in _backward(dy, q, k, v, mask, causal, scale):
+        grouped = _by_group(dscores, k)
+        dq.append(_by_head(xp.matmul(grouped, widened(k)), queries) * scale)
+        dk = dk + xp.matmul(xp.matrix_transpose(grouped), _by_group(queries, k))
+        dv = dv + xp.matmul(xp.matrix_transpose(_by_group(weights, k)), _by_group(dout, k))
+    return narrowed(_joined(dq), q), narrowed(dk, k), narrowed(dv, v)
+
+
+@op
+def _attention_mask_grad(
+    dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> Array:
+    blocks = _backward(dy, q, k, v, mask, causal, scale)
+    return _joined([dscores for *_, dscores in blocks])
+
+
+@_attention.gradient
+def _attention_rule(dy: Array, y: Array, *args: Any) -> tuple[Any, ...]:
+    return *attention_grad(dy, *args), lambda: _attention_mask_grad(dy, *args)
+
+
+def _with_batch(x: Array, batch: tuple[int, ...]) -> Array:
+    shape = (*batch, *(1, *x.shape)[-3:])
+    if math.prod(batch) == math.prod(x.shape[:-3]):
+        return reshaped(x, shape)
+    return namespace(x).broadcast_to(x, shape)
+
+
+def _batch(q: Array, k: Array, v: Array) -> tuple[int, ...] | None:
+    """The batch axes that the three share, if their shapes fit."""
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        return None
+    (heads, _, dim), (groups, keys, key_dim) = (1, *q.shape)[-3:], (1, *k.shape)[-3:]
+    shared = heads == groups or (groups > 0 and heads % groups == 0)
+    batch = broadcast(q.shape[:-3], k.shape[:-3])
+    if batch is None or not shared or dim != key_dim or (1, *v.shape)[-3:-1] != (groups, keys):
+        return None
+    return broadcast(batch, v.shape[:-3])
+
+
+@checks_for(_attention)
+def attention(
+    q: A, k: A, v: A, *, mask: A | None = None, causal: bool = False, scale: float | None = None
+) -> A:
+    """`softmax(q @ k.mT * scale + mask) @ v`, on arrays of shape `(..., heads, length, dim)`.
+
+    In a boolean mask, True attends. `causal` lets query `i` see keys 0 to `i`. A query that sees
+    no key gives zeros. `k` and `v` may have fewer heads, each serving a run of those of `q`.
+    `scale` defaults to `1 / sqrt(dim)`.
+
+    >>> import numpy as np
+    >>> q, v = np.ones((1, 2, 4)), np.array([[[1.0], [3.0]]])
+    >>> attention(q, q, v, causal=True).ravel()
+    array([1., 2.])
+    """
+    name = "attention"
+    added = mask is not None and checked_dtype(name, "mask", mask, _MASKS) != "bool"
+    queries, keys, values, bias = promoted(
+        name, FLOATING, {"q": q, "k": k, "v": v}, mask=mask if added else None
+    )
+    batch = _batch(queries, keys, values)
+    if batch is None:
+        rule = (
+            "need q (..., heads, length, dim), k (..., groups, keys, dim) and "
+            "v (..., groups, keys, width), where groups divides heads"
+        )
+        raise misfit(name, rule, q=q, k=k, v=v)
+    rank = max(queries.ndim, keys.ndim, values.ndim)
+    queries, keys, values = (_with_batch(x, batch or (1,)) for x in (queries, keys, values))
+    bias = bias if added else mask
+    if bias is not None:
+        scores = (*queries.shape[:-1], keys.shape[-2])
+        if bias.ndim > rank or broadcast(scores, bias.shape) != scores:
+            raise misfit(name, f"mask must broadcast to {scores[-rank:]}", q=q, k=k, mask=mask)
+        bias = reshaped(bias, (1,) * (len(scores) - bias.ndim) + tuple(bias.shape))
+    dim = queries.shape[-1]
+    scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
+    y = _attention(queries, keys, values, bias, flag(name, "causal", causal), scale)
+    return reshaped(y, y.shape[-rank:])

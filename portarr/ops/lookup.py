@@ -1,0 +1,183 @@
+"""Operations on ids. A route's ids are int32 or int64, and in range if they could be read."""
+
+import math
+from typing import Any, Literal, TypeVar
+
+from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
+from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.dtypes import DTYPES, FLOATING, INTEGER
+from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError
+from portarr.ops.normalise import _log_softmax
+from portarr.ops.operands import (
+    REAL,
+    checked_dtype,
+    misfit,
+    narrowed,
+    promoted,
+    reshaped,
+    widened,
+)
+
+__all__ = ["cross_entropy_grad", "embedding_grad"]
+
+A = TypeVar("A")
+
+
+def _check_range(name: str, what: str, ids: Array, count: int) -> None:
+    backend = backend_of(ids)
+    if isinstance(backend, Wrapper):
+        return _check_range(name, what, backend.unwrap(ids), count)
+    if not backend.concrete(ids):
+        return
+    try:
+        host = backend.to_host(ids)
+    except ValueError:  # a lazy backend finds that an array is traced only by trying to read it
+        return
+    if host.size and not 0 <= int(host.min()) <= int(host.max()) < count:
+        wrong = int(host.min() if host.min() < 0 else host.max())
+        raise ArgumentError(f"{name}: {what} holds the id {wrong}, outside 0 <= id < {count}")
+
+
+def _indices(name: str, what: str, ids: Array, count: int) -> Array:
+    _check_range(name, what, ids, count)
+    dtype = dtype_of(ids)
+    if dtype in ("int32", "int64"):
+        return ids
+    return astype(ids, "int64" if dtype == "uint64" else "int32")
+
+
+def _positions(count: int, like: Array) -> Array:
+    backend = backend_of(like)
+    return backend.xp.arange(count, dtype=like.dtype, device=backend.device_argument(like))
+
+
+@op
+def _embedding(table: Array, ids: Array) -> Array:
+    rows = namespace(table).take(table, reshaped(ids, (math.prod(ids.shape),)), axis=0)
+    return reshaped(rows, (*ids.shape, table.shape[1]))
+
+
+@op
+def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
+    """A table of `count` rows, each the sum of the rows of `dy` that have its id."""
+    # The array API cannot scatter. So: sort, sum each run of one id by doubling, gather the ends.
+    xp, size, width = namespace(dy), math.prod(ids.shape), dy.shape[-1]
+    if size == 0:
+        return backend_of(dy).full(dy, (count, width), dtype_of(dy), 0)
+    ids = reshaped(ids, (size,))
+    order = xp.argsort(ids)
+    ids, sums = xp.take(ids, order), xp.take(widened(reshaped(dy, (size, width))), order, axis=0)
+    step = 1
+    while step < size:
+        same = (ids[step:] == ids[:-step])[:, None]
+        later = xp.where(same, sums[step:, :] + sums[:-step, :], sums[step:, :])
+        sums, step = xp.concat([sums[:step, :], later]), 2 * step
+    wanted = _positions(count, ids)
+    ends = xp.clip(xp.searchsorted(ids, wanted, side="right"), 1, None) - 1
+    table = xp.take(sums, ends, axis=0)
+    found = (xp.take(ids, ends) == wanted)[:, None]
+    return narrowed(xp.where(found, table, xp.zeros_like(table)), dy)
+
+
+@_embedding.gradient
+def _embedding_rule(dy: Array, y: Array, table: Array, ids: Array) -> tuple[Array]:
+    return (embedding_grad(dy, ids, table.shape[0]),)
+
+
+@checks_for(_embedding)
+def embedding(table: A, ids: A) -> A:
+    """The rows of `table` that `ids` name. An id out of range raises, a negative one included.
+
+    >>> import numpy as np
+    >>> embedding(np.array([[0.0, 1.0], [2.0, 3.0]]), np.array([1, 1]))
+    array([[2., 3.],
+           [2., 3.]])
+    """
+    rows: Array = table
+    checked_dtype("embedding", "table", table, DTYPES)
+    checked_dtype("embedding", "ids", ids, INTEGER)
+    common_backend("embedding", (table, ids))
+    if rows.ndim != 2:
+        raise misfit("embedding", "table must be (rows, width)", table=table, ids=ids)
+    return _embedding(rows, _indices("embedding", "ids", ids, rows.shape[0]))
+
+
+def _chosen(logits: Array, ids: Array) -> Array:
+    return ids[..., None] == _positions(logits.shape[-1], ids)
+
+
+@op
+def _cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
+    """`logits` has at least two axes. `target` is ids, or probabilities if it has as many."""
+    xp, logs = namespace(logits), _log_softmax.generic(widened(logits), logits.ndim - 1)
+    if target.ndim == logits.ndim:
+        losses = -xp.sum(logs * widened(target), axis=-1)
+    else:
+        losses = -xp.sum(xp.where(_chosen(logs, target), logs, xp.zeros_like(logs)), axis=-1)
+        valid = (target >= 0) & (target < logits.shape[-1])  # a traced id has had no check
+        losses = xp.where(valid, losses, xp.full_like(losses, math.nan))
+    if reduction == "none":
+        return narrowed(losses, logits)
+    total = xp.sum(losses, keepdims=True)
+    if reduction == "mean":
+        total = total / (math.prod(losses.shape) or math.nan)
+    return reshaped(narrowed(total, logits), ())
+
+
+@op
+def cross_entropy_grad(dy: Array, logits: Array, target: Array) -> Array:
+    """The gradient with respect to `logits`, from that of each row's loss."""
+    xp = namespace(logits)
+    p = xp.exp(_log_softmax.generic(widened(logits), logits.ndim - 1))
+    if target.ndim == logits.ndim:
+        excess = p * xp.sum(widened(target), axis=-1, keepdims=True) - widened(target)
+    else:
+        excess = xp.where(_chosen(p, target), p - 1, p)
+    return narrowed(excess * dy[..., None], logits)
+
+
+@_cross_entropy.gradient
+def _cross_entropy_rule(
+    dy: Array, y: Array, logits: Array, target: Array, reduction: str
+) -> tuple[Any, ...]:
+    batch = logits.shape[:-1]
+    each = namespace(dy).broadcast_to(widened(dy), batch)
+    if reduction == "mean":
+        each = each / max(math.prod(batch), 1)
+    return (
+        lambda: cross_entropy_grad(each, logits, target),
+        lambda: _log_softmax(widened(logits), len(batch)) * -each[..., None],
+    )
+
+
+@checks_for(_cross_entropy)
+def cross_entropy(logits: A, target: A, *, reduction: Literal["mean", "sum", "none"] = "mean") -> A:
+    """The loss of `logits`, whose last axis is the classes, against ids or probabilities.
+
+    >>> import numpy as np
+    >>> cross_entropy(np.zeros((3, 2)), np.array([0, 1, 1])).round(4)
+    np.float64(0.6931)
+    """
+    name = "cross_entropy"
+    scores: Array = logits
+    wanted: Array = target
+    checked_dtype(name, "logits", logits, FLOATING)
+    soft = checked_dtype(name, "target", target, REAL) in FLOATING
+    common_backend(name, (logits, target))
+    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"{name}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    shape = tuple(scores.shape)
+    if not shape or not shape[-1] or tuple(wanted.shape) != (shape if soft else shape[:-1]):
+        rule = "logits (..., classes) need integer ids (...) or float probabilities (..., classes)"
+        raise misfit(name, rule, logits=logits, target=target)
+    if soft:
+        scores, wanted = promoted(name, FLOATING, {"logits": logits, "target": target})
+    else:
+        wanted = _indices(name, "target", target, shape[-1])
+    if len(shape) > 1:
+        return _cross_entropy(scores, wanted, reduction)
+    return _cross_entropy(
+        reshaped(scores, (1, *shape)), reshaped(wanted, (1, *wanted.shape)), "sum"
+    )

@@ -1,0 +1,91 @@
+"""Checking an operation's arrays and numbers, and bringing them to one dtype."""
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from portarr.dispatch.arrays import astype, dtype_of, namespace
+from portarr.dispatch.backend import Array
+from portarr.dispatch.device import array_device
+from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, INTEGER, promote
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError, ArgumentTypeError
+
+REAL = FLOATING | INTEGER
+NUMERIC = INEXACT | INTEGER
+
+
+def checked_dtype(op: str, name: str, x: Any, allowed: frozenset[str]) -> str:
+    """The dtype of the argument `name`, which must be a plain array of an allowed one."""
+    backend = backend_of(x, f"{op}: {name}")
+    special, dtype = backend.special(x), backend.dtype_name(x)
+    if special:
+        raise ArgumentTypeError(f"{op}: {name} is {special}")
+    if dtype not in allowed:
+        kinds = ", ".join(sorted({d.rstrip("0123456789") for d in allowed} - {"bfloat", "uint"}))
+        raise ArgumentTypeError(f"{op}: {name} is {dtype}; cast it to one of the {kinds} dtypes")
+    return dtype
+
+
+def promoted(
+    op: str, allowed: frozenset[str], required: Mapping[str, Any], **optional: Any
+) -> list[Array]:
+    """The required arrays and then the optional ones (which may be None), in their common dtype."""
+    given = {**required, **{name: x for name, x in optional.items() if x is not None}}
+    dtypes = [checked_dtype(op, name, x, allowed) for name, x in given.items()]
+    arrays = [*required.values(), *optional.values()]
+    if dtypes.count(dtypes[0]) == len(dtypes):
+        return arrays
+    dtype = promote(*dtypes)
+    integers = all(name in INTEGER for name in dtypes)
+    if integers and (dtype not in INTEGER or dtype not in array_device(arrays[0]).dtypes):
+        raise ArgumentTypeError(f"{op}: no integer dtype here holds all of {dtypes}; cast to one")
+    return [None if x is None else astype(x, dtype) for x in arrays]
+
+
+def misfit(op: str, rule: str, **arrays: Array) -> ArgumentError:
+    """The error for shapes that break `rule`."""
+    shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in arrays.items() if x is not None)
+    return ArgumentError(f"{op}: {rule}; got {shapes}")
+
+
+def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape to which both broadcast, if there is one."""
+    a, b = tuple(first), tuple(second)
+    if a == b:
+        return a
+    a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
+    if any(m != n and m != 1 and n != 1 for m, n in zip(a, b, strict=True)):
+        return None
+    return tuple(n if m == 1 else m for m, n in zip(a, b, strict=True))
+
+
+def real_number(op: str, name: str, value: Any) -> float:
+    """`value` as a Python float, which widens no array."""
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise ArgumentTypeError(f"{op}: {name} must be a real number, not {type(value).__name__}")
+    return float(value)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """`value` as a bool. A string such as "none" is refused, since it would count as True."""
+    if not isinstance(value, (int, np.bool_, np.integer)):
+        raise ArgumentTypeError(f"{op}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def reshaped(x: Array, shape: Sequence[int]) -> Array:
+    """`x` in that shape; `x` itself if it has it already."""
+    return x if tuple(x.shape) == tuple(shape) else namespace(x).reshape(x, tuple(shape))
+
+
+def widened(x: Array) -> Array:
+    """`x` in the dtype in which it accumulates: float32 for half precision."""
+    return astype(x, "float32") if dtype_of(x) in HALF else x
+
+
+def narrowed(y: Array, like: Array) -> Array:
+    """`y` in the dtype of `like`."""
+    return astype(y, dtype_of(like))
