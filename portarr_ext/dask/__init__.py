@@ -1,1 +1,5 @@
-import dask
+"""The Dask extension."""
+
+from portarr_ext.dask.arrays import DaskBackend
+
+backend = DaskBackend()

@@ -1,0 +1,17 @@
+"""The one operation that toygpu does its own way."""
+
+import toygpu
+
+import portarr as pa
+from portarr.plugin import dtype_of, route
+
+
+def _not_float32_matrices(a: toygpu.Array, b: toygpu.Array) -> str | None:
+    if all(x.ndim == 2 and dtype_of(x) == "float32" for x in (a, b)):
+        return None
+    return "gemm takes two float32 matrices"
+
+
+@route(pa.matmul, "toygpu", declines=_not_float32_matrices)
+def matmul(a: toygpu.Array, b: toygpu.Array) -> toygpu.Array:
+    return toygpu.gemm(a, b)

@@ -1,0 +1,81 @@
+"""Dask's arrays, whose chunks are NumPy's."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import array_api_compat.dask.array as xp
+import dask.array as da
+import numpy as np
+
+from portarr.plugin import DTYPES, Array, Backend, Host, host_dtype
+
+
+def _holds_numbers(x: Array) -> bool:
+    return x.dtype.name in DTYPES
+
+
+class DaskBackend(Backend):
+    protocol = 1
+    name = "dask"
+    array_types = (da.Array,)
+    xp = xp
+    routes = "portarr_ext.dask.routes"
+    mutable = False
+    is_array = staticmethod(_holds_numbers)
+
+    def special(self, x: Array) -> str | None:
+        chunk = type(x._meta)
+        return None if chunk is np.ndarray else f"a Dask array of {chunk.__name__} chunks"
+
+    def concrete(self, x: Array) -> bool:
+        return False
+
+    def devices(self) -> Mapping[str, Any]:
+        return {"": "cpu"}
+
+    def place(self, x: Array) -> str:
+        return ""
+
+    def device_argument(self, x: Array) -> Any:
+        return None
+
+    def dtypes(self, place: str) -> frozenset[str]:
+        return DTYPES
+
+    def dtype(self, name: str) -> Any:
+        return host_dtype(name)
+
+    def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        # Axes are matched from the last, as broadcasting will match them.
+        known = dict(enumerate(zip(like.shape, like.chunks, strict=True), len(shape) - like.ndim))
+        chunks = tuple(
+            known[axis][1] if axis in known and known[axis][0] == size else "auto"
+            for axis, size in enumerate(shape)
+        )
+        return da.full(
+            shape,
+            0 if fill is None else fill,
+            dtype=host_dtype(dtype),
+            chunks=chunks if all(shape) else -1,
+        )
+
+    def shares_host(self, place: str) -> bool:
+        return False  # `compute` and `from_array` both copy
+
+    def to_host(self, x: Array) -> Host:
+        return np.asarray(x.compute())
+
+    def from_host(self, host: Host, place: str) -> Array:
+        # With no name, Dask would hash the data to make one.
+        return da.from_array(host, chunks="auto" if host.size else -1, name=False)
+
+    def move(self, x: Array, place: str, dtype: str) -> Array:
+        return x.astype(host_dtype(dtype)).copy()
+
+    def synchronize(self, arrays: Sequence[Array]) -> None:
+        """Wait for the chunks that a cluster is computing. What is lazy stays lazy."""
+        if (distributed := sys.modules.get("distributed")) and (
+            futures := distributed.futures_of(list(arrays))
+        ):
+            distributed.wait(futures)
