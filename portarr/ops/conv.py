@@ -1,0 +1,145 @@
+"""`conv` and its gradient."""
+
+from typing import Any, TypeVar
+
+from portarr.dispatch.arrays import astype, dtype_of, namespace
+from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import FLOATING, INTEGER
+from portarr.dispatch.op import checks_for, op
+from portarr.errors import ArgumentError
+from portarr.ops.conv_generic import correlate, correlate_grad
+from portarr.ops.taps import widened
+from portarr.ops.window import Window
+from portarr.ops.window_checks import (
+    Padding,
+    Sizes,
+    check_dtype,
+    check_dy,
+    integer,
+    sliding,
+    spatial_shape,
+)
+
+A = TypeVar("A")
+
+_REAL = FLOATING | INTEGER
+
+
+@op
+def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    return correlate(x, w, bias, window, groups)
+
+
+@op
+def _conv_grad(
+    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
+) -> tuple[Array, Array]:
+    """`needs` says which of `(dx, dw)` to compute; the other may come back as None."""
+    return correlate_grad(dy, x, w, window, groups, needs)
+
+
+@_conv.gradient
+def _conv_rule(
+    dy: Array, y: Array, x: Array, w: Array, bias: Array | None, window: Window, groups: int
+) -> tuple[Any, ...]:
+    others = tuple(axis for axis in range(dy.ndim) if axis != window.channel_axis)
+    return (
+        lambda: _conv_grad(dy, x, w, window, groups, (True, False))[0],
+        lambda: _conv_grad(dy, x, w, window, groups, (False, True))[1],
+        lambda: astype(namespace(dy).sum(widened(dy), axis=others), dtype_of(bias)),
+    )
+
+
+@_conv_grad.gradient
+def _conv_grad_rule(
+    g: Any, result: Any, dy: Array, x: Array, w: Array, window: Window, groups: int, needs: Any
+) -> tuple[Any, ...]:
+    """`dx` is a transposed convolution, which models use as a layer."""
+    xp = namespace(dy)
+    gx, gw = (xp.zeros_like(a) if b is None else b for a, b in zip((x, w), g, strict=True))
+    return (
+        lambda: _conv(gx, w, None, window, groups) + _conv(x, gw, None, window, groups),
+        lambda: _conv_grad(dy, x, gw, window, groups, (True, False))[0],
+        lambda: _conv_grad(dy, gx, w, window, groups, (False, True))[1],
+    )
+
+
+def _geometry(
+    name: str, x: Array, w: Array, stride: Any, padding: Any, dilation: Any, groups: Any, last: bool
+) -> tuple[Window, int]:
+    spatial_shape(name, x, last)
+    groups = integer(name, x, "groups", groups)
+    shape, channels = tuple(w.shape), x.shape[-1 if last else 1]
+    if w.ndim != x.ndim or shape[1] * groups != channels or shape[0] % groups:
+        raise ArgumentError(
+            f"{name}: w of shape {shape} does not fit x of shape {tuple(x.shape)}, which has "
+            f"{channels} channels {'last' if last else 'first'}; w must be (out, in / groups, "
+            f"*window) with as many axes as x, and groups={groups} must divide out and in"
+        )
+    return sliding(name, x, shape[2:], stride, padding, dilation, False, last), groups
+
+
+@checks_for(_conv)
+def conv(
+    x: A,
+    w: A,
+    bias: A | None = None,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+) -> A:
+    """Slide the filters `w` over `x` without flipping them, as torch does, and add `bias`.
+
+    `x` is `(batch, in, *space)`, or `(batch, *space, in)` with `channels_last`. `w` is
+    `(out, in / groups, *window)` in both layouts. `padding` is as for `max_pool`.
+
+    >>> import numpy as np
+    >>> conv(np.array([[[1.0, 2.0, 4.0]]]), np.array([[[-1.0, 1.0]]]))
+    array([[[1., 2.]]])
+    """
+    check_dtype("conv", "x", x, _REAL)
+    check_dtype("conv", "w", w, _REAL)
+    window, groups = _geometry("conv", x, w, stride, padding, dilation, groups, channels_last)
+    if bias is not None:
+        _check_bias(bias, w)
+    return _conv(x, w, bias, window, groups)
+
+
+def _check_bias(bias: Array, w: Array) -> None:
+    check_dtype("conv", "bias", bias, _REAL)
+    if tuple(bias.shape) != (w.shape[0],):
+        raise ArgumentError(
+            f"conv: bias must have shape ({w.shape[0]},) for w of shape {tuple(w.shape)}, "
+            f"not {tuple(bias.shape)}"
+        )
+
+
+@checks_for(_conv_grad)
+def conv_grad(
+    dy: A,
+    x: A,
+    w: A,
+    *,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    channels_last: bool = False,
+) -> tuple[A, A]:
+    """The gradients `(dx, dw)` of `conv`, given `dy`, that of its result.
+
+    That of a bias is `dy` summed over all but its channel axis.
+
+    >>> import numpy as np
+    >>> conv_grad(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 4.0]]]), np.array([[[-1.0, 1.0]]]))
+    (array([[[-1.,  0.,  1.]]]), array([[[3., 6.]]]))
+    """
+    filters: Array = w
+    check_dtype("conv_grad", "x", x)
+    check_dtype("conv_grad", "w", w)
+    window, groups = _geometry("conv_grad", x, w, stride, padding, dilation, groups, channels_last)
+    check_dy("conv_grad", dy, x, window, filters.shape[0])
+    return _conv_grad(dy, x, w, window, groups, (True, True))

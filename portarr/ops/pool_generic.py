@@ -1,0 +1,142 @@
+"""Pooling in array-API terms, one spatial axis at a time."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from portarr.dispatch.arrays import astype, dtype_of, namespace
+from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import FLOATING
+from portarr.ops.taps import along, keep, matched, pick, readers, widened
+from portarr.ops.window import Axis, Window
+
+__all__ = ["lowest", "power_pool", "power_pool_grad"]
+
+
+def lowest(dtype: str) -> float:
+    """The maximum of a window that holds only padding."""
+    if dtype in FLOATING:
+        return -math.inf
+    return False if dtype == "bool" else int(np.iinfo(dtype).min)
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    return functools.reduce(operator.add, terms)
+
+
+def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
+    """The maxima along one axis, then what each rider holds at the elements that were chosen.
+
+    As in torch, the first of equal maxima is chosen, or the last NaN. Taking the axes last to
+    first keeps that order over the whole window.
+    """
+    xp, dtype = namespace(x), dtype_of(x)
+    first, held = axis.extents()
+    chosen = [pick(a, position, first) for a in (x, *riders)]
+    # A short window reads its last element again. One round at least, so that no view is returned.
+    for k in range(1, max(2, axis.size)):
+        index = first + np.clip(held - 1, 0, k) * axis.dilation
+        taps = [pick(a, position, index) for a in (x, *riders)]
+        new, best = taps[0], chosen[0]
+        better = new if dtype == "bool" else new > best
+        if dtype in FLOATING:
+            better = better | xp.isnan(new)
+        chosen = [xp.where(better, tap, old) for tap, old in zip(taps, chosen, strict=True)]
+    fills = [lowest(dtype), *[0] * len(riders)]
+    return [keep(a, position, held > 0, fill) for a, fill in zip(chosen, fills, strict=True)]
+
+
+def at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
+    """The windows' maxima, then each rider's values at those elements."""
+    arrays = [x, *riders]
+    for position, axis in reversed(window.placed()):
+        arrays = _scan(arrays[0], position, axis, *arrays[1:])
+    return arrays
+
+
+def maximum(x: Array, window: Window) -> Array:
+    # Widened because autodiff sums the gradient in the dtype that the taps have.
+    return astype(at_maxima(widened(x), window)[0], dtype_of(x))
+
+
+def maximum_grad(dy: Array, x: Array, window: Window) -> Array:
+    xp, steps, best = namespace(x), [], x
+    for position, axis in reversed(window.placed()):
+        index = along(np.arange(axis.length), x, position, "int32")
+        index = xp.reshape(index, (1,) * position + tuple(index.shape))
+        best, chosen = _scan(best, position, axis, index)
+        steps.append((position, axis, index, chosen))
+    dx = matched(dy, x)
+    for position, axis, index, chosen in reversed(steps):
+        parts = ((pick(chosen, position, o), pick(dx, position, o)) for o in readers(axis))
+        dx = _total(xp.where(at == index, part, xp.zeros_like(part)) for at, part in parts)
+    return astype(dx, dtype_of(x))
+
+
+def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
+    """Windows' sums over their divisors."""
+    factors = [(at, axis.divisors(count_include_pad)) for at, axis in window.placed()]
+    if all((factor == factor[0]).all() for _, factor in factors):
+        return y / math.prod(float(factor[0]) for _, factor in factors)
+    parts = (along(factor, y, position, dtype_of(y)) for position, factor in factors)
+    return y / functools.reduce(operator.mul, parts)
+
+
+def average(x: Array, window: Window, count_include_pad: bool) -> Array:
+    y = widened(x)
+    for position, axis in window.placed():
+        first, held = axis.extents()
+        indices = (np.where(k < held, first + k * axis.dilation, -1) for k in range(axis.size))
+        y = _total(pick(y, position, index) for index in indices)
+    return astype(divided(y, window, count_include_pad), dtype_of(x))
+
+
+def average_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) -> Array:
+    dx = divided(matched(dy, x), window, count_include_pad)
+    for position, axis in reversed(window.placed()):
+        dx = _total(pick(dx, position, index) for index in readers(axis))
+    return astype(dx, dtype_of(x))
+
+
+def power_sum(mean: Callable[..., Array], x: Array, window: Window, p: float) -> Array:
+    # torch scales the average back up, so a window that overhangs counts as a whole one.
+    return mean(x**p, window, True) * float(math.prod(window.size))
+
+
+def root(total: Array, power: float) -> Array:
+    """`total ** power`; where `total` is zero, so are the result and its gradient."""
+    xp = namespace(total)
+    zero = total == 0
+    return xp.where(zero, xp.zeros_like(total), xp.where(zero, xp.ones_like(total), total) ** power)
+
+
+def power_pool(
+    mean: Callable[..., Array], largest: Callable[..., Array], x: Array, window: Window, p: float
+) -> Array:
+    """`lp_pool`, from a route of `avg_pool` and one of `max_pool`."""
+    if math.isinf(p):
+        sign = 1 if p > 0 else -1
+        return sign * largest(sign * namespace(x).sign(x) * x, window)
+    return astype(root(power_sum(mean, widened(x), window, p), 1 / p), dtype_of(x))
+
+
+def power_pool_grad(
+    mean: Callable[..., Array],
+    mean_grad: Callable[..., Array],
+    largest_grad: Callable[..., Array],
+    dy: Array,
+    x: Array,
+    window: Window,
+    p: float,
+) -> Array:
+    """`lp_pool_grad`, from routes of `avg_pool`, `avg_pool_grad` and `max_pool_grad`."""
+    xp = namespace(x)
+    if math.isinf(p):
+        return xp.sign(x) * largest_grad(dy, xp.abs(x) if p > 0 else -xp.abs(x), window)
+    wide = widened(x)
+    slope = root(power_sum(mean, wide, window, p), 1 / p - 1) * float(math.prod(window.size))
+    dx = mean_grad(matched(dy, x) * slope, wide, window, True)
+    return astype(dx * (wide if p == 2 else wide ** (p - 1)), dtype_of(x))
