@@ -1,5 +1,7 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
+from portarr.checkpoint.load import load
+from portarr.checkpoint.save import save
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
 from portarr.dispatch.op import op
@@ -10,6 +12,7 @@ from portarr.errors import (
     CheckpointError,
     DeviceError,
     FallbackError,
+    GradientError,
     LeftBehindWarning,
     OverlapWarning,
     PortarrError,
@@ -41,6 +44,7 @@ __all__ = [
     "Device",
     "DeviceError",
     "FallbackError",
+    "GradientError",
     "LeftBehindWarning",
     "OverlapWarning",
     "PortarrError",
@@ -58,6 +62,7 @@ __all__ = [
     "fmap",
     "fmap_with_path",
     "leaves",
+    "load",
     "namespace",
     "op",
     "optim",
@@ -65,6 +70,7 @@ __all__ = [
     "record",
     "register_leaf",
     "register_node",
+    "save",
     "similar",
     "strict",
     "summary",

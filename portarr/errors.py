@@ -37,6 +37,10 @@ class FallbackError(PortarrError, ValueError):
     """An operation would take its generic route inside `strict()`."""
 
 
+class GradientError(PortarrError, TypeError, ValueError):
+    """A gradient cannot be taken, or would be silently wrong."""
+
+
 class CheckpointError(PortarrError, ValueError):
     """A checkpoint cannot be read, or does not fit the tree that it should fill."""
 

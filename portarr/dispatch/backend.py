@@ -107,6 +107,10 @@ class Backend:
         """Rank for `best_device`: 0 is never chosen, 1 to 9 are CPUs, 10 and up accelerators."""
         return 0
 
+    def holds_values(self, place: str) -> bool:
+        """False for a place whose arrays have only shapes and dtypes."""
+        return True
+
     def dtypes(self, place: str) -> frozenset[str]:
         """The names of the dtypes that this place holds."""
         return frozenset(self.xp.__array_namespace_info__().dtypes(device=self.devices()[place]))
@@ -166,6 +170,10 @@ class Backend:
         """`new`, made fit to replace `old` among a module's or an optimiser's parameters."""
         return new
 
+    def arrange(self, x: Array, like: Array) -> Array:
+        """`x`, just loaded to stand where `like` stood, sharded or chunked as that was."""
+        return x
+
     def encode(self, x: Array) -> tuple[str, Array] | None:
         """A `special` array as a tag and a plain array, for checkpoints; None if it has none."""
         return None
@@ -196,6 +204,10 @@ class Wrapper(Backend):
 
     def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Run `op` on arguments of which some are stand-ins."""
+        raise NotImplementedError
+
+    def transfer(self, x: Array, target: Backend, place: str, dtype: str, copy: bool | None) -> Any:
+        """Move a stand-in."""
         raise NotImplementedError
 
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from portarr.dispatch.backend import Array, Backend, Host
+from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, host_dtype
 from portarr.dispatch.registry import backend_of
@@ -43,9 +43,13 @@ def move(
     Errors are worded to follow the array's path.
     """
     source = backend_of(x)
+    if isinstance(source, Wrapper):
+        return source.transfer(x, target, place, dtype, copy)
     here, have = source.place(x), source.dtype_name(x)
     if source is target and here in (place, None) and have == dtype and not copy:
         return x
+    if here is not None and not source.holds_values(here) and target.holds_values(place):
+        raise DeviceError(f"is on {array_device(x)} and has no values; make a new one with similar")
     if copy is False and (have != dtype or source is target):
         raise _cannot_share(x, target, place)
     if have in INTEGER and have != dtype:

@@ -11,7 +11,7 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import left_behind
 from portarr.tree.classify import action_of
 from portarr.tree.kinds import Mark, NodeKind, Sealed
-from portarr.tree.path import Path, quoted
+from portarr.tree.path import Path, listed, quoted
 from portarr.tree.structure import Node, Structure, rebuild
 
 
@@ -46,7 +46,7 @@ class Flat:
     # Paths
 
     @cached_property
-    def _parents(self) -> dict[int, tuple[int, Any]]:
+    def parents(self) -> dict[int, tuple[int, Any]]:
         """The parent and key through which each slot was first met."""
         parents: dict[int, tuple[int, Any]] = {}
         stack = [(0, 0, None)]
@@ -63,7 +63,7 @@ class Flat:
         """The first path to a slot."""
         keys = []
         while slot:
-            slot, key = self._parents[slot]
+            slot, key = self.parents[slot]
             keys.append(key)
         return Path(tuple(reversed(keys)))
 
@@ -87,7 +87,7 @@ class Flat:
 
     # What holds what
 
-    def _above(self, slots: Iterable[int], through: Callable[[NodeKind], bool]) -> set[int]:
+    def above(self, slots: Iterable[int], through: Callable[[NodeKind], bool] = bool) -> set[int]:
         """`slots`, and the nodes that lead to them by way of kinds that pass `through`."""
         parents: dict[int, list[int]] = {}
         for slot, kind, _, _, refs in self.nodes:
@@ -103,7 +103,7 @@ class Flat:
     @cached_property
     def holders(self) -> set[int]:
         """The slots of the leaves and of everything that leads to one."""
-        return self._above(self.leaf_slots, lambda _: True)
+        return self.above(self.leaf_slots)
 
     def marked(self, mark: Mark) -> set[int]:
         """The indices of the leaves that some node gives this mark."""
@@ -132,7 +132,7 @@ class Flat:
         if slots:
             where = [f"{quoted(self.path(s))} ({type(self.objects[s]).__name__})" for s in slots]
             left_behind(
-                f"an array inside {', '.join(where)} cannot be replaced and is left as it is; "
+                f"an array inside {listed(where)} cannot be replaced and is left as it is; "
                 "hold it in an attribute or a functools.partial, or use register_node or "
                 "register_leaf"
             )
@@ -140,42 +140,55 @@ class Flat:
     # Rebuilding
 
     @cached_property
-    def _rebuilt(self) -> list[Node]:
+    def rebuilt(self) -> list[Node]:
         if self.simple:
             return self.nodes
         always = [slot for slot, kind, *_ in self.nodes if kind.rebuilds == "always"]
-        slots = self._above([*always, *self.holders], lambda kind: kind.rebuilds != "with_arrays")
+        slots = self.above([*always, *self.holders], lambda kind: kind.rebuilds != "with_arrays")
         return [node for node in self.nodes if node[0] in slots]
 
-    @cached_property
-    def _cyclic(self) -> bool:
+    def cyclic(self, nodes: list[Node]) -> bool:
         if not self.shared:
             return False
-        unfinished = {node[0] for node in self._rebuilt}
-        for slot, _, _, _, refs in self._rebuilt:
+        unfinished = {node[0] for node in nodes}
+        for slot, _, _, _, refs in nodes:
             if not unfinished.isdisjoint(refs):
                 return True
             unfinished.remove(slot)
         return False
 
-    def replace(self, leaves: Sequence[Any]) -> Any:
-        """The same tree with these leaves; those of a module stay fit to be its parameters."""
+    def filled(self, leaves: Sequence[Any]) -> list[Any]:
+        """The slots' values with these leaves; those of a module stay fit to be its parameters."""
         values = self.objects.copy()
         for slot, leaf in zip(self.leaf_slots, leaves, strict=True):
             values[slot] = leaf
+        made: dict[int, Any] = {}
         for i in self.marked("parameter"):
-            slot = self.leaf_slots[i]
-            if backend := find_backend(self.objects[slot]):
-                values[slot] = backend.as_parameter(self.objects[slot], values[slot])
-        return rebuild(values, self._rebuilt, self._cyclic)
+            slot, new = self.leaf_slots[i], leaves[i]
+            if backend := find_backend(old := self.objects[slot]):
+                values[slot] = made.setdefault(id(new), backend.as_parameter(old, new))
+        return values
+
+    def replace(self, leaves: Sequence[Any]) -> Any:
+        """The same tree with these leaves."""
+        return rebuild(self.filled(leaves), self.rebuilt, self.cyclic(self.rebuilt))
+
+    def rebuild(self, values: list[Any], changed: dict[int, Any], fresh: Iterable[int]) -> None:
+        """Build the tree in `values`, with other values in some slots and new nodes in `fresh`."""
+        slots = self.above([*changed, *fresh]).union(node[0] for node in self.rebuilt)
+        nodes = [node for node in self.nodes if node[0] in slots and node[0] not in changed]
+        for slot, value in changed.items():
+            values[slot] = value
+        rebuild(values, nodes, self.cyclic(nodes))
 
     @cached_property
     def structure(self) -> Structure:
         """The tree without its leaves. It keeps no array alive."""
         template = self.objects.copy()
-        for slot in (*self.leaf_slots, *(node[0] for node in self._rebuilt)):
+        for slot in (*self.leaf_slots, *(node[0] for node in self.rebuilt)):
             template[slot] = None
-        return Structure(template, self.leaf_slots, self.nodes, self._rebuilt, self._cyclic)
+        cyclic = self.cyclic(self.rebuilt)
+        return Structure(template, self.leaf_slots, self.nodes, self.rebuilt, cyclic)
 
 
 def _reach(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:

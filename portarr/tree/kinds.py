@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeAlias
 
 from portarr.dispatch.registry import type_backend
 
-Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter"]
+Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter", "derived"]
 """What a node says of the arrays under one of its children.
 
 - parameter: its replacement goes through `Backend.as_parameter`; overrides `frozen`.
 - frozen: it does not train.
 - state: a cast never takes it below float32.
 - counter: a cast leaves it alone.
+- derived: a checkpoint need not have it.
 """
 
 Parts: TypeAlias = tuple[Any, Sequence[Any], Iterable[Any]]

@@ -20,3 +20,9 @@ class Path(str):
 def quoted(path: str) -> str:
     """A path as an error message shows it."""
     return repr(str(path)) if path else "the root"
+
+
+def listed(items: list[str], separator: str = ", ", most: int = 20) -> str:
+    """Paths or problems as a message lists them."""
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return separator.join(items[:most]) + more

@@ -20,7 +20,7 @@ def rebuild(values: list[Any], nodes: Sequence[Node], cyclic: bool) -> Any:
         return _rebuild_cycles(values, nodes)
     value = values.__getitem__
     for slot, kind, aux, keys, refs in nodes:
-        if aux is PLAIN:
+        if aux is PLAIN and kind.cls is dict:
             node = values[slot] = {}
             for i, key in enumerate(keys):
                 node[key] = values[refs[i]]

@@ -114,6 +114,9 @@ class JaxBackend(Backend):
             x = jax.tree.map(jnp.copy, x)
         return x if here else jax.device_put(x, self._target(place), may_alias=False)
 
+    def arrange(self, x: Array, like: Array) -> Array:
+        return jax.device_put(x, like.sharding) if self.place(x) == self.place(like) else x
+
     def encode(self, x: Array) -> tuple[str, Array] | None:
         return (str(jax.random.key_impl(x)), jax.random.key_data(x)) if _is_key(x) else None
 

@@ -6,7 +6,6 @@ from typing import Any
 import array_api_compat.torch as xp
 import torch
 
-from portarr import DeviceError
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.torch import nodes
 
@@ -81,6 +80,9 @@ class TorchBackend(Backend):
     def speed(self, place: str) -> int:
         return {"cuda": 30, "mps": 10, "cpu": 4}.get(place.partition(":")[0], 0)
 
+    def holds_values(self, place: str) -> bool:
+        return place != "meta"
+
     def dtypes(self, place: str) -> frozenset[str]:
         if place == "mps":
             return DTYPES - {"float64", "complex128"}
@@ -98,8 +100,6 @@ class TorchBackend(Backend):
         return place == "cpu"
 
     def to_host(self, x: Array) -> Host:
-        if x.is_meta:
-            raise DeviceError("is on torch:meta and has no values; make a new one with similar")
         name = self.dtype_name(x)
         if name in _AS_INTEGERS:
             bits = x.detach().resolve_neg().view(self.dtype(_AS_INTEGERS[name]))
@@ -116,8 +116,6 @@ class TorchBackend(Backend):
         return torch.tensor(host if host.flags.c_contiguous else host.copy(), device=place)
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
-        if x.is_meta and place != "meta":
-            self.to_host(x)
         source = x
         if self.dtype_name(x) not in self.dtypes(place):
             source = x.to(self.dtype(dtype))
@@ -138,6 +136,12 @@ class TorchBackend(Backend):
         if trains and old.is_leaf and old.grad is not None and old.shape == leaf.shape:
             leaf.grad = old.grad.detach().to(leaf.device, leaf.dtype, copy=True)
         return leaf
+
+    def arrange(self, x: Array, like: Array) -> Array:
+        learns = like.requires_grad or isinstance(like, torch.nn.Parameter)
+        x = self.as_parameter(like, x) if learns else x
+        x.grad = None
+        return x
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:

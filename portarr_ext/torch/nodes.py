@@ -20,8 +20,10 @@ class _Module(ObjectKind):
     def marks(self, node: Any) -> Iterator[tuple[Any, Mark]]:
         for parameter in node._parameters.values():
             yield parameter, "parameter"
-        for value in (*node._buffers.values(), *vars(node).values()):
+        for name, value in (*node._buffers.items(), *vars(node).items()):
             yield value, "frozen"
+            if name not in node._buffers or name in node._non_persistent_buffers_set:
+                yield value, "derived"  # absent from `state_dict()`, and so from others' files
 
 
 class _Optimizer(ObjectKind):

@@ -1,0 +1,1 @@
+"""Saving and loading trees as safetensors files. docs/checkpoints.md has the format."""

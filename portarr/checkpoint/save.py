@@ -1,0 +1,80 @@
+"""`save`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from portarr.checkpoint.file import CODES, Tensor, write
+from portarr.checkpoint.table import Stored, tabulate
+from portarr.dispatch.backend import Array, Host
+from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.registry import backend_of
+from portarr.dispatch.routes import left_behind
+from portarr.errors import ArgumentTypeError, CheckpointError
+from portarr.tree.path import listed, quoted
+from portarr.tree.walk import walk
+
+
+def file_path(path: Any) -> Path:
+    """A user's `path` argument."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentTypeError(
+            f"path must be a str or a Path, not {type(path).__name__}; it is the first argument"
+        )
+    return Path(path).expanduser()
+
+
+def save(path: str | os.PathLike[str], tree: Any) -> None:
+    """Write `tree` to one safetensors file: its arrays, structure, plain values and ties.
+
+    A file already at `path` is replaced only once the new one is whole.
+
+    >>> import tempfile, portarr as pa
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     save(f"{folder}/run.safetensors", {"w": np.ones(2), "step": 7})
+    ...     pa.load(f"{folder}/run.safetensors")
+    {'w': array([1., 1.]), 'step': 7}
+    """
+    target = file_path(path)
+    if target.is_dir() or not target.parent.is_dir():
+        raise CheckpointError(f"cannot save {target}: path must name a file in an existing folder")
+    flat = walk(tree)
+    stored: dict[int, Stored] = {}
+    arrays: dict[str, Array] = {}
+    for slot, where, x in zip(flat.leaf_slots, flat.paths, flat.leaves, strict=True):
+        backend, encoding = backend_of(x), None
+        if (special := backend.special(x)) is not None:
+            if (encoded := backend.encode(x)) is None:
+                raise CheckpointError(f"cannot save {target}: {quoted(where)} is {special}")
+            encoding, x = (backend.name, encoded[0]), encoded[1]
+        if not backend.holds_values(backend.place(x) or ""):
+            raise CheckpointError(f"cannot save {target}: {quoted(where)} has no values")
+        dtype, shape = backend.dtype_name(x), tuple(x.shape)
+        if paired := dtype == "complex128":
+            dtype, shape = "float64", (*shape, 2)
+        if dtype not in CODES:
+            raise CheckpointError(
+                f"cannot save {target}: safetensors has no {dtype}; cast {quoted(where)} first"
+            )
+        name = where.encode(errors="replace").decode() or "array"
+        while name in arrays or name == "__metadata__":
+            name += "'"
+        arrays[name] = x
+        stored[slot] = Stored(Tensor(name, dtype, shape), paired, encoding)
+
+    table, lost = tabulate(flat, stored)
+    flat.report_hidden()
+    if lost:
+        found = [
+            f"{quoted(flat.path(slot))} ({type(flat.objects[slot]).__name__})" for slot in lost
+        ]
+        left_behind(f"{target} cannot hold {listed(found)}; load takes each from its like argument")
+
+    def fetch(tensor: Tensor) -> Host:
+        x = arrays[tensor.name]
+        backend = backend_of(x)
+        return np.asarray(backend.to_host(x), host_dtype(backend.dtype_name(x)), order="C")
+
+    write(target, table, [entry.tensor for entry in stored.values()], fetch)

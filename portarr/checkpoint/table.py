@@ -1,0 +1,160 @@
+"""A tree's structure as a table of JSON entries, which refer to each other by position."""
+
+import enum
+import json
+import types
+from collections import deque
+from collections.abc import Mapping, MutableSequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from portarr.checkpoint import values
+from portarr.checkpoint.file import Reader, Tensor
+from portarr.errors import PortarrError
+from portarr.tree.classify import register_leaf
+from portarr.tree.flat import Flat
+from portarr.tree.kinds import ATOMS, CollectionKind, DictKind, NodeKind, TupleKind
+from portarr.tree.structure import PLAIN, Node, rebuild
+from portarr.tree.walk import walk
+
+
+class Fields(dict[Any, Any]):
+    """The stored attributes of an object, whose class only `like` can supply."""
+
+    __slots__ = ()
+
+
+@dataclass(eq=False)
+class Stored:
+    """An array in the file. `encoding` is the backend and tag of a special one."""
+
+    tensor: Tensor
+    paired: bool = False
+    """Whether it is complex128, which safetensors lacks, held as pairs of float64."""
+    encoding: tuple[str, str] | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.tensor.shape[:-1] if self.paired else self.tensor.shape
+
+
+class Absent:
+    """Stands where code was, or a value that could not be stored."""
+
+
+for _cls in (Stored, Absent, values.Member):
+    register_leaf(_cls)
+
+_SEQUENCES: dict[str, type] = {cls.__name__: cls for cls in (list, tuple, set, frozenset, deque)}
+_KINDS: dict[str, NodeKind] = {
+    **{cls.__name__: CollectionKind(cls) for cls in (list, set, deque)},
+    **{cls.__name__: TupleKind(cls) for cls in (tuple, frozenset)},
+    "dict": DictKind(dict),
+    "object": DictKind(Fields),
+}
+
+
+def tabulate(flat: Flat, arrays: dict[int, Stored]) -> tuple[str, list[int]]:
+    """The table of a walked tree, and the slots whose values it could not hold."""
+    entries: list[Any] = []
+    lost: list[int] = []
+    first: dict[int, int] = {}
+    for slot, x in enumerate(flat.objects):
+        if slot in arrays:
+            stored = arrays[slot]
+            entries.append(["array", stored.tensor.name, stored.paired, stored.encoding])
+        elif slot in flat.node_at:
+            entries.append(_node_entry(x, flat.node_at[slot]))
+        elif type(x) not in ATOMS and first.setdefault(id(x), slot) != slot:
+            entries.append(["same", first[id(x)]])
+        else:
+            try:
+                entries.append(values.encode(x))
+            except values.Unstorable:
+                entries.append(["absent"])
+                if not (callable(x) or isinstance(x, types.ModuleType)):
+                    lost.append(slot)
+    return json.dumps(entries, separators=(",", ":")), lost
+
+
+def _node_entry(x: Any, node: Node) -> list[Any]:
+    _, _, _, keys, refs = node
+    if isinstance(keys, range) or (
+        isinstance(x, MutableSequence | tuple | set | frozenset) and keys == tuple(range(len(keys)))
+    ):
+        tag = next((tag for tag, cls in _SEQUENCES.items() if isinstance(x, cls)), "list")
+        return [tag, refs, x.maxlen if tag == "deque" else None]
+    tag = "dict" if isinstance(x, Mapping) and len(x) == len(keys) else "object"
+    if not all(map(_plain_key, keys)):
+        tag = "object"
+    # A key of the user's own class is found again by its text.
+    return [tag, refs, [values.encode(key) if _plain_key(key) else str(key) for key in keys]]
+
+
+def _plain_key(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_plain_key, key))
+    return isinstance(key, (*ATOMS, np.number, np.bool_)) and not isinstance(key, enum.Enum)
+
+
+def skeleton(reader: Reader) -> Flat:
+    """The file's tree, in plain containers, with a `Stored` as the leaf for each array."""
+    if reader.table is None:
+        return _walk({name: Stored(tensor) for name, tensor in sorted(reader.tensors.items())})
+    try:
+        return _walk(_build(json.loads(reader.table), reader.tensors))
+    except (PortarrError, *_MALFORMED) as error:
+        raise reader.error(f"its tree is damaged ({type(error).__name__}: {error})") from None
+
+
+# What Python and NumPy raise on being handed the wrong fields.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError)
+
+
+def _walk(tree: Any) -> Flat:
+    return walk(tree, lambda x: type(x) is Stored)
+
+
+def _build(entries: list[Any], tensors: dict[str, Tensor]) -> Any:
+    built: list[Any] = [None] * len(entries)
+    nodes: list[Node] = []
+    for slot, entry in enumerate(entries):
+        tag = entry[0] if isinstance(entry, list) else None
+        if tag in _KINDS:
+            _, refs, extra = entry
+            if not all(type(ref) is int and 0 <= ref < len(entries) for ref in refs):
+                raise ValueError(f"entry {slot} refers outside the table")
+            if tag in _SEQUENCES:
+                nodes.append((slot, _KINDS[tag], extra, range(len(refs)), refs))
+            else:
+                keys = tuple(values.decode(key) for key, _ in zip(extra, refs, strict=True))
+                nodes.append((slot, _KINDS[tag], PLAIN, keys, refs))
+        elif tag == "array":
+            _, name, paired, encoding = entry
+            tensor = tensors[name]
+            if paired and (tensor.dtype, tensor.shape[-1:]) != ("float64", (2,)):
+                raise ValueError(f"{name!r} does not hold complex numbers")
+            built[slot] = Stored(tensor, paired, encoding and (encoding[0], str(encoding[1])))
+        elif tag == "same":
+            built[slot] = built[entry[1]]
+        else:
+            built[slot] = Absent() if tag == "absent" else values.decode(entry)
+    # A child follows its first parent, so backwards is nearly the order of building.
+    return rebuild(built, nodes[::-1], cyclic=True)
+
+
+def plain(file: Flat, arrays: list[Any]) -> Any:
+    """The file's tree with these arrays, as it comes back when there is no `like`."""
+    built = [
+        None if type(x) is Absent else x.value if type(x) is values.Member else x
+        for x in file.objects
+    ]
+    for slot, array in zip(file.leaf_slots, arrays, strict=True):
+        built[slot] = array
+    nodes = [
+        (slot, _KINDS["dict"] if kind.cls is Fields else kind, aux, keys, refs)
+        for slot, kind, aux, keys, refs in file.nodes
+    ]
+    return rebuild(built, nodes, cyclic=True)
