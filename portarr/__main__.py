@@ -1,15 +1,21 @@
 """`python -m portarr`: the kinds of route that each operation has on each device."""
 
-import portarr
+from portarr.dispatch.device import device_at
 from portarr.dispatch.op import built_in
-from portarr.dispatch.registry import loaded, usable_backends
+from portarr.dispatch.registry import usable_backends
+from portarr.errors import DeviceError
 
 
 def main() -> None:
-    devices = portarr.devices()
+    backends, errors = usable_backends()
+    devices = []
+    for backend in backends:
+        try:
+            backend.load_routes()
+            devices += [device_at(backend, place) for place in backend.devices()]
+        except DeviceError as error:
+            errors.append(error)
     rows = [["operation", *devices]]
-    for device in devices:
-        loaded[device.backend].load_routes()
     for name, operation in sorted(built_in.items()):
         kinds = [[c.kind for c in operation.candidates.get(d.backend, ())] for d in devices]
         rows.append([name, *("+".join(dict.fromkeys(found)) or "generic" for found in kinds)])
@@ -17,8 +23,8 @@ def main() -> None:
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
     print("\nA route may decline a call; portarr.explain(op, *args) gives the one taken, and why.")
-    for error in usable_backends()[1]:
-        print(error)
+    for problem in errors:
+        print(problem)
 
 
 if __name__ == "__main__":

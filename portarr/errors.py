@@ -24,6 +24,10 @@ class DeviceError(PortarrError, ValueError):
 class PluginError(DeviceError):
     """A backend's extension is installed but cannot be used."""
 
+    @classmethod
+    def caused_by(cls, what: str, error: Exception) -> "PluginError":
+        return cls(f"{what} ({type(error).__name__}: {error}); repair or uninstall it")
+
 
 class TreeError(PortarrError, ValueError):
     """Trees do not match, or one cannot be walked."""

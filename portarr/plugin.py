@@ -14,6 +14,7 @@ from portarr.dispatch.dtypes import (
 )
 from portarr.dispatch.op import operation_of, route
 from portarr.dispatch.registry import backend_of
+from portarr.ops.window import Axis, Window
 from portarr.tree.kinds import OPAQUE, DictKind, Mark, NodeKind, Sealed
 from portarr.tree.objects import ObjectKind
 
@@ -26,6 +27,7 @@ __all__ = [
     "INTEGER",
     "OPAQUE",
     "Array",
+    "Axis",
     "Backend",
     "DictKind",
     "Host",
@@ -33,6 +35,7 @@ __all__ = [
     "NodeKind",
     "ObjectKind",
     "Sealed",
+    "Window",
     "astype",
     "backend_of",
     "constant",

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from portarr.checkpoint.file import Reader, reading
+from portarr.checkpoint.file import Reader, Tensor, reading
 from portarr.checkpoint.match import Match
 from portarr.checkpoint.save import file_path
 from portarr.checkpoint.table import Stored, plain, skeleton
@@ -60,12 +60,13 @@ class _Arrays:
     def __init__(self, reader: Reader) -> None:
         self.reader = reader
         self.narrowed: dict[str, str] = {}
-        self._made: dict[tuple[Stored, Place], Array] = {}
+        self._made: dict[tuple[Tensor, Place], Array] = {}
 
     def get(self, stored: Stored, target: Place) -> Array:
-        if (stored, target) not in self._made:
-            self._made[stored, target] = self._make(stored, *target)
-        return self._made[stored, target]
+        key = stored.tensor, target
+        if key not in self._made:
+            self._made[key] = self._make(stored, *target)
+        return self._made[key]
 
     def _make(self, stored: Stored, backend: Backend, place: str) -> Array:
         name, device = stored.tensor.name, device_at(backend, place)

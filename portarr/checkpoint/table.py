@@ -26,7 +26,7 @@ class Fields(dict[Any, Any]):
     __slots__ = ()
 
 
-@dataclass(eq=False)
+@dataclass
 class Stored:
     """An array in the file. `encoding` is the backend and tag of a special one."""
 
@@ -85,6 +85,8 @@ def _node_entry(x: Any, node: Node) -> list[Any]:
         isinstance(x, MutableSequence | tuple | set | frozenset) and keys == tuple(range(len(keys)))
     ):
         tag = next((tag for tag, cls in _SEQUENCES.items() if isinstance(x, cls)), "list")
+        if tag.endswith("set") and not all(map(_plain_key, x)):
+            tag = "list"  # what stands for its members may not be hashable
         return [tag, refs, x.maxlen if tag == "deque" else None]
     tag = "dict" if isinstance(x, Mapping) and len(x) == len(keys) else "object"
     if not all(map(_plain_key, keys)):

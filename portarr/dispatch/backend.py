@@ -3,11 +3,13 @@
 import importlib
 import pkgutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from portarr.dispatch.dtypes import spell
+from portarr.errors import PluginError
 
 if TYPE_CHECKING:
     from portarr.tree.kinds import NodeKind
@@ -41,6 +43,10 @@ class Backend:
     """A test on each instance, where some of `array_types` do not hold numbers."""
     view_key: Callable[[Array], Hashable] | None = None
     """A quick key shared by arrays that may be one view of one memory; see `view_identity`."""
+    lend: Callable[[Array, bool], AbstractContextManager[Array]] | None = None
+    """`lend(x, packed)` gives `x`, or a copy, fit to cross DLPack; C-contiguous if `packed`."""
+    scope: Callable[[Array], AbstractContextManager[Any]] | None = None
+    """For a library with a global current device: a context that makes it the device of `x`."""
 
     def __init__(self) -> None:
         self._dtype_names: dict[Any, str] = {}
@@ -161,9 +167,11 @@ class Backend:
             return self.xp.asarray(self.xp.astype(x, self.dtype(dtype)), device=device)
         return self.xp.asarray(x, device=device, copy=True)
 
-    def receive(self, x: Array, source: "Backend", place: str) -> Array | None:
-        """Another backend's array as one of ours on the same memory, for a move to `place` that
-        need not pass through the host; None if it must."""
+    def receive(self, x: Array, source: "Backend", place: str, dtype: str, share: bool) -> Any:
+        """Another backend's array, brought over without the host; None if that cannot be done.
+
+        The result is a finished copy in `dtype` or, with `share`, the same memory.
+        """
         return None
 
     def as_parameter(self, old: Array, new: Array) -> Array:
@@ -189,9 +197,13 @@ class Backend:
         """Import `routes`, once."""
         if self._routes_loaded or self.routes is None:
             return
-        package = importlib.import_module(self.routes)
-        for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
-            importlib.import_module(f"{self.routes}.{module.name}")
+        try:
+            package = importlib.import_module(self.routes)
+            for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
+                importlib.import_module(f"{self.routes}.{module.name}")
+        except Exception as error:
+            what = f"the routes of backend {self.name!r}, in {self.routes}, failed to import"
+            raise PluginError.caused_by(what, error) from error
         self._routes_loaded = True
 
 

@@ -1,5 +1,6 @@
 """Devices and their spelling."""
 
+from contextlib import suppress
 from typing import Any, Self
 
 from portarr.dispatch.backend import Array, Backend, Wrapper
@@ -7,6 +8,7 @@ from portarr.dispatch.registry import (
     backend_named,
     backend_of,
     backends_near,
+    listing_devices,
     loaded,
     usable_backends,
 )
@@ -75,8 +77,10 @@ def resolve(device: Any) -> tuple[Backend, str]:
         raise
     except DeviceError as error:
         raise DeviceError(f"{error}. Devices here: {', '.join(devices())}") from error
-    if backend is not None and (place := backend.parse(rest)) is not None:
-        return backend, place
+    if backend is not None:
+        with listing_devices(backend):
+            if (place := backend.parse(rest)) is not None:
+                return backend, place
     hint = ""
     if backend is None:
         hint = " A device starts with its backend, as in 'torch:cuda:0', 'cupy:0' or 'jax:gpu:0'."
@@ -86,9 +90,10 @@ def resolve(device: Any) -> tuple[Backend, str]:
 def _resolve_object(device: Any) -> tuple[Backend, str]:
     library = str(type(device).__module__).partition(".")[0]
     named = backend_named(library)
-    for backend in backends_near(type(device)):
-        if (place := backend.parse(device)) is not None:
-            return backend, place
+    for backend in [named] if named else backends_near(type(device)):
+        with suppress(PluginError), listing_devices(backend):  # the object may be another's
+            if (place := backend.parse(device)) is not None:
+                return backend, place
     if named is not None and not named.owns(type(device)):
         raise DeviceError(f"there is no device {device!r}. Devices here: {', '.join(devices())}")
     raise ArgumentTypeError(

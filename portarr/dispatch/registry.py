@@ -4,6 +4,8 @@ import functools
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
@@ -47,10 +49,8 @@ def _load(name: str) -> Backend:
         if isinstance(error, ModuleNotFoundError) and error.name == name != _root(entry.module):
             package = entry.dist.name if entry.dist else "portarr"
             raise DeviceError(f"{name} is not installed; install {package}[{name}]") from error
-        raise PluginError(
-            f"backend {name!r}, from {_describe(entry)}, failed to import "
-            f"({type(error).__name__}: {error}); repair or uninstall it"
-        ) from error
+        what = f"backend {name!r}, from {_describe(entry)}, failed to import"
+        raise PluginError.caused_by(what, error) from error
     protocol = getattr(backend, "protocol", None)
     if protocol != PROTOCOL:
         raise PluginError(
@@ -125,12 +125,25 @@ def backend_of(x: Any, what: str = "the argument") -> Backend:
     return backend
 
 
+@contextmanager
+def listing_devices(backend: Backend) -> Iterator[None]:
+    """Name the backend if it fails while it looks for its devices, as with a missing driver."""
+    try:
+        yield
+    except Exception as error:
+        what = f"backend {backend.name!r} cannot list its devices"
+        raise PluginError.caused_by(what, error) from error
+
+
 def usable_backends() -> tuple[list[Backend], list[DeviceError]]:
-    """Every backend that loads, and why each of the others does not."""
-    errors = []
-    for name in advertised():
+    """Every backend that loads and lists its devices, and why each of the others does not."""
+    usable, errors = [], []
+    for name in {**advertised(), **loaded}:
         try:
-            backend_named(name)
+            if (backend := backend_named(name)) is not None:
+                with listing_devices(backend):
+                    backend.devices()
+                usable.append(backend)
         except DeviceError as error:
             errors.append(error)
-    return list(loaded.values()), errors
+    return usable, errors

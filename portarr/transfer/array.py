@@ -52,21 +52,26 @@ def move(
         raise DeviceError(f"is on {array_device(x)} and has no values; make a new one with similar")
     if copy is False and (have != dtype or source is target):
         raise _cannot_share(x, target, place)
-    if have in INTEGER and have != dtype:
-        _check_range(source.to_host(x), dtype, device_at(target, place))
+    if have in INTEGER and have != dtype and 0 not in x.shape:
+        _check_range(x, source, dtype, device_at(target, place))
     if source is target:
         return target.move(x, place, dtype)
     if (special := source.special(x)) is not None:
         raise DeviceError(f"is {special}, which would lose its meaning on {target.name}")
-    if (direct := target.receive(x, source, place)) is not None:
-        return direct if copy is False else target.move(direct, place, dtype)
+    if here is None:
+        raise DeviceError(
+            f"is being traced and cannot leave {source.name}; move it outside the jit"
+        )
+    if (direct := target.receive(x, source, place, dtype, copy is False)) is not None:
+        return direct
 
     host = source.to_host(x)
-    shared = here is None or source.shares_host(here)
+    shared = source.shares_host(here)
     if copy is False:
         if shared and host.dtype.isnative and target.adopts_host(place):
             result = target.from_host(host, place)
-            if host.size == 0 or np.may_share_memory(target.to_host(result), host):
+            # Either side may have had to copy, and would do so again.
+            if host.size == 0 or np.may_share_memory(target.to_host(result), source.to_host(x)):
                 return result
         raise _cannot_share(x, target, place)
     tidy = host.flags.c_contiguous and host.flags.aligned and host.dtype == host_dtype(dtype)
@@ -77,13 +82,15 @@ def move(
     return target.from_host(host, place)
 
 
-def _check_range(host: Host, dtype: str, device: str) -> None:
-    limits = np.iinfo(dtype)
-    for value in (int(host.min()), int(host.max())) if host.size else ():
+def _check_range(x: Array, source: Backend, dtype: str, device: str) -> None:
+    limits, have = np.iinfo(dtype), source.dtype_name(x)
+    # Found where the array is, but for uint64, which several libraries cannot reduce.
+    xp, x = (np, source.to_host(x)) if have == "uint64" else (source.xp, x)
+    for value in (int(xp.min(x)), int(xp.max(x))):
         if not limits.min <= value <= limits.max:
             raise DeviceError(
                 f"holds {value}, which does not fit {dtype}, and {device} has no "
-                f"{host.dtype.name}; enable 64-bit types there, or leave this array behind"
+                f"{have}; enable 64-bit types there, or leave this array behind"
             )
 
 

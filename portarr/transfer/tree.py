@@ -64,6 +64,8 @@ def to_device(tree: T, device: Any, *, dtype: Any = None, copy: bool | None = No
             moved.append(move(x, target, place, dtypes[i], copy if copy is None else bool(copy)))
         except DeviceError as error:
             raise DeviceError(f"the array at {quoted(flat.paths[i])} {error}") from None
+    for i in _half_moved(flat, moved):
+        moved[i] = move(arrays[i], target, place, dtypes[i], True)
     if narrowed:
         warn(narrowing_warning([flat.paths[i] for i in narrowed], device_at(target, place)))
     if copy is not False and any(new is not old for new, old in zip(moved, arrays, strict=True)):
@@ -79,6 +81,25 @@ def check_pins(flat: Flat, target: Backend) -> None:
                 f"the {kind.cls.__name__} at {quoted(flat.path(slot))} works only with "
                 f"{kind.pinned[0]} arrays and cannot move to {target.name}; {kind.pinned[1]}"
             )
+
+
+def _half_moved(flat: Flat, moved: list[Any]) -> set[int]:
+    """The unchanged arrays of modules and optimisers that did change, such as their counters.
+
+    Both the old and the new one would write to them, so the new one gets copies.
+    """
+    groups: list[set[int]] = []
+    covered: set[int] = set()
+    for slot, kind, *_ in () if flat.simple else reversed(flat.nodes):
+        if kind.pinned and slot not in covered:
+            groups.append(flat.below([slot]))
+            covered |= groups[-1]
+    kept = {s: i for i, s in enumerate(flat.leaf_slots) if moved[i] is flat.objects[s]}
+    changed = set(flat.leaf_slots) - kept.keys()
+    while touched := [group for group in groups if not changed.isdisjoint(group)]:
+        groups = [group for group in groups if changed.isdisjoint(group)]
+        changed.update(slot for group in touched for slot in group if slot in kept)
+    return {i for slot, i in kept.items() if slot in changed}
 
 
 def narrowing_warning(paths: list[Any], device: str) -> PrecisionWarning:

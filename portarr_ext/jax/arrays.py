@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.jax import gpu
 
 _WIDE = {"float64", "complex128", "int64", "uint64"}
 
@@ -29,6 +30,8 @@ class JaxBackend(Backend):
     array_types = (jax.Array, jax.core.Tracer)
     xp = jnp
     routes = "portarr_ext.jax.routes"
+    lend = staticmethod(gpu.lend)
+    receive = gpu.receive
     mutable = False
 
     def owns(self, cls: type) -> bool:

@@ -44,6 +44,7 @@ class MlxBackend(Backend):
         return 15 if _on_gpu() else 1
 
     def dtypes(self, place: str) -> frozenset[str]:
+        # float64 works only on the CPU (docs/src/python/data_types.rst in MLX).
         return DTYPES - ({"complex128", "float64"} if _on_gpu() else {"complex128"})
 
     def adopts_host(self, place: str) -> bool:
@@ -61,6 +62,9 @@ class MlxBackend(Backend):
         return mx.array(host, dtype=self.dtype(host.dtype.name))  # float64 narrows if not named
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
+        if x.dtype == mx.float64 and _on_gpu():
+            # Any GPU operation on float64 raises, a cast too (the constructor in mlx/array.cpp).
+            return x.astype(self.dtype(dtype), stream=mx.cpu)
         # A new handle is a copy: MLX never writes to memory that another handle can see.
         return mx.array(x).astype(self.dtype(dtype))
 

@@ -7,7 +7,7 @@ import array_api_compat.torch as xp
 import torch
 
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.torch import nodes
+from portarr_ext.torch import gpu, nodes
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
@@ -27,6 +27,8 @@ class TorchBackend(Backend):
     array_types = (torch.Tensor,)
     xp = xp
     routes = "portarr_ext.torch.routes"
+    lend = staticmethod(gpu.lend)
+    receive = gpu.receive
     view_key = staticmethod(_address)
 
     def node_kind(self, cls: type) -> NodeKind | None:
@@ -84,7 +86,7 @@ class TorchBackend(Backend):
         return place != "meta"
 
     def dtypes(self, place: str) -> frozenset[str]:
-        if place == "mps":
+        if place == "mps":  # see supportedFloatingType in ATen/native/mps/OperationUtils.h
             return DTYPES - {"float64", "complex128"}
         return DTYPES.union(_AS_INTEGERS)
 
@@ -118,7 +120,11 @@ class TorchBackend(Backend):
     def move(self, x: Array, place: str, dtype: str) -> Array:
         source = x
         if self.dtype_name(x) not in self.dtypes(place):
+            # Narrow first: MPS cannot even allocate float64 (ATen/mps/EmptyTensor.cpp).
             source = x.to(self.dtype(dtype))
+        elif x.is_mps and dtype not in self.dtypes("mps"):
+            # Leave first: one call that also widens raises, or writes nothing (pytorch#197715).
+            source = x.to(place)
         moved = source.to(place, self.dtype(dtype), copy=source is x)
         return self.as_parameter(x, moved) if isinstance(x, torch.nn.Parameter) else moved
 

@@ -1,0 +1,52 @@
+"""`save` and `load` of 1 GB against plain safetensors, which takes no checksums."""
+
+import os
+import tempfile
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+import portarr as pa
+from benchmarks.harness import Row, compare, show
+
+
+def peak(work: Callable[[], object]) -> int:
+    """The most memory that Python and NumPy hold at once, beyond what they held before."""
+    tracemalloc.start()
+    work()
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return most
+
+
+def rows() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    tree = {f"layer{i}": rng.random((2500, 2500), np.float32) for i in range(40)}
+    data, largest = sum(x.nbytes for x in tree.values()), max(x.nbytes for x in tree.values())
+    with tempfile.TemporaryDirectory() as folder:
+        ours, theirs = Path(folder, "ours"), Path(folder, "theirs")
+
+        def save_durably() -> None:
+            save_file(tree, theirs)
+            with open(theirs) as file:
+                os.fsync(file.fileno())
+
+        def save() -> None:
+            pa.save(ours, tree)
+
+        plain = {"safetensors": lambda: save_file(tree, theirs)}
+        yield compare("save 1 GB", save, plain, 1.5, rounds=2)
+        yield compare("save 1 GB", save, {"safetensors, then fsync": save_durably}, rounds=2)
+        reader = {"safetensors": lambda: load_file(theirs)}
+        yield compare("load 1 GB", lambda: pa.load(ours), reader, 1.5, rounds=2)
+
+        bound = "data plus largest array", data + largest, 1.0, "B"
+        yield Row("peak memory, save", data + peak(save), *bound)
+        yield Row("peak memory, load", peak(lambda: pa.load(ours)), *bound)
+
+
+if __name__ == "__main__":
+    show(rows())
