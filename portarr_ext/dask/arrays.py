@@ -47,18 +47,13 @@ class DaskBackend(Backend):
         return host_dtype(name)
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        value = 0 if fill is None else fill
+        if shape == like.shape:  # which may be unknown
+            return da.full_like(like, value, dtype=host_dtype(dtype))
         # Axes are matched from the last, as broadcasting will match them.
-        known = dict(enumerate(zip(like.shape, like.chunks, strict=True), len(shape) - like.ndim))
-        chunks = tuple(
-            known[axis][1] if axis in known and known[axis][0] == size else "auto"
-            for axis, size in enumerate(shape)
-        )
-        return da.full(
-            shape,
-            0 if fill is None else fill,
-            dtype=host_dtype(dtype),
-            chunks=chunks if all(shape) else -1,
-        )
+        old = dict(enumerate(like.chunks, len(shape) - like.ndim))
+        chunks = [old[i] if i in old and sum(old[i]) == n else "auto" for i, n in enumerate(shape)]
+        return da.full(shape, value, dtype=host_dtype(dtype), chunks=chunks if all(shape) else -1)
 
     def shares_host(self, place: str) -> bool:
         return False  # `compute` and `from_array` both copy
@@ -72,6 +67,9 @@ class DaskBackend(Backend):
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
         return x.astype(host_dtype(dtype)).copy()
+
+    def arrange(self, x: Array, like: Array) -> Array:
+        return x.rechunk(like.chunks)
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         """Wait for the chunks that a cluster is computing. What is lazy stays lazy."""
