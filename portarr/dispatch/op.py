@@ -37,7 +37,7 @@ class Op(Generic[P, R]):
         self.name = generic.__name__.lstrip("_")
         self.generic = generic
         self.candidates: dict[str, list[Candidate]] = {}
-        self.shortcuts: dict[type, Callable[..., Any]] = {}
+        self.shortcuts: dict[str, Callable[..., Any]] = {}
         self.gradient_rule: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
@@ -96,9 +96,19 @@ class Op(Generic[P, R]):
             # Built-in routes load lazily, perhaps after a user's; the user's still come first.
             ahead = sum(not _built_in(c.run) for c in listed) if _built_in(run) else 0
             listed.insert(ahead, Candidate(run, kind, declines))
+            if not _built_in(run):
+                self.shortcuts.pop(backend.lower(), None)
             return run
 
         return add
+
+    def add_shortcut(self, backend: str, run: Callable[..., Any]) -> None:
+        """Let `run` try the user's own arguments, for calls that cost less than their checks.
+
+        It returns None unless they are plainly valid. A user's route for the backend disables it.
+        """
+        if all(_built_in(c.run) for c in self.candidates.get(backend, ())):
+            self.shortcuts[backend] = run
 
     def gradient(self, rule: F) -> F:
         """Give the operation a gradient rule, for backends with no autodiff of their own.

@@ -6,7 +6,7 @@ divides `heads`. `mask` is None or has their rank, and is bool or of their dtype
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import dtype_of, namespace
@@ -26,17 +26,18 @@ from portarr.ops.operands import (
     widened,
 )
 
-__all__ = ["attention_grad"]
+__all__ = ["SCORES", "attention_grad", "with_one_mask"]
 
 A = TypeVar("A")
-_SCORES = 2**23  # how many to hold at a time
+SCORES = 2**23
+"""How many scores a route may hold at a time in host memory."""
 _MASKS = FLOATING | {"bool"}
 
 
 def _blocks(q: Array, k: Array) -> Iterator[slice]:
     """Runs of queries, so that a long sequence never has its whole score matrix."""
     length = q.shape[-2]
-    step = max(32, _SCORES // max(1, math.prod(q.shape[:-2]) * k.shape[-2]))
+    step = max(32, SCORES // max(1, math.prod(q.shape[:-2]) * k.shape[-2]))
     for start in range(0, max(length, 1), step):
         yield slice(start, min(start + step, length))
 
@@ -55,23 +56,40 @@ def _rows(x: Array, rows: slice, length: int) -> Array:
     return x if x is None or x.shape[-2] != length else x[..., rows, :]
 
 
+def _additive(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array:
+    """`mask` and `causal` as one term to add, for queries that start at position `first`."""
+    xp, device = namespace(q), backend_of(q).device_argument(q)
+    term = xp.zeros((), dtype=q.dtype, device=device)
+    hidden = xp.full((), -math.inf, dtype=q.dtype, device=device)
+    if mask is not None:
+        term = xp.where(mask, term, hidden) if dtype_of(mask) == "bool" else narrowed(mask, q)
+    if causal:
+        queries = xp.arange(first, first + q.shape[-2], dtype=xp.int32, device=device)
+        keys = xp.arange(k.shape[-2], dtype=xp.int32, device=device)
+        term = xp.where(keys <= queries[:, None], term, hidden)
+    return term
+
+
+def with_one_mask(
+    native: Callable[[Array], Array], q: Array, k: Array, mask: Array, causal: bool
+) -> Array:
+    """`native(term)`, for an attention that takes one additive mask and needs a key in each row."""
+    xp, term = namespace(q), _additive(q, k, mask, causal, 0)
+    empty = xp.all(term == -math.inf, axis=-1, keepdims=True)
+    y = native(xp.where(empty, xp.zeros_like(term), term))
+    return xp.where(empty, xp.zeros_like(y), y)
+
+
 def _weights(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array:
     """The softmax of the scores of scaled queries, of which the first is at position `first`."""
     xp = namespace(q)
     scores = _by_head(xp.matmul(_by_group(q, k), xp.matrix_transpose(k)), q)
     if k.shape[-2] == 0:
         return scores
-    device = backend_of(q).device_argument(q)
-    hidden = xp.full((), -math.inf, dtype=q.dtype, device=device)
-    if mask is not None:
-        boolean = dtype_of(mask) == "bool"
-        scores = xp.where(mask, scores, hidden) if boolean else scores + widened(mask)
-    if causal:
-        queries = xp.arange(first, first + q.shape[-2], dtype=xp.int32, device=device)
-        keys = xp.arange(k.shape[-2], dtype=xp.int32, device=device)
-        scores = xp.where(keys <= queries[:, None], scores, hidden)
+    if mask is not None or causal:
+        scores = scores + _additive(q, k, mask, causal, first)
     top = xp.max(scores, axis=-1, keepdims=True)
-    empty = top == hidden
+    empty = top == -math.inf
     powers = xp.exp(scores - xp.where(empty, xp.zeros_like(top), top))
     return powers / xp.where(empty, xp.ones_like(top), xp.sum(powers, axis=-1, keepdims=True))
 

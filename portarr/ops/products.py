@@ -11,6 +11,7 @@ from portarr.dispatch.arrays import common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
 from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.registry import by_type
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import (
     NUMERIC,
@@ -65,9 +66,11 @@ def matmul(a: A, b: A) -> A:
     >>> matmul(np.array([[1, 2], [3, 4]]), np.array([1, 1]))
     array([3, 7])
     """
-    shortcut = _matmul.shortcuts.get(type(a))
-    if shortcut is not None and not routes.watchers and (y := shortcut(a, b)) is not None:
-        return y
+    backend = by_type.get(type(a))
+    if backend is not None and not routes.watchers:
+        shortcut = _matmul.shortcuts.get(backend.name)
+        if shortcut is not None and (y := shortcut(a, b)) is not None:
+            return y
     left, right = promoted("matmul", NUMERIC, {"a": a, "b": b})
     if left.ndim == 0 or right.ndim == 0:
         raise misfit("matmul", "a and b need at least one axis", a=a, b=b)

@@ -1,0 +1,187 @@
+"""Softmax and layer normalisation, a row at a time while it is in cache."""
+
+import math
+
+import numpy as np
+
+from portarr.plugin import Host
+from portarr_ext.host import threads
+from portarr_ext.host.vectors import as_rows, compiled, narrow, over_rows, wide
+
+_ROWS = """
+@entry(In(2), Out(2), Bool)
+def run(x, y, log):
+    rows, n = x.shape
+    step = max(1, 2048 // n)
+    for first in range(0, rows, step):
+        last = min(first + step, rows)
+        for i in range(first, last):
+            source, row = x[i], y[i]
+            top = largest(source)
+            for j in range(n):
+                row[j] = source[j] - top
+        exponentiate(y[first:last])
+        for i in range(first, last):
+            source, row = x[i], y[i]
+            mass = total(row)
+            if log:
+                top, shift = largest(source), F(math.log(mass))
+                for j in range(n):
+                    row[j] = source[j] - top - shift
+            else:
+                share = F(1 / mass)
+                for j in range(n):
+                    row[j] *= share
+"""
+
+# Along the middle axis, for a strip of the last one at a time.
+_COLUMNS = """
+@entry(In(3), Out(3), Out(1), Out(1, np.float64), Int, Int, Bool)
+def run(x, y, top, mass, start, stop, log):
+    width = len(top)
+    strips = (x.shape[2] + width - 1) // width
+    for task in range(start, stop):
+        p, first = task // strips, task % strips * width
+        n = min(width, x.shape[2] - first)
+        for j in range(n):
+            top[j], mass[j] = -INF, 0.0
+        for i in range(x.shape[1]):
+            source = x[p, i, first:]
+            for j in range(n):
+                top[j] = source[j] if source[j] > top[j] else top[j]
+        for i in range(x.shape[1]):
+            source, row = x[p, i, first:], y[p, i, first:]
+            for j in range(n):
+                shifted = source[j] - top[j]
+                power = exp(shifted)
+                mass[j] += power
+                row[j] = shifted if log else power
+        for j in range(n):
+            top[j] = math.log(mass[j]) if log else 1 / mass[j]
+        for i in range(x.shape[1]):
+            row = y[p, i, first:]
+            for j in range(n):
+                row[j] = row[j] - top[j] if log else row[j] * top[j]
+"""
+
+_SOFTMAX_BACKWARD = """
+@entry(In(2), In(2), Out(2), Bool)
+def run(dy, y, dx, log):
+    for i in range(len(y)):
+        d, row, result = dy[i], y[i], dx[i]
+        if log:
+            pull = F(total(d))
+            for j in range(len(row)):
+                result[j] = d[j] - exp(row[j]) * pull
+        else:
+            pull = F(dot(d, row))
+            for j in range(len(row)):
+                result[j] = row[j] * (d[j] - pull)
+"""
+
+_CENTRE = """
+@part()
+def centre(x, y, eps):
+    # Leaves x less its mean in y, and returns one over the deviation.
+    mean = total(x) / len(x)
+    high = F(mean)
+    low = F(mean - high)
+    for j in range(len(x)):
+        y[j] = x[j] - high - low
+    return F(1 / math.sqrt(dot(y, y) / len(x) + eps))
+"""
+
+_LAYER_NORM = f"""{_CENTRE}
+@entry(In(2), Out(2), In(1), In(1), numba.float64)
+def run(x, y, weight, bias, eps):
+    for i in range(len(x)):
+        row = y[i]
+        scale = centre(x[i], row, eps)
+        for j in range(len(row)):
+            row[j] = row[j] * scale * weight[j] + bias[j]
+"""
+
+_LAYER_NORM_BACKWARD = f"""{_CENTRE}
+@entry(In(2), In(2), Out(2), In(1), Out(1), Out(2, np.float64), numba.float64)
+def run(dy, x, dx, weight, unit, sums, eps):
+    n, dweight, dbias = len(unit), sums[0], sums[1]
+    for i in range(len(x)):
+        d, row = dy[i], dx[i]
+        scale = centre(x[i], unit, eps)
+        for j in range(n):
+            unit[j] *= scale
+            row[j] = d[j] * weight[j]
+        for j in range(n):
+            dweight[j] += d[j] * unit[j]
+            dbias[j] += d[j]
+        mean, along = F(total(row) / n), F(dot(row, unit) / n)
+        for j in range(n):
+            row[j] = (row[j] - mean - unit[j] * along) * scale
+"""
+
+_STRIP = 1024
+
+
+def _down_columns(x: Host, axis: int, log: bool) -> Host:
+    cube = wide(x).reshape(math.prod(x.shape[:axis]), x.shape[axis], -1)
+    y, run = np.empty_like(cube), compiled(_COLUMNS, cube.dtype)
+    width = min(_STRIP, cube.shape[2])
+
+    def work(start: int, stop: int) -> None:
+        run(cube, y, np.empty(width, y.dtype), np.empty(width), start, stop, log)
+
+    strips = len(cube) * -(-cube.shape[2] // width)
+    threads.split(work, strips, max(1, 2**16 // (width * cube.shape[1])))
+    return narrow(y.reshape(x.shape), x)
+
+
+def _along_rows(source: str, arrays: tuple[Host, ...], axis: int, log: bool) -> Host:
+    turned = [x.swapaxes(axis, -1) for x in arrays]
+    rows = [as_rows(x) for x in turned]
+    y = np.empty_like(rows[0])
+    over_rows(compiled(source, y.dtype), (*rows, y), log)
+    return narrow(y.reshape(turned[0].shape), arrays[0]).swapaxes(axis, -1)
+
+
+def softmax(x: Host, axis: int, log: bool = False) -> Host:
+    if x.size and math.prod(x.shape[axis + 1 :]) >= 8:
+        return _down_columns(x, axis, log)
+    return _along_rows(_ROWS, (x,), axis, log)
+
+
+def log_softmax(x: Host, axis: int) -> Host:
+    return softmax(x, axis, True)
+
+
+def softmax_grad(dy: Host, y: Host, axis: int) -> Host:
+    return _along_rows(_SOFTMAX_BACKWARD, (dy, y), axis, False)
+
+
+def log_softmax_grad(dy: Host, y: Host, axis: int) -> Host:
+    return _along_rows(_SOFTMAX_BACKWARD, (dy, y), axis, True)
+
+
+def _or_filled(vector: Host | None, fill: int, rows: Host) -> Host:
+    return np.full(rows.shape[1], fill, rows.dtype) if vector is None else wide(vector)
+
+
+def layer_norm(x: Host, weight: Host | None, bias: Host | None, eps: float) -> Host:
+    rows = as_rows(x)
+    y, affine = np.empty_like(rows), (_or_filled(weight, 1, rows), _or_filled(bias, 0, rows))
+    over_rows(compiled(_LAYER_NORM, y.dtype), (rows, y), *affine, eps)
+    return narrow(y.reshape(x.shape), x)
+
+
+def layer_norm_grad(dy: Host, x: Host, weight: Host | None, eps: float) -> tuple[Host, Host, Host]:
+    drows, rows = as_rows(dy), as_rows(x)
+    dx, gain, n = np.empty_like(rows), _or_filled(weight, 1, rows), rows.shape[1]
+    run = compiled(_LAYER_NORM_BACKWARD, dx.dtype)
+    parts: dict[int, Host] = {}
+
+    def work(i: int, j: int) -> None:
+        parts[i] = np.zeros((2, n))
+        run(drows[i:j], rows[i:j], dx[i:j], gain, np.empty_like(gain), parts[i], eps)
+
+    threads.split(work, len(rows), max(1, 2**16 // max(n, 1)))
+    dweight, dbias = np.sum([parts[i] for i in sorted(parts)], axis=0)
+    return narrow(dx.reshape(x.shape), x), narrow(dweight, x), narrow(dbias, x)

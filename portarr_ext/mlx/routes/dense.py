@@ -1,0 +1,138 @@
+"""Products and network operations on MLX."""
+
+import math
+from typing import Any
+
+import mlx.core as mx
+
+import portarr as pa
+from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
+from portarr.ops.attention import SCORES, with_one_mask
+from portarr.plugin import Array, operation_of, route
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(mx.float32) if x is not None and x.itemsize == 2 else x
+
+
+def _empty(*args: Any) -> str | None:
+    if any(isinstance(x, mx.array) and x.size == 0 for x in args):
+        return "MLX needs arrays that are not empty"
+    return None
+
+
+def _no_product(a: Array, *rest: Any) -> str | None:
+    if not mx.issubdtype(a.dtype, mx.inexact):
+        return "MLX has no integer product"
+    return _empty(a, *rest)
+
+
+@route(pa.matmul, "mlx", declines=_no_product)
+def matmul(a: Array, b: Array) -> Array:
+    return a @ b
+
+
+def _shortcut(a: Array, b: Any) -> Array:
+    if type(b) is type(a):
+        try:
+            return a @ b if a.dtype == mx.float32 == b.dtype and a.size and b.size else None
+        except ValueError:  # the checks will say what is wrong
+            return None
+    return None
+
+
+operation_of(pa.matmul).add_shortcut("mlx", _shortcut)
+
+
+@route(pa.batched_matmul, "mlx", declines=_no_product)
+def batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> Array:
+    if c is None and alpha == 1:
+        return a @ b
+    if c is not None and alpha != 0 and a.dtype != mx.complex64 and a.dtype != mx.float64:
+        return mx.addmm(_wide(c), _wide(a), _wide(b), alpha, beta).astype(a.dtype)
+    return operation_of(pa.batched_matmul).generic(a, b, c, alpha, beta, None)
+
+
+@route(pa.linear, "mlx", declines=_no_product)
+def linear(x: Array, w: Array, bias: Array) -> Array:
+    return x @ w.T if bias is None else mx.addmm(bias, x, w.T)
+
+
+@route(pa.relu, "mlx")
+def relu(x: Array) -> Array:
+    return mx.where(x <= 0, 0, x)
+
+
+@route(pa.gelu, "mlx")
+def gelu(x: Array, approximate: bool) -> Array:
+    wide = _wide(x)
+    if approximate:
+        near = mx.clip(wide, -40, 40)  # the cube of a large x would make the gradient NaN
+        gate = mx.sigmoid(near * (near * near * TANH_CUBIC + 1) * TANH_SCALE)
+    else:
+        gate = (1 + mx.erf(wide * math.sqrt(0.5))) / 2
+    return (wide * gate).astype(x.dtype)
+
+
+@route(pa.softmax, "mlx", declines=_empty)
+def softmax(x: Array, axis: int) -> Array:
+    return mx.softmax(_wide(x), axis).astype(x.dtype)
+
+
+def _log_softmax(x: Array, axis: int) -> Array:
+    # Without the shift, the subtraction would lose the digits that a large x takes up.
+    shifted = _wide(x) - mx.stop_gradient(mx.max(x, axis, keepdims=True))
+    return shifted - mx.logsumexp(shifted, axis, keepdims=True)
+
+
+@route(pa.log_softmax, "mlx", declines=_empty)
+def log_softmax(x: Array, axis: int) -> Array:
+    return _log_softmax(x, axis).astype(x.dtype)
+
+
+@route(pa.layer_norm, "mlx", declines=_empty)
+def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    return mx.fast.layer_norm(_wide(x), _wide(weight), _wide(bias), eps).astype(x.dtype)
+
+
+def _in_range(ids: Array, count: int) -> tuple[Array, Array]:
+    """Ids that are safe to use, and which were. A traced id has had no check, and MLX has none."""
+    safe = mx.stop_gradient(mx.clip(ids, 0, count - 1))
+    return safe, safe == ids
+
+
+@route(pa.embedding, "mlx", declines=_empty)
+def embedding(table: Array, ids: Array) -> Array:
+    safe, valid = _in_range(ids, table.shape[0])
+    wrong = math.nan if mx.issubdtype(table.dtype, mx.inexact) else False
+    return mx.where(valid[..., None], mx.take(table, safe, axis=0), wrong)
+
+
+@route(pa.cross_entropy, "mlx", declines=_empty)
+def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
+    logs = _log_softmax(logits, -1)
+    if target.ndim == logits.ndim:
+        losses = -mx.sum(logs * target, axis=-1)
+    else:
+        safe, valid = _in_range(target, logits.shape[-1])
+        losses = mx.where(valid, -mx.take_along_axis(logs, safe[..., None], -1)[..., 0], math.nan)
+    return (losses if reduction == "none" else getattr(mx, reduction)(losses)).astype(logits.dtype)
+
+
+def _attention_declines(q: Array, k: Array, *rest: Any) -> str | None:
+    if mx.default_device().type == mx.cpu and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:
+        return "on a CPU, MLX would hold the whole score matrix"
+    return "MLX's attention needs four axes" if q.ndim != 4 else _empty(q, k, *rest)
+
+
+@route(pa.attention, "mlx", declines=_attention_declines)
+def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
+    wide = _wide(q), _wide(k), _wide(v)  # where MLX has no fused kernel, its scores would be half
+
+    def native(mask: Any) -> Array:
+        return mx.fast.scaled_dot_product_attention(*wide, scale=scale, mask=mask)
+
+    # MLX's causal mask ends at the bottom right, and its fully masked rows are not zeros.
+    if mask is None and (not causal or q.shape[-2] == k.shape[-2]):
+        return native("causal" if causal else None).astype(q.dtype)
+    return with_one_mask(native, wide[0], k, mask, causal).astype(q.dtype)

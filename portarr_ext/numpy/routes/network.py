@@ -1,0 +1,44 @@
+"""Activations, normalisation, ids and attention on NumPy, forwards and backwards."""
+
+from typing import Any
+
+import numpy as np
+
+import portarr as pa
+from portarr.ops.activations import gelu_grad, relu_grad
+from portarr.ops.attention import attention_grad
+from portarr.ops.lookup import cross_entropy_grad, embedding_grad
+from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
+from portarr.plugin import FLOATING, Host, dtype_of, route
+from portarr_ext.host import activations, attention, lookup, normalise
+from portarr_ext.host.views import views
+
+
+@route(pa.relu, "numpy")
+def relu(x: Host) -> Host:
+    return np.maximum(x, x.dtype.type(0))
+
+
+@route(pa.embedding, "numpy")
+def embedding(table: Host, ids: Host) -> Host:
+    return np.take(np.asarray(table), ids, axis=0)
+
+
+def _not_floating(dy: Host, *rest: Any) -> str | None:
+    return None if dtype_of(dy) in FLOATING else "it is for real floating dtypes"
+
+
+views.route(pa.gelu, activations.gelu)
+views.route(gelu_grad, activations.gelu_grad)
+views.route(relu_grad, activations.relu_grad)
+views.route(pa.softmax, normalise.softmax)
+views.route(softmax_grad, normalise.softmax_grad)
+views.route(pa.log_softmax, normalise.log_softmax)
+views.route(log_softmax_grad, normalise.log_softmax_grad)
+views.route(pa.layer_norm, normalise.layer_norm)
+views.route(layer_norm_grad, normalise.layer_norm_grad)
+views.route(embedding_grad, lookup.embedding_grad, _not_floating)
+views.route(pa.cross_entropy, lookup.cross_entropy)
+views.route(cross_entropy_grad, lookup.cross_entropy_grad)
+views.route(pa.attention, attention.attention, attention.declines)
+views.route(attention_grad, attention.attention_grad, attention.declines)

@@ -1,0 +1,91 @@
+"""Activations, normalisation, ids and attention on torch."""
+
+import math
+
+import torch
+from torch.nn import functional
+
+import portarr as pa
+from portarr.ops.attention import SCORES, with_one_mask
+from portarr.plugin import Array, route
+
+_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+
+
+@route(pa.relu, "torch")
+def relu(x: Array) -> Array:
+    return x.clone() if x.dtype in _UNSIGNED else torch.relu(x)
+
+
+@route(pa.gelu, "torch")
+def gelu(x: Array, approximate: bool) -> Array:
+    return functional.gelu(x, approximate="tanh" if approximate else "none")
+
+
+@route(pa.softmax, "torch")
+def softmax(x: Array, axis: int) -> Array:
+    return torch.softmax(x, axis)
+
+
+@route(pa.log_softmax, "torch")
+def log_softmax(x: Array, axis: int) -> Array:
+    if x.is_cpu and x.itemsize == 2:  # the CPU kernel rounds the sum to half precision
+        return torch.log_softmax(x, axis, torch.float32).to(x.dtype)
+    return torch.log_softmax(x, axis)
+
+
+@route(pa.layer_norm, "torch")
+def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+@route(pa.embedding, "torch")
+def embedding(table: Array, ids: Array) -> Array:
+    return functional.embedding(ids, table)
+
+
+@route(pa.cross_entropy, "torch")
+def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
+    rows = logits.flatten(0, -2)
+    rows = rows.float() if rows.itemsize == 2 else rows
+    if target.ndim == logits.ndim:
+        loss = functional.cross_entropy(
+            rows, target.flatten(0, -2).to(rows.dtype), reduction=reduction
+        )
+    else:
+        # A traced id has had no check, and torch would pass over -100 in silence.
+        ids = target.flatten().long()
+        loss = functional.cross_entropy(rows, ids, reduction=reduction, ignore_index=-(2**63))
+    loss = loss.reshape(logits.shape[:-1]) if reduction == "none" else loss
+    return loss.to(logits.dtype) if logits.itemsize == 2 else loss
+
+
+def _attention_declines(
+    q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> str | None:
+    if 0 in (q.numel(), k.numel(), v.numel()):
+        return "torch's attention needs arrays that are not empty"
+    if scale <= 0:
+        return "torch scales after it masks, so its scale must be positive"
+    if q.is_cpu and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:
+        plain = q.ndim == 4 and q.shape[-1] == v.shape[-1]
+        plain = plain and q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+        if not plain or (mask is not None and (causal or mask.requires_grad)):
+            return "torch would hold the whole score matrix"
+    return None
+
+
+@route(pa.attention, "torch", declines=_attention_declines)
+def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
+    def native(mask: Array, causal: bool = False) -> Array:
+        if mask is not None and mask.shape[-1] != k.shape[-2]:  # CUDA cannot broadcast this axis
+            mask = mask.expand(*mask.shape[:-1], k.shape[-2]).contiguous()
+        grouped = bool(q.shape[-3] != k.shape[-3])
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+        )
+
+    # Only the CPU's kernels all give zeros for a fully masked row.
+    if mask is None or (q.is_cpu and not causal):
+        return native(mask, causal)
+    return with_one_mask(native, q, k, mask, causal)

@@ -1,0 +1,105 @@
+"""Matrix products on torch."""
+
+import math
+from typing import Any
+
+import torch
+
+import portarr as pa
+from portarr.plugin import Array, operation_of, route
+from portarr_ext.host import tiny
+from portarr_ext.torch import backend
+from portarr_ext.torch.views import views
+
+# torch cannot multiply these, and signed integers wrap to the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
+
+
+def _inexact(x: Array) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def _summed_in_slices(a: Array, b: Array) -> Array:
+    """An integer product where there is none: neither cuBLAS nor MPS has one."""
+    total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2, dtype=a.dtype)
+    step = max(1, 2**24 // max(1, total.numel()))
+    for k in range(0, a.shape[-1], step):
+        terms = a[..., k : k + step, None] * b[..., None, k : k + step, :]
+        total = total + terms.sum(-2, dtype=a.dtype)
+    return total
+
+
+def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1) -> Array:
+    dtype = _SIGNED.get(a.dtype)
+    if dtype is not None:
+        half = 2 ** (8 * a.itemsize - 1)
+        alpha, beta = ((factor + half) % (2 * half) - half for factor in (alpha, beta))
+        c = None if c is None else c.view(dtype)
+        return _composed(a.view(dtype), b.view(dtype), c, alpha, beta).view(a.dtype)
+    y = torch.matmul(a, b) if a.is_cpu or _inexact(a) else _summed_in_slices(a, b)
+    y = y if alpha == 1 else y * alpha
+    return y if c is None else y + c * beta
+
+
+@route(pa.matmul, "torch")
+def matmul(a: Array, b: Array) -> Array:
+    return _composed(a, b)
+
+
+def _shortcut(a: Array, b: Any) -> Array:
+    if type(a) is torch.Tensor is type(b) and a.dtype is b.dtype and a.dtype in _FLOATS:
+        dense = a.layout is b.layout is torch.strided and not (a.is_nested or b.is_nested)
+        if dense and a.ndim == 2 == b.ndim and a.device == b.device and a.size(1) == b.size(0):
+            return a.mm(b)
+    return None
+
+
+operation_of(pa.matmul).add_shortcut("torch", _shortcut)
+
+
+def _extent(x: Array) -> tuple[int, int]:
+    storage = x.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def _fills_directly(out: Array, *inputs: Array) -> bool:
+    """Whether torch's own `out=` is safe: it allows neither autograd nor overlap."""
+    arrays = [x for x in (out, *inputs) if x is not None]
+    if out is None or not all(backend.concrete(x) and not x.requires_grad for x in arrays):
+        return False
+    (start, stop), *others = map(_extent, arrays)
+    return out.is_contiguous() and all(last <= start or stop <= first for first, last in others)
+
+
+def _unscaled(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> str | None:
+    return "torch skips the product, and its NaN, at alpha=0" if alpha == 0 else None
+
+
+@route(pa.batched_matmul, "torch", declines=_unscaled)
+def batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> Array:
+    if not _inexact(a) or (c is None and alpha == 1 and out is None):
+        return _composed(a, b, c, alpha, beta)
+    batch = a.shape[:-2]
+    batch = batch if batch == b.shape[:-2] else torch.broadcast_shapes(batch, b.shape[:-2])
+    m, k, n = a.shape[-2], a.shape[-1], b.shape[-1]
+
+    def stacked(x: Array, rows: int, columns: int) -> Array:
+        if len(batch) == 1 and x.shape == (*batch, rows, columns):
+            return x
+        return x.expand(*batch, rows, columns).reshape(math.prod(batch), rows, columns)
+
+    term, beta = (a.new_zeros(()), 0) if c is None else (stacked(c, m, n), beta)
+    operands = term, stacked(a, m, k), stacked(b, k, n)
+    if _fills_directly(out, a, b, c):
+        torch.baddbmm(*operands, alpha=alpha, beta=beta, out=stacked(out, m, n))
+        return out
+    return torch.baddbmm(*operands, alpha=alpha, beta=beta).reshape(*batch, m, n)
+
+
+@route(pa.linear, "torch")
+def linear(x: Array, w: Array, bias: Array) -> Array:
+    return torch.nn.functional.linear(x, w, bias) if _inexact(x) else _composed(x, w.mT, bias)
+
+
+tiny.register(views)
