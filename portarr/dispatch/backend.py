@@ -40,7 +40,7 @@ class Backend:
     mutable = True
     """Whether arrays can be written in place."""
     is_array: Callable[[Array], bool] | None = None
-    """A test on each instance, where some of `array_types` do not hold numbers."""
+    """A test of an array's dtype, where some of `array_types` do not hold numbers."""
     view_key: Callable[[Array], Hashable] | None = None
     """A quick key shared by arrays that may be one view of one memory; see `view_identity`."""
     lend: Callable[[Array, bool], AbstractContextManager[Array]] | None = None

@@ -1,5 +1,6 @@
 """JAX's arrays, tracers and devices."""
 
+import functools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.jax import gpu
 
+_Tracer = jax.core.Tracer
 _WIDE = {"float64", "complex128", "int64", "uint64"}
 
 
@@ -20,6 +22,11 @@ def _place(devices: Any) -> str:
     return f"{next(iter(devices)).platform}:{ids}"
 
 
+@functools.lru_cache(256)
+def _sharding_place(sharding: Any) -> str:
+    return _place(sharding.device_set)
+
+
 def _is_key(x: Array) -> bool:
     return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
@@ -27,7 +34,7 @@ def _is_key(x: Array) -> bool:
 class JaxBackend(Backend):
     protocol = 1
     name = "jax"
-    array_types = (jax.Array, jax.core.Tracer)
+    array_types = (jax.Array, _Tracer)
     xp = jnp
     routes = "portarr_ext.jax.routes"
     lend = staticmethod(gpu.lend)
@@ -48,7 +55,7 @@ class JaxBackend(Backend):
         return "a random key (pass jax.random.key_data(key))" if _is_key(x) else None
 
     def concrete(self, x: Array) -> bool:
-        return not isinstance(x, jax.core.Tracer)
+        return not isinstance(x, _Tracer)
 
     def devices(self) -> Mapping[str, Any]:
         found = (*jax.local_devices(), *jax.local_devices(backend="cpu"))
@@ -67,9 +74,9 @@ class JaxBackend(Backend):
         return _place([places[p] for p in wanted]) if wanted <= places.keys() else None
 
     def place(self, x: Array) -> str | None:
-        if isinstance(x, jax.core.Tracer):
+        if isinstance(x, _Tracer):
             return None
-        return _place(x.sharding.device_set) if isinstance(x, jax.Array) else self.place(x.data)
+        return _sharding_place(x.sharding) if hasattr(x, "sharding") else self.place(x.data)
 
     def _target(self, place: str) -> Any:
         platform, _, ids = place.partition(":")

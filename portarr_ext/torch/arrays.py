@@ -11,12 +11,13 @@ from portarr_ext.torch import gpu, nodes
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 
 def _address(x: Array) -> int:
     """0 for tensors with no memory of their own: empty, meta, sparse, traced or distributed."""
     try:
-        return x.data_ptr() if type(x) in (torch.Tensor, torch.nn.Parameter) else 0
+        return x.data_ptr() if type(x) in _PLAIN else 0
     except RuntimeError:
         return 0
 
