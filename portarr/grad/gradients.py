@@ -1,0 +1,197 @@
+"""`value_and_grad`, `stop_gradient` and `grads_of`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.device import array_device, whereabouts
+from portarr.dispatch.dtypes import FLOATING, INEXACT
+from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import (
+    ArgumentTypeError,
+    DeviceError,
+    GradientError,
+    PortarrError,
+    PortarrWarning,
+    warn,
+)
+from portarr.grad.autodiff import Autodiff, registered
+from portarr.grad.graph import as_array
+from portarr.grad.tape import Tape
+from portarr.grad.trees import gradient_tree
+from portarr.tree.flat import Flat
+from portarr.tree.maps import fmap
+from portarr.tree.path import quoted
+from portarr.tree.walk import walk
+
+T = TypeVar("T")
+
+_stops = 0  # calls of stop_gradient so far: a loss cut off by one was cut off on purpose
+
+
+def _autodiff_of(backend: Backend) -> Autodiff:
+    backend.load_routes()
+    if backend.name not in registered:
+        registered.setdefault(backend.name, Tape(backend))
+    return registered[backend.name]
+
+
+def value_and_grad(
+    f: Callable[..., Any], *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Make a function that returns `f`'s scalar loss, and its gradient for the first argument.
+
+    That argument is any tree. The gradient is a tree of the same types, with a tied array's total
+    at its first path, and None at its other paths and for arrays that do not train. With
+    `has_aux`, `f` returns `(loss, aux)` and the result is `((loss, aux), grads)`.
+
+    >>> import numpy as np, portarr as pa
+    >>> def loss(params, x):
+    ...     return pa.namespace(x).sum(params["in"] * params["out"] * x)
+    >>> w = np.array([1.0, 2.0])
+    >>> value_and_grad(loss)({"in": w, "out": w}, np.ones(2))
+    (array(5.), {'in': array([2., 4.]), 'out': None})
+    """
+    if not callable(f):
+        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+
+    @functools.wraps(f, updated=())
+    def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        flat = walk(params)
+        leaves = flat.leaves
+        chosen = [i for i, trains in enumerate(flat.trainable()) if trains]
+        flat.report_hidden(lambda x: dtype_of(x) in INEXACT)
+        backend = _one_backend(flat, chosen)
+        finish: list[Callable[[list[Array]], Any]] = []
+
+        def on_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
+            result = f(flat.structure.fill(_with(leaves, chosen, arrays)), *args, **kwargs)
+            if not has_aux:
+                return _scalar(result, backend), []
+            if not (isinstance(result, tuple | list) and len(result) == 2):
+                raise GradientError(
+                    f"with has_aux=True, f must return (loss, aux), not {_describe(result)}"
+                )
+            own, rebuild = _split_aux(result[1], backend)
+            finish.append(rebuild)
+            return _scalar(result[0], backend), own
+
+        stops = _stops
+        arrays = [leaves[i] for i in chosen]
+        loss, others, found = _autodiff_of(backend).value_and_grad(on_arrays, arrays)
+        if stops == _stops and all(grad is None for grad in found):
+            message = (
+                "the loss does not depend on f's first argument, so every gradient is zero; "
+                "compute it from that argument and not from an outer variable"
+            )
+            warn(PortarrWarning(message))
+        grads = [
+            backend.full(x, tuple(x.shape), dtype_of(x), 0) if grad is None else grad
+            for x, grad in zip(arrays, found, strict=True)
+        ]
+        tree = gradient_tree(flat, _with([None] * len(leaves), chosen, grads))
+        return ((loss, finish[0](others)) if has_aux else loss), tree
+
+    return differentiated
+
+
+def _with(values: list[Any], places: list[int], replacements: list[Any]) -> list[Any]:
+    result = values.copy()
+    for i, value in zip(places, replacements, strict=True):
+        result[i] = value
+    return result
+
+
+def _one_backend(flat: Flat, chosen: list[int]) -> Backend:
+    leaves = flat.leaves
+    if not chosen:
+        raise GradientError(
+            f"f's first argument, {_describe(flat.objects[0])}, has nothing to differentiate; it "
+            "must hold a floating array that is not frozen"
+        )
+    backend = whereabouts(leaves[chosen[0]])[0]
+    for i in chosen:
+        if backend_of(leaves[i]) is not backend and whereabouts(leaves[i])[0] is not backend:
+            where = (
+                f"{quoted(flat.paths[j])} is on {array_device(leaves[j])}" for j in (chosen[0], i)
+            )
+            raise DeviceError(
+                f"f's first argument is on several backends: {' and '.join(where)}; move it with "
+                "to_device"
+            )
+    return backend
+
+
+def _scalar(result: Any, backend: Backend) -> Array:
+    loss = as_array(result)
+    if not (find_backend(loss) and tuple(loss.shape) == () and dtype_of(loss) in FLOATING):
+        pair = isinstance(loss, tuple | list)
+        remedy = "pass has_aux=True" if pair else "reduce a floating array with sum or mean"
+        raise GradientError(
+            f"f must return a scalar loss, a real floating array of shape (), not "
+            f"{_describe(loss)}; {remedy}"
+        )
+    if whereabouts(loss)[0] is not backend:
+        raise GradientError(
+            f"f returned a loss on {array_device(loss)} for parameters on {backend.name}, and no "
+            "gradient crosses between backends; keep the whole of f on one"
+        )
+    return loss
+
+
+def _describe(x: Any) -> str:
+    if find_backend(x):
+        return f"an array of {dtype_of(x)} and shape {tuple(x.shape)}"
+    return f"a {type(x).__name__}" + (f" of {len(x)}" if isinstance(x, tuple | list) else "")
+
+
+def _split_aux(aux: Any, backend: Backend) -> tuple[list[Array], Callable[[list[Array]], Any]]:
+    """The arrays of `aux` that may be traced, and how to put their plain values back."""
+    flat = walk(aux)
+    leaves = flat.leaves
+    own = [i for i, x in enumerate(leaves) if whereabouts(x)[0] is backend]
+    return [leaves[i] for i in own], lambda arrays: flat.replace(_with(leaves, own, arrays))
+
+
+def stop_gradient(x: T) -> T:
+    """An array, or a tree of them, with the same values and through which no gradient flows.
+
+    >>> import numpy as np
+    >>> value_and_grad(lambda x: x * stop_gradient(x))(np.array(3.0))
+    (array(9.), array(3.))
+    """
+    global _stops
+    _stops += 1
+
+    def stop(array: Array) -> Array:
+        return _autodiff_of(whereabouts(array)[0]).stop_gradient(array)
+
+    return stop(x) if find_backend(x) else fmap(stop, x)
+
+
+def grads_of(tree: Any) -> Any:
+    """The gradients that torch's `backward` left on `tree`, laid out as by `value_and_grad`.
+
+    >>> import torch
+    >>> w = torch.ones(2, requires_grad=True)
+    >>> (3 * w).sum().backward()
+    >>> grads_of({"in": w, "out": w})
+    {'in': tensor([3., 3.]), 'out': None}
+    """
+    flat = walk(tree)
+    flat.report_hidden(lambda x: dtype_of(x) in INEXACT)
+    twins: dict[int, list[Array]] = {}  # other objects on the same memory, each with its own .grad
+    for x in flat.merged:
+        twins.setdefault(flat.slot_of[id(x)], []).append(x)
+    grads = []
+    for slot, trains in zip(flat.leaf_slots, flat.trainable(), strict=True):
+        x = flat.objects[slot]
+        try:
+            stored = _autodiff_of(whereabouts(x)[0]).stored_grad if trains else lambda _: None
+            parts = [g for g in map(stored, (x, *twins.get(slot, ()))) if g is not None]
+        except PortarrError as error:
+            raise type(error)(f"the array at {quoted(flat.path(slot))} {error}") from None
+        grads.append(sum(parts[1:], parts[0]) if parts else None)
+    return gradient_tree(flat, grads)

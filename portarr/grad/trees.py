@@ -1,0 +1,48 @@
+"""The tree in which gradients are returned."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from portarr.tree.flat import Flat
+from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, WeakKind
+from portarr.tree.structure import Node, rebuild
+
+
+def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
+    """The same tree with each leaf's gradient at its first path, and None at its others."""
+    values = flat.objects.copy()
+    for slot, grad in zip(flat.leaf_slots, grads, strict=True):
+        values[slot] = grad
+    if flat.simple and not flat.shared:
+        return rebuild(values, flat.nodes, False)
+
+    # What is met again is replaced by its blank twin, in which every array is None.
+    count = len(values)
+    values += [None if slot in flat.holders else x for slot, x in enumerate(flat.objects)]
+    again, nodes = set(), []
+    for node in flat.rebuilt:
+        slot, kind, aux, keys, refs = node
+        if slot in flat.holders and _needs_arrays(kind, aux):
+            values[slot] = None
+            continue
+        own = []
+        for key, ref in zip(keys, refs, strict=True):
+            first = ref not in flat.holders or (ref != 0 and flat.parents[ref] == (slot, key))
+            own.append(ref if first else count + ref)
+            if not first:
+                again.add(ref)
+        nodes.append((slot, kind, aux, keys, own))
+    blank = flat.below(again) & flat.holders
+    twins: list[Node] = [
+        (count + slot, kind, aux, keys, [count + ref if ref in blank else ref for ref in refs])
+        for slot, kind, aux, keys, refs in flat.rebuilt
+        if slot in blank and not _needs_arrays(kind, aux)
+    ]
+    return rebuild(values, [*twins, *nodes], flat.cyclic([*twins, *nodes]))
+
+
+def _needs_arrays(kind: NodeKind, aux: Any) -> bool:
+    """Whether a container refers to arrays in a way that None cannot take over."""
+    keyed_by_objects = isinstance(kind, DictKind) and aux[1]
+    a_set = isinstance(kind, CollectionKind) and kind.base is set
+    return bool(keyed_by_objects) or a_set or isinstance(kind, WeakKind)

@@ -1,0 +1,19 @@
+"""Gradients by `mx.value_and_grad`."""
+
+import mlx.core as mx
+
+from portarr.grad import Autodiff, Differentiable, Differentiated, register_autodiff
+from portarr.plugin import Array
+
+
+class MlxAutodiff(Autodiff):
+    def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
+        (loss, others), grads = mx.value_and_grad(f)(arrays)
+        # MLX gives a gradient the dtype that its array was promoted to.
+        return loss, others, [g.astype(x.dtype) for g, x in zip(grads, arrays, strict=True)]
+
+    def stop_gradient(self, x: Array) -> Array:
+        return mx.stop_gradient(x)
+
+
+register_autodiff("mlx", MlxAutodiff())
