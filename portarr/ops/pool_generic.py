@@ -13,7 +13,7 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.ops.taps import along, keep, matched, pick, readers, widened
 from portarr.ops.window import Axis, Window
 
-__all__ = ["lowest", "power_pool", "power_pool_grad"]
+__all__ = ["divided", "lowest", "power_pool", "power_pool_grad"]
 
 
 def lowest(dtype: str) -> float:

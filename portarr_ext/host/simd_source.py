@@ -1,0 +1,46 @@
+"""What kernels that use `simd` share on the Python side."""
+
+import hashlib
+import math
+from collections.abc import Iterator
+from importlib import resources
+from typing import Any
+
+import numpy as np
+
+from portarr.plugin import Host
+from portarr_ext.host import jit
+
+_NAMES = (
+    "add, aligned, at, beats, clear, divide, equal, gather4, load, multiply_add, pointer, scatter4, "
+    "splat, store, where"
+)
+
+
+def compiled(source: str, dtype: np.dtype[Any], lanes: int) -> Any:
+    """The function `run` of `source`, which may use `simd`, `LANES` and the scalar type `T`."""
+    # numba's cache does not notice a change in an imported module, so the source names its text.
+    text = resources.files(__package__).joinpath("simd.py").read_bytes()
+    return jit.load(
+        f"from portarr_ext.host.simd import {_NAMES}  # {hashlib.sha256(text).hexdigest()}\n"
+        f"T, LANES = np.{dtype.name}, {lanes}\n{source}"
+    ).run
+
+
+def read_only(x: Host) -> Host:
+    """A packed array as a flat one of the single type for which kernels compile their inputs."""
+    flat = x.reshape(-1)
+    flat.setflags(write=False)
+    return flat
+
+
+def scratch(size: int, dtype: np.dtype[Any]) -> Host:
+    """Room for `size` elements that start on a cache line, wherever in the array that is."""
+    return np.empty(size + 64, dtype)
+
+
+def batches(x: Host, y: Host) -> Iterator[slice]:
+    """Runs of the batch axis short enough for a converted or padded copy to stay in cache."""
+    each = max(math.prod(x.shape[1:]), math.prod(y.shape[1:]), 1)
+    parts = max(1, min(len(x), len(x) * each >> 21))
+    return (slice(len(x) * i // parts, len(x) * (i + 1) // parts) for i in range(parts))

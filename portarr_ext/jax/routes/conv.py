@@ -1,0 +1,55 @@
+"""Convolution on JAX."""
+
+import functools
+from typing import Any
+
+import jax
+from jax import lax
+
+import portarr as pa
+from portarr.ops.conv_generic import conv_dtype
+from portarr.plugin import FLOATING, Array, Window, promote, route
+
+
+def _declines(x: Array, w: Array, *_: Any) -> str | None:
+    if conv_dtype(x, w) not in FLOATING:
+        return "XLA convolves only floating arrays on every device"
+    return "an array is empty" if 0 in (x.size, w.size) else None
+
+
+def _sums(x: Array, w: Array, window: Window, groups: int, dtype: str) -> Array:
+    space = "DHW"[: len(window.axes)]
+    layout = f"N{space}C" if window.channels_last else f"NC{space}"
+    return lax.conv_general_dilated(
+        x.astype(dtype),
+        w.astype(dtype),
+        window.stride,
+        [(axis.before, axis.after) for axis in window.axes],
+        rhs_dilation=window.dilation,
+        dimension_numbers=(layout, f"OI{space}", layout),
+        feature_group_count=groups,
+        # On accelerators JAX's default is below float32.
+        precision=None if jax.config.jax_default_matmul_precision else "highest",
+        preferred_element_type=promote(dtype, "float32"),
+    )
+
+
+@route(pa.conv, "jax", declines=_declines)
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    dtype = conv_dtype(x, w, bias)
+    y = _sums(x, w, window, groups, dtype)
+    if bias is not None:
+        others = [axis for axis in range(y.ndim) if axis != window.channel_axis]
+        y = y + lax.expand_dims(bias.astype(y.dtype), others)
+    return y.astype(dtype)
+
+
+@route(pa.conv_grad, "jax", declines=lambda dy, x, w, *_: _declines(x, w))
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def conv_grad(
+    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
+) -> tuple[Array, Array]:
+    dtype = promote(conv_dtype(x, w), "float32")
+    dx, dw = jax.vjp(lambda x, w: _sums(x, w, window, groups, dtype), x, w)[1](dy.astype(dtype))
+    return dx if needs[0] else None, dw if needs[1] else None

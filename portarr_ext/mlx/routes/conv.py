@@ -1,0 +1,46 @@
+"""Convolution on MLX, which keeps the channels of both `x` and `w` last."""
+
+from typing import Any
+
+import mlx.core as mx
+
+import portarr as pa
+from portarr.ops.conv_generic import conv_dtype
+from portarr.plugin import HALF, Array, Window, route
+
+
+def _declines(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> str | None:
+    if conv_dtype(x, w, bias) not in (*HALF, "float32"):
+        return "MLX convolves neither integers nor float64"
+    if groups > 1 and x.ndim == 5:
+        return "MLX has no groups in three dimensions"
+    return "an array is empty" if 0 in (x.size, w.size) else None
+
+
+@route(pa.conv, "mlx", declines=_declines)
+def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    kept = getattr(mx, conv_dtype(x, w, bias))
+    y = mx.conv_general(
+        (x if window.channels_last else mx.moveaxis(x, 1, -1)).astype(kept),
+        mx.moveaxis(w, 1, -1).astype(kept),
+        window.stride,
+        ([axis.before for axis in window.axes], [axis.after for axis in window.axes]),
+        window.dilation,
+        groups=groups,
+    )
+    if bias is not None:
+        y = y + bias.astype(kept)
+    return y if window.channels_last else mx.moveaxis(y, -1, 1)
+
+
+def _declines_grad(dy: Array, x: Array, w: Array, window: Window, groups: int, _: Any) -> Any:
+    return _declines(x, w, None, window, groups)
+
+
+@route(pa.conv_grad, "mlx", declines=_declines_grad)
+def conv_grad(
+    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
+) -> tuple[Array, Array]:
+    dy, *wide = (a.astype(mx.float32) for a in (dy, x, w))
+    dx, dw = mx.vjp(lambda x, w: conv(x, w, None, window, groups), wide, [dy])[1]
+    return dx.astype(x.dtype), dw.astype(w.dtype)

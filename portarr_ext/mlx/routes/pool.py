@@ -1,0 +1,89 @@
+"""Pools on MLX, which has none below `mlx.nn`: strided slices of a padded array, axis by axis.
+
+`mx.max` and `mx.maximum` would share a gradient among equal maxima, and send none to NaN.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+import portarr as pa
+from portarr.ops.pool_generic import divided, lowest, power_pool, power_pool_grad
+from portarr.plugin import HALF, Array, Axis, Window, dtype_of, route
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(mx.float32) if dtype_of(x) in HALF else x
+
+
+def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
+    if axis.before or axis.reach > 0:
+        widths = [(0, 0)] * x.ndim
+        widths[position] = (axis.before, max(axis.reach, 0))
+        x = mx.pad(x, widths, constant_values=mx.array(fill, x.dtype))
+    front, last = (slice(None),) * position, (axis.out - 1) * axis.stride
+    starts = range(0, axis.span, axis.dilation)
+    return [x[(*front, slice(k, k + last + 1, axis.stride))] for k in starts]
+
+
+def max_pool(x: Array, window: Window) -> Array:
+    y = _widened(x)
+    for position, axis in reversed(window.placed()):
+        y, *taps = _taps(y, position, axis, lowest(dtype_of(y)))
+        for k, tap in enumerate(taps):
+            better = (tap > y) | mx.isnan(tap)
+            if k * axis.dilation < axis.before:  # padding gives way even to -inf
+                start = mx.arange(axis.out) * axis.stride + k * axis.dilation
+                better = better | (start < axis.before).reshape(-1, *[1] * (x.ndim - 1 - position))
+            y = mx.where(better, tap, y)
+    return y.astype(x.dtype)
+
+
+def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    y = _widened(x)
+    for position, axis in window.placed():
+        if axis.size == axis.length and not (axis.before or axis.after):
+            y = y.sum(position, keepdims=True)
+        else:
+            y = functools.reduce(mx.add, _taps(y, position, axis, 0))
+    return divided(y, window, count_include_pad).astype(x.dtype)
+
+
+def lp_pool(x: Array, window: Window, p: float) -> Array:
+    return power_pool(avg_pool, max_pool, x, window, p)
+
+
+def _pull(pool: Callable[..., Array], dy: Array, x: Array, *args: Any) -> Array:
+    wide = _widened(x)
+    return mx.vjp(lambda x: pool(x, *args), [wide], [dy.astype(wide.dtype)])[1][0].astype(x.dtype)
+
+
+def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
+    return _pull(max_pool, dy, x, window)
+
+
+def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    return _pull(avg_pool, dy, x, window, count_include_pad)
+
+
+def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
+    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
+
+
+def _declines(x: Array, window: Window, *_: Any) -> str | None:
+    if not x.size:
+        return "the array is empty"
+    return "slices cannot follow windows of several sizes" if window.uneven else None
+
+
+for _forward, _backward, _run, _run_grad in (
+    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad),
+    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad),
+    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad),
+    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad),
+    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad),
+):
+    route(_forward, "mlx", declines=_declines)(_run)
+    route(_backward, "mlx", declines=lambda dy, *args: _declines(*args))(_run_grad)

@@ -1,0 +1,98 @@
+"""Convolution on torch."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+import portarr as pa
+from portarr.plugin import Array, Window, route
+
+_HALF = (torch.float16, torch.bfloat16)
+_CONV = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
+
+
+def _dtype(*arrays: Array) -> Any:
+    """As `conv_dtype`, in terms that torch.compile can follow."""
+    dtype = arrays[0].dtype
+    for x in arrays[1:]:
+        if x is not None:
+            dtype = torch.promote_types(dtype, x.dtype)
+    return dtype
+
+
+def _working(dtype: Any, x: Array) -> Any:
+    return torch.float32 if x.is_cpu and dtype in _HALF else dtype
+
+
+def _enter(x: Array, window: Window, dtype: Any) -> Array:
+    return (x.movedim(-1, 1) if window.channels_last else x).to(dtype)
+
+
+def _leave(y: Array, window: Window) -> Array:
+    return y.movedim(1, -1) if window.channels_last else y
+
+
+def _padded(x: Array, window: Window) -> tuple[Array, list[int], list[int]]:
+    """`x` with the padding by which its two ends differ; that, and what is left for torch."""
+    both = [min(axis.before, axis.after) for axis in window.axes]
+    pads = [n - min(a.before, a.after) for a in window.axes[::-1] for n in (a.before, a.after)]
+    return (F.pad(x, pads) if any(pads) else x), pads, both
+
+
+@contextlib.contextmanager
+def _true_float32(x: Array) -> Iterator[None]:
+    """cuDNN rounds float32 to TF32 by default. Allow that only if torch's products do it too."""
+    if not x.is_cuda or torch.compiler.is_compiling():
+        yield
+        return
+    cudnn = torch.backends.cudnn.conv
+    was = cudnn.fp32_precision
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        cudnn.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        cudnn.fp32_precision = was
+
+
+def _declines(x: Array, w: Array, *_: Any) -> str | None:
+    if not (x.is_floating_point() or w.is_floating_point()):
+        return "torch convolves only floating tensors on every device"
+    if 0 in x.shape or 0 in w.shape:
+        return "a tensor is empty"
+    if x.is_mps and x.ndim == 5:
+        # UNIMPLEMENTED_XFAILLIST and SKIPLIST in torch/testing/_internal/common_mps.py
+        return "MPS does not convolve reliably in three dimensions"
+    return None
+
+
+@route(pa.conv, "torch", declines=_declines)
+def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    kept = _dtype(x, w, bias)
+    dtype = _working(kept, x)
+    planes, _, padding = _padded(_enter(x, window, dtype), window)
+    bias = None if bias is None else bias.to(dtype)
+    with _true_float32(x):
+        y = _CONV[x.ndim](
+            planes, w.to(dtype), bias, window.stride, padding, window.dilation, groups
+        )
+    return _leave(y if dtype == kept else y.to(kept), window)
+
+
+@route(pa.conv_grad, "torch", declines=lambda dy, x, w, *_: _declines(x, w))
+def conv_grad(
+    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
+) -> tuple[Array, Array]:
+    dtype = _working(_dtype(x, w), x)
+    planes, pads, padding = _padded(_enter(x, window, dtype), window)
+    geometry = window.stride, padding, window.dilation, False, [0] * len(padding), groups
+    with _true_float32(x):
+        dx, dw, _ = torch.ops.aten.convolution_backward(
+            _enter(dy, window, dtype), planes, w.to(dtype), None, *geometry, [*needs, False]
+        )
+    if needs[0]:
+        dx = _leave(F.pad(dx, [-n for n in pads]) if any(pads) else dx, window).to(x.dtype)
+    return dx, dw.to(w.dtype) if needs[1] else None

@@ -1,0 +1,210 @@
+"""Pools on torch: its own kernels where they give our answer, and ours on plain CPU tensors."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import functional as F
+
+import portarr as pa
+from portarr.ops.pool_generic import power_pool, power_pool_grad
+from portarr.plugin import Array, Window, route
+from portarr_ext.host import pool
+from portarr_ext.torch.views import views
+
+aten = torch.ops.aten
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class _Call(NamedTuple):
+    """A window in torch's terms, on two or three axes. `pads` is for `F.pad`, to apply first."""
+
+    size: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    ceil_mode: bool
+    pads: list[int]
+
+
+def _call(window: Window, padding: list[int], sides: list[tuple[int, int]] | None) -> _Call:
+    one = [1] * (len(window.axes) == 1)
+    return _Call(
+        [*one, *window.size],
+        [*one, *window.stride],
+        [0] * len(one) + padding,
+        [*one, *window.dilation],
+        sides is None and _overhangs(window),
+        [n for side in (sides or [])[::-1] for n in side],
+    )
+
+
+def _overhangs(window: Window) -> bool:
+    return any(axis.reach > axis.after for axis in window.axes)
+
+
+def _plain(window: Window) -> bool:
+    return all(axis.before == axis.after <= axis.size // 2 for axis in window.axes)
+
+
+def _enter(x: Array, window: Window) -> Array:
+    """Channels first with at least two spatial axes. On the CPU, halves would sum as halves."""
+    if window.channels_last:
+        x = x.movedim(-1, 1)
+    if x.ndim == 3:
+        x = x.unsqueeze(2)
+    return x.float() if x.is_cpu and x.dtype in _HALF else x
+
+
+def _leave(y: Array, x: Array, window: Window) -> Array:
+    if x.ndim == 3:
+        y = y.squeeze(2)
+    return (y.movedim(1, -1) if window.channels_last else y).to(x.dtype)
+
+
+def _pad(x: Array, pads: list[int], value: float = 0.0) -> Array:
+    return F.pad(x, pads, value=value) if any(pads) else x
+
+
+def _unpad(dx: Array, call: _Call) -> Array:
+    return _pad(dx, [-n for n in call.pads])
+
+
+def _max_call(window: Window) -> _Call:
+    # Only the end is padded by hand: -inf in front would take the gradient from a real -inf.
+    sides = [(0, max(axis.reach - axis.before, 0)) for axis in window.axes]
+    return _call(window, [axis.before for axis in window.axes], None if _plain(window) else sides)
+
+
+def _maxima(x: Array, window: Window, call: _Call) -> tuple[Array, Array]:
+    if window.uneven:
+        adaptive = aten.adaptive_max_pool2d if x.ndim == 4 else aten.adaptive_max_pool3d
+        return adaptive(x, _out(window))
+    sliding = aten.max_pool2d_with_indices if x.ndim == 4 else aten.max_pool3d_with_indices
+    return sliding(x, *call[:5])
+
+
+def _out(window: Window) -> list[int]:
+    return [1, *window.out] if len(window.axes) == 1 else list(window.out)
+
+
+def max_pool(x: Array, window: Window) -> Array:
+    call = _max_call(window)
+    return _leave(
+        _maxima(_pad(_enter(x, window), call.pads, -torch.inf), window, call)[0], x, window
+    )
+
+
+def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
+    call = _max_call(window)
+    planes = _pad(_enter(x.detach(), window), call.pads, -torch.inf)
+    chosen = _maxima(planes, window, call)[1]
+    dy, flat = _enter(dy, window).to(planes.dtype), planes.ndim == 4
+    if window.uneven:
+        back = aten.adaptive_max_pool2d_backward if flat else aten.adaptive_max_pool3d_backward
+        return _leave(back(dy, planes, chosen), x, window)
+    back = aten.max_pool2d_with_indices_backward if flat else aten.max_pool3d_with_indices_backward
+    return _leave(_unpad(back(dy, planes, *call[:5], chosen), call), x, window)
+
+
+def _avg_call(x: Array, window: Window) -> _Call:
+    # In three dimensions torch refuses a window longer than the unpadded input. With ceil_mode,
+    # MPS drops or rescales the padding (pool2d_template in mps/operations/Pooling.mm).
+    short = len(window.axes) == 3 and any(axis.length < axis.size for axis in window.axes)
+    if _plain(window) and not short and not (x.is_mps and _overhangs(window)):
+        return _call(window, [axis.before for axis in window.axes], None)
+    sides = [(axis.before, max(axis.reach, 0)) for axis in window.axes]
+    return _call(window, [0] * len(sides), sides)
+
+
+def _means(x: Array, call: _Call, count_include_pad: bool = True) -> Array:
+    mean = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+    return mean(x, call.size, call.stride, call.padding, call.ceil_mode, count_include_pad)
+
+
+def _rescaled(y: Array, planes: Array, window: Window, call: _Call, include: bool) -> Array:
+    """Means over padding added by hand, corrected for the part of it that must not count."""
+    if not any(call.pads):
+        return y
+    counted = [n for a in window.axes[::-1] for n in (a.before, min(a.after, max(a.reach, 0)))]
+    ones = torch.ones((1, 1, *planes.shape[2:]), dtype=y.dtype, device=y.device)
+    mask = _pad(ones, counted, float(include))
+    share = _means(_pad(mask, [a - b for a, b in zip(call.pads, counted, strict=True)]), call)
+    return y / torch.where(share == 0, 1, share)
+
+
+def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    planes = _enter(x, window)
+    if window.uneven:
+        adaptive = F.adaptive_avg_pool2d if planes.ndim == 4 else F.adaptive_avg_pool3d
+        return _leave(adaptive(planes, _out(window)), x, window)
+    if all(axis.size == axis.length and not (axis.before or axis.after) for axis in window.axes):
+        return _leave(planes.mean(list(range(2, planes.ndim)), keepdim=True), x, window)
+    call = _avg_call(x, window)
+    y = _means(_pad(planes, call.pads), call, count_include_pad)
+    return _leave(_rescaled(y, planes, window, call, count_include_pad), x, window)
+
+
+def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    planes = _enter(x.detach(), window)
+    dy, flat = _enter(dy, window).to(planes.dtype), planes.ndim == 4
+    if window.uneven:
+        back = aten._adaptive_avg_pool2d_backward if flat else aten._adaptive_avg_pool3d_backward
+        return _leave(back(dy, planes), x, window)
+    call = _avg_call(x, window)
+    dy = _rescaled(dy, planes, window, call, count_include_pad)
+    back = aten.avg_pool2d_backward if flat else aten.avg_pool3d_backward
+    dx = back(dy, _pad(planes, call.pads), *call[:3], call.ceil_mode, count_include_pad, None)
+    return _leave(_unpad(dx, call), x, window)
+
+
+def lp_pool(x: Array, window: Window, p: float) -> Array:
+    return power_pool(avg_pool, max_pool, x, window, p)
+
+
+def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
+    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
+
+
+def _no_pool(x: Array, window: Window) -> str | None:
+    if not x.is_floating_point() or 0 in x.shape:
+        return "torch pools only floating tensors that are not empty"
+    if x.is_mps and window.uneven:
+        # It raises, or uses one window for all (set_kernel_params in AdaptivePooling.mm).
+        return "MPS has no adaptive pool for sizes that do not divide the input's"
+    return None
+
+
+def _no_max(x: Array, window: Window) -> str | None:
+    for axis in () if window.uneven else window.axes:
+        if axis.before > axis.size // 2 or axis.before - axis.reach >= axis.stride:
+            return "torch pads both ends alike, by at most half the window"
+        if axis.dilation > axis.length and axis.before:
+            return "torch cannot differentiate a window that holds only padding"
+    return _no_pool(x, window)
+
+
+def _no_avg(x: Array, window: Window, *_: Any) -> str | None:
+    return "torch's average has no dilation" if max(window.dilation) > 1 else _no_pool(x, window)
+
+
+def _no_lp(x: Array, window: Window, p: float) -> str | None:
+    return _no_max(x, window) if abs(p) == torch.inf else _no_avg(x, window)
+
+
+def _after_dy(declines: Callable[..., Any], dy: Array, *args: Any) -> Any:
+    return declines(*args)
+
+
+for _forward, _backward, _run, _run_grad, _declines in (
+    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad, _no_max),
+    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad, _no_avg),
+    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad, _no_lp),
+    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad, _no_max),
+    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad, _no_avg),
+):
+    route(_forward, "torch", declines=_declines)(_run)
+    route(_backward, "torch", declines=functools.partial(_after_dy, _declines))(_run_grad)
+
+pool.register(views)
