@@ -1,0 +1,87 @@
+"""All that kernels ask of an array library and of the GPU. CuPy compiles and launches them."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from portarr.plugin import Array, Backend
+
+THREADS = 256
+
+
+@functools.cache
+def _kernel(source: str, name: str) -> Any:
+    import cupy
+
+    return cupy.RawKernel(source, name)  # compiled on first use on each device, cached on disk
+
+
+@functools.cache
+def missing() -> str | None:
+    """Why kernels cannot be compiled here, if they cannot. For tensors that CuPy did not make."""
+    try:
+        _kernel('extern "C" __global__ void probe() {}', "probe").compile()
+    except Exception as error:  # no CuPy, no NVRTC, no headers, or a driver too old for them
+        cause = str(error).strip().partition("\n")[0]
+        return f"CuPy cannot compile CUDA here ({cause}); install the extra portarr[cupy]"
+    return None
+
+
+class Driver:
+    """The defaults serve CuPy. Everything but `address`, `current`, `start` and `gemm` is NumPy's
+    interface too, so that the code above a driver can run on a CPU."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def address(self, x: Array) -> int:
+        """Where the first element of `x` is."""
+        return x.data.ptr
+
+    def current(self, x: Array) -> AbstractContextManager[Any]:
+        """Makes the device of `x`, and its library's current stream, CuPy's current ones."""
+        return x.device
+
+    def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
+        """A new C-contiguous array beside `like`."""
+        return self.backend.full(like, tuple(shape), dtype, None)
+
+    def packed(self, x: Array, dtype: str | None = None) -> Array:
+        """`x`, C-contiguous and in `dtype`; copied only if it is not."""
+        return x.astype(self.backend.dtype(dtype) if dtype else x.dtype, order="C", copy=False)
+
+    def launch(
+        self, like: Array, source: str, name: str, blocks: int, *args: Any, threads: int = THREADS
+    ) -> None:
+        """Queue a kernel beside `like`, without waiting.
+
+        An array goes as its address, None as a null pointer, an int as 64 bits, `bytes` by value.
+        """
+        if blocks:
+            with self.current(like):
+                self.start(source, name, blocks, threads, tuple(map(self._argument, args)))
+
+    def _argument(self, value: Any) -> Any:
+        if isinstance(value, bytes):
+            return np.frombuffer(value, f"V{len(value)}")  # CuPy passes one element by value
+        return np.int64(value or 0 if isinstance(value, int | None) else self.address(value))
+
+    def start(self, source: str, name: str, blocks: int, threads: int, args: Any) -> None:
+        """Launch on the current device and stream."""
+        _kernel(source, name)((blocks,), (threads,), args)
+
+    def gemm(self, *args: int) -> None:
+        """`cublasGemmStridedBatchedEx`, after its handle, on the current device and stream."""
+        from cupy.cuda import cublas, get_cublas_handle
+
+        handle = get_cublas_handle()
+        mode = cublas.getMathMode(handle)
+        # CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION: or partial sums may be in half precision
+        cublas.setMathMode(handle, mode | 16)
+        try:
+            cublas.gemmStridedBatchedEx(handle, *args)
+        finally:
+            cublas.setMathMode(handle, mode)

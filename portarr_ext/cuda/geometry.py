@@ -1,0 +1,40 @@
+"""A call's windows, as kernels take them (see kernels/window.cuh)."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portarr.ops.window import Window
+from portarr.plugin import Array, dtype_of
+from portarr_ext.cuda.driver import THREADS, Driver
+from portarr_ext.cuda.source import typed
+
+NARROW = 2**30
+"""Below this, indices are 32-bit, which a GPU divides several times faster. It leaves room for
+the sum of two of them, and for the threads of a last block."""
+
+
+class Geometry(NamedTuple):
+    """The windows over arrays laid out as `(outer, *space, inner)`."""
+
+    window: Window
+    outer: int
+    inner: int
+
+    @property
+    def index(self) -> str:
+        """The dtype of an index."""
+        axes = self.window.axes
+        elements = self.outer * self.inner * math.prod(max(a.length, a.out) for a in axes)
+        padded = (a.before + a.length + a.after + a.span + a.stride + a.dilation for a in axes)
+        return "int32" if max(elements, *padded) < NARROW else "int64"
+
+    def launch(
+        self, driver: Driver, part: str, name: str, like: Array, count: int, *args: Any, **more: str
+    ) -> None:
+        """Run a kernel of the file `part`, for the dtype of `like`, on `count` threads."""
+        axes, index = self.window.axes, self.index
+        source = typed(dtype_of(like), "window", part, I=index, RANK=len(axes), **more)
+        fields = np.array([self.outer, self.inner, *(field for a in axes for field in a)], index)
+        driver.launch(like, source, name, -(-count // THREADS), fields.tobytes(), *args)

@@ -1,0 +1,40 @@
+// What every kernel shares. Bare NVRTC has no math.h, and so no INFINITY.
+
+#define INF __int_as_float(0x7f800000)
+
+typedef long long i64;
+
+template <class T> __device__ inline T widen(T x) { return x; }
+#ifdef __CUDA_FP16_H__
+__device__ inline float widen(__half x) { return __half2float(x); }
+#endif
+#ifdef __CUDA_BF16_H__
+__device__ inline float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
+#endif
+
+// Unlike fmax and fmin, these propagate NaN.
+template <class V> __device__ inline V larger(V a, V b) { return a > b || a != a ? a : b; }
+template <class V> __device__ inline V smaller(V a, V b) { return a < b || a != a ? a : b; }
+
+struct Sum {
+  template <class V> __device__ V operator()(V a, V b) const { return a + b; }
+};
+struct Max {
+  template <class V> __device__ V operator()(V a, V b) const { return larger(a, b); }
+};
+struct Min {
+  template <class V> __device__ V operator()(V a, V b) const { return smaller(a, b); }
+};
+
+// Every thread of a block of whole warps must call this, and each gets the result. The order is
+// fixed, so results repeat from run to run, as they would not with atomics.
+template <class V, class Op> __device__ inline V over_block(V value, Op op) {
+  __shared__ V warps[32];
+  for (int step = 16; step; step /= 2) value = op(value, __shfl_xor_sync(~0u, value, step));
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = warps[0];
+  for (unsigned warp = 1; warp < blockDim.x / 32; ++warp) value = op(value, warps[warp]);
+  return value;
+}

@@ -1,0 +1,68 @@
+"""Pools and their gradients as CUDA kernels."""
+
+import functools
+from typing import Any
+
+from portarr.ops.pool_generic import lowest, power_pool, power_pool_grad
+from portarr.ops.window import Window
+from portarr.plugin import FLOATING, Array, astype, dtype_of
+from portarr_ext.cuda.driver import Driver
+from portarr_ext.cuda.geometry import Geometry
+from portarr_ext.cuda.source import wide
+
+
+def _geometry(x: Array, window: Window) -> Geometry:
+    batch, channels = x.shape[0], x.shape[window.channel_axis]
+    return Geometry(window, *((batch, channels) if window.channels_last else (batch * channels, 1)))
+
+
+def _run(driver: Driver, name: str, x: Array, window: Window, count: int, *args: Any) -> None:
+    dtype = dtype_of(x)
+    least = "(-INF)" if dtype in FLOATING else f"T({int(lowest(dtype)) % 2**64}ULL)"
+    _geometry(x, window).launch(driver, "pool", name, x, count, *args, LOWEST=least)
+
+
+def _alike(driver: Driver, dy: Array, x: Array) -> Array:
+    """`dy`, packed, in the dtype of `x` if it has that, or else in the one that `x` widens to."""
+    return driver.packed(dy, None if dy.dtype == x.dtype else wide(dtype_of(x)))
+
+
+def maximum(driver: Driver, x: Array, window: Window) -> Array:
+    y = driver.empty(x, window.result_shape(x.shape), dtype_of(x))
+    _run(driver, "maximum", x, window, y.size, driver.packed(x), y, None)
+    return y
+
+
+def maximum_grad(driver: Driver, dy: Array, x: Array, window: Window) -> Array:
+    chosen = driver.empty(x, dy.shape, _geometry(x, window).index)
+    _run(driver, "maximum", x, window, dy.size, driver.packed(x), None, chosen)
+    dy = _alike(driver, dy, x)
+    dx = driver.empty(x, x.shape, dtype_of(dy))
+    _run(driver, "maximum_grad", dx, window, dx.size, dy, dx, chosen)
+    return astype(dx, dtype_of(x))
+
+
+def average(driver: Driver, x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    y = driver.empty(x, window.result_shape(x.shape), dtype_of(x))
+    _run(driver, "average", x, window, y.size, driver.packed(x), y, bool(count_include_pad))
+    return y
+
+
+def average_grad(
+    driver: Driver, dy: Array, x: Array, window: Window, count_include_pad: bool = True
+) -> Array:
+    dy = _alike(driver, dy, x)
+    dx = driver.empty(x, x.shape, dtype_of(dy))
+    _run(driver, "average_grad", dx, window, dx.size, dy, dx, bool(count_include_pad))
+    return astype(dx, dtype_of(x))
+
+
+def power(driver: Driver, x: Array, window: Window, p: float) -> Array:
+    mean, largest = (functools.partial(pool, driver) for pool in (average, maximum))
+    return power_pool(mean, largest, x, window, p)
+
+
+def power_grad(driver: Driver, dy: Array, x: Array, window: Window, p: float) -> Array:
+    parts = (functools.partial(part, driver) for part in (average, average_grad, maximum_grad))
+    mean, mean_grad, largest_grad = parts
+    return power_pool_grad(mean, mean_grad, largest_grad, dy, x, window, p)
