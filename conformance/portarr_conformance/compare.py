@@ -151,7 +151,7 @@ def _far(a: Host, e: Host, rtol: float | None, atol: float | None) -> str | None
             wrong = error > atol + rtol * np.asarray(abs(e), np.float64)
         else:
             a, e = (x.astype(np.complex128 if names & COMPLEX else np.float64) for x in (a, e))
-            error = abs(a - e)
+            error = np.abs(a - e)
             wrong = ~np.isclose(a, e, rtol, atol, equal_nan=True)
     if not wrong.any():
         return None

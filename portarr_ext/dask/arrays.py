@@ -4,11 +4,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import array_api_compat.dask.array as xp
 import dask.array as da
 import numpy as np
 
 from portarr.plugin import DTYPES, Array, Backend, Host, host_dtype
+from portarr_ext.dask import namespace
 
 
 def _holds_numbers(x: Array) -> bool:
@@ -19,7 +19,7 @@ class DaskBackend(Backend):
     protocol = 1
     name = "dask"
     array_types = (da.Array,)
-    xp = xp
+    xp = namespace
     routes = "portarr_ext.dask.routes"
     mutable = False
     is_array = staticmethod(_holds_numbers)

@@ -74,7 +74,8 @@ def _regroup(x: Array, held: Sequence[Ranges], wanted: Sequence[Ranges], add: bo
     ]
     layer: dict[Any, Any] = {}
     for index in np.ndindex(*map(len, wanted)):
-        parts, places = [], []
+        parts: list[Any] = []
+        places = []
         for piece in itertools.product(*(axis[i] for axis, i in zip(overlaps, index, strict=True))):
             source, part, place = zip(*piece, strict=True)
             # A task of its own, so that a worker sends its neighbour the border and not the chunk.

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 
-from portarr.ops.window import Axis, Window
-from portarr.plugin import Array, Host
+from portarr.plugin import Array, Axis, Host, Window
 from portarr_ext.dask.blocks import Ranges, chunk_ranges, meta
 
 # How many windows of an uneven axis may each be a task, for every chunk along it.

@@ -118,6 +118,14 @@ def test_network_operations(agrees):
     agrees(rng, pa.cross_entropy, x, ids, empty=False)
 
 
+def test_take_along_axis(agrees):
+    def take(x, ids):
+        return pa.namespace(x).take_along_axis(x, ids, axis=-2)
+
+    rng = np.random.default_rng(2)
+    agrees(rng, take, rng.random((4, 5, 3)), rng.integers(0, 5, (4, 7, 1)), empty=False)
+
+
 def test_a_bad_id_raises_when_it_is_computed(lazily):
     y = lazily(pa.embedding, da.ones((3, 2)), da.from_array(np.array([0, -1]), chunks=1))
     with pytest.raises(pa.ArgumentError, match="-1"):

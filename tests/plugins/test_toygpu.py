@@ -5,11 +5,11 @@ import importlib
 from pathlib import Path
 
 import numpy as np
-import portarr_toygpu
 import pytest
-import toygpu
 
 import portarr as pa
+import portarr_toygpu
+import toygpu
 from portarr.dispatch.op import built_in
 
 HOST = np.ones((2, 2), np.float32)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import toygpu
-
 from portarr.plugin import Backend, Host
 
 

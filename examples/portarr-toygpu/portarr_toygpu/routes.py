@@ -1,8 +1,7 @@
 """The one operation that toygpu does its own way."""
 
-import toygpu
-
 import portarr as pa
+import toygpu
 from portarr.plugin import dtype_of, route
 
 

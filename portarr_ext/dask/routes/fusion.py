@@ -3,12 +3,21 @@
 import functools
 import operator
 from collections.abc import Sequence
+from typing import Literal
 
 import dask.array as da
 import numpy as np
 
-from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
-from portarr.fusion.compiler import choose
+from portarr.fusion import (
+    Columns,
+    Compiler,
+    Graph,
+    Launch,
+    choose,
+    evaluate,
+    register_compiler,
+    stages,
+)
 from portarr.plugin import Array, Host, backend_of, host_dtype
 from portarr_ext.dask.blocks import meta
 
@@ -30,7 +39,7 @@ def _on_chunks(graph: Graph, scalars: Sequence[float], *chunks: Host) -> list[Ho
 
 class Reducing(Compiler):
     name = "Dask's own functions and reductions"
-    kind = "native"
+    kind: Literal["native", "kernel"] = "native"
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results: list[Columns] = []
@@ -51,7 +60,7 @@ class InChunks(Reducing):
 
     def declines(self, launch: Launch) -> str | None:
         graph = launch.graph
-        if any(node.op in ("sum", "max", "min") for node in graph.nodes):
+        if len(stages(graph)) > 1:
             return "the graph reduces over a whole array"
         if any(graph.nodes[output.node].uniform for output in graph.outputs):
             return "the graph has a 0-d result"

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
-from portarr.ops.window import Window
-from portarr.plugin import Array, Host, dtype_of, host_dtype, operation_of, promote, route
+from portarr.plugin import Array, Host, Window, dtype_of, host_dtype, operation_of, promote, route
 from portarr_ext.dask.blocks import gather, scatter, sizes_of, solid, widened
 from portarr_ext.dask.tiles import Tiling
 

@@ -1,0 +1,167 @@
+"""Fused graphs on DTensors: torch's own compilers on each shard, unless the graph reduces."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from portarr import DeviceError
+from portarr.fusion import (
+    Columns,
+    Compiler,
+    Graph,
+    Launch,
+    choose,
+    evaluate,
+    register_compiler,
+    stages,
+)
+from portarr.plugin import Array
+from portarr_ext.torch import backend
+
+# Importing it takes a second, and no DTensor exists until somebody has.
+_MODULE = "torch.distributed.tensor"
+
+
+def _is_distributed(x: Array) -> bool:
+    return _MODULE in sys.modules and isinstance(x, sys.modules[_MODULE].DTensor)
+
+
+def _settled(x: Array) -> list[Any]:
+    """The placements of `x`, with partial sums added up."""
+    return [sys.modules[_MODULE].Replicate() if p.is_partial() else p for p in x.placements]
+
+
+def _placed(x: Array, lead: Array) -> Array:
+    """`x` placed as the first array of its row is, or on every rank if it is 0-d."""
+    if not _is_distributed(x):
+        return x
+    placements = _settled(lead if x.ndim else x)
+    return x if list(x.placements) == placements else x.redistribute(placements=placements)
+
+
+def _rows(launch: Launch) -> list[list[Array]]:
+    lead = launch.graph.lead
+    return [[_placed(x, row[lead]) for x in row] for row in zip(*launch.columns, strict=True)]
+
+
+def _evaluated(graph: Graph, row: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
+    options = {"dtype": backend.dtype(graph.dtype), "device": row[graph.lead].device}
+    return evaluate(graph, backend, row, [torch.full((), s, **options) for s in scalars])
+
+
+def _total(terms: Sequence[Array]) -> Array:
+    """The sum as a plain tensor, with one collective for each way of being placed."""
+    alike = defaultdict(list)
+    for x in terms:
+        alike[(x.device_mesh, x.placements) if _is_distributed(x) else None].append(x)
+    sums: list[Array] = [sum(group[1:], group[0]) for group in alike.values()]
+    return sum(x.full_tensor() if _is_distributed(x) else x for x in sums)
+
+
+class Collective(Compiler):
+    name = "DTensor's own functions and collectives"
+    kind: Literal["native", "kernel"] = "native"
+
+    def declines(self, launch: Launch) -> str | None:
+        if not any(_is_distributed(x) for column in launch.columns for x in column):
+            return "no array is a DTensor"
+        for row in zip(*launch.columns, strict=True):
+            if len({x.device_mesh if _is_distributed(x) else None for x in row if x.ndim}) > 1:
+                raise DeviceError(
+                    "a DTensor met a plain tensor, or one on another mesh, of shape "
+                    f"{tuple(row[launch.graph.lead].shape)}; put both on one mesh with "
+                    "distribute_tensor"
+                )
+        return None
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        results: list[Columns] = []
+        for launch in launches:
+            graph, rows = launch.graph, _rows(launch)
+            made = [_evaluated(graph, row, launch.scalars) for row in rows]
+            if graph.total:
+                results.append([[_total([y for (y,) in made])]])
+                continue
+            placed = (
+                [_placed(y, row[graph.lead]) for y in outputs]
+                for row, outputs in zip(rows, made, strict=True)
+            )
+            results.append(list(zip(*placed, strict=True)))
+        return results
+
+
+class OnShards(Collective):
+    name = "a fused kernel on each rank's shard"
+    kind = "kernel"
+
+    def declines(self, launch: Launch) -> str | None:
+        if reason := super().declines(launch):
+            return reason
+        graph = launch.graph
+        if len(stages(graph)) > 1 or any(
+            graph.nodes[output.node].uniform for output in graph.outputs
+        ):
+            return "the graph reduces over a whole array, or has a 0-d result"
+        if torch.is_grad_enabled() and any(x.requires_grad for c in launch.columns for x in c):
+            return "autograd must see the collectives"
+        return None
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        shards = [_Shards(launch) for launch in launches]
+        chosen = {shard.compiler for shard in shards if shard.launch.shapes}
+        made: dict[_Shards, Columns] = {}
+        for compiler in filter(None, chosen):
+            taken = [shard for shard in shards if shard.compiler is compiler]
+            for shard in taken if len(chosen) > 1 else ():  # another may yet read these inputs
+                shard.launch.into = (None,) * len(shard.launch.into)
+            made |= zip(taken, compiler.run([shard.launch for shard in taken]), strict=True)
+        return [shard.results(made.get(shard)) for shard in shards]
+
+
+class _Shards:
+    """This rank's part of a launch."""
+
+    def __init__(self, whole: Launch) -> None:
+        graph = whole.graph
+        self.rows = _rows(whole)
+        self.parts = [[x.to_local() if _is_distributed(x) else x for x in row] for row in self.rows]
+        held = [row for row in self.parts if row[graph.lead].numel()]  # a shard may be empty
+        shapes = [tuple(row[graph.lead].shape) for row in held]
+        self.launch = Launch(
+            graph, list(zip(*held, strict=True)), shapes, whole.scalars, whole.into
+        )
+        self.compiler = choose(backend, self.launch)[0] if held else None
+
+    def results(self, made: Columns | None) -> Columns:
+        """The outputs as DTensors, from what the compiler made, if there was one."""
+        graph, fused, results = self.launch.graph, zip(*made or (), strict=True), []
+        for row, parts in zip(self.rows, self.parts, strict=True):
+            if made and parts[graph.lead].numel():
+                outputs = list(next(fused))
+            else:
+                outputs = _evaluated(graph, parts, self.launch.scalars)
+            for i, slot in enumerate(self.launch.into):
+                if slot is not None and outputs[i] is parts[slot]:
+                    outputs[i] = row[slot]
+                    torch.autograd.graph.increment_version(row[slot])  # apart from its shard's
+                else:
+                    outputs[i] = _whole(outputs[i], row[graph.lead])
+            results.append(outputs)
+        return list(zip(*results, strict=True))
+
+
+def _whole(y: Array, like: Array) -> Array:
+    """The DTensor of which `y` is this rank's shard."""
+    if not _is_distributed(like):
+        return y
+    stride = torch.empty(like.shape, device="meta").stride()
+    return sys.modules[_MODULE].DTensor.from_local(
+        y.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=stride
+    )
+
+
+register_compiler("torch", Collective())
+register_compiler("torch", OnShards())

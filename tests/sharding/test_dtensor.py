@@ -1,0 +1,270 @@
+"""DTensors on two gloo processes. This file is also the program that each of them runs."""
+
+import datetime
+import json
+import os
+import socket
+import subprocess
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import portarr as pa
+from portarr import optim
+
+CHECKS = {}
+LAYOUTS = {
+    "rows": ((4, 6), Shard(0)),
+    "columns": ((4, 6), Shard(1)),
+    "uneven": ((5, 3), Shard(0)),
+    "one_rank_empty": ((1, 3), Shard(0)),
+    "replicated": ((3,), Replicate()),
+    "plain": ((2,), None),
+}
+
+
+def check(f):
+    CHECKS[f.__name__] = f
+    return f
+
+
+def wholes(seed):
+    generator = torch.Generator().manual_seed(seed)
+    return {name: torch.randn(shape, generator=generator) for name, (shape, _) in LAYOUTS.items()}
+
+
+def spread(mesh, tensors):
+    return {
+        name: x.clone()
+        if (at := LAYOUTS[name][1]) is None
+        else distribute_tensor(x.clone(), mesh, [at])
+        for name, x in tensors.items()
+    }
+
+
+def layout(x):
+    return (x.device_mesh, x.placements) if isinstance(x, DTensor) else None
+
+
+def whole(tree):
+    return pa.fmap(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, tree)
+
+
+def train(mesh, rule, grads=spread, inplace=False):
+    """Three steps, after each of which parameters and state are laid out as at first."""
+    params = spread(mesh, wholes(0))
+    layouts = {name: layout(x) for name, x in params.items()}
+    state = optim.setup(rule, params)
+    for step in (1, 2, 3, None):
+        for name, x in params.items():
+            kept = [a for a in pa.leaves(state.leaves[name]) if a.shape == x.shape]
+            assert kept and all(layout(a) == layouts[name] for a in (x, *kept)), (name, step)
+        if step:
+            state, params = optim.update(state, params, grads(mesh, wholes(step)), inplace=inplace)
+    return whole(params)
+
+
+def by_torch(clip=None):
+    params = {name: x.requires_grad_() for name, x in wholes(0).items()}
+    # With momentum the step is proportional to the gradient; Adam would hide a wrong norm.
+    optimiser = torch.optim.SGD(params.values(), lr=0.1, momentum=0.9)
+    for step in (1, 2, 3):
+        for x, dx in zip(params.values(), wholes(step).values(), strict=True):
+            x.grad = dx
+        if clip:
+            torch.nn.utils.clip_grad_norm_(params.values(), clip)
+        optimiser.step()
+    return params
+
+
+def unsharded(rule):
+    params = wholes(0)
+    state = optim.setup(rule, params)
+    for step in (1, 2, 3):
+        state, params = optim.update(state, params, wholes(step))
+    return params
+
+
+def momentum():
+    return optim.Momentum(lr=0.1, momentum=0.9)
+
+
+@check
+def steps_keep_placements_and_run_a_kernel_on_each_shard(mesh):
+    for inplace in (False, True):
+        with pa.record() as calls:
+            torch.testing.assert_close(train(mesh, momentum(), inplace=inplace), by_torch())
+        assert {call.kind for call in calls} == {"kernel"}, calls
+
+
+@check
+def inputs_change_only_in_place(mesh):
+    params, grads = spread(mesh, wholes(0)), spread(mesh, wholes(1))
+    state = optim.setup(momentum(), params)
+    _, expected = optim.update(state, params, grads)
+    torch.testing.assert_close(whole(params), wholes(0))
+    version = params["rows"]._version
+    _, new = optim.update(state, params, grads, inplace=True)
+    assert new["rows"] is params["rows"] and params["rows"]._version > version
+    torch.testing.assert_close(whole(params), whole(expected))
+
+
+@check
+def the_global_norm_spans_the_shards(mesh):
+    rule = optim.chain(optim.ClipGlobalNorm(0.5), momentum())
+    torch.testing.assert_close(train(mesh, rule), by_torch(clip=0.5))
+
+
+def partial_sums(mesh, tensors):
+    share = [1.5, -0.5][dist.get_rank()]
+    return {
+        name: x if name == "plain" else DTensor.from_local(share * x, mesh, [Partial()])
+        for name, x in tensors.items()
+    }
+
+
+@check
+def gradients_that_are_partial_sums_are_reduced_first(mesh):
+    rule = optim.chain(optim.ClipGlobalNorm(0.5), momentum())
+    torch.testing.assert_close(train(mesh, rule, partial_sums), by_torch(clip=0.5))
+
+
+@check
+def a_rule_s_own_reductions_span_the_shards(mesh):
+    rule = optim.LAMB(lr=0.1)
+    torch.testing.assert_close(train(mesh, rule), unsharded(rule))
+
+
+@check
+def a_rule_that_cannot_be_traced_keeps_placements_too(mesh):
+    @dataclass(frozen=True)
+    class Eager(optim.Rule):
+        def init(self, xp, x):
+            return xp.zeros_like(x)
+
+        def apply(self, xp, state, x, dx, t):
+            velocity = state.mul(0.9) + dx
+            return velocity, 0.1 * velocity
+
+    rule = optim.chain(optim.ClipGlobalNorm(0.5), Eager())
+    for inplace in (False, True):
+        torch.testing.assert_close(train(mesh, rule, partial_sums, inplace), by_torch(clip=0.5))
+
+
+@check
+def a_plain_gradient_for_a_dtensor_is_refused(mesh):
+    params = spread(mesh, wholes(0))
+    with pytest.raises(pa.DeviceError, match="DTensor"):
+        optim.update(optim.setup(momentum(), params), params, wholes(1), inplace=True)
+    torch.testing.assert_close(whole(params), wholes(0))
+
+
+@check
+def a_fully_sharded_module_trains(mesh):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model, twin, x = torch.nn.Linear(3, 5), torch.nn.Linear(3, 5), torch.randn(4, 3)
+    twin.load_state_dict(model.state_dict())
+    fully_shard(model, mesh=mesh)
+    params = dict(model.named_parameters())
+    state, optimiser = optim.setup(optim.AdamW(), params), torch.optim.AdamW(twin.parameters())
+    for _ in range(2):
+        for module in (model, twin):
+            module.zero_grad()
+            module(x).square().sum().backward()
+        state, params = optim.update(state, params, pa.grads_of(params), inplace=True)
+        optimiser.step()
+    torch.testing.assert_close(model.weight.full_tensor(), twin.weight)
+
+
+@check
+def similar_and_casts_keep_placements(mesh):
+    for name, x in spread(mesh, wholes(0)).items():
+        filled = pa.similar(x, fill=2)
+        for y in (filled, pa.similar(x, dtype="int32"), pa.to_device(x, "torch", dtype="float64")):
+            assert layout(y) == layout(x), name
+        torch.testing.assert_close(whole(filled), torch.full(x.shape, 2.0))
+        taller = pa.similar(x, (2, *x.shape), fill=1)
+        torch.testing.assert_close(whole(taller * x), whole(x).expand(2, *x.shape))
+
+
+@check
+def operations_keep_a_sharded_batch(mesh):
+    torch.manual_seed(0)
+    x, m = torch.randn(4, 2, 6, 6), torch.randn(6, 6)
+    parts = distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(m, mesh, [Replicate()])
+    calls = {
+        "matmul": pa.matmul,
+        "linear": pa.linear,
+        "batched_matmul": lambda x, m: pa.batched_matmul(x, x),
+        "gelu": lambda x, m: pa.gelu(x),
+        "softmax": lambda x, m: pa.softmax(x),
+        "layer_norm": lambda x, m: pa.layer_norm(x, m[0]),
+        "attention": lambda x, m: pa.attention(x, x, x, causal=True),
+        "max_pool": lambda x, m: pa.max_pool(x, 3, padding=1),
+        "avg_pool": lambda x, m: pa.avg_pool(x, 2),
+        "adaptive_avg_pool": lambda x, m: pa.adaptive_avg_pool(x, 4),
+        "conv": lambda x, m: pa.conv(x, m.reshape(2, 2, 3, 3)),
+        "fuse": lambda x, m: pa.fuse(lambda xp, a: xp.tanh(a) + 1)(x),
+    }
+    faults = []
+    for name, f in calls.items():
+        try:
+            y = f(*parts)
+            assert y.placements == (Shard(0),), y.placements
+            torch.testing.assert_close(y.full_tensor(), f(x, m))
+        except Exception as error:
+            faults.append(f"{name}: {error!r:.300}")
+    assert not faults, "\n".join(faults)
+
+
+@check
+def leaving_torch_is_refused_with_a_remedy(mesh):
+    with pytest.raises(pa.DeviceError, match="full_tensor"):
+        pa.to_device(spread(mesh, wholes(0)), "numpy")
+
+
+def main(rank, folder):
+    store = dist.FileStore(str(folder / "store"), 2)
+    timeout = datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timeout)
+    mesh, faults = dist.init_device_mesh("cpu", (2,)), {}
+    for name, f in CHECKS.items():
+        try:
+            faults[name] = f(mesh)
+        except (Exception, pytest.fail.Exception):
+            faults[name] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(faults))
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gloo")
+    loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    ranks = [subprocess.Popen([sys.executable, __file__, rank, folder], env=env) for rank in "01"]
+    try:
+        assert [process.wait(timeout=600) for process in ranks] == [0, 0]
+    finally:
+        for process in ranks:
+            process.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in "01"]
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_on_two_ranks(faults, name):
+    for found in faults:
+        if found[name]:
+            pytest.fail(found[name], pytrace=False)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
