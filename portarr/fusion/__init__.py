@@ -1,6 +1,6 @@
 """Tracing array code into a graph, and the names that a backend's compiler builds on."""
 
-from portarr.fusion.compiler import Columns, Compiler, Launch, register_compiler
+from portarr.fusion.compiler import Columns, Compiler, Launch, choose, exclusive, register_compiler
 from portarr.fusion.graph import Graph, Input, Node, Output, evaluate
 from portarr.fusion.table import Stage, Table, TableCompiler, stages
 
@@ -15,7 +15,9 @@ __all__ = [
     "Stage",
     "Table",
     "TableCompiler",
+    "choose",
     "evaluate",
+    "exclusive",
     "register_compiler",
     "stages",
 ]

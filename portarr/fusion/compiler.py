@@ -32,6 +32,8 @@ class Compiler:
     name: str
     """What a route says of it, such as "one numba kernel"."""
     kind: Kind = "kernel"
+    broadcasts = False
+    """Whether `run` takes arrays that only broadcast to their row's shape, as `declines` must."""
 
     def declines(self, launch: Launch) -> str | None:
         """A reason to pass the launch on to the next compiler, and at last to eager code."""
@@ -44,6 +46,14 @@ class Compiler:
         in place is returned as that very input. `into` may be ignored: the caller then copies.
         """
         raise NotImplementedError
+
+
+def exclusive(launches: Sequence[Launch]) -> bool:
+    """Whether each array that may be overwritten or donated is given only once."""
+    spent = [id(x) for one in launches for i in one.into if i is not None for x in one.columns[i]]
+    kept = (c for one in launches for i, c in enumerate(one.columns) if i not in one.into)
+    unique = set(spent)
+    return len(unique) == len(spent) and all(unique.isdisjoint(map(id, c)) for c in kept)
 
 
 compilers: dict[str, list[Compiler]] = {}

@@ -1,1 +1,3 @@
-__all__ = []
+from portarr.fusion.fuse import fuse
+
+__all__ = ["fuse"]

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from portarr.dispatch.backend import Array, Backend
 
 # Operations have the array API's names and meanings, for NaN too: `maximum`, `minimum`, `sign`,
@@ -117,7 +119,8 @@ def evaluate(
         elif op == "scalar":
             values[i] = scalars[args[0]]
         elif op == "broadcast":
-            values[i] = xp.broadcast_to(values[args[0]], row[graph.lead].shape)
+            shape = np.broadcast_shapes(*(x.shape for x in row))
+            values[i] = xp.broadcast_to(values[args[0]], shape)
         else:
             values[i] = getattr(xp, op)(*(values[arg] for arg in args))
     return [cast(values[node], dtype) for node, dtype in graph.outputs]

@@ -1,5 +1,6 @@
 """What is common to compilers whose kernels reach many arrays through a table of addresses."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -151,8 +152,9 @@ def _results(table: Table) -> Columns:
     for (node, _), slot in zip(table.graph.outputs, table.targets, strict=True):
         column = table.arrays[slot]
         if table.graph.total:
-            xp = backend_of(column[0]).xp
-            column = [xp.reshape(xp.sum(column[0], keepdims=True), ())]
+            backend = backend_of(column[0])
+            with backend.scope(column[0]) if backend.scope else contextlib.nullcontext():
+                column = [backend.xp.sum(column[0], keepdims=True)[0, ...]]
         elif table.graph.nodes[node].uniform:
             column = [column[0][row, ...] for row in range(len(table.sizes))]
         results.append(column)

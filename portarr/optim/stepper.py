@@ -1,7 +1,7 @@
 """What a backend may add to an optimiser step, apart from a compiler."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from portarr.dispatch.backend import Array, Backend
@@ -31,6 +31,10 @@ class Stepper:
         """All that a step made, once it is over: where a lazy backend cuts its history short."""
         return arrays
 
+    def home(self, x: Array) -> Any:
+        """Where step counts should go, if the library's jit takes them as an array, to be by `x`."""
+        return None
+
     def adapt(self, *args: Any) -> Any:
         """A rule in the form that the library's own training loops take."""
         raise ArgumentError("this backend has no optimiser interface of its own")
@@ -54,3 +58,10 @@ def stepper_of(backend: Backend) -> Stepper:
     """The backend's own stepper, or the default one."""
     backend.load_routes()
     return _steppers.get(backend.name, _DEFAULT)
+
+
+@contextmanager
+def computing(backend: Backend, x: Array) -> Iterator[None]:
+    """The context for an optimiser's eager work on the device of `x`."""
+    with stepper_of(backend).context(), backend.scope(x) if backend.scope else nullcontext():
+        yield

@@ -10,6 +10,8 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
+from portarr import ArgumentError
+
 MISSING = (
     None
     if all(map(importlib.util.find_spec, ("numba", "platformdirs", "threadpoolctl")))
@@ -21,10 +23,12 @@ MISSING = (
 _HEADER = """\
 import numba
 import numpy as np
+
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 """
 
-_lock = threading.Lock()
+_STAMP = 1_000_000_000
+_lock = threading.RLock()
 
 
 @functools.cache
@@ -43,12 +47,29 @@ def load(source: str) -> ModuleType:
         if name in sys.modules:
             return sys.modules[name]
         if not path.exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
-                file.write(text)
-            os.replace(file.name, path)
+            _write(path, text)
         module = ModuleType(name)
         module.__file__ = str(path)
-        exec(compile(text, path, "exec"), vars(module))
         sys.modules[name] = module
+        try:
+            exec(compile(text, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
     return module
+
+
+def _write(path: Path, text: str) -> None:
+    """Make the file appear whole, as other processes may be reading or writing it too."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("wb", dir=path.parent, delete=False) as file:
+            file.write(text.encode())
+        # numba's cache is keyed on the time of the source, so every writer gives it the same.
+        os.utime(file.name, (_STAMP, _STAMP))
+        os.replace(file.name, path)
+    except OSError as error:
+        raise ArgumentError(
+            f"compiled kernels cannot be kept in {path.parent} ({error.strerror}); set "
+            "PORTARR_CACHE_DIR to a folder that you can write to"
+        ) from error

@@ -1,0 +1,125 @@
+"""Changing a state between steps: `adjust`, `freeze` and `thaw`."""
+
+import dataclasses
+import difflib
+from typing import Any
+
+import numpy as np
+
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError
+from portarr.fusion.eager import Eager
+from portarr.optim.rule import Rule, checked, map_rules
+from portarr.optim.state import Entry, Layout, State, check_state, unnest
+from portarr.optim.where import Where, select
+from portarr.tree.path import quoted
+
+
+def _chosen(state: State, where: Where, usage: str) -> list[bool]:
+    check_state(state, usage)
+    return select(where, [(entry.path, *entry.tied) for entry in state._layout.entries])
+
+
+def _with_entries(state: State, entries: list[Entry]) -> State:
+    return State(
+        Layout(entries, state._layout.ties, state._layout.home), state._steps, state._arrays
+    )
+
+
+def adjusted(rule: Rule, changes: dict[str, Any], seen: set[str]) -> Rule:
+    """`rule` with these values for its own fields and for those of the rules in it.
+
+    The name of each hyperparameter that is met is added to `seen`.
+    """
+    own = {}
+    for field in dataclasses.fields(rule):
+        if field.init:
+            value = getattr(rule, field.name)
+            if (new := map_rules(lambda inner: adjusted(inner, changes, seen), value)) is not value:
+                own[field.name] = new
+            elif not _holds_rules(value):
+                seen.add(field.name)
+                if field.name in changes:
+                    own[field.name] = changes[field.name]
+    return checked(dataclasses.replace(rule, **own)) if own else rule
+
+
+def _holds_rules(value: Any) -> bool:
+    return any(isinstance(item, Rule) for item in (value if type(value) is tuple else (value,)))
+
+
+def check_state_suffices(entry: Entry, rule: Rule) -> None:
+    x = np.zeros((1,) * len(entry.shape), np.float32)
+    needs: list[Any] = []
+    form = unnest(rule._at(1).init(Eager(backend_of(x), x, "float32"), x), needs)
+    if not _covers(entry.form, form):
+        raise ArgumentError(
+            f"{rule!r} needs state arrays that {quoted(entry.path)} was not set up with; "
+            "call setup with it"
+        )
+
+
+def _covers(have: Any, need: Any) -> bool:
+    if type(have) is tuple and type(need) is tuple:
+        return len(have) >= len(need) and all(map(_covers, have[1:], need[1:]))
+    return need is None or have == need
+
+
+def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> State:
+    """A state with other hyperparameters, for all parameters or for those that match `where`.
+
+    A name applies to each rule that has it, inside chains and wrappers too.
+
+    >>> from portarr import optim
+    >>> state = optim.setup(optim.AdamW(), {"weight": np.ones(2), "bias": np.ones(2)})
+    >>> state = adjust(state, where="*bias", weight_decay=0)
+    >>> [leaf["rule"].weight_decay for leaf in state.leaves.values()]
+    [0.01, 0]
+    """
+    chosen = _chosen(state, where, "adjust(state, lr=...)")
+    entries = list(state._layout.entries)
+    seen: set[str] = set()
+    made: dict[Any, Rule] = {}
+    for i, entry in enumerate(entries):
+        if chosen[i]:
+            key = id(entry.rule), len(entry.shape), entry.form
+            if key not in made:
+                made[key] = adjusted(entry.rule, hyperparameters, seen)
+                # A rule's init may not suit a stand-in of one element, and lr shapes no state.
+                if hyperparameters.keys() != {"lr"}:
+                    check_state_suffices(entry, made[key])
+            entries[i] = Entry(entry.path, entry.tied, entry.shape, made[key], *entry[4:])
+    for name in hyperparameters.keys() - seen:
+        close = difflib.get_close_matches(name, seen, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"they have {', '.join(sorted(seen))}"
+        raise ArgumentError(f"no rule of these parameters has a hyperparameter {name!r}; {hint}")
+    new = _with_entries(state, entries)
+    new._layout.plan = state._layout.plan
+    return new
+
+
+def _set_frozen(state: State, where: Where, frozen: bool, usage: str) -> State:
+    pairs = zip(_chosen(state, where, usage), state._layout.entries, strict=True)
+    return _with_entries(state, [e._replace(frozen=frozen) if hit else e for hit, e in pairs])
+
+
+def freeze(state: State, where: Where = None) -> State:
+    """A state in which the parameters that match `where` take no steps and keep their state.
+
+    >>> from portarr import optim
+    >>> params = {"body": np.ones(1), "head": np.ones(1)}
+    >>> state = freeze(optim.setup(optim.SGD(lr=1), params), "body")
+    >>> optim.update(state, params, params)[1]
+    {'body': array([1.]), 'head': array([0.])}
+    """
+    return _set_frozen(state, where, True, "freeze(state, where)")
+
+
+def thaw(state: State, where: Where = None) -> State:
+    """A state in which the parameters that match `where`, by default all, take steps again.
+
+    >>> from portarr import optim
+    >>> thaw(freeze(optim.setup(optim.SGD(), {"w": np.ones(1)}))).leaves["w"]["frozen"]
+    False
+    """
+    return _set_frozen(state, where, False, "thaw(state, where)")

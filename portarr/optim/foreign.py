@@ -1,0 +1,111 @@
+"""What an extension needs to fit a rule into its library's own optimiser interface."""
+
+import dataclasses
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+from portarr.dispatch.backend import Array
+from portarr.errors import ArgumentError
+from portarr.fusion.graph import live
+from portarr.optim.edit import adjusted, check_state_suffices
+from portarr.optim.groups import gather
+from portarr.optim.jobs import KernelJob
+from portarr.optim.match import Match
+from portarr.optim.rule import Rule
+from portarr.optim.start import setup
+from portarr.optim.state import Entry, Layout, State, nest, unnest
+from portarr.optim.step import advance
+
+__all__ = [
+    "Stepping",
+    "changes",
+    "hyperparameters",
+    "parts",
+    "reads_parameters",
+    "with_hyperparameters",
+]
+
+
+def hyperparameters(rule: Rule) -> dict[str, Any]:
+    """What `adjust` can set, by name. Of two inner rules with one name, the later speaks."""
+    found: dict[str, Any] = {}
+    for field in dataclasses.fields(rule):
+        value = getattr(rule, field.name)
+        inner = [v for v in (value if type(value) is tuple else (value,)) if isinstance(v, Rule)]
+        for own in inner:
+            found |= hyperparameters(own)
+        if field.init and not inner:
+            found[field.name] = value
+    return found
+
+
+def with_hyperparameters(rule: Rule, values: Mapping[str, Any]) -> Rule:
+    """`rule` with those of `values` that are its hyperparameters and differ from its own."""
+    own = hyperparameters(rule)
+    differ = {k: v for k, v in values.items() if k in own and v is not own[k] and v != own[k]}
+    return adjusted(rule, differ, set()) if differ else rule
+
+
+def parts(state: State) -> tuple[Layout, Any, Sequence[tuple[Array, ...]]]:
+    """The arguments from which `State` makes this one: what is static, the steps, the arrays."""
+    return state._layout, state._steps, state._arrays
+
+
+def changes(state: State, params: Any, grads: Any) -> tuple[State, Any]:
+    """`update`, but with what to add to each parameter that takes a step in its place."""
+    return advance(state, params, grads, delta=True)
+
+
+def reads_parameters(state: State, grads: Any) -> bool:
+    """Whether some rule may look at the values of its parameters, to judge by its first step."""
+    layout = state._layout
+    for group in gather(state, (0,) * len(layout.entries), Match(layout, grads, grads, None)):
+        try:
+            job = KernelJob(group, group.entry.rule._at(1), False, delta=True, shaped=True)
+        except Exception:
+            return True
+        for graph in (job.graph, *job.shares):
+            if any(graph.nodes[i][:2] == ("input", (0,)) for i in live(graph)):
+                return True
+    return False
+
+
+class Stepping:
+    """Steps in place, for a library that keeps a dict of state for each parameter."""
+
+    def __init__(self) -> None:
+        self._layout = Layout([], ties=True)
+
+    def step(
+        self,
+        rules: Sequence[Rule],
+        xs: list[Array],
+        dxs: list[Array],
+        records: Sequence[MutableMapping[str, Any]],
+    ) -> None:
+        """Step each `x`. Its record, empty at first, gets the keys `step` and `state`."""
+        if fresh := {str(i): xs[i] for i, record in enumerate(records) if not record}:
+            started = setup({name: rules[int(name)] for name in fresh}, fresh)
+            for name, leaf in started.leaves.items():
+                records[int(name)].update(step=0, state=leaf["state"])
+        entries, arrays = [], []
+        for i, (rule, x, record) in enumerate(zip(rules, xs, records, strict=True)):
+            if "state" not in record:
+                raise ArgumentError(f"the state of parameter {i} is another optimiser's")
+            own: list[Array] = []
+            entries.append(Entry(str(i), (), tuple(x.shape), rule, unnest(record["state"], own)))
+            arrays.append(tuple(own))
+        if self._layout.entries != tuple(entries):
+            for entry in {(id(e.rule), e.form, len(e.shape)): e for e in entries}.values():
+                check_state_suffices(entry, entry.rule)
+            # The paths are positions, so the last plan fits any list of the same length.
+            plan, self._layout = self._layout.plan, Layout(entries, ties=True)
+            self._layout.plan = plan
+        steps = tuple(int(record["step"]) for record in records)
+        state, stepped = advance(State(self._layout, steps, arrays), xs, dxs, inplace=True)
+        for record, entry, count, new in zip(
+            records, entries, state._steps, state._arrays, strict=True
+        ):
+            record.update(step=count, state=nest(entry.form, iter(new)))
+        if stepped is not xs:
+            raise ArgumentError("a parameter cannot be written in place; give it its own memory")

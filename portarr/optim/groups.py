@@ -1,0 +1,149 @@
+"""Checking every parameter, and gathering those that one kernel can step.
+
+A tree may have thousands of small arrays, so the checks go by whole columns, with `map`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from operator import attrgetter
+from typing import Any
+
+from portarr.dispatch.arrays import astype, dtype_of
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.device import array_device
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
+from portarr.dispatch.registry import backend_of, find_backend, type_backend
+from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
+from portarr.fusion.compiler import Columns
+from portarr.optim.match import Match, as_gradient, elsewhere
+from portarr.optim.pairs import as_pairs, working_dtype
+from portarr.optim.state import Entry, State
+from portarr.optim.stepper import computing
+from portarr.tree.path import quoted
+
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
+
+
+@dataclass(slots=True)
+class Group:
+    """Parameters with one rule, step count and device, and the same dtypes."""
+
+    indices: Sequence[int]
+    entry: Entry
+    """The first one's."""
+    t: Any
+    backend: Backend
+    columns: Columns
+    """The parameters, their gradients, and each array of their states. All are real."""
+    shapes: Sequence[tuple[int, ...]]
+
+    def split(self, keys: Sequence[Any]) -> Iterator["Group"]:
+        """A group for each distinct key."""
+        rows: dict[Any, list[int]] = {}
+        for row, key in enumerate(keys):
+            rows.setdefault(key, []).append(row)
+        for chosen in rows.values():
+            indices, shapes = _pick(self.indices, chosen), _pick(self.shapes, chosen)
+            columns: Columns = [_pick(column, chosen) for column in self.columns]
+            yield replace(self, indices=indices, columns=columns, shapes=shapes)
+
+
+def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
+    return list(values) if len(indices) == len(values) else [*map(values.__getitem__, indices)]
+
+
+def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
+    """The groups of the parameters that take a step. Each is checked before it is yielded."""
+    layout, xs, dxs = state._layout, match.xs, match.dxs
+    for indices in layout.alike:
+        if type(None) in set(map(type, dxs)):
+            indices = [i for i in indices if dxs[i] is not None]
+        if not indices:
+            continue
+        columns: Columns = [_pick(xs, indices), _pick(dxs, indices)]
+        columns += zip(*_pick(state._arrays, indices), strict=True)
+        shapes = _pick(layout.shapes, indices)
+        if (traits := _traits(columns, shapes)) is None:
+            rows = zip(indices, *columns, strict=True)
+            columns[1] = [_check(layout.entries[i], *row) for i, *row in rows]
+            traits = [[*map(_trait, column, shapes)] for column in columns]
+        # Traced counts cannot be compared.
+        traits.append(_pick(steps, indices) if type(steps) is tuple else indices)
+        whole = Group(
+            indices, layout.entries[indices[0]], 0, backend_of(xs[indices[0]]), columns, shapes
+        )
+        varying = [trait for trait in traits if len(set(trait)) > 1]
+        for group in whole.split([*zip(*varying, strict=True)]) if varying else [whole]:
+            first = group.indices[0]
+            group.entry, group.t = layout.entries[first], steps[first] + 1
+            group.backend = backend_of(xs[first])
+            _check(group.entry, *(column[0] for column in group.columns))
+            if group.backend.trains(xs[first]):
+                yield _as_real(group)
+
+
+def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | None:
+    """Lists of values, one for each row, such that rows that agree in all are checked as one.
+
+    None unless all are arrays of one backend and the shapes are right.
+    """
+    samples: dict[type, Any] = {}
+    for column in columns:
+        plain = len(set(map(type, column))) == 1
+        samples.update((type(x), x) for x in (column[:1] if plain else column))
+    backend, *others = set(map(type_backend, samples.values()))
+    if backend is None or others:
+        return None
+    asked: list[Callable[[Array], Any]] = [_DTYPE, backend.place]
+    traits: list[Sequence[Any]] = [[*map(ask, column)] for column in columns for ask in asked]
+    traits.append([*map(backend.trains, columns[0])])
+    for n, column in enumerate(columns):
+        if (own := [*map(_SHAPE, column)]) != shapes:
+            if n < 2:
+                return None
+            traits.append([*map(_fit, own, shapes)])
+    return traits
+
+
+def _fit(own: Any, shape: Any) -> Any:
+    return own == shape or tuple(own)
+
+
+def _trait(x: Array, shape: Any) -> Any:
+    backend = backend_of(x)
+    return backend, backend.place(x), dtype_of(x), backend.trains(x), _fit(x.shape, shape)
+
+
+def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> Array:
+    """Raise unless this parameter can take a step, and return its gradient as an array."""
+    path = quoted(entry.path)
+    if tuple(x.shape) != entry.shape:
+        raise ArgumentError(
+            f"the parameter at {path} has shape {tuple(x.shape)} but had {entry.shape} at setup; "
+            "call setup again"
+        )
+    if dtype_of(x) not in INEXACT:
+        raise ArgumentTypeError(f"the parameter at {path} is {dtype_of(x)} now, and cannot train")
+    for array in state:
+        if not find_backend(array):
+            found = type(array).__name__
+            raise ArgumentTypeError(f"optimiser state at {path} holds a {found}, not an array")
+        if elsewhere(x, array):
+            raise DeviceError(
+                f"optimiser state at {path} is on {array_device(array)} but its parameter is on "
+                f"{array_device(x)}; move both with to_device((state, params), ...)"
+            )
+    return as_gradient(entry.path, x, dx)
+
+
+def _as_real(group: Group) -> Group:
+    xs, dxs = group.columns[:2]
+    dtype = dtype_of(xs[0])
+    if dtype in COMPLEX:
+        with computing(group.backend, xs[0]):
+            group.columns[:2] = [[as_pairs(z, dtype) for z in column] for column in (xs, dxs)]
+        group.shapes = [tuple(x.shape) for x in group.columns[0]]
+    elif dtype_of(dxs[0]) not in FLOATING:
+        with computing(group.backend, xs[0]):
+            group.columns[1] = [astype(dx, working_dtype(dtype)) for dx in dxs]
+    return group

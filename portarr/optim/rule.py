@@ -1,0 +1,173 @@
+"""What a rule is, and reading and changing its hyperparameters."""
+
+import copy
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.registry import find_backend
+from portarr.errors import ArgumentError, ArgumentTypeError
+
+Rate: TypeAlias = Any
+"""A number or a schedule. `init` and `apply` always see a number."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """An optimiser for one array: a frozen dataclass of hyperparameters, with two methods.
+
+    Both see real arrays of float32 or wider. `xp` is an array-API namespace whose elementwise
+    functions also take Python numbers. In `apply`, `xp.tree_sum(a)` adds up `a` over all arrays.
+
+    >>> @dataclass(frozen=True)
+    ... class SignSGD(Rule):
+    ...     lr: float = 0.5
+    ...     def apply(self, xp, state, x, dx, t):
+    ...         return state, self.lr * xp.sign(dx)
+    >>> from portarr import optim
+    >>> x = np.zeros(2)
+    >>> optim.update(optim.setup(SignSGD(), x), x, np.array([3.0, -3.0]))[1]
+    array([-0.5,  0.5])
+    """
+
+    def init(self, xp: Any, x: Array) -> Any:
+        """The state for the parameter `x`: an array, a tuple of them, or None."""
+        return None
+
+    def apply(self, xp: Any, state: Any, x: Array, dx: Array, t: Any) -> tuple[Any, Array]:
+        """The new state, and the step to subtract from `x`. `t` counts from 1."""
+        raise NotImplementedError
+
+    def __post_init__(self) -> None:
+        for name, value in attributes(self).items():
+            object.__setattr__(self, name, plain(value, f"{type(self).__name__}'s {name}"))
+        lr = getattr(self, "lr", 0.0)
+        if not callable(lr):
+            require(f"{type(self).__name__}'s lr", lr, NOT_NEGATIVE)
+
+    def _at(self, t: Any) -> Self:
+        """This rule with each schedule in it replaced by its value at step `t`."""
+        changes = {}
+        for name, value in attributes(self).items():
+            if name == "lr" and callable(value):
+                changes[name] = _scheduled(value, t)
+            elif (new := map_rules(lambda rule: rule._at(t), value)) is not value:
+                changes[name] = new
+        return with_attributes(self, changes) if changes else self
+
+
+Limit: TypeAlias = tuple[Callable[[Any], bool], str]
+NOT_NEGATIVE: Limit = (lambda v: 0 <= v < math.inf, "finite and at least 0")
+COUNT: Limit = (lambda v: isinstance(v, int) and v >= 1, "an int of at least 1")
+
+
+def require(what: str, value: Any, limit: Limit) -> None:
+    """Raise unless `value` is a number within `limit`."""
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise ArgumentTypeError(f"{what} must be a number, not {type(value).__name__}")
+    if not limit[0](value):
+        raise ArgumentError(f"{what} must be {limit[1]}, not {value!r}")
+
+
+def plain(value: Any, what: str) -> Any:
+    """A hyperparameter as Python's own values, which widen no array and can be stored."""
+    if isinstance(value, np.generic):
+        return value.item()
+    if type(value) in (tuple, list):
+        return tuple(plain(item, what) for item in value)
+    if (backend := find_backend(value)) is not None and value.ndim <= 1:
+        if not backend.concrete(value):
+            raise ArgumentTypeError(f"{what} must be a Python number; to vary lr, use a schedule")
+        return plain(backend.to_host(value).tolist(), what)
+    return value
+
+
+def _scheduled(schedule: Callable[[Any], Any], t: Any) -> Any:
+    if not isinstance(t, int):
+        return schedule(t)
+    what = f"the lr of {schedule!r} at step {t}"
+    lr = plain(schedule(t), what)
+    require(what, lr, NOT_NEGATIVE)
+    return lr
+
+
+def attributes(record: Any) -> dict[str, Any]:
+    """The fields of a dataclass instance, and anything else that it holds."""
+    fields = {name: getattr(record, name) for name in _field_names(type(record))}
+    return fields | getattr(record, "__dict__", {})
+
+
+def _field_names(cls: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(cls)] if "__slots__" in vars(cls) else []
+
+
+def with_attributes(record: Any, changes: dict[str, Any]) -> Any:
+    """A copy of a frozen dataclass, made without its checks."""
+    new = copy.copy(record)
+    for name, value in changes.items():
+        object.__setattr__(new, name, value)
+    return new
+
+
+def map_rules(f: Callable[[Rule], Rule], value: Any) -> Any:
+    """`value` with `f` applied to it, or to the rules in it; `value` itself if none changes."""
+    if isinstance(value, Rule):
+        return f(value)
+    if type(value) is tuple:
+        items = tuple(map_rules(f, item) for item in value)
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    return value
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def duplicate(value: Any) -> Any:
+    """An equal rule that shares no container with `value`."""
+    if _is_record(value):
+        return with_attributes(value, {k: duplicate(v) for k, v in attributes(value).items()})
+    return tuple(map(duplicate, value)) if type(value) is tuple else value
+
+
+def fingerprint(value: Any) -> Hashable:
+    """Equal for rules that do the same."""
+    if _is_record(value):
+        return type(value), *((k, fingerprint(v)) for k, v in sorted(attributes(value).items()))
+    if type(value) is tuple:
+        return tuple(map(fingerprint, value))
+    return value if isinstance(value, Hashable) and not find_backend(value) else id(value)
+
+
+def built_in(rule: Rule) -> bool:
+    """Whether the rule, and every rule in it, is one of portarr's own."""
+    found = [type(rule).__module__.startswith("portarr.")]
+
+    def note(inner: Rule) -> Rule:
+        found.append(built_in(inner))
+        return inner
+
+    map_rules(note, tuple(attributes(rule).values()))
+    return all(found)
+
+
+def checked(rule: Any, what: str = "rule") -> Rule:
+    """A user's rule with plain hyperparameters, even if its `__post_init__` hides ours."""
+    if isinstance(rule, type) and issubclass(rule, Rule):
+        raise ArgumentTypeError(f"{what} must be an instance; write {rule.__name__}()")
+    if not isinstance(rule, Rule):
+        raise ArgumentTypeError(
+            f"{what} must be an optim.Rule such as optim.Adam(), not {type(rule).__name__}"
+        )
+    if type(rule).apply is Rule.apply:
+        raise ArgumentTypeError(f"{type(rule).__name__} must define apply(xp, state, x, dx, t)")
+    if type(rule).__post_init__ is not Rule.__post_init__ and not built_in(rule):
+        rule = copy.copy(rule)
+        Rule.__post_init__(rule)
+    return rule

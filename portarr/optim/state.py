@@ -1,0 +1,200 @@
+"""An optimiser's state, and how trees see it."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+from portarr.dispatch.arrays import namespace
+from portarr.dispatch.backend import Array
+from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import ArgumentTypeError
+from portarr.optim.rule import Rule, duplicate, fingerprint
+from portarr.tree.classify import register_kind
+from portarr.tree.kinds import Mark, NodeKind, Parts
+
+Form: TypeAlias = Any
+"""How one parameter's state nests: None, `ARRAY`, or a tuple's class followed by its forms."""
+ARRAY = "array"
+
+
+def unnest(state: Any, into: list[Any]) -> Form:
+    """Add the arrays of one parameter's state to `into`, and return how they nest."""
+    if isinstance(state, tuple | list):
+        cls = type(state) if hasattr(state, "_fields") else tuple
+        return cls, *[unnest(part, into) for part in state]
+    if state is None:
+        return None
+    into.append(state)
+    return ARRAY
+
+
+def nest(form: Form, arrays: Iterator[Any]) -> Any:
+    """The inverse of `unnest`."""
+    if type(form) is tuple:
+        return tuple.__new__(form[0], [nest(part, arrays) for part in form[1:]])
+    return None if form is None else next(arrays)
+
+
+def outline(form: Form) -> str:
+    """A form as an error message shows it."""
+    return f"({', '.join(map(outline, form[1:]))})" if type(form) is tuple else str(form)
+
+
+class Entry(NamedTuple):
+    """All that is known of one parameter and that a step leaves as it is."""
+
+    path: str
+    tied: tuple[str, ...]
+    """Its other paths."""
+    shape: tuple[int, ...]
+    rule: Rule
+    form: Form
+    frozen: bool = False
+
+
+class Layout:
+    """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
+
+    def __init__(self, entries: Sequence[Entry], ties: bool, home: Any = None) -> None:
+        self.entries, self.ties = tuple(entries), ties
+        self.home = home
+        """See `Stepper.home`."""
+        self.plan: Any = None
+        """How the last trees were matched to the entries."""
+
+    @cached_property
+    def _rules(self) -> list[Any]:
+        distinct = {id(entry.rule): entry.rule for entry in self.entries}
+        prints = {identity: fingerprint(rule) for identity, rule in distinct.items()}
+        return [prints[id(entry.rule)] for entry in self.entries]
+
+    @cached_property
+    def _key(self) -> Any:
+        pairs = zip(self.entries, self._rules, strict=True)
+        return self.ties, tuple(entry._replace(rule=rule) for entry, rule in pairs)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Layout) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash((self.ties, len(self.entries)))
+
+    def __reduce__(self) -> Any:
+        return Layout, (self.entries, self.ties)
+
+    @cached_property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [entry.shape for entry in self.entries]
+
+    @cached_property
+    def alike(self) -> list[list[int]]:
+        """The entries that are not frozen, in sets that may share a kernel."""
+        found: dict[Any, list[int]] = {}
+        for i, (entry, rule) in enumerate(zip(self.entries, self._rules, strict=True)):
+            if not entry.frozen:
+                found.setdefault((rule, entry.form, 0 in entry.shape), []).append(i)
+        return list(found.values())
+
+
+class State:
+    """What `setup` makes and `update` advances. It is a tree, for `to_device`, `fmap` and `save`.
+
+    >>> import numpy as np
+    >>> from portarr import optim
+    >>> leaf = optim.setup(optim.Momentum(lr=0.1), {"w": np.ones(2)}).leaves["w"]
+    >>> leaf["rule"].lr, leaf["step"], leaf["frozen"], leaf["state"]
+    (0.1, 0, False, array([0., 0.]))
+    """
+
+    __slots__ = ("_arrays", "_layout", "_steps")
+
+    def __init__(self, layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> None:
+        self._layout, self._arrays = layout, arrays
+        self._steps = steps
+        """A tuple of ints; one vector in a jit, and as it comes out of one."""
+
+    def _counts(self) -> Any:
+        """The steps taken by each entry: a tuple, unless they are being traced."""
+        steps = self._steps
+        if type(steps) is tuple or not (backend := backend_of(steps)).concrete(steps):
+            return steps
+        return tuple(backend.to_host(steps).tolist())
+
+    @property
+    def leaves(self) -> dict[str, dict[str, Any]]:
+        """For each parameter's first path: its rule, step, frozen, tied (paths), shape and state."""
+        # Each has its own copy of the rule, so that `adjust` never changes the tree's structure.
+        return {
+            entry.path: {
+                "rule": duplicate(entry.rule),
+                "step": step,
+                "frozen": entry.frozen,
+                "tied": entry.tied,
+                "shape": entry.shape,
+                "state": nest(entry.form, iter(arrays)),
+            }
+            for entry, step, arrays in zip(
+                self._layout.entries, self._counts(), self._arrays, strict=True
+            )
+        }
+
+    def __reduce__(self) -> Any:
+        return _unpickle, (self._layout, self._counts(), self._arrays)
+
+    def __repr__(self) -> str:
+        entries = self._layout.entries
+        rules = ", ".join(dict.fromkeys(repr(entry.rule) for entry in entries))
+        return f"<optimiser state of {len(entries)} arrays: {rules}>"
+
+
+def _unpickle(layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> State:
+    for own in arrays:  # loads the backend, which may have to tell its library about `State`
+        for x in own:
+            find_backend(x)
+    return State(layout, steps, arrays)
+
+
+def from_leaves(leaves: dict[str, dict[str, Any]], ties: bool) -> State:
+    """The inverse of `State.leaves`."""
+    entries, steps, arrays = [], [], []
+    rules: dict[Any, Rule] = {}
+    for path, leaf in leaves.items():
+        own: list[Array] = []
+        form = unnest(leaf["state"], own)
+        rule = rules.setdefault(fingerprint(leaf["rule"]), leaf["rule"])
+        entries.append(Entry(path, leaf["tied"], leaf["shape"], rule, form, leaf["frozen"]))
+        steps.append(leaf["step"])
+        arrays.append(tuple(own))
+    traced = steps and all(map(find_backend, steps))
+    counts = namespace(*steps).stack(steps) if traced else tuple(steps)
+    return State(Layout(entries, ties), counts, arrays)
+
+
+class _StateKind(NodeKind):
+    rebuilds = "always"
+    mutable = False
+
+    def split(self, node: State) -> Parts:
+        return None, ("ties", "leaves"), (node._layout.ties, node.leaves)
+
+    def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> State:
+        return from_leaves(children[1], children[0])
+
+    def marks(self, node: State) -> Iterator[tuple[Any, Mark]]:
+        for own in node._arrays:
+            for x in own:
+                yield x, "state"
+                yield x, "frozen"
+
+
+register_kind(State, _StateKind)
+
+
+def check_state(state: Any, usage: str) -> None:
+    """Raise unless `state` is one."""
+    if not isinstance(state, State):
+        hint = "; load a checkpoint with like= to get one back" if isinstance(state, dict) else ""
+        raise ArgumentTypeError(
+            f"state must come from optim.setup, not be a {type(state).__name__}; "
+            f"the order is {usage}{hint}"
+        )

@@ -1,0 +1,162 @@
+"""`update`: check everything, choose the routes, and then step."""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from portarr.dispatch import routes
+from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.dtypes import COMPLEX
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError
+from portarr.fusion.compiler import Columns, Compiler
+from portarr.optim.groups import Group, gather
+from portarr.optim.jobs import EagerJob, KernelJob, beside, plan
+from portarr.optim.match import Match
+from portarr.optim.pairs import from_pairs
+from portarr.optim.state import State, check_state
+from portarr.optim.stepper import computing, stepper_of
+
+T = TypeVar("T")
+_NAME = "optim.update"
+
+
+@routes.explainable
+def update(
+    state: State,
+    params: T,
+    grads: Any,
+    *,
+    inplace: bool = False,
+    tied_grads: Literal["once", "sum"] | None = None,
+) -> tuple[State, T]:
+    """One step: the new state and the new parameters. A gradient of None skips its parameter.
+
+    `inplace=True` lets it overwrite or donate `state` and `params`; use what it returns either way.
+    `tied_grads` says what one gradient object at two paths of a tied parameter means: the total,
+    to be counted "once", or a part, to "sum".
+
+    >>> from portarr import optim
+    >>> params = {"w": np.ones(2)}
+    >>> state = optim.setup(optim.SGD(lr=0.5), params)
+    >>> state, params = update(state, params, {"w": np.array([1.0, 2.0])})
+    >>> params
+    {'w': array([0.5, 0. ])}
+    """
+    check_state(state, "update(state, params, grads)")
+    if tied_grads not in (None, "once", "sum"):
+        raise ArgumentError(f"tied_grads must be 'once', 'sum' or None, not {tied_grads!r}")
+    return advance(state, params, grads, bool(inplace), tied_grads)
+
+
+def advance(
+    state: State,
+    params: Any,
+    grads: Any,
+    inplace: bool = False,
+    tied_grads: str | None = None,
+    delta: bool = False,
+) -> tuple[State, Any]:
+    """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
+    match, steps = Match(state._layout, params, grads, tied_grads), state._counts()
+    inplace = inplace and not match.plan.apart
+    groups = list(gather(state, steps, match))
+    xs, arrays = match.xs.copy(), list(state._arrays)
+    with contextlib.ExitStack() as stack:
+        backends = dict.fromkeys(group.backend for group in groups)
+        for backend in backends:
+            stack.enter_context(stepper_of(backend).context())
+        jobs = [job for g in groups if 0 not in g.entry.shape for job in plan(g, inplace, delta)]
+        if routes.watchers:
+            _announce(jobs, backend_of(xs[0]))
+        done = _run(jobs)
+        for backend in backends:
+            _store(
+                backend, [pair for pair in done if pair[0].backend is backend], xs, arrays, inplace
+            )
+    new = State(state._layout, _counted(steps, groups), arrays)
+    tied = (match.leaves[leaf] is xs[i] for i, own in match.plan.tied.items() for leaf in own[0])
+    if inplace and all(map(operator.is_, xs, match.xs)) and all(tied):
+        return new, params
+    return new, match.rebuild(xs)
+
+
+def _announce(jobs: Sequence[KernelJob | EagerJob], backend: Backend) -> None:
+    """Each distinct route once; the generic ones first, for `explain` to show."""
+    taken = dict.fromkeys((job.group.backend.name, job.kind, job.reason) for job in jobs)
+    for name, kind, reason in sorted(taken, key=lambda route: route[1] != "generic"):
+        routes.announce(_NAME, name, kind, reason)
+    if not taken:
+        routes.announce(_NAME, backend.name, "native", "there is nothing to step")
+
+
+def _run(jobs: Sequence[KernelJob | EagerJob]) -> list[tuple[Group, Columns]]:
+    """Each group with its new columns. Eager code, which may raise, runs before any kernel writes."""
+    totals: list[Array] = []
+    while shares := [share for job in jobs for share in job.share(totals)]:
+        like = next((share for share in shares if dtype_of(share) == "float64"), shares[0])
+        with computing(backend_of(like), like):
+            first, *rest = (beside(share, like) for share in shares)
+            total = sum(rest, first)
+        totals.append(np.asarray(total) if isinstance(total, np.generic) else total)
+    done = [(job.group, job.results()) for job in jobs if isinstance(job, EagerJob)]
+    kernels: dict[Compiler, list[KernelJob]] = {}
+    for job in jobs:
+        if isinstance(job, KernelJob):
+            kernels.setdefault(job.compiler, []).append(job)
+    for compiler, own in kernels.items():
+        outputs = compiler.run([job.launch(totals) for job in own])
+        done += [(job.group, job.results(new)) for job, new in zip(own, outputs, strict=True)]
+    return done
+
+
+def _store(
+    backend: Backend,
+    done: list[tuple[Group, Columns]],
+    xs: list[Array],
+    arrays: list[tuple[Array, ...]],
+    inplace: bool,
+) -> None:
+    """Put one backend's results in `xs` and `arrays`."""
+    stepper = stepper_of(backend)
+    made: list[list[Sequence[Array]]] = []
+    for group, (new, _, *state) in done:
+        old = group.columns[0]
+        if dtype_of(xs[group.indices[0]]) in COMPLEX:
+            old = [xs[i] for i in group.indices]
+            with computing(backend, old[0]):
+                new = [*map(from_pairs, new, old)]
+        if inplace and new is not old:
+            with computing(backend, old[0]):
+                new = [
+                    x if y is x else stepper.overwrite(x, y) for x, y in zip(old, new, strict=True)
+                ]
+        pairs = zip([old, *group.columns[2:]], [new, *state], strict=True)
+        made.append([b if b is a else stepper.renew(a, b) for a, b in pairs])
+    everything = [*itertools.chain.from_iterable(itertools.chain.from_iterable(made))]
+    settled = stepper.settle(everything)
+    source = iter(settled)
+    for (group, _), columns in zip(done, made, strict=True):
+        if settled is not everything:
+            columns = [[*itertools.islice(source, len(column))] for column in columns]
+        if not all(map(operator.is_, columns, [group.columns[0], *group.columns[2:]])):
+            for i, row in zip(group.indices, zip(*columns, strict=True), strict=True):
+                xs[i], arrays[i] = row[0], row[1:]
+
+
+def _counted(steps: Any, groups: Sequence[Group]) -> Any:
+    """`steps`, with one more for each parameter that took one."""
+    if type(steps) is tuple and len(groups) == 1 and len(groups[0].indices) == len(steps):
+        return (groups[0].t,) * len(steps)
+    taken = [0] * len(steps)
+    for group in groups:
+        for i in group.indices:
+            taken[i] = 1
+    if type(steps) is tuple:
+        return tuple(map(operator.add, steps, taken))
+    return steps + backend_of(steps).xp.asarray(taken, dtype=steps.dtype)

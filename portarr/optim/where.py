@@ -1,0 +1,54 @@
+"""Naming parameters by path, and choosing among them."""
+
+import collections
+import fnmatch
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.tree.path import Path, listed, quoted
+
+Where: TypeAlias = str | Callable[[Path], Any] | Sequence[str] | None
+"""A glob on the path, several, or a predicate of it. None is every path."""
+
+
+def names(paths: Iterable[Path]) -> list[str]:
+    """A string for each path. Those that print alike (`{"a.b": x, "a": {"b": y}}`) are spelt out."""
+    paths = list(paths)
+    counts = collections.Counter(paths)
+    return [str(path) if counts[path] == 1 else repr(path.keys) for path in paths]
+
+
+def _as_path(name: str) -> Path:
+    keys = name.split(".") if name else []
+    return Path(tuple(int(k) if k.isdecimal() and str(int(k)) == k else k for k in keys))
+
+
+def _test(where: Where) -> Callable[[str], Any]:
+    if where is None:
+        return lambda name: True
+    if isinstance(where, str):
+        return lambda name: name == where or fnmatch.fnmatchcase(name, where)
+    if callable(where):
+        return lambda name: where(_as_path(name))
+    if isinstance(where, list | tuple) and all(isinstance(glob, str) for glob in where):
+        return lambda name: any(_test(glob)(name) for glob in where)
+    raise ArgumentTypeError(
+        f"where must be a glob such as '*.bias' or a function of the path, not {where!r}"
+    )
+
+
+def select(where: Where, parameters: Sequence[Sequence[str]]) -> list[bool]:
+    """For each parameter, whether any of its paths matches. Some parameter must."""
+    test = _test(where)
+    chosen = [any(map(test, paths)) for paths in parameters]
+    if not any(chosen):
+        known = listed([quoted(paths[0]) for paths in parameters], most=8)
+        raise ArgumentError(
+            f"{where!r} matches no parameter that trains; a glob must match the whole of a path, "
+            f"and the paths are {known}"
+        )
+    if isinstance(where, list | tuple):
+        for glob in where:
+            select(glob, parameters)
+    return chosen

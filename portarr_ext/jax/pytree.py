@@ -1,0 +1,37 @@
+"""An optimiser's state as a pytree: its rules are static, and its step counts one vector."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from portarr.optim import State, foreign
+from portarr.plugin import Array
+
+
+def home(x: Array) -> Any:
+    """The sharding of a whole copy on each of the devices to which `x` is committed, if any."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array) or not x.committed:
+        return None
+    named = isinstance(x.sharding, jax.NamedSharding)
+    return jax.NamedSharding(x.sharding.mesh, jax.P()) if named else x.sharding
+
+
+def _flatten(state: State) -> tuple[Any, Any]:
+    layout, steps, arrays = foreign.parts(state)
+    if type(steps) is tuple:
+        # Placed as a jit will return them, or its second call would compile again.
+        first = next((x for own in arrays for x in own), None)
+        where = layout.home if first is None else home(first)
+        steps = jax.device_put(np.array(steps, np.int32), where)
+    # A child for each parameter, so that JAX's messages and sharding rules see its path.
+    keys = (jax.tree_util.DictKey(entry.path) for entry in layout.entries)
+    return ((jax.tree_util.GetAttrKey("steps"), steps), *zip(keys, arrays, strict=True)), layout
+
+
+def _unflatten(layout: Any, children: Any) -> State:
+    return State(layout, children[0], children[1:])
+
+
+def register() -> None:
+    jax.tree_util.register_pytree_with_keys(State, _flatten, _unflatten)

@@ -1,0 +1,71 @@
+"""Fused kernels and optimiser steps through `jax.jit`."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, exclusive, register_compiler
+from portarr.optim import Stepper, register_stepper
+from portarr.plugin import Array
+from portarr_ext.jax import backend, pytree
+from portarr_ext.jax.transformation import transformation
+
+
+@functools.cache
+def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
+    def kernel(scalars: Array, *columns: Sequence[Array]) -> Columns:
+        values = list(scalars)
+        rows = [evaluate(graph, backend, row, values) for row in zip(*columns, strict=True)]
+        if graph.total:
+            return [[jnp.sum(jnp.stack([row[0] for row in rows]))]]
+        return [*zip(*rows, strict=True)]
+
+    return jax.jit(kernel, donate_argnums=[slot + 1 for slot in donated])
+
+
+class JaxCompiler(Compiler):
+    name = "jax.jit"
+    broadcasts = True
+
+    def declines(self, launch: Launch) -> str | None:
+        for x in itertools.chain.from_iterable(launch.columns):
+            if not isinstance(x, backend.array_types):
+                return f"it takes only dense arrays, not a {type(x).__name__}"
+        return None
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        donate = exclusive(launches)
+        results = []
+        for launch in launches:
+            donated = tuple(slot for slot in launch.into if donate and slot is not None)
+            with np.errstate(over="ignore"):
+                scalars = np.array(launch.scalars, launch.graph.dtype)
+            results.append(_compiled(launch.graph, donated)(scalars, *map(list, launch.columns)))
+        return results
+
+
+class JaxStepper(Stepper):
+    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        return [*map(_sharded_as, old, new)]
+
+    def home(self, x: Array) -> Any:
+        return pytree.home(x)
+
+    def adapt(self, *args: Any) -> Any:
+        return transformation(*args)
+
+
+def _sharded_as(old: Array, new: Array) -> Array:
+    """A gradient that is sharded otherwise may draw a result to its own sharding."""
+    if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer):
+        return new
+    return new if new.sharding == old.sharding else jax.device_put(new, old.sharding)
+
+
+register_compiler("jax", JaxCompiler())
+register_stepper("jax", JaxStepper())

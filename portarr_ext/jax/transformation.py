@@ -1,0 +1,44 @@
+"""A rule as an optax `GradientTransformation`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from portarr import ArgumentError, optim
+from portarr.optim import foreign
+
+
+def _by_path(tree: Any) -> tuple[dict[str, Any], Any]:
+    """Any pytree as a dict, since JAX can take apart classes that portarr's trees do not enter."""
+    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None)
+    names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in pairs]
+    if len(set(names)) < len(names):
+        names = [jax.tree_util.keystr(path) for path, _ in pairs]
+    # The gradient of an integer array has the dtype float0.
+    absent = (x is None or getattr(x, "dtype", None) == jax.dtypes.float0 for _, x in pairs)
+    leaves = (None if skip else jnp.asarray(x) for (_, x), skip in zip(pairs, absent, strict=True))
+    return dict(zip(names, leaves, strict=True)), structure
+
+
+def transformation(rule: optim.Rule) -> Any:
+    """As in optax, each path is a parameter of its own, and `update` returns what to add."""
+    import optax
+
+    def init(params: Any) -> optim.State:
+        return optim.setup(rule, _by_path(params)[0], ties=False)
+
+    def update(updates: Any, state: optim.State, params: Any = None, **extra: Any) -> Any:
+        grads = _by_path(updates)[0]
+        if params is None and foreign.reads_parameters(state, grads):
+            raise ArgumentError(f"{rule!r} needs the parameters; call update(grads, state, params)")
+        xs, structure = _by_path(updates if params is None else params)
+        state, changes = foreign.changes(state, xs, grads)
+        # An array that took no step came back as it went in.
+        leaves = [
+            jnp.zeros_like(x) if x is not None and changes[name] is x else changes[name]
+            for name, x in xs.items()
+        ]
+        return jax.tree.unflatten(structure, leaves), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,86 @@
+"""Fused kernels and optimiser steps through `mx.compile`."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import mlx.core as mx
+
+from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, exclusive, register_compiler
+from portarr.optim import Stepper, register_stepper
+from portarr.plugin import Array
+from portarr_ext.mlx import backend
+
+# On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.
+_WORTH_COMPILING = 1 << 18
+
+
+class Lazy(Compiler):
+    """The graph as MLX's own operations, one by one."""
+
+    name = "MLX's own operations"
+    kind = "native"
+    broadcasts = True
+
+    def function(self, graph: Graph) -> Callable[..., list[Array]]:
+        return functools.partial(evaluate, graph, backend)
+
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        results = [self._outputs(launch) for launch in launches]
+        if exclusive(launches):
+            # With no handle left on its old value, MLX can reuse an input's memory.
+            for launch, columns in zip(launches, results, strict=True):
+                for n, slot in enumerate(launch.into):
+                    if slot is not None:
+                        columns[n] = [*map(_overwrite, launch.columns[slot], columns[n])]
+        return results
+
+    def _outputs(self, launch: Launch) -> Columns:
+        function, dtype = self.function(launch.graph), backend.dtype(launch.graph.dtype)
+        # Arrays, since mx.compile would compile again for each new Python number.
+        scalars = [mx.array(value, dtype) for value in launch.scalars]
+        rows = [function(row, scalars) for row in zip(*launch.columns, strict=True)]
+        if launch.graph.total:
+            return [[mx.sum(mx.stack([row[0] for row in rows]))]]
+        # New handles: an output may be an input, and a handle can be written to.
+        return [[*map(mx.array, column)] for column in zip(*rows, strict=True)]
+
+
+class Compiled(Lazy):
+    name = "mx.compile"
+    kind = "kernel"
+
+    def __init__(self) -> None:
+        self._functions: dict[Graph, Callable[..., list[Array]]] = {}
+
+    def declines(self, launch: Launch) -> str | None:
+        on_cpu = mx.default_device().type == mx.cpu
+        if on_cpu and sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
+            return "so few elements would never repay the compiler's time on a CPU"
+        return None
+
+    def function(self, graph: Graph) -> Callable[..., list[Array]]:
+        if graph not in self._functions:
+            self._functions[graph] = mx.compile(
+                lambda row, scalars: evaluate(graph, backend, row, scalars)
+            )
+        return self._functions[graph]
+
+
+def _overwrite(x: Array, new: Array) -> Array:
+    x[...] = new
+    return x
+
+
+class MlxStepper(Stepper):
+    def settle(self, arrays: list[Array]) -> list[Array]:
+        # Or each step would keep all earlier ones alive. Inside mx.compile there is nothing to do.
+        with contextlib.suppress(ValueError):
+            mx.eval(arrays)
+        return arrays
+
+
+register_compiler("mlx", Lazy())
+register_compiler("mlx", Compiled())
+register_stepper("mlx", MlxStepper())

@@ -1,0 +1,67 @@
+"""A rule as a `torch.optim.Optimizer`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from portarr import fmap, optim
+from portarr.optim import foreign
+
+
+class RuleOptimizer(torch.optim.Optimizer):
+    """Each of the rule's hyperparameters is a key of the parameter groups, for schedulers to set."""
+
+    def __init__(self, rule: optim.Rule, params: Any) -> None:
+        self.rule, self._stepping = rule, foreign.Stepping()
+        params = params.parameters() if isinstance(params, torch.nn.Module) else params
+        super().__init__(params, foreign.hyperparameters(rule))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "rule": self.rule}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._stepping = foreign.Stepping()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            foreign.with_hyperparameters(self.rule, param_group)  # for its checks
+        super().add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved: dict[str, Any] = super().state_dict()
+        # A schedule is code, which `torch.load` refuses. The optimiser that loads has its own.
+        groups = saved["param_groups"]
+        saved["param_groups"] = [{k: v for k, v in g.items() if not callable(v)} for g in groups]
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        before = self.param_groups
+        # torch would cast the state to each parameter's dtype, which may be a half.
+        super().load_state_dict({**state_dict, "state": {}})
+        for old, group, saved in zip(
+            before, self.param_groups, state_dict["param_groups"], strict=True
+        ):
+            group.update({key: value for key, value in old.items() if key not in group})
+            for index, x in zip(saved["params"], group["params"], strict=True):
+                if index in state_dict["state"]:
+                    beside = functools.partial(torch.Tensor.to, device=x.device, copy=True)
+                    self.state[x] = fmap(beside, state_dict["state"][index])
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        rules = {}  # by parameter, so that one that is listed twice takes one step
+        for group in self.param_groups:
+            rule = foreign.with_hyperparameters(self.rule, group)
+            rules.update(
+                {x: rule for x in group["params"] if x.grad is not None and x.requires_grad}
+            )
+        if xs := list(rules):
+            records = [self.state[x] for x in xs]
+            self._stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
+        return loss

@@ -1,0 +1,51 @@
+"""Tables of torch's tensors, for the fusion compilers of any device."""
+
+import itertools
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from portarr.fusion import Launch, TableCompiler
+from portarr.plugin import Array, Host
+from portarr_ext.torch import backend
+from portarr_ext.torch.views import opaque
+
+_PLAIN = {torch.Tensor, torch.nn.Parameter}
+_LAYOUT = attrgetter("layout")
+
+
+class TensorTables(TableCompiler):
+    """A subclass adds `execute`, and declines the devices that are not its own."""
+
+    def declines(self, launch: Launch) -> str | None:
+        tensors = [*itertools.chain.from_iterable(launch.columns)]
+        # A step may have thousands of tensors. With autodiff off, there is less to ask of each.
+        if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+            plain = set(map(type, tensors)) <= _PLAIN
+            if plain and set(map(_LAYOUT, tensors)) == {torch.strided}:
+                return opaque()
+        return opaque(*tensors)
+
+    def addresses(self, arrays: Sequence[Array], written: bool) -> Host:
+        found = np.fromiter(map(torch.Tensor.data_ptr, arrays), np.int64, len(arrays))
+        found[found % arrays[0].itemsize != 0] = 0
+        if not all(map(torch.Tensor.is_contiguous, arrays)) or any(
+            map(torch.Tensor.is_neg, arrays)
+        ):
+            found *= [x.is_contiguous() and not x.is_neg() for x in arrays]
+        return found
+
+    def tidy(self, x: Array) -> Array:
+        return x.new_empty(x.shape).copy_(x.detach())
+
+    def empty(self, like: Sequence[Array], shapes: Sequence[Any], dtype: str) -> list[Array]:
+        own, device = backend.dtype(dtype), like[0].device
+        return [torch.empty(shape, dtype=own, device=device) for shape in shapes]
+
+    def wrote(self, arrays: Sequence[Array]) -> None:
+        # Or autograd would go on to use a saved tensor that is no longer what it saved.
+        torch.autograd.graph.increment_version(arrays)
