@@ -1,5 +1,6 @@
 """Timing portarr beside its peers. Each benchmark module yields `Row`s from `rows()`."""
 
+import importlib
 import statistics
 import sys
 import time
@@ -78,3 +79,8 @@ def show(rows: Iterable[Row]) -> list[Row]:
         sys.stdout.flush()
         shown.append(row)
     return shown
+
+
+def measure(name: str) -> list[Row]:
+    """Run the benchmark module of that name."""
+    return show(importlib.import_module(f"benchmarks.{name}").rows())

@@ -160,6 +160,10 @@ class Backend:
         """
         return self.xp.asarray(host, device=self.devices()[place])
 
+    def convert_host(self, host: Host, place: str, dtype: str) -> Array | None:
+        """A host array of any layout, cast and brought over in one copy; None if that takes two."""
+        return None
+
     def move(self, x: Array, place: str, dtype: str) -> Array:
         """A copy of one of this backend's arrays, at `place` and in `dtype`, differentiably."""
         device = self.devices()[place]

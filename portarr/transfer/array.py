@@ -75,6 +75,8 @@ def move(
                 return result
         raise _cannot_share(x, target, place)
     tidy = host.flags.c_contiguous and host.flags.aligned and host.dtype == host_dtype(dtype)
+    if not tidy and (converted := target.convert_host(host, place, dtype)) is not None:
+        return converted
     if not tidy or (shared and not fresh and target.adopts_host(place)):
         original, host = host, aligned_empty(host.shape, dtype)
         with np.errstate(over="ignore", invalid="ignore"):

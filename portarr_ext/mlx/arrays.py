@@ -61,6 +61,13 @@ class MlxBackend(Backend):
             return mx.array(host.view(np.uint16)).view(mx.bfloat16)
         return mx.array(host, dtype=self.dtype(host.dtype.name))  # float64 narrows if not named
 
+    def convert_host(self, host: Host, place: str, dtype: str) -> Array:
+        # MLX adopts no memory, but lends its own: NumPy writes straight into the new array.
+        x = mx.contiguous(mx.zeros(host.shape, self.dtype(dtype)))
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(self.to_host(x), host, casting="unsafe")
+        return x
+
     def move(self, x: Array, place: str, dtype: str) -> Array:
         if x.dtype == mx.float64 and _on_gpu():
             # Any GPU operation on float64 raises, a cast too (the constructor in mlx/array.cpp).

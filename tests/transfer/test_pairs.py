@@ -96,6 +96,18 @@ def test_a_move_with_a_cast_and_a_reversal_copies_once(target):
     assert moved.nbytes <= kept <= peak < 1.1 * moved.nbytes  # NumPy's one buffer is the result
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cast_into_mlx_needs_no_host_buffer(dtype):
+    x = np.arange(1 << 20, dtype=float)[::-1] % 7
+    pa.to_device(x[:1], "mlx", dtype=dtype)
+    tracemalloc.start()
+    moved = pa.to_device(x, "mlx", dtype=dtype)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < moved.nbytes / 10
+    assert np.array_equal(moved.astype(mx.float64), x)
+
+
 def test_integers_narrow_only_when_they_fit():
     assert pa.to_device(np.array([-(2**31), 5]), "jax").tolist() == [-(2**31), 5]
     tree = {"w": np.ones(1, np.float32), "ids": np.array([2**32 + 5])}

@@ -1,0 +1,45 @@
+"""Imports point one way, and extensions use only public names."""
+
+import ast
+import importlib
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "numba", "optax", "portarr_ext"}
+LAYERS = ["errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "fusion", "optim", "grad"]
+
+
+def imports(folder):
+    """Each file, module and name imported under `folder`, bar imports for annotations alone."""
+    for file in (ROOT / folder).rglob("*.py"):
+        tree = ast.parse(file.read_text())
+        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
+            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
+                module = getattr(node, "module", None)
+                yield file.relative_to(ROOT), module or alias.name, module and alias.name
+
+
+def test_the_core_imports_no_backend():
+    assert [entry for entry in imports("portarr") if entry[1].split(".")[0] in LIBRARIES] == []
+
+
+def test_the_cores_layers_import_downwards():
+    upwards = []
+    for file, module, _ in imports("portarr"):
+        own, parts = file.parts[1].removesuffix(".py"), module.split(".")
+        if own in LAYERS and parts[0] == "portarr" and len(parts) > 1:
+            upwards += [(file, module)] * (parts[1] not in LAYERS[: LAYERS.index(own) + 1])
+    assert upwards == []
+
+
+def test_extensions_and_examples_use_only_public_names():
+    private = [
+        (str(file), module, name)
+        for folder in ("portarr_ext", "examples")
+        for file, module, name in imports(folder)
+        if module.split(".")[0] == "portarr"
+        and name is not None
+        and name not in getattr(importlib.import_module(module), "__all__", ())
+    ]
+    assert private == []
