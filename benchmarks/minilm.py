@@ -10,7 +10,7 @@ import portarr as pa
 from benchmarks.harness import Row, compare, show
 from examples import minilm
 
-WORDS = "the survey found that most of the older bridges along the river needed repair".split()
+TEXT = "the survey found that most of the older bridges along the river needed repair " * 10
 
 
 def rows() -> Iterator[Row]:
@@ -24,7 +24,7 @@ def rows() -> Iterator[Row]:
 
     for longest in (12, 40, 126):
         lengths = (longest - i * longest // 64 for i in range(32))
-        tokens = minilm.tokenize([" ".join((WORDS * 10)[:length]) for length in lengths])
+        tokens = minilm.tokenize([" ".join(TEXT.split()[:length]) for length in lengths])
         peers = {"transformers": partial(reference, *pa.to_device(tokens, "torch:cpu"))}
         work = f"MiniLM-L6, 32 sentences of up to {tokens[0].shape[1]} tokens, NumPy"
         yield compare(work, partial(minilm.embed, weights, *tokens), peers, 1.0)

@@ -42,7 +42,7 @@ def _overhead(device: str) -> Row:
     calls = "own(a, b)", "ours(a, b)", "array_namespace(a, b).matmul(a, b)"
     timers = [timeit.Timer(call, globals=names) for call in calls]
     runs = [[timer.timeit(200) / 200 for timer in timers] for _ in range(100)]
-    own, ours, theirs = np.min(runs, axis=0)
+    own, ours, theirs = np.min(runs, axis=0).tolist()
     work = f"dispatch overhead on a 2×2 matmul, {device}"
     return Row(work, max(ours - own, 0), "array_namespace", theirs - own, 0.33)
 

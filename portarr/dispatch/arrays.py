@@ -8,8 +8,13 @@ import numpy as np
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import host_dtype
-from portarr.dispatch.registry import backend_of, by_type, find_backend, type_backend
+from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentTypeError, DeviceError
+
+
+def spread(values: Sequence[Any]) -> list[Any]:
+    """`values`, with the items of each list or tuple in its place."""
+    return [y for v in values for y in (v if type(v) in (list, tuple) else (v,))]
 
 
 def common_backend(name: str, values: Sequence[Any]) -> Backend:
@@ -17,11 +22,10 @@ def common_backend(name: str, values: Sequence[Any]) -> Backend:
     found: Backend | None = None
     first = where = None
     for x in values:
-        backend = by_type[type(x)] if type(x) in by_type else type_backend(x)
+        backend = type_backend(x)
         if backend is None:
             if type(x) in (list, tuple) and x and find_backend(x[0]):
-                flat = [y for v in values for y in (v if type(v) in (list, tuple) else (v,))]
-                return common_backend(name, flat)
+                return common_backend(name, spread(values))
             continue
         if isinstance(backend, Wrapper):
             return backend

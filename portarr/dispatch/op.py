@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 
 from portarr.dispatch import routes
-from portarr.dispatch.arrays import common_backend
+from portarr.dispatch.arrays import common_backend, spread
 from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.registry import find_backend
 from portarr.dispatch.routes import Kind, explainable
 from portarr.errors import ArgumentError, ArgumentTypeError
 
@@ -47,10 +48,16 @@ class Op(Generic[P, R]):
         return self.__qualname__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        backend = common_backend(self.name, (*args, *kwargs.values()) if kwargs else args)
+        values = (*args, *kwargs.values()) if kwargs else args
+        backend = common_backend(self.name, values)
         if isinstance(backend, Wrapper):
             return backend.call(self, args, kwargs)
-        result = self._choose(backend, args, kwargs)(*args, **kwargs)
+        run = self._choose(backend, args, kwargs)
+        if backend.scope is None:
+            result = run(*args, **kwargs)
+        else:
+            with backend.scope(next(x for x in spread(values) if find_backend(x))):
+                result = run(*args, **kwargs)
         if result is NotImplemented:
             raise ArgumentTypeError(
                 f"a route of {self.name} on {backend.name} returned NotImplemented; a route "

@@ -12,6 +12,7 @@ from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import by_type
+from portarr.dispatch.settled import settled
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import (
     NUMERIC,
@@ -59,6 +60,12 @@ def _matmul_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
     return lambda: _matmul(dy, _transposed(b)), of_b
 
 
+@settled
+def _shortcut_key(cls: type) -> str | None:
+    backend = by_type.get(cls)
+    return backend.name if backend is not None and backend.name in _matmul.shortcuts else None
+
+
 @checks_for(_matmul)
 def matmul(a: A, b: A) -> A:
     """`a @ b`. Integers are exact, and half precision accumulates in float32.
@@ -66,11 +73,9 @@ def matmul(a: A, b: A) -> A:
     >>> matmul(np.array([[1, 2], [3, 4]]), np.array([1, 1]))
     array([3, 7])
     """
-    backend = by_type.get(type(a))
-    if backend is not None and not routes.watchers:
-        shortcut = _matmul.shortcuts.get(backend.name)
-        if shortcut is not None and (y := shortcut(a, b)) is not None:
-            return y
+    key = _shortcut_key(type(a))
+    if key and not routes.watchers and (y := _matmul.shortcuts[key](a, b)) is not None:
+        return y
     left, right = promoted("matmul", NUMERIC, {"a": a, "b": b})
     if left.ndim == 0 or right.ndim == 0:
         raise misfit("matmul", "a and b need at least one axis", a=a, b=b)

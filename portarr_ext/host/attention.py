@@ -8,6 +8,7 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host import threads
+from portarr_ext.host.normalise import SOFTMAX_BACKWARD
 from portarr_ext.host.vectors import compiled, narrow
 from portarr_ext.host.views import packed
 
@@ -39,17 +40,6 @@ def run(scores, mask, scale, seen):
                     share = ZERO if mass == 0 else F(1 / mass)
                     for j in range(keys):
                         row[j] *= share
-"""
-
-# The gradient of the weights becomes that of the unscaled scores, in place.
-_SCORES_BACKWARD = """
-@entry(Out(2), In(2), Float)
-def run(pull, weights, scale):
-    for i in range(len(pull)):
-        row, p = pull[i], weights[i]
-        mean = F(dot(row, p))
-        for j in range(len(row)):
-            row[j] = p[j] * (row[j] - mean) * scale
 """
 
 _TILE = 2**17  # scores
@@ -149,12 +139,13 @@ def attention_grad(
 ) -> tuple[Host, Host, Host]:
     dout, queries, keys, values = map(_for_blas, (dy, q, k, v))
     dq, dk, dv = np.empty_like(queries), np.zeros_like(keys), np.zeros_like(values)
-    backward = compiled(_SCORES_BACKWARD, dq.dtype)
+    backward = compiled(SOFTMAX_BACKWARD, dq.dtype)
 
     def work(i: Index, j: Index, weights: Host) -> None:
-        dscores = np.matmul(dout[i], values[j].mT, out=np.empty_like(weights))
-        width = weights.shape[-1]
-        backward(dscores.reshape(-1, width), weights.reshape(-1, width), scale)
+        pull, dscores = np.empty((2, *weights.shape), weights.dtype)
+        np.matmul(dout[i], values[j].mT, out=pull)
+        backward(*(x.reshape(-1, x.shape[-1]) for x in (pull, weights, dscores)), False)
+        dscores *= scale
         np.matmul(dscores, keys[j], out=dq[i])
         dk[j] += dscores.mT @ queries[i]
         dv[j] += weights.mT @ dout[i]

@@ -64,7 +64,7 @@ def run(x, y, top, mass, start, stop, log):
                 row[j] = row[j] - top[j] if log else row[j] * top[j]
 """
 
-_SOFTMAX_BACKWARD = """
+SOFTMAX_BACKWARD = """
 @entry(In(2), In(2), Out(2), Bool)
 def run(dy, y, dx, log):
     for i in range(len(y)):
@@ -154,11 +154,11 @@ def log_softmax(x: Host, axis: int) -> Host:
 
 
 def softmax_grad(dy: Host, y: Host, axis: int) -> Host:
-    return _along_rows(_SOFTMAX_BACKWARD, (dy, y), axis, False)
+    return _along_rows(SOFTMAX_BACKWARD, (dy, y), axis, False)
 
 
 def log_softmax_grad(dy: Host, y: Host, axis: int) -> Host:
-    return _along_rows(_SOFTMAX_BACKWARD, (dy, y), axis, True)
+    return _along_rows(SOFTMAX_BACKWARD, (dy, y), axis, True)
 
 
 def _or_filled(vector: Host | None, fill: int, rows: Host) -> Host:

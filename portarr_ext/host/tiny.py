@@ -8,28 +8,28 @@ import numpy as np
 
 import portarr as pa
 from portarr.plugin import Array, Host, dtype_of
-from portarr_ext.host import jit, threads
+from portarr_ext.host import threads
+from portarr_ext.host.vectors import compiled
 from portarr_ext.host.views import Views, packed
 
 _LARGEST, _FEWEST = 4, 1024
 
 
 @functools.cache
-def _kernel(m: int, k: int, n: int, dtype: str) -> Any:
+def _source(m: int, k: int, n: int) -> str:
     lines = [f"a{i}{j} = a[p, {i}, {j}]" for i, j in np.ndindex(m, k)]
     lines += [f"b{i}{j} = b[p, {i}, {j}]" for i, j in np.ndindex(k, n)]
     for i, j in np.ndindex(m, n):
         terms = " + ".join(f"a{i}{r} * b{r}{j}" for r in range(k))
         lines.append(f"y[p, {i * n + j}] = alpha * ({terms})")
     body = "\n        ".join(lines)
-    return jit.load(f"""
-F = numba.{dtype}
-Stack = numba.types.Array(F, 3, "A", readonly=True)
-@numba.njit((Stack, Stack, F, F[:, ::1]), nogil=True, cache=True, fastmath={{"contract"}})
-def product(a, b, alpha, y):
+    return f"""
+Stack = numba.types.Array(Float, 3, "A", readonly=True)
+@entry(Stack, Stack, Float, Out(2))
+def run(a, b, alpha, y):
     for p in range(len(y)):
         {body}
-""").product
+"""
 
 
 def _stack(x: Host, batch: tuple[int, ...]) -> Host:
@@ -45,7 +45,7 @@ def tiny_product(
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     left, right = _stack(a, batch), _stack(b, batch)
     flat = np.empty((len(left), m * n), left.dtype)
-    kernel = _kernel(m, k, n, dtype_of(a))
+    kernel = compiled(_source(m, k, n), flat.dtype)
     threads.split(
         lambda i, j: kernel(left[i:j], right[i:j], alpha, flat[i:j]),
         len(flat),

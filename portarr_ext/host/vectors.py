@@ -30,8 +30,10 @@ _OPTIONS = dict(error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 def part(*flags):
     flags = {"contract", *flags}
     return numba.njit(fastmath=flags, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
-def entry(*types, flags=()):
-    return numba.njit(types, nogil=True, cache=True, fastmath={"contract", *flags}, **_OPTIONS)
+def entry(*types):
+    # Called to compile once its module is imported, which numba's cache needs.
+    decorate = numba.njit(types, nogil=True, cache=True, fastmath={"contract"}, **_OPTIONS)
+    return lambda f: lambda: decorate(f)
 
 @part()
 def exp(x):
@@ -94,7 +96,8 @@ def compiled(source: str, dtype: np.dtype[Any]) -> Any:
         f"import math\nF, I = np.{dtype.name}, np.int{8 * dtype.itemsize}\n"
         f"LOG2_HIGH, LOG2_LOW = F({high!r}), F({low!r})\n"
     )
-    return jit.load(head + _SHARED.replace("EXP(r)", horner(series, "r")) + source).run
+    shared = jit.load(head + _SHARED.replace("EXP(r)", horner(series, "r")))
+    return jit.load(f"from {shared.__name__} import *\n{source}").run()
 
 
 def wide(x: Host) -> Host:

@@ -11,15 +11,24 @@ from portarr_ext.host.views import Views
 from portarr_ext.torch import backend
 
 
-def _hidden(x: Array) -> str | None:
-    if not x.is_cpu:
-        return f"host kernels cannot read {x.device.type} memory"
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
-        return "host kernels take only plain dense tensors"
-    if x.requires_grad and torch.is_grad_enabled():
-        return "autograd cannot see into a host kernel"
-    if forward_ad.unpack_dual(x).tangent is not None:
-        return "forward-mode autodiff cannot see into a host kernel"
+def opaque(*values: Any) -> str | None:
+    """Why torch itself must see the work on the tensors among `values`, if it must."""
+    # First, so that torch.compile need trace nothing below.
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "a tracer cannot see into a kernel"
+    if torch._C._are_functorch_transforms_active():
+        return "torch.func cannot see into a kernel"
+    if torch._C._len_torch_dispatch_stack():
+        return "a dispatch mode cannot see into a kernel"
+    for x in values:
+        if not isinstance(x, torch.Tensor):
+            continue
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
+            return "kernels take only plain dense tensors"
+        if x.requires_grad and torch.is_grad_enabled():
+            return "autograd cannot see into a kernel"
+        if forward_ad.unpack_dual(x).tangent is not None:
+            return "forward-mode autodiff cannot see into a kernel"
     return None
 
 
@@ -28,17 +37,12 @@ class TorchViews(Views):
     array_type = torch.Tensor
 
     def declines(self, *values: Any) -> str | None:
-        # First, so that torch.compile need trace nothing below.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return "a tracer cannot see into a host kernel"
-        if torch._C._are_functorch_transforms_active():
-            return "torch.func cannot see into a host kernel"
-        if torch._C._len_torch_dispatch_stack() or torch.is_autocast_enabled("cpu"):
-            return "autocast and dispatch modes cannot see into a host kernel"
         for x in values:
-            if isinstance(x, torch.Tensor) and (reason := _hidden(x)):
-                return reason
-        return jit.MISSING
+            if isinstance(x, torch.Tensor) and not x.is_cpu:
+                return f"host kernels cannot read {x.device.type} memory"
+        if torch.is_autocast_enabled("cpu"):
+            return "autocast cannot see into a kernel"
+        return opaque(*values) or jit.MISSING
 
     def view(self, x: Array) -> Host:
         return backend.to_host(x)

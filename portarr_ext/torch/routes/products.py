@@ -8,8 +8,7 @@ import torch
 import portarr as pa
 from portarr.plugin import Array, operation_of, route
 from portarr_ext.host import tiny
-from portarr_ext.torch import backend
-from portarr_ext.torch.views import views
+from portarr_ext.torch.views import opaque, views
 
 # torch cannot multiply these, and signed integers wrap to the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -66,7 +65,7 @@ def _extent(x: Array) -> tuple[int, int]:
 def _fills_directly(out: Array, *inputs: Array) -> bool:
     """Whether torch's own `out=` is safe: it allows neither autograd nor overlap."""
     arrays = [x for x in (out, *inputs) if x is not None]
-    if out is None or not all(backend.concrete(x) and not x.requires_grad for x in arrays):
+    if out is None or opaque(*arrays):
         return False
     (start, stop), *others = map(_extent, arrays)
     return out.is_contiguous() and all(last <= start or stop <= first for first, last in others)
