@@ -100,10 +100,15 @@ class JaxBackend(Backend):
         return host_dtype(name)
 
     def full(self, like: Array, shape: tuple[int, ...], dtype: str, fill: Any) -> Array:
+        make = functools.partial(jnp.full, shape, 0 if fill is None else fill, host_dtype(dtype))
         device = self.device_argument(like)
-        if device is not None and shape == like.shape:
-            device = like.sharding
-        return jnp.full(shape, 0 if fill is None else fill, host_dtype(dtype), device=device)
+        if device is None:
+            return make()
+        if not getattr(like, "committed", True):
+            # Stay uncommitted as `like` is, or a jit that takes both would compile twice.
+            with jax.default_device(device):
+                return make()
+        return make(device=getattr(like, "sharding", device) if shape == like.shape else device)
 
     def shares_host(self, place: str) -> bool:
         return (
