@@ -18,6 +18,7 @@ lint: .venv/installed
 
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test-gpu: .venv/installed
+	$(BIN)/pip install --quiet -e '.[cupy]' 'jax[cuda13]'
 	$(BIN)/pytest -m gpu tests/cuda
 	$(BIN)/pytest conformance --device cupy:0 --device torch:cuda:0
 
