@@ -72,7 +72,7 @@ def test_the_graph_holds_as_many_steps_as_it_is_allowed(rule, allowed):
     state, sizes = optim.setup(rule, params), []
     with dask.config.set({"portarr.lazy-steps": allowed, "scheduler": "sync"}):
         for _ in range(8):
-            grads = pa.fmap(lambda x: x * params["scale"], params)
+            grads = {name: x * params["scale"] for name, x in params.items()}
             state, params = optim.update(state, params, grads)
             sizes.append(len(params["w"].dask))
     cut = [size == params["w"].npartitions for size in sizes]

@@ -195,34 +195,63 @@ def similar_and_casts_keep_placements(mesh):
         torch.testing.assert_close(whole(taller * x), whole(x).expand(2, *x.shape))
 
 
+WINDOWS = {
+    "max_pool": lambda x, m: pa.max_pool(x, 3, padding=1),
+    "avg_pool": lambda x, m: pa.avg_pool(x, 2, stride=1, padding="same", count_include_pad=False),
+    "avg_pool_grad": lambda x, m: pa.avg_pool_grad(x, x, 3, stride=1, padding=1),
+    "adaptive_max_pool": lambda x, m: pa.adaptive_max_pool(x, 4),
+    "conv": lambda x, m: pa.conv(x, m.reshape(2, 2, 3, 3), m[0, :2], padding=1),
+    "conv_grad": lambda x, m: pa.conv_grad(x, x, m.reshape(2, 2, 3, 3), padding=1)[0],
+    "attention": lambda x, m: pa.attention(x, x, x, mask=m, causal=True),
+}
+DENSE = {
+    "matmul": pa.matmul,
+    "linear": pa.linear,
+    "batched_matmul": lambda x, m: pa.batched_matmul(x, x),
+    "gelu": lambda x, m: pa.gelu(x),
+    "softmax": lambda x, m: pa.softmax(x),
+    "layer_norm": lambda x, m: pa.layer_norm(x, m[0]),
+    "fuse": lambda x, m: pa.fuse(lambda xp, a, b: xp.tanh(a) * b)(x, m[0, 0]),
+}
+
+
+def agree(mesh, calls, axis, batch=3):
+    """Results and gradients equal those of whole tensors. Gives each result's placements."""
+    torch.manual_seed(0)
+    plain = [torch.randn(shape, dtype=torch.float64) for shape in [(batch, 2, 6, 6), (6, 6)]]
+    parts = [
+        distribute_tensor(x, mesh, [at])
+        for x, at in zip(plain, [Shard(axis), Replicate()], strict=True)
+    ]
+    found = {}
+    for name, f in calls.items():
+        results = []
+        for arrays in (plain, parts):
+            inputs = [x.detach().requires_grad_() for x in arrays]
+            y = f(*inputs)
+            whole(y).square().sum().backward()
+            results.append(whole([y, *(x.grad for x in inputs)]))
+        torch.testing.assert_close(*results, msg=lambda text, name=name: f"{name}: {text}")
+        found[name] = y.placements[0]
+    return found
+
+
 @check
 def operations_keep_a_sharded_batch(mesh):
-    torch.manual_seed(0)
-    x, m = torch.randn(4, 2, 6, 6), torch.randn(6, 6)
-    parts = distribute_tensor(x, mesh, [Shard(0)]), distribute_tensor(m, mesh, [Replicate()])
-    calls = {
-        "matmul": pa.matmul,
-        "linear": pa.linear,
-        "batched_matmul": lambda x, m: pa.batched_matmul(x, x),
-        "gelu": lambda x, m: pa.gelu(x),
-        "softmax": lambda x, m: pa.softmax(x),
-        "layer_norm": lambda x, m: pa.layer_norm(x, m[0]),
-        "attention": lambda x, m: pa.attention(x, x, x, causal=True),
-        "max_pool": lambda x, m: pa.max_pool(x, 3, padding=1),
-        "avg_pool": lambda x, m: pa.avg_pool(x, 2),
-        "adaptive_avg_pool": lambda x, m: pa.adaptive_avg_pool(x, 4),
-        "conv": lambda x, m: pa.conv(x, m.reshape(2, 2, 3, 3)),
-        "fuse": lambda x, m: pa.fuse(lambda xp, a: xp.tanh(a) + 1)(x),
-    }
-    faults = []
-    for name, f in calls.items():
-        try:
-            y = f(*parts)
-            assert y.placements == (Shard(0),), y.placements
-            torch.testing.assert_close(y.full_tensor(), f(x, m))
-        except Exception as error:
-            faults.append(f"{name}: {error!r:.300}")
-    assert not faults, "\n".join(faults)
+    found = agree(mesh, WINDOWS, 0) | agree(mesh, DENSE, 0, batch=4)
+    assert set(found.values()) == {Shard(0)}, found
+    agree(mesh, {"dw": lambda x, m: pa.conv_grad(x, x, m.reshape(2, 2, 3, 3), padding=1)[1]}, 0)
+
+
+@check
+def pools_keep_sharded_channels_and_attention_its_heads(mesh):
+    found = agree(mesh, WINDOWS, 1)
+    assert [name for name in found if found[name] != Shard(1)] == ["conv", "conv_grad"]
+
+
+@check
+def windows_that_cross_ranks_are_gathered(mesh):
+    assert set(agree(mesh, WINDOWS, 3).values()) == {Replicate()}
 
 
 @check

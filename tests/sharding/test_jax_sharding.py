@@ -52,6 +52,7 @@ def test_steps_keep_shardings_and_norms_span_the_shards(mesh, name, how):
     params, expected = spread(mesh, wholes(0)), wholes(0)
     state, their_state = optim.setup(rule, params), oracle.init(expected)
     update = jax.jit(optim.update) if how == "jit" else optim.update
+    other = P() if mesh.explicit_axes else P(None, "x")  # JAX never reshards explicit axes unasked
     for step in (1, 2, None):
         for path, x in params.items():
             kept = [a for a in pa.leaves(state.leaves[path]) if a.shape == x.shape]
@@ -59,7 +60,7 @@ def test_steps_keep_shardings_and_norms_span_the_shards(mesh, name, how):
             for a in (x, *kept):
                 assert_sharded(a, mesh, SPECS[path])
         if step:
-            grads = spread(mesh, wholes(step), P(None, "x") if how == "other" else None)
+            grads = spread(mesh, wholes(step), other if how == "other" else None)
             options = {"inplace": True} if how == "inplace" else {}
             state, params = update(state, params, grads, **options)
             change, their_state = oracle.update(wholes(step), their_state, expected)

@@ -1,13 +1,11 @@
 """Fused graphs on DTensors: torch's own compilers on each shard, unless the graph reduces."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from portarr import DeviceError
 from portarr.fusion import (
     Columns,
     Compiler,
@@ -20,31 +18,18 @@ from portarr.fusion import (
 )
 from portarr.plugin import Array
 from portarr_ext.torch import backend
-
-# Importing it takes a second, and no DTensor exists until somebody has.
-_MODULE = "torch.distributed.tensor"
-
-
-def _is_distributed(x: Array) -> bool:
-    return _MODULE in sys.modules and isinstance(x, sys.modules[_MODULE].DTensor)
-
-
-def _settled(x: Array) -> list[Any]:
-    """The placements of `x`, with partial sums added up."""
-    return [sys.modules[_MODULE].Replicate() if p.is_partial() else p for p in x.placements]
-
-
-def _placed(x: Array, lead: Array) -> Array:
-    """`x` placed as the first array of its row is, or on every rank if it is 0-d."""
-    if not _is_distributed(x):
-        return x
-    placements = _settled(lead if x.ndim else x)
-    return x if list(x.placements) == placements else x.redistribute(placements=placements)
+from portarr_ext.torch.distributed import (
+    check_one_mesh,
+    from_shard,
+    gathered,
+    is_distributed,
+    placed,
+)
 
 
 def _rows(launch: Launch) -> list[list[Array]]:
     lead = launch.graph.lead
-    return [[_placed(x, row[lead]) for x in row] for row in zip(*launch.columns, strict=True)]
+    return [[placed(x, row[lead]) for x in row] for row in zip(*launch.columns, strict=True)]
 
 
 def _evaluated(graph: Graph, row: Sequence[Array], scalars: Sequence[float]) -> list[Array]:
@@ -56,9 +41,9 @@ def _total(terms: Sequence[Array]) -> Array:
     """The sum as a plain tensor, with one collective for each way of being placed."""
     alike = defaultdict(list)
     for x in terms:
-        alike[(x.device_mesh, x.placements) if _is_distributed(x) else None].append(x)
+        alike[(x.device_mesh, x.placements) if is_distributed(x) else None].append(x)
     sums: list[Array] = [sum(group[1:], group[0]) for group in alike.values()]
-    return sum(x.full_tensor() if _is_distributed(x) else x for x in sums)
+    return sum(map(gathered, sums))
 
 
 class Collective(Compiler):
@@ -66,15 +51,10 @@ class Collective(Compiler):
     kind: Literal["native", "kernel"] = "native"
 
     def declines(self, launch: Launch) -> str | None:
-        if not any(_is_distributed(x) for column in launch.columns for x in column):
+        if not any(is_distributed(x) for column in launch.columns for x in column):
             return "no array is a DTensor"
         for row in zip(*launch.columns, strict=True):
-            if len({x.device_mesh if _is_distributed(x) else None for x in row if x.ndim}) > 1:
-                raise DeviceError(
-                    "a DTensor met a plain tensor, or one on another mesh, of shape "
-                    f"{tuple(row[launch.graph.lead].shape)}; put both on one mesh with "
-                    "distribute_tensor"
-                )
+            check_one_mesh(row)
         return None
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
@@ -85,11 +65,11 @@ class Collective(Compiler):
             if graph.total:
                 results.append([[_total([y for (y,) in made])]])
                 continue
-            placed = (
-                [_placed(y, row[graph.lead]) for y in outputs]
+            laid_out = (
+                [placed(y, row[graph.lead]) for y in outputs]
                 for row, outputs in zip(rows, made, strict=True)
             )
-            results.append(list(zip(*placed, strict=True)))
+            results.append(list(zip(*laid_out, strict=True)))
         return results
 
 
@@ -127,7 +107,7 @@ class _Shards:
     def __init__(self, whole: Launch) -> None:
         graph = whole.graph
         self.rows = _rows(whole)
-        self.parts = [[x.to_local() if _is_distributed(x) else x for x in row] for row in self.rows]
+        self.parts = [[x.to_local() if is_distributed(x) else x for x in row] for row in self.rows]
         held = [row for row in self.parts if row[graph.lead].numel()]  # a shard may be empty
         shapes = [tuple(row[graph.lead].shape) for row in held]
         self.launch = Launch(
@@ -155,12 +135,9 @@ class _Shards:
 
 def _whole(y: Array, like: Array) -> Array:
     """The DTensor of which `y` is this rank's shard."""
-    if not _is_distributed(like):
+    if not is_distributed(like):
         return y
-    stride = torch.empty(like.shape, device="meta").stride()
-    return sys.modules[_MODULE].DTensor.from_local(
-        y.contiguous(), like.device_mesh, like.placements, shape=like.shape, stride=stride
-    )
+    return from_shard(y, like.device_mesh, like.placements, like.shape)
 
 
 register_compiler("torch", Collective())
