@@ -31,8 +31,8 @@ def missing() -> str | None:
 
 
 class Driver:
-    """The defaults serve CuPy. Everything but `address`, `current`, `start` and `gemm` is NumPy's
-    interface too, so that the code above a driver can run on a CPU."""
+    """The defaults serve CuPy. Code above a driver uses only what CuPy's arrays have in common
+    with NumPy's, so that tests can run it on a CPU."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -42,8 +42,12 @@ class Driver:
         return x.data.ptr
 
     def current(self, x: Array) -> AbstractContextManager[Any]:
-        """Makes the device of `x`, and its library's current stream, CuPy's current ones."""
+        """Makes the device of `x` CuPy's current one."""
         return x.device
+
+    def stream(self, x: Array) -> Any:
+        """The library's current stream on the device of `x`, as CuPy's; None if it is CuPy."""
+        return None
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         """A new C-contiguous array beside `like`."""
@@ -62,16 +66,19 @@ class Driver:
         """
         if blocks:
             with self.current(like):
-                self.start(source, name, blocks, threads, tuple(map(self._argument, args)))
+                values = tuple(map(self._argument, args))
+                self.start(source, name, blocks, threads, values, self.stream(like))
 
     def _argument(self, value: Any) -> Any:
         if isinstance(value, bytes):
             return np.frombuffer(value, f"V{len(value)}")  # CuPy passes one element by value
         return np.int64(value or 0 if isinstance(value, int | None) else self.address(value))
 
-    def start(self, source: str, name: str, blocks: int, threads: int, args: Any) -> None:
-        """Launch on the current device and stream."""
-        _kernel(source, name)((blocks,), (threads,), args)
+    def start(
+        self, source: str, name: str, blocks: int, threads: int, args: Any, stream: Any
+    ) -> None:
+        """Launch on the current device."""
+        _kernel(source, name)((blocks,), (threads,), args, stream=stream)
 
     def gemm(self, *args: int) -> None:
         """`cublasGemmStridedBatchedEx`, after its handle, on the current device and stream."""

@@ -19,7 +19,8 @@ def _geometry(x: Array, window: Window) -> Geometry:
 def _run(driver: Driver, name: str, x: Array, window: Window, count: int, *args: Any) -> None:
     dtype = dtype_of(x)
     least = "(-INF)" if dtype in FLOATING else f"T({int(lowest(dtype)) % 2**64}ULL)"
-    _geometry(x, window).launch(driver, "pool", name, x, count, *args, LOWEST=least)
+    part = name.removesuffix("_grad")
+    _geometry(x, window).launch(driver, part, name, x, count, *args, LOWEST=least)
 
 
 def _alike(driver: Driver, dy: Array, x: Array) -> Array:

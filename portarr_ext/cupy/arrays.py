@@ -33,7 +33,7 @@ class CupyBackend(Backend):
 
     def node_kind(self, cls: type) -> NodeKind | None:
         # Generators keep their state in arrays, which are no part of a user's data.
-        return OPAQUE if cls.__module__.startswith(("cupy.cuda", "cupy.random")) else None
+        return OPAQUE if str(cls.__module__).startswith(("cupy.cuda", "cupy.random")) else None
 
     def special(self, x: Array) -> str | None:
         return None if isinstance(x, cupy.ndarray) else "a sparse array (pass its .toarray())"

@@ -21,11 +21,11 @@ def __getattr__(name: str) -> Any:
 def _placed(create: Callable[..., Array]) -> Callable[..., Array]:
     """`create` on `device`; by default, on that of the array that is its first argument."""
 
-    def placed(first: Any, /, *args: Any, device: Any = None, **kwargs: Any) -> Array:
-        if device is None and isinstance(first, cupy.ndarray):
-            device = first.device
+    def placed(*args: Any, device: Any = None, **kwargs: Any) -> Array:
+        if device is None and args and isinstance(args[0], cupy.ndarray):
+            device = args[0].device
         with cupy.cuda.Device(device):
-            return create(first, *args, **kwargs)
+            return create(*args, **kwargs)
 
     return placed
 

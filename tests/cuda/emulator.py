@@ -67,10 +67,7 @@ class Toolchain:
     def build(self, source):
         if source not in self.built:
             for_gpu(source)
-            entries = [
-                f'extern "C" int run_{name}(emulate::Launch* l) {{ return emulate::run({name}, *l); }}'
-                for name in re.findall(r"__global__ void (\w+)", source)
-            ]
+            entries = [f"ENTRY({name})" for name in re.findall(r"__global__ void (\w+)", source)]
             path = self.folder / f"kernel{len(self.built)}.cpp"
             path.write_text("\n".join(["#include <emulate.h>", source, *entries]))
             self.run("-c", path, "-o", path.with_suffix(".o"))
@@ -117,15 +114,16 @@ class Emulator(Driver):
         for buffer in self.buffers:
             assert buffer[:MARGIN].min() == buffer[-MARGIN:].min() == 0xFF, "a write out of bounds"
 
-    def start(self, source, name, blocks, threads, args):
+    def start(self, source, name, blocks, threads, args, stream):
         assert 0 < blocks < 2**31 and threads % 32 == 0 and all(x.size == 1 for x in args)
         self.launches.append((source, name, blocks))
         values = [np.array(x) for x in args]
         sizes = np.array([x.nbytes for x in values])
         assert sizes.sum() <= 4096
         pointers = np.array([x.ctypes.data for x in values])
+        # Only a kernel with barriers needs a stack for each thread, which is far slower.
         body = source.partition(f"void {name}(")[2].partition("\n}")[0]
-        barriers = bool(re.search(r"_partial|row_total", body))
+        barriers = bool(re.search(r"_partial|row_total|__syncthreads", body))
         first = max(0, blocks - (self.last_blocks or blocks))
         launch = [first, blocks, threads, barriers, len(args)]
         launch = np.array([*launch, sizes.ctypes.data, pointers.ctypes.data])

@@ -20,11 +20,13 @@ struct Fiber { ucontext_t context; bool done; unsigned shuffles; char stack[1 <<
 static Fiber fibers[256];
 static ucontext_t scheduler;
 static int fault;
+static bool fibered;
 }  // namespace emulate
 
 static emulate::Index threadIdx, blockIdx, blockDim;
 
 static void __syncthreads() {
+  if (!emulate::fibered) return void(emulate::fault = emulate::DIVERGED);
   swapcontext(&emulate::fibers[threadIdx.x].context, &emulate::scheduler);
 }
 
@@ -69,7 +71,7 @@ template <class... A> int run(void (*kernel)(A...), const Launch& launch) {
   return [&]<size_t... N>(std::index_sequence<N...>) -> int {
     if (launch.count != sizeof...(A) || ((launch.sizes[N] != sizeof(A)) || ...)) return ARGUMENTS;
     auto body = [&] { kernel(*static_cast<A*>(launch.args[N])...); };
-    fault = NONE, blockDim.x = launch.threads;
+    fault = NONE, fibered = launch.barriers, blockDim.x = launch.threads;
     for (blockIdx.x = launch.blocks; blockIdx.x-- > launch.first;) {
       if (launch.barriers) together(body);
       else for (threadIdx.x = blockDim.x; threadIdx.x--;) body();
@@ -78,3 +80,6 @@ template <class... A> int run(void (*kernel)(A...), const Launch& launch) {
   }(std::index_sequence_for<A...>());
 }
 }  // namespace emulate
+
+#define ENTRY(name) \
+  extern "C" int run_##name(const emulate::Launch* launch) { return emulate::run(name, *launch); }

@@ -1,0 +1,132 @@
+"""The CuPy backend, and what only a GPU can show: streams, waiting and a second device."""
+
+import os
+import subprocess
+import sys
+
+import cupy
+import numpy as np
+import pytest
+import torch
+
+import portarr as pa
+from portarr import optim
+from portarr.fusion.compiler import compilers
+from portarr.plugin import host_dtype, operation_of
+from portarr_conformance import assert_close
+from portarr_ext.cuda.compiler import CudaCompiler
+from portarr_ext.cuda.operations import routes
+from portarr_ext.cupy import backend
+from tests.cuda.emulator import Emulator
+
+NO_DEVICE = """
+import portarr as pa
+from portarr_ext.cupy import backend
+backend.load_routes()
+assert backend.devices() == {} and backend.parse("") is backend.parse("0") is None
+"""
+
+
+def over(host, device=0):
+    """A real CuPy array on host memory. CuPy makes views of it with no driver."""
+    memory = cupy.cuda.UnownedMemory(host.ctypes.data, host.nbytes, host, device)
+    return cupy.ndarray(host.shape, host.dtype, cupy.cuda.MemoryPointer(memory, 0))
+
+
+def test_with_no_gpu_it_imports_cleanly_and_lists_no_device():
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-W", "error", "-c", NO_DEVICE]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_trees_and_checks_know_cupy_arrays():
+    w = over(np.ones((2, 3), host_dtype("bfloat16")), device=1)
+    assert pa.device_of({"w": w, "stream": cupy.cuda.Stream.null}) == "cupy:1"
+    assert "bfloat16" in str(pa.summary({"w": w}))
+    with pytest.raises(pa.DeviceError, match=r"cupy:1.*cupy:0"):
+        pa.matmul(w, over(np.ones((3, 2), w.dtype)))
+    with pytest.raises(pa.PortarrError, match="memory"):
+        optim.setup(optim.SGD(), {"w": w, "t": w.T})
+
+
+def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch):
+    hosts = {}
+
+    def full(like, shape, dtype, fill):
+        host = np.full(shape, fill or 0, host_dtype(dtype))
+        hosts[host.ctypes.data] = host
+        return over(host)
+
+    backend.load_routes()
+    driver = Emulator(backend, toolchain)
+    monkeypatch.setattr(backend, "scope", None)  # choosing a device takes a driver
+    monkeypatch.setattr(backend, "full", full)
+    monkeypatch.setattr(driver, "empty", lambda like, shape, dtype: full(like, shape, dtype, 0))
+    monkeypatch.setitem(compilers, "cupy", [CudaCompiler(driver)])
+    for function, run, kind, declines in routes(driver):
+        monkeypatch.setitem(operation_of(function).candidates, "cupy", [])
+        function.register("cupy", kind=kind, declines=declines)(run)
+
+    def work(x, mask):
+        pooled = pa.max_pool(x, 2)
+        return [
+            pooled,
+            pa.max_pool_grad(pooled, x, 2),
+            pa.batched_matmul(x, x, transpose_b=True),
+            pa.attention(x, x, x, mask=mask),
+            pa.softmax(x),
+            pa.fuse(lambda xp, x: xp.exp(x) * 2)(x),
+        ]
+
+    rng = np.random.default_rng(0)
+    x, mask = rng.normal(size=(2, 3, 4, 6)).astype(np.float32), rng.random((4, 4)) < 0.8
+    with pa.strict():
+        found = work(over(x), over(mask))
+    expected = work(torch.tensor(x), torch.tensor(mask))
+    assert_close([hosts[y.data.ptr].reshape(y.shape) for y in found], expected)
+
+
+def test_the_emulator_faults_where_a_gpu_would(emulator):
+    source = """extern "C" __global__ void put(double* x) { *x = 1; }
+extern "C" __global__ void split() { if (threadIdx.x) __syncthreads(); }"""
+    x = np.zeros(16, np.uint8)
+    for name, args, fault in (
+        ("put", [x[1:]], "misaligned"),
+        ("put", [b"four"], "arguments"),
+        ("split", [], "barrier"),
+    ):
+        with pytest.raises(AssertionError, match=fault):
+            emulator.launch(x, source, name, 1, *args)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cupy:0", "torch:cuda:0"])
+def test_a_step_is_on_the_current_stream_and_never_waits(name):
+    rule = optim.chain(optim.ClipGlobalNorm(1e9), optim.SGD(lr=1.0))
+    ours, theirs = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
+    with ours, torch.cuda.stream(theirs):
+        params, grads = pa.to_device([[np.zeros(2**26, np.float32)] for _ in range(2)], name)
+        state, params = optim.update(optim.setup(rule, params), params, grads, inplace=True)
+        for _ in range(200):  # still running when the step is queued
+            grads[0] += 1
+        with pa.record() as calls:
+            state, params = optim.update(state, params, grads, inplace=True)
+        assert not (ours.done and theirs.query())
+        assert {call.kind for call in calls} == {"kernel"}
+        assert (float(params[0].min()), float(params[0].max())) == (-200, -200)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", ["cupy", "torch:cuda"])
+def test_work_stays_on_the_last_gpu_while_the_first_is_current(library):
+    last = pa.Device(f"{library}:{cupy.cuda.runtime.getDeviceCount() - 1}")
+    host = np.random.default_rng(0).normal(size=(2, 3, 4, 4)).astype(np.float32)
+
+    def work(x):
+        _, new = optim.update(optim.setup(optim.LAMB(), [x]), [x], [x])
+        return new, pa.max_pool(x, 2), pa.gelu(x), pa.matmul(x, x), pa.similar(x, fill=2)
+
+    found = work(pa.to_device(pa.to_device(host, "cupy:0"), last))
+    assert pa.device_of(found) == last and cupy.cuda.runtime.getDevice() == 0
+    assert_close(found, work(host))

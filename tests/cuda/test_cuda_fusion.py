@@ -1,0 +1,222 @@
+"""The CUDA compiler and torch's fallback, against eager NumPy."""
+
+import re
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+import portarr as pa
+from portarr import optim
+from portarr.fusion import Launch, graph
+from portarr.fusion.compiler import compilers
+from portarr.fusion.trace import Tracer
+from portarr.plugin import backend_of, dtype_of, host_dtype
+from portarr_conformance import assert_close
+from portarr_ext import torch as torch_extension
+from portarr_ext.cuda import driver, generate
+from portarr_ext.cuda.compiler import CudaCompiler
+from portarr_ext.torch.routes import cuda
+from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
+from tests.cuda.emulator import Emulator, for_gpu
+
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
+ON_TORCH = pytest.mark.parametrize("target", ["torch:cpu", "foreach", GPUS[1]], indirect=True)
+EMULATED = pytest.mark.parametrize("target", ["numpy"], indirect=True)
+SIZES = [(), (1,), (3,), (5, 7), (generate.CHUNK,), (2 * generate.CHUNK + 5,)]
+
+# Rules that only change a gradient, or wrap another, share one kernel.
+PARTS = [optim.WeightDecay(0.1), optim.SignDecay(0.1), optim.ClipValue(1.0), optim.ClipNorm(3.0)]
+RULES = [optim.MixedPrecision(optim.Accumulate(optim.chain(*PARTS, optim.Momentum()), 2))] + [
+    rule()
+    for rule in vars(optim).values()
+    if "lr" in getattr(rule, "__dataclass_fields__", ())
+    if issubclass(rule, optim.Rule) and rule is not optim.Muon  # it multiplies matrices
+]
+
+
+@pytest.fixture(params=["numpy", "torch:cpu", "foreach", *GPUS])
+def target(request, emulator, monkeypatch):
+    """A device whose only compiler is the one under test."""
+    torch_extension.backend.load_routes()
+    if request.param == "numpy":
+        monkeypatch.setitem(compilers, "numpy", [CudaCompiler(emulator)])
+    elif request.param == "torch:cpu":
+        compiler = cuda.TorchCudaCompiler(Emulator(torch_extension.backend, emulator.toolchain))
+        monkeypatch.setattr(compiler, "device_type", "cpu")
+        monkeypatch.setattr(cuda, "missing", lambda: None)
+        monkeypatch.setitem(compilers, "torch", [compiler])
+    elif request.param == "foreach":
+        monkeypatch.setitem(compilers, "torch", [ForeachCompiler("cpu")])
+        return pa.Device("torch:cpu")
+    return pa.Device(request.param)
+
+
+@contextmanager
+def eager():
+    own = compilers.pop("numpy", [])
+    try:
+        yield
+    finally:
+        compilers["numpy"] = own
+
+
+@contextmanager
+def compiled():
+    with pa.record() as calls:
+        yield
+    assert calls and all(re.match("one CUDA|torch._foreach", c.reason) for c in calls), calls
+
+
+def draw(shapes, seed=0, dtype="float32"):
+    rng = np.random.default_rng(seed)
+    return [rng.normal(size=shape).astype(host_dtype(dtype)) for shape in shapes]
+
+
+def train(rule, params, steps=3, inplace=True):
+    state, device = optim.setup(rule, params), pa.device_of(params)
+    for step in range(steps):
+        grads = draw([tuple(x.shape) for x in params], step + 1, dtype_of(params[0]))
+        state, params = optim.update(state, params, pa.to_device(grads, device), inplace=inplace)
+    return params
+
+
+def check_rule(rule, target, host, **options):
+    with eager():
+        expected = train(rule, [x.copy() for x in host], **options)
+    with compiled():
+        found = train(rule, pa.to_device(host, target, copy=True), **options)
+    assert_close(found, expected, check_dtype=True)
+    assert not np.array_equal(expected[-1], host[-1])
+
+
+def everything(xp, a, b):
+    named = [getattr(xp, name)(a) for name in sorted(graph.UNARY)]
+    named += [getattr(xp, name)(a, b) for name in sorted(graph.BINARY | graph.COMPARISONS)]
+    p, q = a > 0, b > 0
+    logic = [p & q, p | q, p ^ q, ~p, xp.where(p, a, 2.0), xp.full_like(a, 3.0), a, a]
+    return (*named, *logic, 2.0 - a, 2.0 / a, 2.0**a, xp.maximum(a, 0.5), xp.minimum(0.5, a))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_operation_on_awkward_values(target, dtype):
+    values = np.array([np.nan, -np.inf, np.inf, 0, -0.0, 1, -1, 0.5, 1.5, 2.5, -0.3, 7], dtype)
+    a, b = (x.copy() for x in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        expected = everything(backend_of(a).xp, a, b)
+    with compiled():
+        found = pa.fuse(everything)(*pa.to_device((a, b), target))
+    assert_close(found, expected, check_dtype=True)
+    assert len({backend_of(y).memory(y)[0] for y in found}) == len(found)
+
+
+@pytest.mark.parametrize("target", ["numpy", "foreach", *GPUS], indirect=True)
+@pytest.mark.parametrize("rule", RULES, ids=lambda rule: type(rule).__name__)
+def test_every_rule_that_can_be_traced(target, rule):
+    host = draw([(3,), (37,)])  # vectors, as Adafactor is not traced on matrices
+    check_rule(rule, target, host, steps=6)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_arrays_of_any_size(target, inplace):
+    check_rule(optim.Adam(lr=0.1), target, draw(SIZES), inplace=inplace)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "complex64"])
+def test_other_parameter_dtypes(target, dtype):
+    check_rule(optim.Adam(lr=0.1), target, draw(SIZES[1:], dtype=dtype))
+
+
+def test_reductions_span_blocks_and_arrays(target):
+    rule = optim.chain(optim.ClipGlobalNorm(0.5), optim.LAMB(lr=0.1))
+    check_rule(rule, target, draw(SIZES), steps=2)
+
+
+def test_nested_reductions_with_mixed_inputs(target):
+    def spread(xp, x, keep, gain):
+        centred = xp.where(keep, x - xp.mean(x), 0.0)
+        return centred / xp.max(abs(centred)) * gain, xp.min(x), xp.any(keep)
+
+    (x,) = draw([generate.CHUNK + 3])
+    for x[-1] in (9, np.nan):
+        args = x, np.arange(x.size) % 3 > 0, np.array(2, np.float16)
+        with compiled():
+            found = pa.fuse(spread)(*pa.to_device(args, target))
+        assert_close(found, tuple(map(np.asarray, spread(np, *args))))
+
+
+@pytest.mark.parametrize("offset", range(4))
+def test_views_at_any_alignment_leave_their_neighbours_alone(target, offset):
+    def parts(whole):
+        return [whole[offset : offset + 21], whole[32:45], whole[48::2]]
+
+    (expected,) = draw([64])
+    whole = pa.to_device(expected, target, copy=True)
+    with eager():
+        train(optim.Adam(lr=0.1), parts(expected))
+    with compiled():
+        train(optim.Adam(lr=0.1), parts(whole))
+    assert_close(whole, expected)
+
+
+@EMULATED
+def test_one_launch_covers_many_arrays(target, emulator):
+    check_rule(optim.Adam(lr=0.1), target, draw(range(1, 151)), steps=1)
+    assert len(emulator.launches) == 3
+
+
+@EMULATED
+def test_a_new_learning_rate_is_the_same_kernel(target, emulator):
+    for lr in (0.1, 0.2):
+        train(optim.Adam(lr=lr), draw([8]))
+    assert len({source for source, *_ in emulator.launches}) == 1
+
+
+@EMULATED
+@pytest.mark.parametrize(("dtype", "loads"), [("float32", 4), ("bfloat16", 2)])
+def test_adam_loads_vectors_and_uses_no_doubles_or_local_memory(target, emulator, dtype, loads):
+    train(optim.Adam(), draw([8], dtype=dtype), steps=1)
+    ptx = for_gpu(emulator.launches[0][0], "sm_90")
+    assert len(re.findall(r"ld(?:\.global)?\.v4\.[fbu]32", ptx)) >= loads
+    assert ".f64" not in ptx and ".local" not in ptx
+
+
+@EMULATED
+def test_an_array_past_32_bits_is_written_to_its_end(target, emulator):
+    x = np.zeros(2**32 + 7, np.float16)  # its pages stay untouched, bar the last
+    tracer = Tracer("float32")
+    result = tracer.input("float16") + 1.0
+    launch = Launch(tracer.graph([(result, "float16")]), [[x]], [x.shape], tracer.scalars, (0,))
+    emulator.last_blocks = 1
+    compilers["numpy"][0].run([launch])
+    assert x[-8:].tolist() == [0] + [1] * 7 and not x[:8].any()
+
+
+@EMULATED
+def test_more_arguments_than_a_kernel_takes_are_declined(target):
+    total = pa.fuse(lambda xp, *xs: sum(xs[1:], xs[0]))
+    assert "more arrays" in pa.explain(total, *draw([2] * 600)).reason
+
+
+@ON_TORCH
+def test_autograd_sees_a_step_in_place(target):
+    w = torch.ones(3, requires_grad=True, device=target.partition(":")[2])
+    loss = (w * w).sum()
+    with compiled():
+        train(optim.Adam(), [w], steps=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+    assert "autograd" in pa.explain(pa.fuse(lambda xp, x: x * x), w).reason
+
+
+def test_with_no_compiler_torch_takes_foreach_and_says_why(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(cuda, "missing", driver.missing.__wrapped__)
+    driver._kernel.cache_clear()
+    kernels = cuda.TorchCudaCompiler(cuda.TorchDriver(torch_extension.backend))
+    kernels.device_type = "cpu"
+    monkeypatch.setitem(compilers, "torch", [kernels, ForeachCompiler("cpu")])
+    route = pa.explain(pa.fuse(lambda xp, x: x * x), torch.ones(2))
+    assert route.kind == "native" and re.match(r"torch._foreach.*portarr\[cupy\]", route.reason)
