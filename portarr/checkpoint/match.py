@@ -94,6 +94,8 @@ class Match:
         while stack:
             slot, ref = stack.pop()
             ours, theirs = self.like.objects[slot], self.file.objects[ref]
+            if type(theirs) is Absent and type(ours) in (int, float):  # a schedule, say
+                self._differ(self.like.path(slot), "a number where code was saved")
             if slot in done or type(theirs) in (Stored, Absent):
                 continue
             done.add(slot)

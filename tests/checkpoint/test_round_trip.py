@@ -173,6 +173,12 @@ def test_a_mismatch_lists_every_path(path):
     assert "'same'" not in str(caught.value)
 
 
+def test_a_number_cannot_stand_for_code(path):
+    pa.save(path, {"lr": lambda step: 1 / step})
+    with pytest.raises(pa.CheckpointError, match=r"'lr'.*code"):
+        pa.load(path, {"lr": 0.1})
+
+
 def test_random_key_and_sharding_follow_like(path):
     sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
     tree = {"key": jax.random.key(3), "w": jax.device_put(np.arange(4, dtype="f4"), sharding)}
