@@ -23,7 +23,7 @@ from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
 from portarr.optim.state import nest, outline, unnest
-from portarr.optim.stepper import computing
+from portarr.optim.stepper import computing, stepper_of
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
 
@@ -153,7 +153,8 @@ class EagerJob:
                         self.done[n] = self._step(row, totals)
                     except _Pending as pending:
                         dtype = working_dtype(dtype_of(row[0]))
-                        shares.append(self._conform(pending.args[0], row[0], (), dtype))
+                        share = self._conform(pending.args[0], row[0], (), dtype)
+                        shares.append(stepper_of(self.group.backend).whole(share))
         return shares
 
     def results(self) -> Columns:

@@ -122,7 +122,7 @@ class State:
 
     @property
     def leaves(self) -> dict[str, dict[str, Any]]:
-        """For each parameter's first path: its rule, step, frozen, tied (paths), shape and state."""
+        """By first path, each parameter's rule, step, frozen, tied (paths), shape and state."""
         # Each has its own copy of the rule, so that `adjust` never changes the tree's structure.
         return {
             entry.path: {

@@ -96,7 +96,7 @@ def _announce(jobs: Sequence[KernelJob | EagerJob], backend: Backend) -> None:
 
 
 def _run(jobs: Sequence[KernelJob | EagerJob]) -> list[tuple[Group, Columns]]:
-    """Each group with its new columns. Eager code, which may raise, runs before any kernel writes."""
+    """Each group with its new columns. Eager code, which may raise, runs before kernels write."""
     totals: list[Array] = []
     while shares := [share for job in jobs for share in job.share(totals)]:
         like = next((share for share in shares if dtype_of(share) == "float64"), shares[0])

@@ -27,12 +27,16 @@ class Stepper:
         """New parameters or state arrays, made fit to replace the old ones."""
         return new
 
+    def whole(self, share: Array) -> Array:
+        """One array's 0-d share of a sum over the tree, fit to be added to any other's."""
+        return share
+
     def settle(self, arrays: list[Array]) -> list[Array]:
         """All that a step made, once it is over: where a lazy backend cuts its history short."""
         return arrays
 
     def home(self, x: Array) -> Any:
-        """Where step counts should go, if the library's jit takes them as an array, to be by `x`."""
+        """Where to put step counts beside `x`, if the library's jit takes them as an array."""
         return None
 
     def adapt(self, *args: Any) -> Any:

@@ -13,7 +13,7 @@ Where: TypeAlias = str | Callable[[Path], Any] | Sequence[str] | None
 
 
 def names(paths: Iterable[Path]) -> list[str]:
-    """A string for each path. Those that print alike (`{"a.b": x, "a": {"b": y}}`) are spelt out."""
+    """A string for each path. Those that print alike, as with a key "a.b", are spelt out."""
     paths = list(paths)
     counts = collections.Counter(paths)
     return [str(path) if counts[path] == 1 else repr(path.keys) for path in paths]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,26 +11,39 @@ import numpy as np
 from portarr.fusion import Graph, Table, TableCompiler, stages
 from portarr.plugin import Host
 from portarr_ext.host import jit, threads
-from portarr_ext.host.fusion_source import reductions, source
 
 _PIECE = 1 << 16
 _GRAIN = 1 << 18  # with fewer elements than this for each, threads cost more than they save
 _COMBINE: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
+_STAGE = """\
+from portarr.fusion import Graph, Input, Node, Output
+from portarr_ext.host.llvm import loops
 
-def load(text: str) -> Any:
-    """`jit.load` for source that uses the intrinsics, whose changes numba's cache cannot see."""
-    return jit.load(f"# intrinsics {_intrinsics_digest()}\n{text}")
+body = loops.stage({graph!r}, {number})
+
+@lean
+def run(table, rows, pieces, scalars, reduced, parts, start, stop):
+    body((table, rows, pieces, scalars, reduced, parts, start, stop))
+"""
+
+
+def load(source: str) -> Callable[..., None]:
+    """The function `run` of a source that calls into `llvm`, and marks it with `@lean`."""
+    lean = "numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, _nrt=False)"
+    return jit.load(f"# llvm {_digest()}\nlean = {lean}\n{source}").run
 
 
 @functools.cache
-def _intrinsics_digest() -> str:
-    return hashlib.sha256((resources.files(__package__) / "intrinsics.py").read_bytes()).hexdigest()
+def _digest() -> str:
+    """numba's cache sees no change in the code that a kernel imports."""
+    files = sorted((Path(__file__).parent / "llvm").glob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @functools.cache
-def _kernels(graph: Graph, targets: tuple[int, ...]) -> Sequence[Callable[..., None]]:
-    return load(source(graph, targets)).stages
+def _kernels(graph: Graph) -> Sequence[Callable[..., None]]:
+    return [load(_STAGE.format(graph=graph, number=n)) for n in range(len(stages(graph)))]
 
 
 def _pieces(sizes: Host) -> tuple[Host, Host]:
@@ -55,13 +68,15 @@ class HostCompiler(TableCompiler):
 
     def execute(self, table: Table) -> None:
         graph, rows = table.graph, len(table.sizes)
-        pieces, starts = _pieces(table.sizes)
+        passes, (pieces, starts) = stages(graph), _pieces(table.sizes)
         grain = max(1, _GRAIN * len(pieces) // int(table.sizes.sum()))
+        # Each output gets a slot of its own, so that one kernel serves in place and not.
+        slots = table.addresses.take([*range(len(graph.inputs)), *table.targets], axis=0)
         scalars = np.array(table.scalars, np.float64)
-        reduced, column = np.empty((rows, len(reductions(graph)))), 0
-        for stage, kernel in zip(stages(graph), _kernels(graph, table.targets), strict=True):
+        reduced, column = np.empty((rows, sum(len(stage.reductions) for stage in passes))), 0
+        for stage, kernel in zip(passes, _kernels(graph), strict=True):
             parts = np.empty((len(pieces), len(stage.reductions)))
-            addresses = [a.ctypes.data for a in (table.addresses, pieces, scalars, reduced, parts)]
+            addresses = [a.ctypes.data for a in (slots, pieces, scalars, reduced, parts)]
             work = functools.partial(kernel, addresses[0], rows, *addresses[1:])
             threads.split(work, len(pieces), grain)
             for node, values in zip(stage.reductions, parts.T, strict=True):

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from portarr.optim import State, foreign
+from portarr.optim import State
+from portarr.optim.foreign import parts
 from portarr.plugin import Array
 
 
@@ -18,7 +19,7 @@ def home(x: Array) -> Any:
 
 
 def _flatten(state: State) -> tuple[Any, Any]:
-    layout, steps, arrays = foreign.parts(state)
+    layout, steps, arrays = parts(state)
     if type(steps) is tuple:
         # Placed as a jit will return them, or its second call would compile again.
         first = next((x for own in arrays for x in own), None)

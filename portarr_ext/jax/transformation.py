@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from portarr import ArgumentError, optim
-from portarr.optim import foreign
+from portarr.optim.foreign import changes, reads_parameters
 
 
 def _by_path(tree: Any) -> tuple[dict[str, Any], Any]:
@@ -30,13 +30,13 @@ def transformation(rule: optim.Rule) -> Any:
 
     def update(updates: Any, state: optim.State, params: Any = None, **extra: Any) -> Any:
         grads = _by_path(updates)[0]
-        if params is None and foreign.reads_parameters(state, grads):
+        if params is None and reads_parameters(state, grads):
             raise ArgumentError(f"{rule!r} needs the parameters; call update(grads, state, params)")
         xs, structure = _by_path(updates if params is None else params)
-        state, changes = foreign.changes(state, xs, grads)
+        state, moves = changes(state, xs, grads)
         # An array that took no step came back as it went in.
         leaves = [
-            jnp.zeros_like(x) if x is not None and changes[name] is x else changes[name]
+            jnp.zeros_like(x) if x is not None and moves[name] is x else moves[name]
             for name, x in xs.items()
         ]
         return jax.tree.unflatten(structure, leaves), state

@@ -7,27 +7,27 @@ from typing import Any
 import torch
 
 from portarr import fmap, optim
-from portarr.optim import foreign
+from portarr.optim.foreign import Stepping, hyperparameters, with_hyperparameters
 
 
 class RuleOptimizer(torch.optim.Optimizer):
-    """Each of the rule's hyperparameters is a key of the parameter groups, for schedulers to set."""
+    """The rule's hyperparameters are keys of the parameter groups, for schedulers to set."""
 
     def __init__(self, rule: optim.Rule, params: Any) -> None:
-        self.rule, self._stepping = rule, foreign.Stepping()
+        self.rule, self._stepping = rule, Stepping()
         params = params.parameters() if isinstance(params, torch.nn.Module) else params
-        super().__init__(params, foreign.hyperparameters(rule))
+        super().__init__(params, hyperparameters(rule))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "rule": self.rule}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._stepping = foreign.Stepping()
+        self._stepping = Stepping()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            foreign.with_hyperparameters(self.rule, param_group)  # for its checks
+            with_hyperparameters(self.rule, param_group)  # for its checks
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -57,7 +57,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 loss = closure()
         rules = {}  # by parameter, so that one that is listed twice takes one step
         for group in self.param_groups:
-            rule = foreign.with_hyperparameters(self.rule, group)
+            rule = with_hyperparameters(self.rule, group)
             rules.update(
                 {x: rule for x in group["params"] if x.grad is not None and x.requires_grad}
             )

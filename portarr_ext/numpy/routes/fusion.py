@@ -12,26 +12,19 @@ from portarr.plugin import Array, Host, host_dtype
 from portarr_ext.host import fusion
 from portarr_ext.host.views import views
 
-# `x.ctypes.data` takes longer than Adam on a small array. So this reads what NumPy's C macros
-# PyArray_DATA, PyArray_DESCR and PyArray_FLAGS do, from fields whose places are part of its ABI.
 _READER = """\
-from portarr_ext.host import intrinsics as raw
+from portarr_ext.host.llvm import headers
 
-@kernel
-def read(objects, count, header, wanted):
-    for n in range(count):
-        fields = raw.load_int64(objects, n) + header
-        tidy = raw.load_int32(fields, 12) & wanted == wanted
-        order = raw.load_int32(raw.load_int64(fields, 5) + header, 2) >> 16 & 0xFF
-        native = order != 60 and order != 62  # "<" and ">"; the machine's own is "="
-        raw.store_int64(objects, n, raw.load_int64(fields, 0) if tidy and native else 0)
+@lean
+def run(objects, count, header, flags):
+    headers.addresses(objects, count, header, flags)
 """
 _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 
 
 @functools.cache
 def _reader() -> Any:
-    return fusion.load(_READER).read
+    return fusion.load(_READER)
 
 
 class NumpyCompiler(fusion.HostCompiler):

@@ -11,6 +11,7 @@ from portarr.optim import Stepper, register_stepper
 from portarr.plugin import Array
 from portarr_ext.host import fusion, jit
 from portarr_ext.torch import backend
+from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.optimizer import RuleOptimizer
 from portarr_ext.torch.tables import TensorTables
 
@@ -34,11 +35,16 @@ class TorchStepper(Stepper):
     def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         return [*map(_renewed, old, new)]
 
+    def whole(self, share: Array) -> Array:
+        return gathered(share)
+
     def adapt(self, *args: Any) -> Any:
         return RuleOptimizer(*args)
 
 
 def _renewed(old: Array, new: Array) -> Array:
+    if is_distributed(old):
+        new = placed(new, old)
     if new is old or not old.requires_grad:
         return new
     new = backend.as_parameter(old, new)

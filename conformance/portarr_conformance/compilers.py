@@ -1,0 +1,25 @@
+"""Taking each of a backend's fusion compilers in turn."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from portarr.dispatch.device import resolve
+from portarr.fusion.compiler import compilers
+
+
+def each_compiler(device: Any) -> Iterator[str]:
+    """Loop over the ways in which `device` runs a step or a fused function, eager code last.
+
+    In the loop's body the compiler is the only one; what it declines runs eagerly.
+    """
+    backend = resolve(device)[0]
+    backend.load_routes()
+    registered = compilers.get(backend.name, [])
+    try:
+        for compiler in registered:
+            compilers[backend.name] = [compiler]
+            yield compiler.name
+        compilers[backend.name] = []
+        yield "eager code"
+    finally:
+        compilers[backend.name] = registered

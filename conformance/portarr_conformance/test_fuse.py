@@ -1,0 +1,71 @@
+"""`@fuse`, by each compiler and by eager code."""
+
+import numpy as np
+import pytest
+
+import portarr as pa
+from portarr.plugin import dtype_of
+from portarr_conformance import assert_close
+from portarr_conformance.compilers import each_compiler
+
+
+@pa.fuse
+def gate(xp, x, bias, scale=1.0):
+    y = scale * (x + bias)
+    return xp.where(y > 0, y, xp.expm1(y)), y > 0
+
+
+def plain_gate(x, bias, scale):
+    y = scale * (x.astype(np.float64) + bias)
+    return np.where(y > 0, y, np.expm1(y)), y > 0
+
+
+@pytest.mark.parametrize(
+    "shapes", [[(3, 4), (3, 4)], [(2, 3, 4), (4,)], [(3, 1), (1, 4)], [(), ()], [(0, 4), (4,)]]
+)
+def test_arguments_broadcast(device, shapes):
+    rng = np.random.default_rng(0)
+    host = [np.array(rng.normal(size=shape), np.float32) for shape in shapes]
+    for route in each_compiler(device):
+        y, positive = gate(*pa.to_device(host, device), scale=np.float64(0.5))
+        assert_close((y, positive), plain_gate(*host, 0.5), note=route)
+        assert (dtype_of(y), dtype_of(positive), pa.device_of(y)) == ("float32", "bool", device)
+
+
+def test_half_precision_is_computed_in_float32(device):
+    mean_square = pa.fuse(lambda xp, a, b: xp.sqrt((a * a + b * b) / 2))
+    for half in {"float16", "bfloat16"} & device.dtypes:
+        x = pa.to_device(np.array([512.0, 2.0**-14]), device, dtype=half)
+        for route in each_compiler(device):
+            assert_close(mean_square(x, x), x, rtol=0, atol=0, check_dtype=True, note=route)
+
+
+def test_nan_passes_through_comparing_functions(device):
+    f = pa.fuse(lambda xp, a, b: (xp.maximum(a, b), xp.minimum(a, b), xp.sign(a), xp.clip(b, 0, 1)))
+    a, b = np.float32([[np.nan, 1, -np.inf, 0], [2, np.nan, 3, np.inf]])
+    expected = np.maximum(a, b), np.minimum(a, b), np.sign(a), np.clip(b, 0, 1)
+    for route in each_compiler(device):
+        assert_close(f(*pa.to_device((a, b), device)), expected, note=route)
+
+
+def test_integers_run_eagerly_and_stay_integers(device):
+    double, x = pa.fuse(lambda xp, x: 2 * x), pa.to_device(np.int32([2**24 + 1]), device)
+    assert "int32" in pa.explain(double, x).reason
+    assert_close(double(x), np.int32([2**25 + 2]), check_dtype=True)
+
+
+def test_it_stays_differentiable(device):
+    x, bias = pa.to_device([np.float32([[1, -1], [2, -2]]), np.float32([0, 0])], device)
+    xp = pa.namespace(x)
+
+    def loss(bias):
+        y = gate(x, bias, 2.0)[0]
+        return pa.namespace(y).sum(y)
+
+    assert_close(pa.value_and_grad(loss)(bias)[1], [4, 2 * (np.exp(-2) + np.exp(-4))])
+    assert_close(loss(bias), xp.sum(gate(x, bias, 2.0)[0]))
+
+
+def test_shapes_that_do_not_broadcast_raise(device):
+    with pytest.raises(pa.ArgumentError, match=r"gate cannot broadcast shapes \(2,\) and \(3,\)"):
+        gate(*pa.to_device([np.ones(2, np.float32), np.ones(3, np.float32)], device))

@@ -1,0 +1,124 @@
+"""The loops of one stage of a graph.
+
+A stage runs over a range of *pieces*; a piece is a row of the table, a first element and an end.
+The table has the addresses of the inputs and then those of the outputs.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from portarr.fusion import Graph, stages
+from portarr_ext.host.llvm import lanes
+from portarr_ext.host.llvm.functions import compute, maximum, minimum
+from portarr_ext.host.llvm.lanes import F64, I8, I32, I64, STORED, Lanes
+
+_WIDTH = 16
+_AHEAD = 512  # elements; hardware prefetchers stop at each page's end
+_REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {
+    "sum": (0.0, operator.add),
+    "max": (-math.inf, maximum),
+    "min": (math.inf, minimum),
+}
+
+
+def stage(graph: Graph, number: int) -> Any:
+    """A numba intrinsic that takes the tuple (table, rows, pieces, scalars, reduced, parts, start,
+    stop). All are integers, and the arrays among them are addresses."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        *arrays, start, stop = cgutils.unpack_tuple(builder, args[0])
+        with cgutils.for_range(builder, stop, start, intp=I64) as pieces:
+            _Piece(builder, graph, number).emit(pieces.index, *arrays)
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing, args: (types.void(types.UniTuple(types.int64, 8)), emit))
+
+
+class _Piece:
+    def __init__(self, builder: Any, graph: Graph, number: int) -> None:
+        self.builder, self.graph, self.stage = builder, graph, stages(graph)[number]
+        self.real = STORED[graph.dtype]
+        self.stores = (
+            [] if self.stage.reductions else [*enumerate(graph.outputs, len(graph.inputs))]
+        )
+        self.addresses: dict[int, Any] = {}
+        self.uniform: dict[int, Lanes] = {}
+
+    def _at(self, row: Any, length: int, column: int) -> Any:
+        return self.builder.add(self.builder.mul(row, I64(length)), I64(column))
+
+    def _integer(self, address: Any, i: Any) -> Any:
+        return self.builder.load(lanes.pointer(self.builder, address, I64, i))
+
+    def _load(self, address: Any, i: Any, dtype: str, width: int = 1) -> Lanes:
+        x = lanes.load(self.builder, address, i, dtype, width)
+        return x if dtype == "bool" else x.real(self.real)
+
+    def emit(
+        self, piece: Any, table: Any, rows: Any, pieces: Any, scalars: Any, reduced: Any, parts: Any
+    ) -> None:
+        builder, graph, uniform = self.builder, self.graph, self.uniform
+        row, first, end = (self._integer(pieces, self._at(piece, 3, n)) for n in range(3))
+        for slot in range(len(graph.inputs) + len(self.stores)):
+            self.addresses[slot] = self._integer(table, builder.add(self._at(rows, slot, 0), row))
+        known = [node for earlier in stages(graph) for node in earlier.reductions]
+        for i in self.stage.nodes:
+            op, args, _, is_uniform = graph.nodes[i]
+            if op == "scalar":
+                uniform[i] = self._load(scalars, I64(args[0]), "float64")
+            elif op in _REDUCERS:
+                at = self._at(row, len(known), known.index(i))
+                uniform[i] = self._load(reduced, at, "float64")
+            elif is_uniform:
+                uniform[i] = self._value(i, uniform, I64(0), 1)
+
+        whole = builder.add(first, builder.and_(builder.sub(end, first), I64(-_WIDTH)))
+        body, tail = self._loop(first, whole, _WIDTH), self._loop(whole, end, 1)
+        for column, i in enumerate(self.stage.reductions):
+            each = map(body[i].lane, range(_WIDTH))
+            total = functools.reduce(_REDUCERS[graph.nodes[i].op][1], each, tail[i])
+            lanes.store(total, parts, self._at(piece, len(body), column), "float64")
+        with builder.if_then(builder.icmp_signed("==", first, I64(0))):
+            for slot, (node, dtype) in self.stores:
+                if node in uniform:
+                    lanes.store(uniform[node], self.addresses[slot], I64(0), dtype)
+
+    def _value(self, i: int, values: dict[int, Lanes], at: Any, width: int) -> Lanes:
+        op, args, _, _ = self.graph.nodes[i]
+        if op != "input":
+            return compute(op, *(values[arg] for arg in args))
+        address, dtype = self.addresses[args[0]], self.graph.inputs[args[0]].dtype
+        if width > 1:
+            ahead = lanes.pointer(self.builder, address, STORED[dtype], self._at(at, 1, _AHEAD))
+            hint = [self.builder.bitcast(ahead, I8.as_pointer()), I32(0), I32(3), I32(1)]
+            lanes.call(self.builder, "llvm.prefetch.p0", hint, ir.VoidType())
+        return self._load(address, at, dtype, width)
+
+    def _loop(self, first: Any, end: Any, width: int) -> dict[int, Lanes]:
+        """Emit the loop over these elements, and return each lane's part of each reduction."""
+        builder, nodes = self.builder, self.graph.nodes
+        values = {i: value.repeated(width) for i, value in self.uniform.items()}
+        totals = {}
+        for i in self.stage.reductions:
+            start = ir.VectorType(F64, width)([_REDUCERS[nodes[i].op][0]] * width)
+            totals[i] = cgutils.alloca_once_value(builder, start)
+        with cgutils.for_range_slice(builder, first, end, I64(width), intp=I64) as (at, _):
+            for i in self.stage.nodes:
+                if i not in values:
+                    values[i] = self._value(i, values, at, width)
+            for i, total in totals.items():
+                so_far, term = Lanes(builder, builder.load(total)), values[nodes[i].args[0]]
+                builder.store(_REDUCERS[nodes[i].op][1](so_far, term.real(F64)).value, total)
+            # Only after every load, so an output may have an input's address.
+            for slot, (node, dtype) in self.stores:
+                if node not in self.uniform:
+                    lanes.store(values[node], self.addresses[slot], at, dtype)
+        return {i: Lanes(builder, builder.load(total)) for i, total in totals.items()}
