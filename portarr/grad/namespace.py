@@ -2,12 +2,13 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from portarr.errors import GradientError
+from portarr.grad.graph import as_array
 from portarr.grad.operations import saved
 from portarr.grad.recorder import Recorder, primal, recording_of, stand_ins
 from portarr.grad.rules import elementwise, reductions, shapes
@@ -46,24 +47,37 @@ _ALSO_IN_LINALG = ("matmul", "matrix_transpose", "tensordot", "vecdot")
 
 
 def apply(
-    tape: Recorder, name: str, forward: Callable[..., Any], rule: Rule, *args: Any, **kwargs: Any
+    tape: Recorder,
+    name: str,
+    forward: Callable[..., Any],
+    rule: Rule,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     """Call a function of the real namespace on the real arrays, and record it."""
-    operands = args[0] if name in ("concat", "stack") else args
-    places = [i for i, x in enumerate(operands) if isinstance(x, StandIn)]
     if kwargs and stand_ins(kwargs.values()):
         raise _no_rule(f"{name}, for a keyword argument,")
-    current = recording_of([operands[i] for i in places] or stand_ins(args))
-    y = forward(*map(primal, args), **kwargs)
+    parents = stand_ins(args)
+    current = recording_of(parents)
+    values = [saved(x, current) for x in args]
+    y = as_array(forward(*values, **kwargs))
     try:
-        pullbacks = rule(tape.inner.xp, y, *[saved(x, current) for x in args], **kwargs)
+        pullbacks = rule(tape.inner.xp, y, *values, **kwargs)
     except TypeError as error:
         raise _no_rule(f"{name}, with arguments beyond the standard's,") from error
-    pulls = [pull for i in places if i < len(pullbacks) and (pull := pullbacks[i])]
-    if len(pulls) != len(stand_ins(args)):
+    nodes, pulls = [], []
+    for x, pull in zip(args[0] if name in ("concat", "stack") else args, pullbacks, strict=False):
+        if pull is not None and isinstance(x, StandIn):
+            nodes.append(x.tape_node)
+            pulls.append(pull)
+    if len(pulls) != len(parents):
         raise _no_rule(f"{name}, for this argument,")
-    parents = tuple([operands[i].tape_node for i in places])
-    return tape.record(name, y, parents, lambda g: (pull(g) for pull in pulls), current)
+    return tape.record(name, y, tuple(nodes), functools.partial(_each, pulls), current)
+
+
+def _each(pulls: list[Any], grad: Any) -> Iterator[Any]:
+    for pull in pulls:
+        yield pull(grad)
 
 
 def _no_rule(name: str) -> GradientError:
@@ -95,7 +109,7 @@ class Namespace:
         forward = _OPERATORS.get(name, function)
         recorded: Callable[..., Any]
         if name == "clip":
-            recorded = functools.partial(self._clip, function)
+            recorded = functools.partial(_clip, self._tape, function)
         elif name in RULES:
             recorded = functools.partial(apply, self._tape, name, forward, RULES[name])
         elif name in COMPOSITES:
@@ -108,19 +122,21 @@ class Namespace:
                 return function(*args, **kwargs)
             if kwargs and kwargs.pop("out", None) is not None:
                 raise written_in_place(f"{name} into an array, as by out= or array += x,")
-            return recorded(*args, **kwargs)
+            return recorded(args, kwargs)
 
         return call
 
     def _composite(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: body(self._tape.xp, *args, **kwargs)
-
-    def _clip(self, function: Any, x: Any, min: Any = None, max: Any = None) -> Any:
-        # The standard's one function whose keyword arguments can have gradients.
-        return apply(self._tape, "clip", function, RULES["clip"], x, min, max)
+        return lambda args, kwargs: body(self._tape.xp, *args, **kwargs)
 
 
-def _unrecorded(name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _clip(tape: Recorder, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    # The standard's one function whose keyword arguments can have gradients.
+    bounds = [kwargs.pop(key, None) for key in ("min", "max")[len(args) - 1 :]]
+    return apply(tape, "clip", function, RULES["clip"], (*args, *bounds), kwargs)
+
+
+def _unrecorded(name: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     filled = name == "full_like" and stand_ins([*args[1:], *kwargs.values()])
     if name not in CONSTANT or filled:
         raise _no_rule(name)

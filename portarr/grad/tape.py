@@ -30,7 +30,7 @@ class Tape(Recorder, Autodiff):
         return call_operation(self, op, args, kwargs)
 
     def index(self, x: StandIn, key: Any) -> Any:
-        return apply(self, "indexing", operator.getitem, getitem, x, key)
+        return apply(self, "indexing", operator.getitem, getitem, (x, key), {})
 
     def from_numpy(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return from_numpy(self.xp, function, args, kwargs)

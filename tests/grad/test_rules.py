@@ -39,9 +39,12 @@ def test_each_rule(case):
         agree(function, *inputs(shapes, seed=1))
 
 
+FILLED = ("hypot", "copysign", "clip", "sign", "cumulative", "diff", "sort", "linalg.vector_norm")
+
+
 @pytest.mark.parametrize(
     "case",
-    ["hypot", "copysign", "clip", "sign", "cumulative_prod", "diff", "sort", "linalg.vector_norm", "linalg.trace"],
+    [case for case in CASES if case.startswith(FILLED)],
 )
 def test_what_mlxs_namespace_fills_in_is_differentiable(case):
     function, shapes = CASES[case]

@@ -56,7 +56,7 @@ def _diff(
 
 
 def _tensordot(xp: Any, a: Array, b: Array, axes: Any = 2) -> Array:
-    pair = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
+    pair: Any = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
     of_a, of_b = axes_of(pair[0], a.ndim), axes_of(pair[1], b.ndim)
     summed = [a.shape[i] for i in of_a]
     if summed != [b.shape[i] for i in of_b]:

@@ -139,8 +139,8 @@ def _running(pull: Callable[[Any, Array, Array, Array, int], Array], needs_value
             return (lambda g: g[-1],)
         axis = (axis or 0) % x.ndim
         own = along(axis, int(include_initial), None)
-        values = (astype(x, dtype_of(y)), y[own]) if needs_values else (None, None)
-        return (lambda g: pull(xp, g[own], *values, axis),)
+        x, y = (astype(x, dtype_of(y)), y[own]) if needs_values else (None, None)
+        return (lambda g: pull(xp, g[own], x, y, axis),)
 
     return rule
 

@@ -9,8 +9,7 @@ from portarr.plugin import Array
 class MlxAutodiff(Autodiff):
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         (loss, others), grads = mx.value_and_grad(f)(arrays)
-        # MLX gives a gradient the dtype that its array was promoted to.
-        return loss, others, [g.astype(x.dtype) for g, x in zip(grads, arrays, strict=True)]
+        return loss, others, grads
 
     def stop_gradient(self, x: Array) -> Array:
         return mx.stop_gradient(x)
