@@ -12,7 +12,7 @@ from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import left_behind
-from portarr.errors import ArgumentTypeError, CheckpointError
+from portarr.errors import ArgumentTypeError, CheckpointError, DeviceError
 from portarr.tree.path import listed, quoted
 from portarr.tree.walk import walk
 
@@ -75,6 +75,9 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     def fetch(tensor: Tensor) -> Host:
         x = arrays[tensor.name]
         backend = backend_of(x)
-        return np.asarray(backend.to_host(x), host_dtype(backend.dtype_name(x)), order="C")
+        try:
+            return np.asarray(backend.to_host(x), host_dtype(backend.dtype_name(x)), order="C")
+        except DeviceError as error:
+            raise CheckpointError(f"cannot save {target}: {tensor.name!r} {error}") from None
 
     write(target, table, [entry.tensor for entry in stored.values()], fetch)

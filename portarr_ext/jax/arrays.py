@@ -15,6 +15,10 @@ from portarr_ext.jax import gpu
 _Tracer = jax.core.Tracer
 _WIDE = {"float64", "complex128", "int64", "uint64"}
 
+# The mesh last seen on each set of devices. A device's name cannot spell one, and JAX mixes arrays
+# only if their meshes agree.
+_meshes: dict[str, Any] = {}
+
 
 def _place(devices: Any) -> str:
     """`cpu:1`, or `cpu:0,1` for an array spread over several devices."""
@@ -76,14 +80,19 @@ class JaxBackend(Backend):
     def place(self, x: Array) -> str | None:
         if isinstance(x, _Tracer):
             return None
-        return _sharding_place(x.sharding) if hasattr(x, "sharding") else self.place(x.data)
+        if (sharding := getattr(x, "sharding", None)) is None:  # a sparse array
+            return self.place(x.data)
+        place = _sharding_place(sharding)
+        if isinstance(sharding, jax.NamedSharding):
+            _meshes[place] = sharding.mesh
+        return place
 
     def _target(self, place: str) -> Any:
         platform, _, ids = place.partition(":")
         devices = [self.devices()[f"{platform}:{index}"] for index in ids.split(",")]
         if len(devices) == 1:
             return devices[0]
-        return jax.NamedSharding(jax.sharding.Mesh(devices, "all"), jax.P())
+        return jax.NamedSharding(_meshes.get(place) or jax.sharding.Mesh(devices, "all"), jax.P())
 
     def device_argument(self, x: Array) -> Any:
         place = self.place(x)

@@ -6,8 +6,10 @@ from typing import Any
 import array_api_compat.torch as xp
 import torch
 
+from portarr import DeviceError
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.torch import gpu, nodes
+from portarr_ext.torch.distributed import is_distributed
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
@@ -103,6 +105,10 @@ class TorchBackend(Backend):
         return place == "cpu"
 
     def to_host(self, x: Array) -> Host:
+        if is_distributed(x):
+            raise DeviceError(
+                "is a DTensor, of which this rank has a part; pass its .full_tensor()"
+            )
         name = self.dtype_name(x)
         if name in _AS_INTEGERS:
             bits = x.detach().resolve_neg().view(self.dtype(_AS_INTEGERS[name]))
