@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
     inner: int
 
     @property
-    def index(self) -> str:
+    def index_dtype(self) -> str:
         """The dtype of an index."""
         axes = self.window.axes
         elements = self.outer * self.inner * math.prod(max(a.length, a.out) for a in axes)
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
         self, driver: Driver, part: str, name: str, like: Array, count: int, *args: Any, **more: str
     ) -> None:
         """Run a kernel of the file `part`, for the dtype of `like`, on `count` threads."""
-        axes, index = self.window.axes, self.index
+        axes, index = self.window.axes, self.index_dtype
         source = typed(dtype_of(like), "window", part, I=index, RANK=len(axes), **more)
         fields = np.array([self.outer, self.inner, *(field for a in axes for field in a)], index)
         driver.launch(like, source, name, -(-count // THREADS), fields.tobytes(), *args)

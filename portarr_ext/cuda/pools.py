@@ -35,7 +35,7 @@ def maximum(driver: Driver, x: Array, window: Window) -> Array:
 
 
 def maximum_grad(driver: Driver, dy: Array, x: Array, window: Window) -> Array:
-    chosen = driver.empty(x, dy.shape, _geometry(x, window).index)
+    chosen = driver.empty(x, dy.shape, _geometry(x, window).index_dtype)
     _run(driver, "maximum", x, window, dy.size, driver.packed(x), None, chosen)
     dy = _alike(driver, dy, x)
     dx = driver.empty(x, x.shape, dtype_of(dy))

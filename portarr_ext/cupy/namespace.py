@@ -18,8 +18,9 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, getattr(compat, name))
 
 
-def _placed(create: Callable[..., Array]) -> Callable[..., Array]:
-    """`create` on `device`; by default, on that of the array that is its first argument."""
+def _placed(name: str) -> Callable[..., Array]:
+    """That function, on `device`; by default, on that of the array that is its first argument."""
+    create = getattr(compat, name)
 
     def placed(*args: Any, device: Any = None, **kwargs: Any) -> Array:
         if device is None and args and isinstance(args[0], cupy.ndarray):
@@ -30,13 +31,14 @@ def _placed(create: Callable[..., Array]) -> Callable[..., Array]:
     return placed
 
 
-arange, asarray, eye = map(_placed, (compat.arange, compat.asarray, compat.eye))
-empty, full, linspace = map(_placed, (compat.empty, compat.full, compat.linspace))
-ones, zeros = map(_placed, (compat.ones, compat.zeros))
-empty_like, full_like = map(_placed, (compat.empty_like, compat.full_like))
-ones_like, zeros_like = map(_placed, (compat.ones_like, compat.zeros_like))
+arange, asarray, eye = map(_placed, ("arange", "asarray", "eye"))
+empty, full, linspace = map(_placed, ("empty", "full", "linspace"))
+ones, zeros = map(_placed, ("ones", "zeros"))
+empty_like, full_like = map(_placed, ("empty_like", "full_like"))
+ones_like, zeros_like = map(_placed, ("ones_like", "zeros_like"))
 
 
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
     with x.device:
-        return compat.astype(x, dtype, copy=copy, device=device)
+        cast = x.astype(dtype, copy=copy)
+    return cast if device is None else asarray(cast, device=device)

@@ -8,6 +8,7 @@ import cupy
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional as F
 
 import portarr as pa
 from portarr import optim
@@ -68,22 +69,23 @@ def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch):
         monkeypatch.setitem(operation_of(function).candidates, "cupy", [])
         function.register("cupy", kind=kind, declines=declines)(run)
 
-    def work(x, mask):
+    rng = np.random.default_rng(0)
+    host, allowed = rng.normal(size=(2, 3, 4, 6)).astype(np.float32), rng.random((4, 4)) < 0.8
+    x, t = over(host), torch.tensor(host)
+    with pa.strict():
         pooled = pa.max_pool(x, 2)
-        return [
+        found = [
             pooled,
             pa.max_pool_grad(pooled, x, 2),
             pa.batched_matmul(x, x, transpose_b=True),
-            pa.attention(x, x, x, mask=mask),
+            pa.attention(x, x, x, mask=over(allowed)),
             pa.softmax(x),
             pa.fuse(lambda xp, x: xp.exp(x) * 2)(x),
         ]
-
-    rng = np.random.default_rng(0)
-    x, mask = rng.normal(size=(2, 3, 4, 6)).astype(np.float32), rng.random((4, 4)) < 0.8
-    with pa.strict():
-        found = work(over(x), over(mask))
-    expected = work(torch.tensor(x), torch.tensor(mask))
+    maxima, chosen = F.max_pool2d(t, 2, return_indices=True)
+    attended = F.scaled_dot_product_attention(t, t, t, torch.tensor(allowed))
+    unpooled = F.max_unpool2d(maxima, chosen, 2)
+    expected = [maxima, unpooled, t @ t.mT, attended, t.softmax(-1), t.exp() * 2]
     assert_close([hosts[y.data.ptr].reshape(y.shape) for y in found], expected)
 
 

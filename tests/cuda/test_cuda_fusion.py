@@ -101,7 +101,8 @@ def everything(xp, a, b):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_operation_on_awkward_values(target, dtype):
+def test_every_operation_on_awkward_values(target, dtype, monkeypatch):
+    monkeypatch.setattr(generate, "LANES", 1)  # each lane is another copy of the maths library
     values = np.array([np.nan, -np.inf, np.inf, 0, -0.0, 1, -1, 0.5, 1.5, 2.5, -0.3, 7], dtype)
     a, b = (x.copy() for x in np.meshgrid(values, values))
     with np.errstate(all="ignore"):

@@ -36,7 +36,6 @@ class TorchCudaCompiler(TensorTables, CudaCompiler):
         return reason or missing() or CudaCompiler.declines(self, launch)
 
 
-# Without a CUDA build there can be no CUDA tensor, and these would only lengthen every reason.
 if torch.backends.cuda.is_built():
     register_compiler("torch", ForeachCompiler("cuda"))
     register_compiler("torch", TorchCudaCompiler(TorchDriver(backend)))

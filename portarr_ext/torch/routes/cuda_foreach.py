@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from portarr.fusion import Columns, Compiler, Launch, exclusive
+from portarr.fusion import NOT_MINE, Columns, Compiler, Launch, exclusive
 from portarr.plugin import Array
 from portarr_ext.torch import backend
 from portarr_ext.torch.views import opaque
@@ -21,8 +21,7 @@ _BINARY = _COMMUTING | {"subtract": "sub", "divide": "div", "pow": "pow"}
 
 def elsewhere(launch: Launch, device_type: str) -> str | None:
     """A reason to decline, if the launch is not on that type of device."""
-    found = launch.columns[0][0].device.type
-    return None if found == device_type else f"the tensors are in {found} memory"
+    return None if launch.columns[0][0].device.type == device_type else NOT_MINE
 
 
 class ForeachCompiler(Compiler):
