@@ -73,7 +73,8 @@ class DaskBackend(Backend):
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         """Wait for the chunks that a cluster is computing. What is lazy stays lazy."""
-        if (distributed := sys.modules.get("distributed")) and (
-            futures := distributed.futures_of(list(arrays))
-        ):
-            distributed.wait(futures)
+        if distributed := sys.modules.get("distributed"):
+            layers = {name: layer for x in arrays for name, layer in x.dask.layers.items()}
+            stored = [dict(layer) for layer in layers.values() if layer.is_materialized()]
+            if futures := distributed.futures_of(stored):
+                distributed.wait(futures)

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import dask.array as da
@@ -25,6 +26,28 @@ def meta(ndim: int, dtype: Any) -> Host:
 def widened(x: Array) -> Array:
     """`x` in a dtype in which the results of its chunks can be added up."""
     return x.astype(np.float32) if x.dtype.name in HALF else x
+
+
+def key(x: Array, at: tuple[int, ...]) -> tuple[Any, ...]:
+    """The graph's name for a chunk of `x`. A 0-d array has the same one everywhere."""
+    return (x.name, *at) if x.ndim else (x.name,)
+
+
+def from_tasks(
+    label: str,
+    task: Callable[[tuple[int, ...]], Any],
+    sources: Sequence[Array],
+    chunks: tuple[tuple[int, ...], ...],
+    dtype: Any,
+) -> Array:
+    """The array whose chunk at each index is `task(index)`.
+
+    An optimiser step makes several for each parameter, and `map_blocks` takes milliseconds.
+    """
+    name = f"{label}-{uuid.uuid4().hex}"
+    layer = {(name, *at): task(at) for at in np.ndindex(*map(len, chunks))}
+    graph = HighLevelGraph.from_collections(name, layer, dependencies=sources)
+    return da.Array(graph, name, chunks, meta=meta(len(chunks), dtype))
 
 
 def chunk_ranges(x: Array) -> list[Ranges]:

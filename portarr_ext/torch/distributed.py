@@ -22,6 +22,12 @@ def is_distributed(x: Any) -> bool:
     return type(x) not in _PLAIN and library() is not None and isinstance(x, library().DTensor)
 
 
+def any_distributed(values: Iterable[Any]) -> bool:
+    """Whether there is a DTensor among `values`, of which there may be thousands."""
+    lib = library()
+    return lib is not None and any(issubclass(cls, lib.DTensor) for cls in set(map(type, values)))
+
+
 def declines_dtensor(x: Array, *rest: Any) -> str | None:
     """For native routes that DTensor has no rule for, or a wrong one."""
     return "a DTensor runs it on each shard" if is_distributed(x) else None

@@ -39,7 +39,7 @@ class Untraceable(optim.Rule):
     [
         (optim.Momentum(lr=0.1), None, "kernel"),
         (optim.chain(optim.ClipGlobalNorm(0.5), optim.Momentum(lr=0.1)), "global", "kernel"),
-        (optim.chain(optim.ClipNorm(0.5), optim.Momentum(lr=0.1)), "each", "native"),
+        (optim.chain(optim.ClipNorm(0.5), optim.Momentum(lr=0.1)), "each", "kernel"),
         (optim.chain(optim.ClipGlobalNorm(0.5), Untraceable()), "global", "generic"),
     ],
     ids=["elementwise", "global norm", "own norm", "untraceable"],
@@ -77,6 +77,17 @@ def test_the_graph_holds_as_many_steps_as_it_is_allowed(rule, allowed):
             sizes.append(len(params["w"].dask))
     cut = [size == params["w"].npartitions for size in sizes]
     assert cut == ([False] * allowed + [True]) * (8 // (allowed + 1))
+
+
+def test_reductions_of_any_depth_span_the_chunks(lazily):
+    def f(xp, x):
+        centred = x - xp.max(x)
+        return centred / xp.sum(centred * xp.min(x)), xp.sum(centred) + 1
+
+    host = wholes(0)["w"]
+    x = da.from_array(host, chunks=((0, 2, 3), (1, 3)))
+    assert pa.explain(pa.fuse(f), x).kind == "kernel"
+    assert_close(lazily(pa.fuse(f), x), f(np, host))
 
 
 def test_a_fused_function_broadcasts_in_chunks(lazily):

@@ -1,9 +1,10 @@
-"""Fused graphs: the host's kernel in each chunk, or Dask's own functions where a graph reduces."""
+"""Fused graphs: the host's kernel in each chunk, and one more pass per depth of reductions."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -12,18 +13,17 @@ from portarr.fusion import (
     Columns,
     Compiler,
     Graph,
+    Input,
     Launch,
+    Node,
+    Output,
     choose,
     evaluate,
     register_compiler,
     stages,
 )
-from portarr.plugin import Array, Host, backend_of, host_dtype
-from portarr_ext.dask.blocks import meta
-
-
-def _scalars(graph: Graph, scalars: Sequence[float]) -> list[Host]:
-    return [np.asarray(scalar, graph.dtype) for scalar in scalars]
+from portarr.plugin import Array, Host, backend_of
+from portarr_ext.dask.blocks import from_tasks, key
 
 
 def _on_chunks(graph: Graph, scalars: Sequence[float], *chunks: Host) -> list[Host]:
@@ -32,54 +32,77 @@ def _on_chunks(graph: Graph, scalars: Sequence[float], *chunks: Host) -> list[Ho
     host, into = backend_of(lead), (None,) * len(graph.outputs)
     launch = Launch(graph, [[x] for x in row], [lead.shape], scalars, into)
     compiler = choose(host, launch)[0] if lead.size else None
-    if compiler is None:
-        return evaluate(graph, host, row, _scalars(graph, scalars))
-    return [column[0] for column in compiler.run([launch])[0]]
+    if compiler is not None:
+        return [column[0] for column in compiler.run([launch])[0]]
+    with np.errstate(all="ignore"):
+        return evaluate(graph, host, row, [np.asarray(s, graph.dtype) for s in scalars])
 
 
-class Reducing(Compiler):
-    name = "Dask's own functions and reductions"
-    kind: Literal["native", "kernel"] = "native"
+def _fused(graph: Graph, scalars: Sequence[float], row: Sequence[Array]) -> Array:
+    """An array of which each chunk is a list of the outputs' chunks."""
+    lead, work = row[graph.lead], functools.partial(_on_chunks, graph, tuple(scalars))
+    return from_tasks(
+        "fused", lambda at: (work, *(key(x, at) for x in row)), row, lead.chunks, lead.dtype
+    )
+
+
+def _output(fused: Array, i: int, dtype: str, uniform: bool) -> Array:
+    def task(at: tuple[int, ...]) -> Any:
+        return operator.getitem, key(fused, (0,) * fused.ndim if uniform else at), i
+
+    return from_tasks("output", task, [fused], () if uniform else fused.chunks, dtype)
+
+
+def _combine(op: str, i: int, parts: list[list[Host]]) -> Host:
+    return np.asarray(getattr(np, op)([part[i] for part in parts]))
+
+
+def _reduced(fused: Array, i: int, op: str, dtype: str) -> Array:
+    held = [[n for n, size in enumerate(sizes) if size] for sizes in fused.chunks]
+    keys = [key(fused, at) for at in itertools.product(*held)]
+    work = functools.partial(_combine, op, i)
+    return from_tasks(op, lambda _: (work, keys), [fused], (), dtype)
+
+
+def _run(graph: Graph, scalars: Sequence[float], arrays: Sequence[Array]) -> list[Array]:
+    chunks = arrays[graph.lead].chunks
+    row = [x.rechunk(chunks) if x.ndim and x.chunks != chunks else x for x in arrays]
+    graph, known = graph._replace(total=False), {}
+    for stage in stages(graph)[:-1]:
+        # Each chunk reduces its own elements. Later passes get the results as inputs.
+        parts = tuple(Output(node, graph.dtype) for node in stage.reductions)
+        fused, nodes = _fused(graph._replace(outputs=parts), scalars, row), list(graph.nodes)
+        for i, node in enumerate(stage.reductions):
+            known[Output(node, graph.dtype)] = _reduced(fused, i, nodes[node].op, graph.dtype)
+            nodes[node] = Node("input", (len(row),), boolean=False, uniform=True)
+            row = [*row, known[Output(node, graph.dtype)]]
+        inputs = graph.inputs + (Input(graph.dtype, uniform=True),) * len(parts)
+        graph = graph._replace(inputs=inputs, nodes=tuple(nodes))
+    if known.keys() >= set(graph.outputs):
+        return [known[output] for output in graph.outputs]
+    fused = _fused(graph, scalars, row)
+    return [
+        _output(fused, i, dtype, graph.nodes[node].uniform)
+        for i, (node, dtype) in enumerate(graph.outputs)
+    ]
+
+
+class InChunks(Compiler):
+    name = "the host's fused kernel in each chunk"
+
+    def declines(self, launch: Launch) -> str | None:
+        backend = backend_of(launch.columns[0][0])
+        specials = (backend.special(x) for column in launch.columns for x in column)
+        return next((f"it cannot take {what}" for what in specials if what), None)
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results: list[Columns] = []
         for launch in launches:
-            rows = [self.run_row(launch, row) for row in zip(*launch.columns, strict=True)]
-            columns: Columns = list(zip(*rows, strict=True))
+            rows = zip(*launch.columns, strict=True)
+            made = [_run(launch.graph, launch.scalars, row) for row in rows]
+            columns: Columns = list(zip(*made, strict=True))
             results.append([[da.stack(columns[0]).sum()]] if launch.graph.total else columns)
         return results
 
-    def run_row(self, launch: Launch, row: Sequence[Array]) -> list[Array]:
-        scalars = [da.from_array(x) for x in _scalars(launch.graph, launch.scalars)]
-        return evaluate(launch.graph, backend_of(row[0]), row, scalars)
 
-
-class InChunks(Reducing):
-    name = "the host's fused kernel in each chunk"
-    kind = "kernel"
-
-    def declines(self, launch: Launch) -> str | None:
-        graph = launch.graph
-        if len(stages(graph)) > 1:
-            return "the graph reduces over a whole array"
-        if any(graph.nodes[output.node].uniform for output in graph.outputs):
-            return "the graph has a 0-d result"
-        return None
-
-    def run_row(self, launch: Launch, row: Sequence[Array]) -> list[Array]:
-        graph, lead = launch.graph, row[launch.graph.lead]
-        # Each chunk of `fused` is a list of the outputs' chunks.
-        fused = da.map_blocks(
-            functools.partial(_on_chunks, graph, tuple(launch.scalars)),
-            *(x.rechunk(lead.chunks) if x.ndim else x for x in row),
-            token="fused",
-            meta=meta(lead.ndim, lead.dtype),
-        )
-        return [
-            fused.map_blocks(operator.getitem, i, meta=meta(lead.ndim, host_dtype(output.dtype)))
-            for i, output in enumerate(graph.outputs)
-        ]
-
-
-register_compiler("dask", Reducing())
 register_compiler("dask", InChunks())

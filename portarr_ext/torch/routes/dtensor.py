@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 
 from portarr.fusion import (
+    NOT_MINE,
     Columns,
     Compiler,
     Graph,
@@ -19,6 +20,7 @@ from portarr.fusion import (
 from portarr.plugin import Array
 from portarr_ext.torch import backend
 from portarr_ext.torch.distributed import (
+    any_distributed,
     check_one_mesh,
     from_shard,
     gathered,
@@ -51,8 +53,8 @@ class Collective(Compiler):
     kind: Literal["native", "kernel"] = "native"
 
     def declines(self, launch: Launch) -> str | None:
-        if not any(is_distributed(x) for column in launch.columns for x in column):
-            return "no array is a DTensor"
+        if not any(map(any_distributed, launch.columns)):
+            return NOT_MINE
         for row in zip(*launch.columns, strict=True):
             check_one_mesh(row)
         return None
