@@ -2,7 +2,8 @@
 // which T is compared and summed.
 
 // As in torch, it chooses the first of equal maxima, or the last NaN. Either output may be null.
-extern "C" __global__ void maximum(const __grid_constant__ Geometry g, const T* x, T* y, I* chosen) {
+extern "C" __global__ void maximum(
+    const __grid_constant__ Geometry g, const T* x, T* y, I* chosen) {
   Place p;
   if (!locate<true>(g, thread_index(), p)) return;
   F best = LOWEST;

@@ -78,7 +78,8 @@ __device__ inline void each_window(
   }
 }
 
-template <class Body> __device__ inline void over_taps(const Geometry& g, const Place& p, Body body) {
+template <class Body>
+__device__ inline void over_taps(const Geometry& g, const Place& p, Body body) {
   Run runs[RANK];
 #pragma unroll
   for (int a = 0; a < RANK; ++a) runs[a] = taps(g.axes[a], p.at[a]);
