@@ -32,7 +32,9 @@ def torch_transformer(params: Any, inputs: Any, targets: Any) -> Any:
     return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def torch_step(loss: Callable[..., Any], params: Any, batch: Any, rule: Any, **options: Any) -> Work:
+def torch_step(
+    loss: Callable[..., Any], params: Any, batch: Any, rule: Any, **options: Any
+) -> Work:
     """A step in which portarr has no part, on a copy of `params`."""
     params = pa.fmap(lambda x: torch.tensor(x, requires_grad=True), params)
     inputs, targets = torch.tensor(batch[0]), torch.tensor(batch[1]).long()

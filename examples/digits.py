@@ -1,7 +1,7 @@
 """Train a small convolutional net on scikit-learn's digits, on any backend.
 
 python examples/digits.py --device torch:cpu
-python examples/digits.py --device numpy --epochs 5 --save run.safetensors
+python examples/digits.py --device numpy --epochs 3 --save run.safetensors
 python examples/digits.py --device mlx --resume run.safetensors
 """
 
@@ -16,7 +16,7 @@ from sklearn.datasets import load_digits
 import portarr as pa
 from portarr import optim
 
-BATCH, LR = 64, 4e-3
+BATCH, LR = 64, 8e-3
 
 
 @dataclass
@@ -90,7 +90,7 @@ def train(args: argparse.Namespace) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", default="numpy", help="such as torch:cpu, mlx or jax:cpu:0")
-    parser.add_argument("--epochs", type=int, default=10, help="in all, resumed ones included")
+    parser.add_argument("--epochs", type=int, default=6, help="in all, resumed ones included")
     parser.add_argument("--save", metavar="PATH", help="write a checkpoint at the end")
     parser.add_argument("--resume", metavar="PATH", help="go on from a checkpoint of any device")
     try:

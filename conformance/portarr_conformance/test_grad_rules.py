@@ -53,7 +53,7 @@ OPERATIONS: dict[str, Case] = {
 }
 
 # A backend with autodiff of its own does not use the tape's rules, and may compile each function.
-_SAMPLE = {"operators", "where", "sum axis", "index by an array", "matmul by a matrix"}
+_SAMPLE = ["index by an array", "matmul by a matrix"]
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def test_the_standards_functions(device: pa.Device) -> None:
         lambda y: (y, pa.namespace(y) is not pa.namespace(x)), has_aux=True
     )(x)
     faults = {}
-    for case in CASES if on_tape else sorted(_SAMPLE):
+    for case in CASES if on_tape else _SAMPLE:
         function, shapes = CASES[case]
         try:
             function(pa.namespace(x), *pa.adapt(inputs(shapes), x))

@@ -13,12 +13,15 @@ from portarr.grad.graph import Node, as_array
 from portarr.grad.recorder import Recorder, primal, recording_of, stand_ins
 from portarr.grad.recording import Recording
 from portarr.grad.standin import ON_PURPOSE, StandIn
+from portarr.tree.kinds import ATOMS
 
 
 def saved(x: Any, current: Recording) -> Any:
     """An argument as a rule will see it in the backward pass."""
     if isinstance(x, StandIn):
         return x.primal
+    if type(x) in ATOMS:
+        return x
     if type(x) in (list, tuple):
         return type(x)([saved(item, current) for item in x])
     return current.keep(x)
@@ -47,7 +50,7 @@ def call_operation(
     values = [saved(x, current) for x in args]
     options = {key: saved(value, current) for key, value in kwargs.items()}
     # The node keeps shapes and not stand-ins, which would hold on to the graph behind them.
-    wanted = [(i, _shapes(x)) for i, x in enumerate(args) if stand_ins([x])]
+    wanted = [(i, shapes) for i, shapes in enumerate(map(_shapes, args)) if shapes is not None]
 
     def pull(dy: Any) -> Iterator[Array]:
         entries = rule(dy, y, *values, **options)
@@ -68,7 +71,9 @@ def call_operation(
         return pull(tuple(parts[i] if i in parts else _zeros(as_array(x)) for i, x in enumerate(y)))
 
     joint = (Node(nodes, pull_all, (), ""),)
-    results = [tape.record(op.name, x, joint, _labelling(i), current) for i, x in enumerate(y)]
+    results = [
+        tape.record(op.name, as_array(x), joint, _labelling(i), current) for i, x in enumerate(y)
+    ]
     return getattr(y, "_make", type(y))(results)
 
 
@@ -84,8 +89,8 @@ def _zeros(x: Any) -> Any:
 def _shapes(x: Any) -> Any:
     """The shape of a stand-in, a list of such for a sequence, and None for a constant."""
     if isinstance(x, StandIn):
-        return x.shape
-    return [*map(_shapes, x)] if stand_ins([x]) else None
+        return x.tape_node.shape
+    return [*map(_shapes, x)] if type(x) in (list, tuple) and stand_ins(x) else None
 
 
 def _gradients(op: Op[..., Any], position: int, entry: Any, shape: Any) -> Iterator[Array]:

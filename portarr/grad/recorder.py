@@ -8,7 +8,7 @@ from portarr.dispatch.device import array_device, device_at
 from portarr.dispatch.dtypes import COMPLEX, FLOATING
 from portarr.dispatch.registry import by_type, find_backend
 from portarr.errors import DeviceError, GradientError
-from portarr.grad.graph import Node, Pull, as_array
+from portarr.grad.graph import Node, Pull
 from portarr.grad.recording import Recording
 from portarr.grad.standin import ON_PURPOSE, StandIn, stand_in_class
 
@@ -65,7 +65,6 @@ class Recorder(Wrapper):
         self, name: str, y: Any, parents: tuple[Node, ...], pull: Pull, current: Recording
     ) -> Any:
         """The stand-in for `y`, a result of `name`; `y` itself if it cannot have a gradient."""
-        y = as_array(y)
         backend = find_backend(y)
         if backend is not self.inner:
             if isinstance(y, StandIn):

@@ -32,7 +32,7 @@ class Recording:
         A small array is copied. A large one would cost too much, so it is read-only for now.
         """
         backend = find_backend(x)
-        if backend is None or not backend.mutable:
+        if backend is None or not backend.mutable or backend.special(x):
             return x
         if math.prod(x.shape) <= SMALL:
             return x.copy("K") if isinstance(x, np.ndarray) else backend.xp.asarray(x, copy=True)

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, WeakKind
 from portarr.tree.structure import Node, rebuild
@@ -10,7 +12,9 @@ from portarr.tree.structure import Node, rebuild
 
 def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     """The same tree with each leaf's gradient at its first path, and None at its others."""
-    values = flat.objects.copy()
+    # A float that passed through would look like its own gradient.
+    plain = [None if isinstance(x, float | np.floating) else x for x in flat.objects]
+    values = plain.copy()
     for slot, grad in zip(flat.leaf_slots, grads, strict=True):
         values[slot] = grad
     if flat.simple and not flat.shared:
@@ -18,7 +22,7 @@ def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
 
     # What is met again is replaced by its blank twin, in which every array is None.
     count = len(values)
-    values += [None if slot in flat.holders else x for slot, x in enumerate(flat.objects)]
+    values += [None if slot in flat.holders else x for slot, x in enumerate(plain)]
     again, nodes = set(), []
     for node in flat.rebuilt:
         slot, kind, aux, keys, refs = node
