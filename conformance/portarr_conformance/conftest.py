@@ -6,7 +6,13 @@ from collections.abc import Iterator
 import pytest
 
 import portarr as pa
+from portarr.dispatch.op import built_in
 from portarr_conformance import table
+
+
+def _row(op: str) -> str:
+    ours = op.partition("_grad")[0].removesuffix("_mask") in built_in or op == "optim.update"
+    return op if ours else "fuse and op"
 
 
 @pytest.fixture
@@ -19,6 +25,6 @@ def device(request: pytest.FixtureRequest, portarr_device: pa.Device) -> Iterato
     note = {
         "device": str(device),
         "topic": request.path.stem.removeprefix("test_"),
-        "routes": sorted({(c.op, c.kind) for c in calls if c.backend == device.backend}),
+        "routes": sorted({(_row(c.op), c.kind) for c in calls if c.backend == device.backend}),
     }
     request.node.user_properties.append((table.PROPERTY, note))

@@ -31,8 +31,8 @@ def test_the_device_is_listed_and_its_name_parses_back(device):
 
 
 def test_an_absent_device_is_refused(device):
-    with pytest.raises(pa.DeviceError, match=device.backend):
-        pa.Device(f"{device.backend}:nowhere")
+    # Not through `Device`, whose error would import every installed backend to list its devices.
+    assert backend_of(pa.to_device(SIGNED, device)).parse("nowhere") is None
 
 
 def test_each_declared_dtype_can_be_held_and_cast_to(device):

@@ -51,6 +51,11 @@ def placed(x: Array, like: Array) -> Array:
     placements = [
         p if x.ndim and not p.is_partial() else library().Replicate() for p in like.placements
     ]
+    return redistributed(x, placements)
+
+
+def redistributed(x: Array, placements: list[Any]) -> Array:
+    """`x` at these placements; `x` itself if it is there already."""
     return x if list(x.placements) == placements else x.redistribute(placements=placements)
 
 

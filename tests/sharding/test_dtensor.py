@@ -198,10 +198,10 @@ def similar_and_casts_keep_placements(mesh):
 WINDOWS = {
     "max_pool": lambda x, m: pa.max_pool(x, 3, padding=1),
     "avg_pool": lambda x, m: pa.avg_pool(x, 2, stride=1, padding="same", count_include_pad=False),
-    "avg_pool_grad": lambda x, m: pa.avg_pool_grad(x, x, 3, stride=1, padding=1),
+    "avg_pool_grad": lambda x, m: pa.avg_pool_grad(x, x.detach(), 3, stride=1, padding=1),
     "adaptive_max_pool": lambda x, m: pa.adaptive_max_pool(x, 4),
     "conv": lambda x, m: pa.conv(x, m.reshape(2, 2, 3, 3), m[0, :2], padding=1),
-    "conv_grad": lambda x, m: pa.conv_grad(x, x, m.reshape(2, 2, 3, 3), padding=1)[0],
+    "conv_grad": lambda x, m: pa.conv_grad(x, x.detach(), m.reshape(2, 2, 3, 3), padding=1)[0],
     "attention": lambda x, m: pa.attention(x, x, x, mask=m, causal=True),
 }
 DENSE = {
@@ -240,7 +240,11 @@ def agree(mesh, calls, axis, batch=3):
 def operations_keep_a_sharded_batch(mesh):
     found = agree(mesh, WINDOWS, 0) | agree(mesh, DENSE, 0, batch=4)
     assert set(found.values()) == {Shard(0)}, found
-    agree(mesh, {"dw": lambda x, m: pa.conv_grad(x, x, m.reshape(2, 2, 3, 3), padding=1)[1]}, 0)
+    agree(
+        mesh,
+        {"dw": lambda x, m: pa.conv_grad(x, x, m.detach().reshape(2, 2, 3, 3), padding=1)[1]},
+        0,
+    )
 
 
 @check

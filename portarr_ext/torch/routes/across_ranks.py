@@ -10,7 +10,13 @@ import torch
 
 import portarr as pa
 from portarr.plugin import Array, Window, operation_of, route
-from portarr_ext.torch.distributed import check_one_mesh, from_shard, is_distributed, library
+from portarr_ext.torch.distributed import (
+    check_one_mesh,
+    from_shard,
+    is_distributed,
+    library,
+    redistributed,
+)
 
 
 class _Split:
@@ -35,7 +41,7 @@ class _Split:
         axes = (
             [] if shared else [d for d, n in enumerate(x.shape) if n != 1 or self.lead.size(d) == 1]
         )
-        part = x.redistribute(placements=self._placements(axes, library().Replicate()))
+        part = redistributed(x, self._placements(axes, library().Replicate()))
         return part.to_local(grad_placements=self._placements(axes, library().Partial()))
 
     def whole(self, y: Array, shared: bool = False) -> Array:

@@ -92,6 +92,8 @@ class OnShards(Collective):
         return None
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        if any(launch.graph.total for launch in launches):  # a step's global norm
+            return super().run(launches)
         shards = [_Shards(launch) for launch in launches]
         chosen = {shard.compiler for shard in shards if shard.launch.shapes}
         made: dict[_Shards, Columns] = {}
