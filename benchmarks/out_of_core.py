@@ -1,4 +1,4 @@
-"""Pooling an array several times the size of a Dask cluster's memory."""
+"""Pooling an array twice the size of a Dask cluster's memory."""
 
 import threading
 import time
@@ -13,9 +13,9 @@ from distributed import Client, LocalCluster
 import portarr as pa
 from benchmarks.harness import Row, show
 
-WORKERS, LIMIT = 2, 600_000_000
-SHAPE = 1, 1, 36_000, 36_000  # 5.2 GB of float32
-CHUNK = 2400
+WORKERS, LIMIT = 2, 800_000_000
+SHAPE = 1, 1, 80_000, 10_000  # 3.2 GB of float32
+CHUNK = 2000
 
 
 def image() -> Any:
