@@ -75,6 +75,20 @@ def times() -> Iterator[Row]:
         yield _timed("causal " * causal + "attention", ours, theirs, None, heads, heads, heads)
 
 
+def on_torch() -> Iterator[Row]:
+    """The calls in which torch's CPU tensors take a kernel."""
+    x = torch.from_numpy(*_arrays((50_000, 10)))
+    for work, ours, theirs in [
+        ("softmax", partial(pa.softmax, x), partial(torch.softmax, x, -1)),
+        (
+            "gelu, tanh form",
+            partial(pa.gelu, x, True),
+            partial(functional.gelu, x, approximate="tanh"),
+        ),
+    ]:
+        yield compare(f"{work}, {tuple(x.shape)}, torch:cpu", ours, {"torch": theirs})
+
+
 def memory() -> Iterator[Row]:
     """At ten times the batch or the length of the timed rows."""
     yield _memory("gelu", pa.gelu, *_arrays((320, 128, 1536)))
@@ -88,6 +102,7 @@ def memory() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     yield from times()
+    yield from on_torch()
     yield from memory()
 
 

@@ -109,11 +109,11 @@ def embed(weights: Weights, ids: Array, mask: Array) -> Array:
     return pooled / xp.clip(xp.linalg.vector_norm(pooled, axis=1, keepdims=True), 1e-12, None)
 
 
-def main() -> None:
+def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Print the cosine similarities of sentences.")
     parser.add_argument("--device", default="numpy", help="such as torch:cpu, mlx or jax:cpu:0")
     parser.add_argument("sentences", nargs="*", default=SENTENCES)
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     try:
         device = pa.Device(args.device)
     except pa.DeviceError as error:

@@ -22,6 +22,8 @@ def common_backend(name: str, values: Sequence[Any]) -> Backend:
     found: Backend | None = None
     first = where = None
     for x in values:
+        if x is None:
+            continue
         backend = type_backend(x)
         if backend is None:
             if type(x) in (list, tuple) and x and find_backend(x[0]):

@@ -19,7 +19,7 @@ A = TypeVar("A")
 
 # Hendrycks and Gimpel's approximation, with 0.5 * (1 + tanh(z)) written as sigmoid(2 * z).
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
-TAIL_SCALE = 4.0
+TAIL_SCALE = 3.5
 
 
 @functools.cache
@@ -34,7 +34,7 @@ def tail_polynomial(dtype: str) -> tuple[float, ...]:
         a = TAIL_SCALE / (centred + 0.5) - TAIL_SCALE
         return math.erfc(a / math.sqrt(2)) / 2 * math.exp(a * a / 2) / (centred + 0.5)
 
-    degree, reach = (20, 12) if dtype == "float64" else (7, 8)
+    degree, reach = (22, 12) if dtype == "float64" else (5, 5)
     domain = (TAIL_SCALE / (TAIL_SCALE + reach) - 0.5, 0.5)
     fit = np.polynomial.Chebyshev.interpolate(np.vectorize(exact), degree, domain)
     return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())

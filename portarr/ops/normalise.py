@@ -28,7 +28,7 @@ A = TypeVar("A")
 
 def _shifted(x: Array, axis: int) -> Array:
     wide = widened(x)
-    return wide - namespace(x).max(wide, axis=axis, keepdims=True) if x.shape[axis] else wide
+    return wide if 0 in x.shape else wide - namespace(x).max(wide, axis=axis, keepdims=True)
 
 
 def _along(name: str, operation: Callable[..., Array], x: Array, axis: Any) -> Array:

@@ -10,16 +10,17 @@ from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, INTEGER, promote
-from portarr.dispatch.registry import backend_of
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError
 
 REAL = FLOATING | INTEGER
 NUMERIC = INEXACT | INTEGER
+_FLAGS = int, np.bool_, np.integer
 
 
 def checked_dtype(op: str, name: str, x: Any, allowed: frozenset[str]) -> str:
     """The dtype of the argument `name`, which must be a plain array of an allowed one."""
-    backend = backend_of(x, f"{op}: {name}")
+    backend = find_backend(x) or backend_of(x, f"{op}: {name}")
     special, dtype = backend.special(x), backend.dtype_name(x)
     if special:
         raise ArgumentTypeError(f"{op}: {name} is {special}")
@@ -33,9 +34,11 @@ def promoted(
     op: str, allowed: frozenset[str], required: Mapping[str, Any], **optional: Any
 ) -> list[Array]:
     """The required arrays and then the optional ones (which may be None), in their common dtype."""
-    given = {**required, **{name: x for name, x in optional.items() if x is not None}}
-    dtypes = [checked_dtype(op, name, x, allowed) for name, x in given.items()]
-    arrays = [*required.values(), *optional.values()]
+    arrays, dtypes = [], []
+    for name, x in (*required.items(), *optional.items()):
+        arrays.append(x)
+        if x is not None or name in required:
+            dtypes.append(checked_dtype(op, name, x, allowed))
     if dtypes.count(dtypes[0]) == len(dtypes):
         return arrays
     dtype = promote(*dtypes)
@@ -71,7 +74,7 @@ def real_number(op: str, name: str, value: Any) -> float:
 
 def flag(op: str, name: str, value: Any) -> bool:
     """`value` as a bool. A string such as "none" is refused, since it would count as True."""
-    if not isinstance(value, (int, np.bool_, np.integer)):
+    if not isinstance(value, _FLAGS):
         raise ArgumentTypeError(f"{op}: {name} must be True or False, not {value!r}")
     return bool(value)
 

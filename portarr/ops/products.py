@@ -208,8 +208,8 @@ def _linear(x: Array, w: Array, bias: Array) -> Array:
 def _linear_rule(dy: Array, y: Array, x: Array, w: Array, bias: Array) -> tuple[Any, ...]:
     rows = _rows(dy)
     return (
-        lambda: reshaped(_matmul(rows, w), x.shape),
-        lambda: _matmul(_transposed(rows), _rows(x)),
+        lambda: reshaped(_linear(rows, _transposed(w), None), x.shape),
+        lambda: _linear(_transposed(rows), _transposed(_rows(x)), None),
         lambda: rows,
     )
 

@@ -1,4 +1,4 @@
-"""GELU and ReLU's gradient, each in one pass."""
+"""GELU, ReLU and their gradients, each in one pass."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ _EXACT = """
 def gate(x):
     t = F({scale}) / (F({scale}) + abs(x))
     centred = t - F(0.5)
-    bell = exp(x * x * F(-0.5))
-    tail = {polynomial} * t * bell
+    bell = exp_times(x * x, -0.5)
+    tail = {fit} * t * bell
     return tail if x < ZERO else ONE - tail, x * bell * F({density})
 """
 
@@ -60,15 +60,15 @@ def run(dy, y, dx):
 def _gelu_source(loop: str, approximate: bool, double: bool) -> str:
     if approximate:
         return _TANH + loop
-    polynomial = horner(tail_polynomial("float64" if double else "float32"), "centred")
+    fit = horner(tail_polynomial("float64" if double else "float32"), "centred")
     density = 1 / math.sqrt(2 * math.pi)
-    return _EXACT.format(scale=TAIL_SCALE, polynomial=polynomial, density=density) + loop
+    return _EXACT.format(scale=TAIL_SCALE, fit=fit, density=density) + loop
 
 
-def _elementwise(source: str, *arrays: Host) -> Host:
+def _elementwise(source: str, *arrays: Host, cost: float = 1) -> Host:
     flat = [wide(x).reshape(-1) for x in arrays]
     y: Any = np.empty_like(flat[0])
-    over_rows(compiled(source, y.dtype), (*flat, y))
+    over_rows(compiled(source, y.dtype), (*flat, y), cost=cost)
     return narrow(y.reshape(arrays[0].shape), arrays[0])
 
 
@@ -81,4 +81,8 @@ def gelu_grad(dy: Host, x: Host, approximate: bool) -> Host:
 
 
 def relu_grad(dy: Host, y: Host) -> Host:
-    return _elementwise(_RELU_BACKWARD, dy, y)
+    return _elementwise(_RELU_BACKWARD, dy, y, cost=1 / 4)
+
+
+def relu(x: Host) -> Host:
+    return relu_grad(x, x)

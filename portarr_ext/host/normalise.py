@@ -6,7 +6,7 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host import threads
-from portarr_ext.host.vectors import as_rows, compiled, narrow, over_rows, wide
+from portarr_ext.host.vectors import as_rows, compiled, grain, narrow, over_rows, wide
 
 _ROWS = """
 @entry(In(2), Out(2), Bool)
@@ -79,37 +79,58 @@ def run(dy, y, dx, log):
                 result[j] = row[j] * (d[j] - pull)
 """
 
-_CENTRE = """
+_MOMENTS = """
 @part()
-def centre(x, y, eps):
-    # Leaves x less its mean in y, and returns one over the deviation.
-    mean = total(x) / len(x)
-    high = F(mean)
-    low = F(mean - high)
-    for j in range(len(x)):
-        y[j] = x[j] - high - low
-    return F(1 / math.sqrt(dot(y, y) / len(x) + eps))
+def less(x, y):
+    return x - y  # kept apart, so that "reassoc" cannot move it across a sum
+
+@part("reassoc")
+def spread(x, guess):
+    first_moment = second_moment = 0.0
+    for first in range(0, len(x), RUN):
+        s = squares = ZERO
+        for j in range(U(first), U(min(first + RUN, len(x)))):
+            d = less(x[j], guess)
+            s += d
+            squares += d * d
+        first_moment += s
+        second_moment += squares
+    return first_moment, second_moment
+
+@part()
+def moments(x, share, eps):
+    # The mean, as a guess and its error, and one over the deviation. share is 1 / len(x). One pass
+    # is enough unless the guess is so far off that the variance would be lost in the subtraction.
+    guess = error = squares = 0.0
+    for _ in range(3):
+        guess = np.float64(F(guess + error))
+        error, squares = spread(x, F(guess))
+        error, squares = error * share, squares * share
+        if 2 * error * error <= squares < INF:
+            break
+    return F(guess), F(error), ONE / np.sqrt(F(abs(squares - error * error) + eps))
 """
 
-_LAYER_NORM = f"""{_CENTRE}
+_LAYER_NORM = f"""{_MOMENTS}
 @entry(In(2), Out(2), In(1), In(1), numba.float64)
 def run(x, y, weight, bias, eps):
+    share = 1 / x.shape[1]
     for i in range(len(x)):
-        row = y[i]
-        scale = centre(x[i], row, eps)
+        source, row = x[i], y[i]
+        guess, error, scale = moments(source, share, eps)
         for j in range(len(row)):
-            row[j] = row[j] * scale * weight[j] + bias[j]
+            row[j] = (source[j] - guess - error) * scale * weight[j] + bias[j]
 """
 
-_LAYER_NORM_BACKWARD = f"""{_CENTRE}
+_LAYER_NORM_BACKWARD = f"""{_MOMENTS}
 @entry(In(2), In(2), Out(2), In(1), Out(1), Out(2, np.float64), numba.float64)
 def run(dy, x, dx, weight, unit, sums, eps):
     n, dweight, dbias = len(unit), sums[0], sums[1]
     for i in range(len(x)):
-        d, row = dy[i], dx[i]
-        scale = centre(x[i], unit, eps)
+        d, source, row = dy[i], x[i], dx[i]
+        guess, error, scale = moments(source, 1 / n, eps)
         for j in range(n):
-            unit[j] *= scale
+            unit[j] = (source[j] - guess - error) * scale
             row[j] = d[j] * weight[j]
         for j in range(n):
             dweight[j] += d[j] * unit[j]
@@ -131,7 +152,7 @@ def _down_columns(x: Host, axis: int, log: bool) -> Host:
         run(cube, y, np.empty(width, y.dtype), np.empty(width), start, stop, log)
 
     strips = len(cube) * -(-cube.shape[2] // width)
-    threads.split(work, strips, max(1, 2**16 // (width * cube.shape[1])))
+    threads.split(work, strips, grain(width * cube.shape[1]))
     return narrow(y.reshape(x.shape), x)
 
 
@@ -168,7 +189,7 @@ def _or_filled(vector: Host | None, fill: int, rows: Host) -> Host:
 def layer_norm(x: Host, weight: Host | None, bias: Host | None, eps: float) -> Host:
     rows = as_rows(x)
     y, affine = np.empty_like(rows), (_or_filled(weight, 1, rows), _or_filled(bias, 0, rows))
-    over_rows(compiled(_LAYER_NORM, y.dtype), (rows, y), *affine, eps)
+    over_rows(compiled(_LAYER_NORM, y.dtype), (rows, y), *affine, eps, cost=2 / 3)
     return narrow(y.reshape(x.shape), x)
 
 
@@ -182,6 +203,6 @@ def layer_norm_grad(dy: Host, x: Host, weight: Host | None, eps: float) -> tuple
         parts[i] = np.zeros((2, n))
         run(drows[i:j], rows[i:j], dx[i:j], gain, np.empty_like(gain), parts[i], eps)
 
-    threads.split(work, len(rows), max(1, 2**16 // max(n, 1)))
+    threads.split(work, len(rows), grain(n))
     dweight, dbias = np.sum([parts[i] for i in sorted(parts)], axis=0)
     return narrow(dx.reshape(x.shape), x), narrow(dweight, x), narrow(dbias, x)

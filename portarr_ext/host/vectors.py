@@ -2,10 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from portarr.plugin import Host, dtype_of
 from portarr_ext.host import jit, threads
@@ -16,9 +17,12 @@ from portarr_ext.host.views import packed
 _SHARED = """
 ZERO, ONE, INF = F(0), F(1), F(np.inf)
 BITS = 8 * F(0).itemsize
-FRACTION, LOWEST = np.finfo(F).nmant, F(math.ceil(math.log(np.finfo(F).tiny)))
+FRACTION = np.finfo(F).nmant
 ROUNDER = F(1.5 * 2**FRACTION + np.finfo(F).maxexp - 1)
+LOWEST = F(ROUNDER + np.finfo(F).minexp + 1)
 MAGNITUDE = I(np.iinfo(I).max)
+RUN = 2048  # how many terms are summed in F before they join a total in float64
+U = np.uint64  # an index that cannot be negative is not tested for it
 
 def In(ndim, of=F):
     return numba.types.Array(numba.from_dtype(np.dtype(of)), ndim, "C", readonly=True)
@@ -36,14 +40,18 @@ def entry(*types):
     return lambda f: lambda: decorate(f)
 
 @part()
+def exp_times(x, factor):
+    # exp(x * factor), where that is at most 1: the C library's does not vectorise. Adding ROUNDER
+    # leaves the nearest whole power of two, with the exponent's bias, in the low bits.
+    bits = F(factor / math.log(2))
+    rounded = F(x * bits + ROUNDER)
+    r = x * bits - (rounded - ROUNDER)
+    y = POWER * I(rounded.view(I) << FRACTION).view(F)
+    return ZERO if rounded < LOWEST else y
+
+@part()
 def exp(x):
-    # For x <= 0. The C library's does not vectorise. Adding ROUNDER leaves round(x / log(2)), with
-    # the exponent's bias, in the low bits; log(2) comes in two parts so that r is exact.
-    rounded = F(x * F(1 / math.log(2)) + ROUNDER)
-    n = rounded - ROUNDER
-    r = x - n * LOG2_HIGH - n * LOG2_LOW
-    y = EXP(r) * I(rounded.view(I) << FRACTION).view(F)
-    return ZERO if x < LOWEST else y
+    return exp_times(x, 1.0)
 
 @part()
 def largest(x):
@@ -56,17 +64,23 @@ def largest(x):
 
 @part("reassoc")
 def total(x):
-    s = 0.0
-    for j in range(len(x)):
-        s += x[j]
-    return s
+    whole = 0.0
+    for first in range(0, len(x), RUN):
+        s = ZERO
+        for j in range(U(first), U(min(first + RUN, len(x)))):
+            s += x[j]
+        whole += s
+    return whole
 
 @part("reassoc")
 def dot(x, y):
-    s = 0.0
-    for j in range(len(x)):
-        s += x[j] * y[j]
-    return s
+    whole = 0.0
+    for first in range(0, len(x), RUN):
+        s = ZERO
+        for j in range(U(first), U(min(first + RUN, len(x)))):
+            s += x[j] * y[j]
+        whole += s
+    return whole
 
 @part()
 def exponentiate(rows):
@@ -77,27 +91,30 @@ def exponentiate(rows):
 """
 
 
-def horner(coefficients: tuple[float, ...], x: str) -> str:
+def horner(coefficients: Sequence[float], x: str) -> str:
     """The source of a polynomial in `x`, highest coefficient first."""
     first, *rest = (f"F({c!r})" for c in coefficients)
     return functools.reduce(lambda p, c: f"({p} * {x} + {c})", rest, first)
 
 
+def _power_of_two(degree: int) -> list[float]:
+    """A polynomial for `2**r` where `abs(r) <= 0.5`, exact at 0: a long series, economised."""
+    series = Polynomial([math.log(2) ** n / math.factorial(n) for n in range(1, 20)])
+    short = series.convert(kind=Chebyshev, domain=(-0.5, 0.5)).truncate(degree)
+    return [*short.convert(kind=Polynomial).coef[::-1].tolist(), 1.0]
+
+
+@functools.cache
+def _shared(dtype: np.dtype[Any]) -> str:
+    head = f"import math\nF, I = np.{dtype.name}, np.int{8 * dtype.itemsize}\n"
+    power = horner(_power_of_two(5 if dtype.itemsize == 4 else 12), "r")
+    return jit.load(head + _SHARED.replace("POWER", power)).__name__
+
+
 @functools.cache
 def compiled(source: str, dtype: np.dtype[Any]) -> Any:
     """The function `run` that `source` defines with the names above, for float32 or float64."""
-    single = dtype.itemsize == 4
-    series = tuple(1 / math.factorial(n) for n in range(7 if single else 13, -1, -1))
-    # Cody and Waite's split, with the values of fdlibm for doubles.
-    high, low = (
-        (0.693359375, -2.12194440e-4) if single else (0.6931471803691238, 1.9082149292705877e-10)
-    )
-    head = (
-        f"import math\nF, I = np.{dtype.name}, np.int{8 * dtype.itemsize}\n"
-        f"LOG2_HIGH, LOG2_LOW = F({high!r}), F({low!r})\n"
-    )
-    shared = jit.load(head + _SHARED.replace("EXP(r)", horner(series, "r")))
-    return jit.load(f"from {shared.__name__} import *\n{source}").run()
+    return jit.load(f"from {_shared(dtype)} import *\n{source}").run()
 
 
 def wide(x: Host) -> Host:
@@ -115,14 +132,19 @@ def as_rows(x: Host) -> Host:
     return wide(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def grain(width: float) -> int:
+    """How many rows are worth waking a thread for, if each costs `width` exponentials."""
+    return max(1, int(2**16 / width)) if width else 1
+
+
 def over_rows(
-    run: Callable[..., None], arrays: tuple[Host, ...], *rest: Any, cost: int = 1
+    run: Callable[..., None], arrays: tuple[Host, ...], *rest: Any, cost: float = 1
 ) -> None:
     """`run(*arrays, *rest)`, with the arrays' first axis shared out among threads.
 
-    `cost` is the work on one element, where 1 is about an `exp`; less work wakes no thread.
+    `cost` is the work on an element, in exponentials.
     """
-    size = len(arrays[0])
-    if arrays[0].size:
-        grain = max(1, 2**16 * size // (cost * arrays[0].size))
-        threads.split(lambda i, j: run(*[x[i:j] for x in arrays], *rest), size, grain)
+    rows, size = len(arrays[0]), arrays[0].size
+    if size:
+        least = grain(cost * size / rows)
+        threads.split(lambda i, j: run(*[x[i:j] for x in arrays], *rest), rows, least)

@@ -9,6 +9,8 @@ import numpy as np
 from portarr.plugin import Array, Host, route
 from portarr_ext.host import jit
 
+_PLAIN = frozenset({np.ndarray, np.memmap, np.matrix})
+
 
 def packed(x: Host, dtype: Any = None) -> Host:
     """`x` as numba takes it: C-contiguous, aligned and in native byte order. Copies only if not."""
@@ -25,7 +27,7 @@ class Views:
     def declines(self, *values: Any) -> str | None:
         """Why a kernel cannot take the arrays among `values`, if it cannot."""
         for x in values:
-            if isinstance(x, np.ndarray) and type(x) not in (np.ndarray, np.memmap):
+            if type(x) not in _PLAIN and isinstance(x, np.ndarray):
                 return f"a kernel would lose the meaning of a {type(x).__name__}"
         return jit.MISSING
 

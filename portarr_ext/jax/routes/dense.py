@@ -10,7 +10,9 @@ import numpy as np
 
 import portarr as pa
 from portarr.ops.attention import SCORES
-from portarr.plugin import Array, operation_of, route
+from portarr.plugin import FLOATING, Array, host_dtype, operation_of, route
+
+_FLOATS = frozenset(map(host_dtype, FLOATING))
 
 
 def _precision() -> str:
@@ -37,11 +39,12 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _shortcut(a: Array, b: Any) -> Array:
-    # A tracer has no sharding.
-    if type(b) is type(a) and hasattr(a, "sharding") and a.sharding == b.sharding:
-        first, second = a.shape, b.shape
-        fits = len(first) == 2 == len(second) and first[1] == second[0]
-        if fits and a.dtype is b.dtype and a.dtype.kind == "f":
+    # A tracer has no sharding. An array's shape and dtype are each a slow look at its aval.
+    sharding = getattr(a, "sharding", None)
+    if type(b) is type(a) and sharding is not None and sharding == b.sharding:
+        left, right = a.aval, b.aval
+        fits = len(left.shape) == 2 == len(right.shape) and left.shape[1] == right.shape[0]
+        if fits and left.dtype is right.dtype and left.dtype in _FLOATS:
             return matmul(a, b)
     return None
 

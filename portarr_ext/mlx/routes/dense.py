@@ -90,7 +90,11 @@ def log_softmax(x: Array, axis: int) -> Array:
     return _log_softmax(x, axis).astype(x.dtype)
 
 
-@route(pa.layer_norm, "mlx", declines=_empty)
+def _not_fast(x: Array, *rest: Any) -> str | None:
+    return "mlx.fast rounds to float32" if x.dtype == mx.float64 else _empty(x, *rest)
+
+
+@route(pa.layer_norm, "mlx", declines=_not_fast)
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
     return mx.fast.layer_norm(_wide(x), _wide(weight), _wide(bias), eps).astype(x.dtype)
 
@@ -122,7 +126,7 @@ def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
 def _attention_declines(q: Array, k: Array, *rest: Any) -> str | None:
     if mx.default_device().type == mx.cpu and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:
         return "on a CPU, MLX would hold the whole score matrix"
-    return "MLX's attention needs four axes" if q.ndim != 4 else _empty(q, k, *rest)
+    return "MLX's attention needs four axes" if q.ndim != 4 else _not_fast(q, k, *rest)
 
 
 @route(pa.attention, "mlx", declines=_attention_declines)

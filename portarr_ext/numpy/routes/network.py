@@ -28,8 +28,14 @@ def _not_floating(dy: Host, *rest: Any) -> str | None:
     return None if dtype_of(dy) in FLOATING else "it is for real floating dtypes"
 
 
+def _not_worth_a_kernel(x: Host) -> str | None:
+    # NumPy's maximum with a scalar does not vectorise.
+    return _not_floating(x) if x.size >= 2**14 else "NumPy's own is quicker on a small array"
+
+
 views.route(pa.gelu, activations.gelu)
 views.route(gelu_grad, activations.gelu_grad)
+views.route(pa.relu, activations.relu, _not_worth_a_kernel)
 views.route(relu_grad, activations.relu_grad)
 views.route(pa.softmax, normalise.softmax)
 views.route(softmax_grad, normalise.softmax_grad)

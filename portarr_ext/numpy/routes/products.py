@@ -7,6 +7,7 @@ import numpy as np
 
 import portarr as pa
 from portarr.plugin import HALF, Host, dtype_of, operation_of, route
+from portarr_ext.host import linear as threaded
 from portarr_ext.host import tiny
 from portarr_ext.host.views import views
 
@@ -76,4 +77,5 @@ def _shortcut(a: Host, b: Any) -> Host | None:
 
 
 operation_of(pa.matmul).add_shortcut("numpy", _shortcut)
+views.route(pa.linear, threaded.linear, threaded.declines)
 tiny.register(views)

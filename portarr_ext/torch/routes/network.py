@@ -8,6 +8,9 @@ from torch.nn import functional
 import portarr as pa
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
+from portarr_ext.host import activations, normalise
+from portarr_ext.torch.distributed import declines_dtensor
+from portarr_ext.torch.views import views
 
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 
@@ -63,6 +66,8 @@ def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
 def _attention_declines(
     q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
 ) -> str | None:
+    if reason := declines_dtensor(q):
+        return reason
     if 0 in (q.numel(), k.numel(), v.numel()):
         return "torch's attention needs arrays that are not empty"
     if scale <= 0:
@@ -80,12 +85,28 @@ def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: fl
     def native(mask: Array, causal: bool = False) -> Array:
         if mask is not None and mask.shape[-1] != k.shape[-2]:  # CUDA cannot broadcast this axis
             mask = mask.expand(*mask.shape[:-1], k.shape[-2]).contiguous()
-        grouped = bool(q.shape[-3] != k.shape[-3])
+        # Under torch.compile the comparison is symbolic, and only a branch makes it a bool.
+        grouped = {"enable_gqa": True} if q.shape[-3] != k.shape[-3] else {}
         return functional.scaled_dot_product_attention(
-            q, k, v, mask, is_causal=causal, scale=scale, enable_gqa=grouped
+            q, k, v, mask, is_causal=causal, scale=scale, **grouped
         )
 
     # Only the CPU's kernels all give zeros for a fully masked row.
     if mask is None or (q.is_cpu and not causal):
         return native(mask, causal)
     return with_one_mask(native, q, k, mask, causal)
+
+
+def _torch_is_quicker(x: Array, slow: bool) -> str | None:
+    if slow and x.dtype == torch.float32 and x.numel() >= 2**18:
+        return None
+    return "torch's own is as quick"
+
+
+# torch's tanh is slow, and it does not vectorise a softmax across short rows.
+views.route(pa.gelu, activations.gelu, _torch_is_quicker)
+views.route(
+    pa.softmax,
+    normalise.softmax,
+    lambda x, axis: _torch_is_quicker(x, axis == x.ndim - 1 and x.shape[-1] < 16),
+)

@@ -72,7 +72,9 @@ def _fills_directly(out: Array, *inputs: Array) -> bool:
 
 
 def _unscaled(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> str | None:
-    return "torch skips the product, and its NaN, at alpha=0" if alpha == 0 else None
+    return (
+        "torch skips the product, and its NaN, at alpha=0" if alpha == 0 and _inexact(a) else None
+    )
 
 
 @route(pa.batched_matmul, "torch", declines=_unscaled)

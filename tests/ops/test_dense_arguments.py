@@ -1,0 +1,114 @@
+"""What the products and network operations refuse, and how they say so."""
+
+import numpy as np
+import pytest
+import torch
+
+import portarr as pa
+from portarr.plugin import operation_of
+from portarr_conformance import assert_close
+
+X, INTS = np.ones((2, 2), np.float32), np.ones((2, 2), np.int32)
+FIXED = np.broadcast_to(X, X.shape)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pa.matmul([[1.0]], X), "matmul: a must be an array"),
+        (lambda: pa.matmul(X, None), "matmul: b must be an array"),
+        (lambda: pa.matmul(X > 0, X > 0), "a is bool"),
+        (lambda: pa.matmul(np.ma.array(X), X), "masked"),
+        (lambda: pa.matmul(torch.eye(2).to_sparse(), torch.eye(2)), "sparse"),
+        (lambda: pa.matmul(INTS.astype("u8"), INTS), "no integer dtype"),
+        (lambda: pa.batched_matmul(X, X, alpha="2"), "alpha must be a real number"),
+        (lambda: pa.batched_matmul(X, X, X, beta=1j), "beta must be a real number"),
+        (lambda: pa.batched_matmul(X, X, transpose_a="N"), "transpose_a must be True or False"),
+        (lambda: pa.batched_matmul(X, X, out=X.astype(float)), "out is float64"),
+        (lambda: pa.gelu(X, "none"), "approximate must be True or False"),
+        (lambda: pa.softmax(INTS), "x is int32; cast it"),
+        (lambda: pa.softmax(X, (0, 1)), "axis must be an int"),
+        (lambda: pa.embedding(X, X), "ids is float32"),
+        (lambda: pa.attention(X, X, X, mask=INTS), "mask is int32"),
+    ],
+)
+def test_wrong_types(call, message):
+    with pytest.raises(pa.ArgumentTypeError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: pa.matmul(X, np.array(1.0)), "at least one axis"),
+        (lambda: pa.batched_matmul(INTS, INTS, alpha=0.5), "alpha=0.5 is no int32"),
+        (lambda: pa.batched_matmul(X, X, out=X[:1]), r"shape \(2, 2\)"),
+        (lambda: pa.batched_matmul(X, X, out=FIXED), "read-only"),
+        (lambda: pa.layer_norm(X, eps=-1), "eps"),
+        (lambda: pa.cross_entropy(X, X, reduction="avg"), "reduction"),
+        (lambda: pa.embedding(X, np.uint64([2**63])), str(2**63)),
+    ],
+)
+def test_wrong_values(call, message):
+    with pytest.raises(pa.ArgumentError, match=message):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("here", "there"),
+    [
+        ("numpy", "torch:cpu"),
+        ("torch:cpu", "torch:meta"),
+        ("jax:cpu:0", "jax:cpu:1"),
+        ("mlx", "numpy"),
+    ],
+)
+def test_two_devices_raise(here, there):
+    x, (y, ids) = pa.to_device(X, here), pa.to_device((X, INTS[0]), there)
+    pa.matmul(x, x)  # loads the shortcut, which must refuse too
+    for call in (
+        lambda: pa.matmul(x, y),
+        lambda: pa.batched_matmul(x, x, y, beta=0),
+        lambda: pa.batched_matmul(x, x, out=y),
+        lambda: pa.layer_norm(x, y[0]),
+        lambda: pa.embedding(x, ids),
+        lambda: pa.cross_entropy(x, ids),
+        lambda: pa.attention(x, x, x, mask=y > 0),
+    ):
+        with pytest.raises(pa.DeviceError, match=f"{here} and on {there}.*to_device"):
+            call()
+
+
+@pytest.mark.parametrize("device", ["numpy", "torch:cpu", "mlx", "jax:cpu:0"])
+def test_the_shortcut_of_matmul_changes_nothing(device):
+    host = np.arange(6, dtype=np.float32).reshape(2, 3)
+    a, b, half = pa.to_device((host, host.T.copy(), host.T.astype(np.float16)), device)
+    with pa.record() as calls:
+        pa.matmul(a, b)
+    assert len(calls) == 1
+    assert operation_of(pa.matmul).shortcuts[pa.Device(device).backend](a, b) is not None
+    assert_close([pa.matmul(a, b), pa.matmul(a, half)], [host @ host.T] * 2, check_dtype=True)
+    with pytest.raises(pa.ArgumentError, match="matmul"):
+        pa.matmul(a, a)
+
+
+def test_a_users_route_comes_before_the_shortcut(monkeypatch):
+    pa.matmul(X, X)
+    operation = operation_of(pa.matmul)
+    monkeypatch.setitem(operation.candidates, "numpy", list(operation.candidates["numpy"]))
+    monkeypatch.setitem(operation.shortcuts, "numpy", operation.shortcuts["numpy"])
+    pa.matmul.register("numpy")(lambda a, b: -np.matmul(a, b))
+    assert_close(pa.matmul(X, X), -X @ X)
+
+
+def test_numpy_scalars_and_0d_arrays():
+    x = np.array(2, np.float32)
+    found = [pa.softmax(x, np.int8(0)), pa.gelu(x, np.True_), pa.layer_norm(X, eps=np.float64(1))]
+    assert [(type(y), y.dtype) for y in found] == [(np.ndarray, np.float32)] * 3
+    assert_close(found, [1, 1.954598, 0 * X])
+
+
+def test_out_takes_part_in_torchs_autograd():
+    a, out = torch.ones(1, 2, 2, requires_grad=True), torch.empty(1, 2, 2)
+    pa.batched_matmul(a, a, out=out).sum().backward()
+    assert_close(a.grad, np.full((1, 2, 2), 4))
