@@ -9,12 +9,10 @@ norm = np.linalg.norm
 
 
 def sgd(x, gs, lr=1e-3, momentum=0, dampening=0, weight_decay=0, nesterov=False, maximize=False):
+    b = 0
     for t, g in enumerate(gs, 1):
         g = (-g if maximize else g) + weight_decay * x
-        if t == 1 or not momentum:
-            b = g
-        else:
-            b = momentum * b + (1 - dampening) * g
+        b = g if t == 1 or not momentum else momentum * b + (1 - dampening) * g
         x = x - lr * (g + momentum * b if nesterov else b)
     return x
 

@@ -1,8 +1,8 @@
 """What a backend provides to run graphs, and how one of its compilers is chosen."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.routes import Kind
@@ -11,6 +11,9 @@ from portarr.fusion.graph import Graph
 
 Columns: TypeAlias = list[Sequence[Array]]
 """For each input or output of a graph, its array in each row."""
+
+NOT_MINE = "these are another compiler's arrays"
+"""A reason to decline that is not worth a mention in a route."""
 
 
 @dataclass(slots=True)
@@ -24,6 +27,9 @@ class Launch:
     scalars: Sequence[float]
     into: tuple[int | None, ...]
     """For each output, an input of its dtype and shape that may be overwritten or donated."""
+    notes: dict[Any, Any] = field(default_factory=dict)
+    """For what a compiler finds out about the arrays. A later launch has the same notes only if
+    its arrays differ from these in nothing but their values and addresses."""
 
 
 class Compiler:
@@ -81,5 +87,8 @@ def choose(backend: Backend, launch: Launch) -> tuple[Compiler | None, str]:
         reason = compiler.declines(launch)
         if not reason:
             return compiler, "; ".join([compiler.name, *declined])
-        declined.append(f"{compiler.name} declined: {reason}")
-    return None, "; ".join(declined) or f"{backend.name} registers no fusion compiler"
+        if reason is not NOT_MINE:
+            declined.append(f"{compiler.name} declined: {reason}")
+    return None, "; ".join(
+        declined
+    ) or f"{backend.name} registers no fusion compiler for these arrays"

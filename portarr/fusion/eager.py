@@ -4,6 +4,7 @@ It is the backend's namespace, and like the tracer's it also takes Python number
 """
 
 import functools
+import math
 from typing import Any
 
 import array_api_compat.numpy as host
@@ -17,10 +18,13 @@ from portarr.fusion.graph import BINARY, COMPARISONS, LOGICAL, UNARY
 ELEMENTWISE = UNARY | BINARY | COMPARISONS | LOGICAL | {"where", "square", "reciprocal"}
 ELEMENTWISE |= {"isnan", "isinf", "isfinite", "positive", "real", "conj"}
 NUMBERS = (bool, int, float, np.generic)
+_QUICK = {name: getattr(math, name) for name in ("exp", "expm1", "cos")}
 
 
 def on_numbers(name: str, *args: Any) -> Any:
     """An elementwise function of numbers alone, in double precision and with no warnings."""
+    if name in _QUICK and type(args[0]) is float and abs(args[0]) < 700:
+        return _QUICK[name](args[0])
     with np.errstate(all="ignore"):
         result = getattr(host, name)(*(float(a) if type(a) is int else a for a in args))
     # A NumPy scalar may be a 0-d array's value, and must go on dividing by zero as arrays do.

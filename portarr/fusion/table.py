@@ -13,7 +13,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.fusion.compiler import Columns, Compiler, Launch
-from portarr.fusion.graph import REDUCTIONS, Graph, live, needed
+from portarr.fusion.graph import REDUCTIONS, Graph, Input, live, needed
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -73,6 +73,10 @@ class TableCompiler(Compiler):
         """The address of each array; 0 where it is not contiguous, or not writable if `written`."""
         raise NotImplementedError
 
+    def pointers(self, arrays: Sequence[Array]) -> Integers:
+        """`addresses`, of arrays whose layout is known to be fit."""
+        return self.addresses(arrays, False)
+
     def tidy(self, x: Array) -> Array:
         """A contiguous and writable copy of `x`."""
         raise NotImplementedError
@@ -105,14 +109,18 @@ class TableCompiler(Compiler):
         uniform = [graph.nodes[node].uniform for node, _ in graph.outputs]
         into = [None if one else slot for one, slot in zip(uniform, launch.into, strict=True)]
         for slot, column in enumerate(launch.columns):
-            written = slot in into
-            found = self.addresses(column, written) * (not (copy and written))
-            if not found.all():
-                arrays[slot] = [
-                    x if at else self.tidy(x) for x, at in zip(column, found, strict=True)
-                ]
-                found = self.addresses(arrays[slot], written)
-            addresses.append(found)
+            key = slot, slot in into
+            known = launch.notes.get(key)
+            addresses.append(self.pointers(column) if known else self.addresses(column, key[1]))
+            launch.notes[key] = np.count_nonzero(addresses[-1]) == len(column)
+        untidy = [slot for slot in range(len(arrays)) if not launch.notes[slot, slot in into]]
+        if untidy and all(one or slot is not None for one, slot in zip(uniform, into, strict=True)):
+            self._permute(launch, addresses)
+        for slot in range(len(arrays)) if copy else untidy:
+            found = addresses[slot] * (not (copy and slot in into))
+            pairs = zip(arrays[slot], found, strict=True)
+            arrays[slot] = [x if at else self.tidy(x) for x, at in pairs]
+            addresses[slot] = np.where(found, found, self.addresses(arrays[slot], slot in into))
         targets, lead = [], arrays[graph.lead]
         for (_, dtype), one, target in zip(graph.outputs, uniform, into, strict=True):
             targets.append(len(arrays) if target is None else target)
@@ -123,8 +131,24 @@ class TableCompiler(Compiler):
             elif target is None:
                 arrays.append(self.empty(lead, shapes, dtype))
                 addresses.append(self.addresses(arrays[-1], True))
-        sizes = np.fromiter(map(math.prod, shapes), np.int64, len(shapes))
+        if (sizes := launch.notes.get("sizes")) is None:
+            sizes = launch.notes["sizes"] = np.fromiter(map(math.prod, shapes), np.int64)
         return Table(graph, np.array(addresses), tuple(targets), sizes, launch.scalars, arrays)
+
+    def _permute(self, launch: Launch, addresses: list[Integers]) -> None:
+        """Add the addresses of rows whose arrays are all transposed alike, as for channels-last."""
+        slots = [slot for slot, given in enumerate(launch.graph.inputs) if not given.uniform]
+        for row in np.flatnonzero(addresses[slots[0]] == 0):
+            arrays = [launch.columns[slot][row] for slot in slots]
+            backend = backend_of(arrays[0])
+            if (memory := backend.memory(arrays[0])) is not None and memory[1]:
+                order = tuple(np.argsort(memory[1])[::-1].tolist())
+                found = [
+                    self.addresses([backend.xp.permute_dims(x, order)], slot in launch.into)[0]
+                    for x, slot in zip(arrays, slots, strict=True)
+                ]
+                for slot, address in zip(slots, found, strict=True) if all(found) else ():
+                    addresses[slot][row] = address
 
 
 def _overwritten(table: Table) -> list[int]:
@@ -133,16 +157,25 @@ def _overwritten(table: Table) -> list[int]:
 
 def _aliased(tables: Sequence[Table]) -> bool:
     """Whether an input that will be overwritten shares memory with any other."""
-    if not any(map(_overwritten, tables)):
-        return False
-    starts, ends, written = [], [], []
-    for table in tables:
-        for slot, (dtype, uniform) in enumerate(table.graph.inputs):
-            starts.append(table.addresses[slot])
-            ends.append(starts[-1] + (1 if uniform else table.sizes) * host_dtype(dtype).itemsize)
-            written.append(np.full(len(table.sizes), slot in table.targets))
-    order = np.argsort(np.concatenate(starts))
-    start, end, writes = (np.concatenate(parts)[order] for parts in (starts, ends, written))
+    return any(map(_overwritten, tables)) and _overlap(
+        *[(t.graph.inputs, t.targets, t.addresses.tobytes(), t.sizes.tobytes()) for t in tables]
+    )
+
+
+@functools.lru_cache(8)  # a training loop comes back to the same few addresses
+def _overlap(*tables: tuple[tuple[Input, ...], tuple[int, ...], bytes, bytes]) -> bool:
+    spans = []
+    for inputs, targets, addresses, packed_sizes in tables:
+        sizes = np.frombuffer(packed_sizes, np.int64)
+        span = np.empty((3, len(inputs), len(sizes)), np.int64)
+        span[0] = np.frombuffer(addresses, np.int64).reshape(-1, len(sizes))[: len(inputs)]
+        for slot, (dtype, uniform) in enumerate(inputs):
+            span[1, slot] = (1 if uniform else sizes) * host_dtype(dtype).itemsize
+            span[2, slot] = slot in targets
+        spans.append(span.reshape(3, -1))
+    joined = np.concatenate(spans, axis=1)
+    start, length, writes = joined.take(joined[0].argsort(), axis=1)
+    end = start + length
     reach, written_reach = np.maximum.accumulate(end), np.maximum.accumulate(end * writes)
     return bool((start[1:] < np.where(writes[1:], reach[:-1], written_reach[:-1])).any())
 

@@ -10,6 +10,8 @@ import numpy as np
 from portarr.fusion.eager import NUMBERS, Namespace
 from portarr.fusion.graph import COMPARISONS, LOGICAL, Graph, Input, Node, Output
 
+_REALS = (int, float, np.integer, np.floating, np.bool_)
+
 
 class Untraceable(Exception):
     """The code does something that a graph cannot hold. The message says what."""
@@ -25,6 +27,18 @@ def _operator(name: str, reflected: bool = False) -> Callable[..., "Symbol"]:
     return lambda self, *other: self.tracer._on_arrays(name, self, *other)
 
 
+def _arithmetic(name: str) -> tuple[Callable[..., "Symbol"], Callable[..., "Symbol"]]:
+    """An operator and its reflection, by a short way: every step traces its rule afresh."""
+
+    def forward(self: "Symbol", other: Any) -> "Symbol":
+        if self.boolean:
+            return self.tracer._on_arrays(name, self, other)
+        other = self.tracer.number(other)
+        return Symbol(self.tracer, name, (self.index, other.index), False, self.spans | other.spans)
+
+    return forward, lambda self, other: forward(self.tracer.number(other), self)
+
+
 def _refused(what: str) -> Callable[..., NoReturn]:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise Untraceable(f"it {what}")
@@ -35,15 +49,17 @@ def _refused(what: str) -> Callable[..., NoReturn]:
 class Symbol:
     """Stands for an array. `spans` has a bit for each input whose shape is broadcast into it."""
 
-    __slots__ = ("index", "spans", "tracer")
+    __slots__ = ("boolean", "index", "spans", "tracer")
     __array_ufunc__ = None  # so that a NumPy scalar on the left leaves the work to this class
 
-    def __init__(self, tracer: "Tracer", index: int, spans: int) -> None:
-        self.tracer, self.index, self.spans = tracer, index, spans
+    def __init__(self, tracer: "Tracer", op: str, args: Any, boolean: bool, spans: int) -> None:
+        self.tracer, self.boolean, self.spans = tracer, boolean, spans
+        self.index = len(tracer.nodes)
+        tracer.nodes.append(tuple.__new__(Node, (op, args, boolean, not spans)))
 
     @property
     def dtype(self) -> str:
-        return "bool" if self.tracer.nodes[self.index].boolean else self.tracer.dtype
+        return "bool" if self.boolean else self.tracer.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -65,10 +81,10 @@ class Symbol:
             raise AttributeError(name)
         raise Untraceable(f"it uses an array's .{name}")
 
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __add__, __radd__ = _arithmetic("add")
+    __sub__, __rsub__ = _arithmetic("subtract")
+    __mul__, __rmul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__ = _arithmetic("divide")
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __neg__, __pos__, __abs__ = _operator("negative"), _operator("positive"), _operator("abs")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
@@ -120,28 +136,24 @@ class Tracer(Namespace):
         """The stand-in for the next input."""
         position = len(self.inputs)
         self.inputs.append(Input(dtype, uniform))
-        return self._add("input", (position,), dtype == "bool", 0 if uniform else 1 << position)
+        return Symbol(self, "input", (position,), dtype == "bool", 0 if uniform else 1 << position)
 
     def graph(self, outputs: Sequence[tuple[Symbol, str]], total: bool = False) -> Graph:
         """What has been recorded so far, with these values stored in these dtypes."""
         stored = tuple(Output(value.index, dtype) for value, dtype in outputs)
         return Graph(self.dtype, tuple(self.inputs), tuple(self.nodes), stored, total)
 
-    def _add(self, op: str, args: tuple[int, ...], boolean: bool, spans: int) -> Symbol:
-        self.nodes.append(Node(op, args, boolean, not spans))
-        return Symbol(self, len(self.nodes) - 1, spans)
-
     def number(self, value: Any) -> Symbol:
         """`value` as a node that is not boolean."""
         if type(value) is Symbol and value.tracer is self:
-            return self.where(value, 1.0, 0.0) if self.nodes[value.index].boolean else value
-        if not isinstance(value, NUMBERS) or isinstance(value, np.complexfloating):
+            return self.where(value, 1.0, 0.0) if value.boolean else value
+        if type(value) is not float and not isinstance(value, _REALS):
             raise Untraceable(f"it uses a {type(value).__name__} that is not one of its arguments")
         self.scalars.append(float(value))
-        return self._add("scalar", (len(self.scalars) - 1,), False, 0)
+        return Symbol(self, "scalar", (len(self.scalars) - 1,), False, 0)
 
     def _condition(self, value: Any) -> Symbol:
-        if type(value) is Symbol and self.nodes[value.index].boolean:
+        if type(value) is Symbol and value.boolean:
             return value
         return self.not_equal(self.number(value), 0.0)
 
@@ -155,17 +167,14 @@ class Tracer(Namespace):
         else:
             operands = [self._condition(args[0])] if name == "where" else []
             values = args[len(operands) :]
-            for value in values:
-                if type(value) is not Symbol or not self.nodes[value.index].boolean:
-                    break
-            else:
+            if all(type(value) is Symbol and value.boolean for value in values):
                 raise Untraceable(f"it takes {name} of booleans")
             operands += map(self.number, values)
         spans = 0
         for operand in operands:
             spans |= operand.spans
         boolean = name in COMPARISONS or name in LOGICAL
-        return self._add(name, tuple([operand.index for operand in operands]), boolean, spans)
+        return Symbol(self, name, tuple([operand.index for operand in operands]), boolean, spans)
 
     def _other(self, name: str) -> Any:
         if name == "bool":
@@ -188,7 +197,7 @@ class Tracer(Namespace):
     def full_like(self, x: Symbol, /, fill_value: Any, *, dtype: Any = None) -> Symbol:
         value = self.number(fill_value)
         if x.spans and not value.spans:
-            value = self._add("broadcast", (value.index,), False, x.spans)
+            value = Symbol(self, "broadcast", (value.index,), False, x.spans)
         return self.astype(value, dtype or x.dtype)
 
     def zeros_like(self, x: Symbol, /, *, dtype: Any = None) -> Symbol:
@@ -201,7 +210,7 @@ class Tracer(Namespace):
         if axis is not None or keepdims:
             raise Untraceable("it reduces along an axis")
         x = self.number(x)
-        return self._add(name, (x.index,), False, 0) if x.spans else x
+        return Symbol(self, name, (x.index,), False, 0) if x.spans else x
 
     def sum(self, x: Any, /, *, axis: Any = None, keepdims: Any = False) -> Symbol:
         return self._reduce("sum", x, axis, keepdims)

@@ -3,9 +3,10 @@
 A tree may have thousands of small arrays, so the checks go by whole columns, with `map`.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
 from portarr.dispatch.arrays import astype, dtype_of
@@ -17,8 +18,8 @@ from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
 from portarr.fusion.compiler import Columns
 from portarr.optim.match import Match, as_gradient, elsewhere
 from portarr.optim.pairs import as_pairs, working_dtype
-from portarr.optim.state import Entry, State
-from portarr.optim.stepper import computing
+from portarr.optim.state import Entry, Layout, State
+from portarr.optim.stepper import computing, stepper_of
 from portarr.tree.path import quoted
 
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
@@ -29,13 +30,19 @@ class Group:
     """Parameters with one rule, step count and device, and the same dtypes."""
 
     indices: Sequence[int]
-    entry: Entry
-    """The first one's."""
+    layout: Layout
     t: Any
     backend: Backend
     columns: Columns
     """The parameters, their gradients, and each array of their states. All are real."""
     shapes: Sequence[tuple[int, ...]]
+    notes: dict[Any, Any]
+    """See `Launch.notes`."""
+
+    @property
+    def entry(self) -> Entry:
+        """The first one's."""
+        return self.layout.entries[self.indices[0]]
 
     def split(self, keys: Sequence[Any]) -> Iterator["Group"]:
         """A group for each distinct key."""
@@ -45,7 +52,7 @@ class Group:
         for chosen in rows.values():
             indices, shapes = _pick(self.indices, chosen), _pick(self.shapes, chosen)
             columns: Columns = [_pick(column, chosen) for column in self.columns]
-            yield replace(self, indices=indices, columns=columns, shapes=shapes)
+            yield replace(self, indices=indices, columns=columns, shapes=shapes, notes={})
 
 
 def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
@@ -55,31 +62,47 @@ def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
 def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
     """The groups of the parameters that take a step. Each is checked before it is yielded."""
     layout, xs, dxs = state._layout, match.xs, match.dxs
+    skips = type(None) in set(map(type, dxs))
     for indices in layout.alike:
-        if type(None) in set(map(type, dxs)):
+        if skips:
             indices = [i for i in indices if dxs[i] is not None]
         if not indices:
             continue
         columns: Columns = [_pick(xs, indices), _pick(dxs, indices)]
         columns += zip(*_pick(state._arrays, indices), strict=True)
         shapes = _pick(layout.shapes, indices)
-        if (traits := _traits(columns, shapes)) is None:
+        traits, notes = _survey(match.plan.surveys, indices[0], columns, shapes)
+        if traits is None:
             rows = zip(indices, *columns, strict=True)
             columns[1] = [_check(layout.entries[i], *row) for i, *row in rows]
             traits = [[*map(_trait, column, shapes)] for column in columns]
         # Traced counts cannot be compared.
-        traits.append(_pick(steps, indices) if type(steps) is tuple else indices)
-        whole = Group(
-            indices, layout.entries[indices[0]], 0, backend_of(xs[indices[0]]), columns, shapes
-        )
+        traits = [*traits, _pick(steps, indices) if type(steps) is tuple else indices]
+        whole = Group(indices, layout, 0, backend_of(xs[indices[0]]), columns, shapes, notes)
         varying = [trait for trait in traits if len(set(trait)) > 1]
         for group in whole.split([*zip(*varying, strict=True)]) if varying else [whole]:
             first = group.indices[0]
-            group.entry, group.t = layout.entries[first], steps[first] + 1
+            group.t = steps[first] + 1
             group.backend = backend_of(xs[first])
             _check(group.entry, *(column[0] for column in group.columns))
             if group.backend.trains(xs[first]):
                 yield _as_real(group)
+
+
+def _survey(
+    surveys: dict[int, Any], key: int, columns: Columns, shapes: Sequence[Any]
+) -> tuple[list[Sequence[Any]] | None, dict[Any, Any]]:
+    """`_traits` and a launch's notes: those of the last step, if its arrays were like these."""
+    arrays = [*itertools.chain.from_iterable(columns)]
+    if last := surveys.get(key):
+        signature, guard, found = last
+        if signature == (len(arrays), shapes) and guard(*arrays):
+            return found
+    traits = _traits(columns, shapes)
+    found = traits, {}
+    if traits is not None and (guard := stepper_of(backend_of(arrays[0])).guard(arrays)):
+        surveys[key] = (len(arrays), shapes), guard, found
+    return found
 
 
 def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | None:
@@ -94,14 +117,16 @@ def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | No
     backend, *others = set(map(type_backend, samples.values()))
     if backend is None or others:
         return None
-    asked: list[Callable[[Array], Any]] = [_DTYPE, backend.place]
-    traits: list[Sequence[Any]] = [[*map(ask, column)] for column in columns for ask in asked]
-    traits.append([*map(backend.trains, columns[0])])
+    asked = [(ask, column) for column in columns for ask in (_DTYPE, backend.place)]
+    asked.append((backend.trains, columns[0]))
+    traits: list[Sequence[Any]] = [
+        [*map(ask, column)] for ask, column in asked if len(set(map(ask, column))) > 1
+    ]
     for n, column in enumerate(columns):
-        if (own := [*map(_SHAPE, column)]) != shapes:
+        if not all(map(eq, map(_SHAPE, column), shapes)):
             if n < 2:
                 return None
-            traits.append([*map(_fit, own, shapes)])
+            traits.append([*map(_fit, map(_SHAPE, column), shapes)])
     return traits
 
 
@@ -142,8 +167,9 @@ def _as_real(group: Group) -> Group:
     if dtype in COMPLEX:
         with computing(group.backend, xs[0]):
             group.columns[:2] = [[as_pairs(z, dtype) for z in column] for column in (xs, dxs)]
-        group.shapes = [tuple(x.shape) for x in group.columns[0]]
+        group.notes, group.shapes = {}, [tuple(x.shape) for x in group.columns[0]]
     elif dtype_of(dxs[0]) not in FLOATING:
         with computing(group.backend, xs[0]):
             group.columns[1] = [astype(dx, working_dtype(dtype)) for dx in dxs]
+        group.notes = {}
     return group

@@ -22,7 +22,7 @@ from portarr.fusion.trace import NeedsShape, Symbol, Tracer, Untraceable, excuse
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
-from portarr.optim.state import nest, outline, unnest
+from portarr.optim.state import nest, sketch, unnest
 from portarr.optim.stepper import computing, stepper_of
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
@@ -35,10 +35,10 @@ def _advance(group: Group, rule: Rule, xp: Any, row: Sequence[Any]) -> tuple[Any
     if not isinstance(result, tuple) or len(result) != 2 or result[1] is None:
         raise ArgumentTypeError(f"{name}.apply must return (new state, step)")
     state: list[Any] = []
-    if (new := unnest(result[0], state)) != form and outline(new) != outline(form):
+    if (new := unnest(result[0], state)) != form and sketch(new) != sketch(form):
         raise ArgumentTypeError(
-            f"{name}.apply returned a state of the form {outline(new)}, but init gave "
-            f"{outline(form)}; a state keeps its form"
+            f"{name}.apply returned a state of the form {sketch(new)}, but init gave "
+            f"{sketch(form)}; a state keeps its form"
         )
     return result[1], state
 
@@ -106,7 +106,7 @@ class KernelJob:
         graph = graph or self.graph
         known = totals[: len(graph.inputs) - len(group.columns)]
         sums = [[beside(total, group.columns[0][0])] * len(group.shapes) for total in known]
-        return Launch(graph, [*group.columns, *sums], group.shapes, self.scalars, into)
+        return Launch(graph, [*group.columns, *sums], group.shapes, self.scalars, into, group.notes)
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
         if len(totals) >= len(self.shares):
@@ -141,6 +141,11 @@ class EagerJob:
 
     def __init__(self, group: Group, rule: Rule, delta: bool, kind: Kind, reason: str) -> None:
         self.group, self.rule, self.delta, self.kind, self.reason = group, rule, delta, kind, reason
+        # Kernels decline such arrays, so only here need each be asked.
+        for i, dx in zip(group.indices, group.columns[1], strict=True):
+            if special := group.backend.special(dx):
+                path = quoted(group.layout.entries[i].path)
+                raise ArgumentTypeError(f"the gradient at {path} is {special}")
         self.trusted = built_in(rule)
         self.done: dict[int, list[Array]] = {}
 
@@ -226,7 +231,7 @@ def _job(
     # The sums are not known yet; a compiler looks only at what sort of arrays it is given.
     columns = [*group.columns, *[group.columns[0]] * len(job.shares)]
     compiler, reason = choose(
-        group.backend, Launch(job.graph, columns, group.shapes, job.scalars, job.into)
+        group.backend, Launch(job.graph, columns, group.shapes, job.scalars, job.into, group.notes)
     )
     if compiler is None:
         return EagerJob(group, rule, delta, "generic", reason)

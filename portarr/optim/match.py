@@ -1,7 +1,7 @@
 """Matching parameters and gradients to a state's entries, by path."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, TieError, TreeError
+from portarr.optim.outline import Outline
 from portarr.optim.pairs import working_dtype
 from portarr.optim.state import Entry, Layout
-from portarr.optim.stepper import computing
+from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.where import names
 from portarr.tree.flat import Flat
 from portarr.tree.path import Path, listed, quoted
@@ -27,25 +28,35 @@ _ABSENT = -1
 class _Plan:
     """Where each entry's values are. It holds for as long as the trees keep their structure."""
 
-    structure: Any
+    outlines: tuple[Outline, Outline]
+    """Of the parameters and of the gradients."""
     apart: bool
     """Whether one array stands at the paths of several entries, and must be taken apart."""
     leaves: list[int]
     slots: list[int]
     tied: dict[int, tuple[list[int], list[int]]]
     """For an entry with several paths, the leaf and the gradient's slot at each."""
+    dormant: list[int]
+    """The leaves that have no state, and say of themselves that they are frozen."""
+    surveys: dict[int, Any] = field(default_factory=dict)
+    """What the checks of the last step found."""
+
+    def holds(self, flat: Flat, given: Flat) -> bool:
+        if not (self.outlines[0].fits(flat) and self.outlines[1].fits(given)):
+            return False
+        dormant = (flat.objects[flat.leaf_slots[leaf]] for leaf in self.dormant)
+        return not any(backend_of(x).trains(x) for x in dormant)
 
 
 class Match:
     """Each entry's parameter and total gradient."""
 
     def __init__(self, layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> None:
-        self.params, self.flat = params, walk(params)
-        given = walk(grads, ties=False)
-        structure = [(f.leaf_slots, [node[3:] for node in f.nodes]) for f in (self.flat, given)]
         plan = layout.plan
-        if plan is None or plan.structure != structure:
-            plan = layout.plan = _plan(layout, self.flat, given, structure)
+        self.flat = (plan and plan.outlines[0].refill(params, ties=True)) or walk(params)
+        given = (plan and plan.outlines[1].refill(grads, ties=False)) or walk(grads, ties=False)
+        if plan is None or not plan.holds(self.flat, given):
+            plan = layout.plan = _plan(layout, self.flat, given)
         if plan.apart:
             self.flat = walk(params, ties=False)
         self.plan: _Plan = plan
@@ -91,7 +102,7 @@ def _slots_by_path(flat: Flat) -> dict[str, int]:
     return dict(zip(names(paths), slots, strict=True))
 
 
-def _plan(layout: Layout, flat: Flat, given: Flat, structure: Any) -> _Plan:
+def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
     leaf_at, slot_at = _leaves_by_path(flat), _slots_by_path(given)
     trainable = flat.trainable()
     trains = {path: trainable[leaf] for path, leaf in leaf_at.items()}
@@ -128,10 +139,16 @@ def _plan(layout: Layout, flat: Flat, given: Flat, structure: Any) -> _Plan:
                 f"grads has nothing at {quoted(entry.path)}; give it the structure of params, "
                 "with None for an array that should be skipped"
             )
+    leaves = flat.leaves
+    stateless = {leaf for path, leaf in leaf_at.items() if path not in known}
+    dormant = [leaf for leaf in stateless if not backend_of(leaves[leaf]).trains(leaves[leaf])]
     if apart := _shared(layout, paths, leaf_at, flat):
         leaf_at = _leaves_by_path(walk(flat.objects[0], ties=False))
     tied = {i: ([leaf_at[p] for p in own], slots[i]) for i, own in enumerate(paths) if own[1:]}
-    return _Plan(structure, apart, [leaf_at[own[0]] for own in paths], [s[0] for s in slots], tied)
+    outlines = Outline(flat), Outline(given)
+    return _Plan(
+        outlines, apart, [leaf_at[own[0]] for own in paths], [s[0] for s in slots], tied, dormant
+    )
 
 
 def _shared(layout: Layout, paths: list[Any], leaf_at: dict[str, int], flat: Flat) -> bool:
@@ -160,6 +177,8 @@ def _check_still_tied(entry: Entry, xs: list[Array]) -> None:
         if same and backend.concrete(x) and backend.concrete(other):
             same = backend.place(x) == backend.place(other)
             same = same and bool(backend.xp.all((x == other) | ((x != x) & (other != other))))
+        elif same:
+            same = stepper_of(backend).same(x, other)
         if not same:
             raise TieError(
                 f"{quoted(entry.path)} and {quoted(path)} were one array at setup and now differ; "

@@ -35,9 +35,9 @@ def nest(form: Form, arrays: Iterator[Any]) -> Any:
     return None if form is None else next(arrays)
 
 
-def outline(form: Form) -> str:
+def sketch(form: Form) -> str:
     """A form as an error message shows it."""
-    return f"({', '.join(map(outline, form[1:]))})" if type(form) is tuple else str(form)
+    return f"({', '.join(map(sketch, form[1:]))})" if type(form) is tuple else str(form)
 
 
 class Entry(NamedTuple):

@@ -1,6 +1,6 @@
 """What a backend may add to an optimiser step, apart from a compiler."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,15 @@ class Stepper:
     def context(self) -> AbstractContextManager[Any]:
         """What `setup` and `update` compute inside, such as a switch that turns autodiff off."""
         return nullcontext()
+
+    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        """A quick test, if the library has one, that as many other arrays differ from these in
+        nothing but their values and addresses. It spares the next step most of its checks."""
+        return None
+
+    def same(self, x: Array, other: Array) -> bool:
+        """Whether two arrays whose values cannot be read may be equal."""
+        return True
 
     def overwrite(self, x: Array, new: Array) -> Array:
         """Give `x` the values of `new` and return it; return `new` if `x` cannot be written."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from portarr.fusion import Graph, Table, TableCompiler, stages
+from portarr.fusion import Columns, Graph, Launch, Table, TableCompiler, stages
 from portarr.plugin import Host
-from portarr_ext.host import jit, threads
+from portarr_ext.host import jit, strided, threads
 
 _PIECE = 1 << 16
 _GRAIN = 1 << 18  # with fewer elements than this for each, threads cost more than they save
@@ -23,8 +23,8 @@ from portarr_ext.host.llvm import loops
 body = loops.stage({graph!r}, {number})
 
 @lean
-def run(table, rows, pieces, scalars, reduced, parts, start, stop):
-    body((table, rows, pieces, scalars, reduced, parts, start, stop))
+def run(table, pieces, scalars, reduced, parts, start, stop):
+    body((table, pieces, scalars, reduced, parts), start, stop)
 """
 
 
@@ -46,11 +46,13 @@ def _kernels(graph: Graph) -> Sequence[Callable[..., None]]:
     return [load(_STAGE.format(graph=graph, number=n)) for n in range(len(stages(graph)))]
 
 
-def _pieces(sizes: Host) -> tuple[Host, Host]:
-    """The (row, first, end) of each piece, and each row's first piece.
+@functools.lru_cache(32)
+def _pieces(packed_sizes: bytes) -> tuple[Host, Host, int]:
+    """The (row, first, end) of each piece, each row's first piece, and the fewest for a thread.
 
     They do not depend on the number of threads, so neither does the rounding of a sum.
     """
+    sizes = np.frombuffer(packed_sizes, np.int64)
     counts = (sizes + (_PIECE - 1)) // _PIECE
     starts = counts.cumsum() - counts
     rows = np.arange(len(sizes)).repeat(counts)
@@ -58,7 +60,7 @@ def _pieces(sizes: Host) -> tuple[Host, Host]:
     pieces[:, 0] = rows
     pieces[:, 1] = first = (np.arange(len(rows)) - starts[rows]) * _PIECE
     pieces[:, 2] = np.minimum(first + _PIECE, sizes[rows])
-    return pieces, starts
+    return pieces, starts, max(1, _GRAIN * len(pieces) // int(sizes.sum()))
 
 
 class HostCompiler(TableCompiler):
@@ -66,18 +68,22 @@ class HostCompiler(TableCompiler):
 
     name = "a numba kernel"
 
+    def run(self, launches: Sequence[Launch]) -> list[Columns]:
+        if len(launches) > 1 or (table := strided.table_of(self, launches[0])) is None:
+            return super().run(launches)
+        self.execute(table)
+        return [[table.arrays[slot] for slot in table.targets]]
+
     def execute(self, table: Table) -> None:
         graph, rows = table.graph, len(table.sizes)
-        passes, (pieces, starts) = stages(graph), _pieces(table.sizes)
-        grain = max(1, _GRAIN * len(pieces) // int(table.sizes.sum()))
+        passes, (pieces, starts, grain) = stages(graph), _pieces(table.sizes.tobytes())
         # Each output gets a slot of its own, so that one kernel serves in place and not.
         slots = table.addresses.take([*range(len(graph.inputs)), *table.targets], axis=0)
         scalars = np.array(table.scalars, np.float64)
         reduced, column = np.empty((rows, sum(len(stage.reductions) for stage in passes))), 0
         for stage, kernel in zip(passes, _kernels(graph), strict=True):
             parts = np.empty((len(pieces), len(stage.reductions)))
-            addresses = [a.ctypes.data for a in (slots, pieces, scalars, reduced, parts)]
-            work = functools.partial(kernel, addresses[0], rows, *addresses[1:])
+            work = functools.partial(kernel, slots, pieces, scalars, reduced, parts)
             threads.split(work, len(pieces), grain)
             for node, values in zip(stage.reductions, parts.T, strict=True):
                 with np.errstate(all="ignore"):

@@ -1,6 +1,7 @@
 """A rule as a `torch.optim.Optimizer`."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -9,21 +10,20 @@ import torch
 from portarr import fmap, optim
 from portarr.optim.foreign import Stepping, hyperparameters, with_hyperparameters
 
+# Caches, kept outside the optimisers so that copies and checkpoints of them hold none.
+_steppings: weakref.WeakKeyDictionary[Any, Stepping] = weakref.WeakKeyDictionary()
+
 
 class RuleOptimizer(torch.optim.Optimizer):
     """The rule's hyperparameters are keys of the parameter groups, for schedulers to set."""
 
     def __init__(self, rule: optim.Rule, params: Any) -> None:
-        self.rule, self._stepping = rule, Stepping()
+        self.rule = rule
         params = params.parameters() if isinstance(params, torch.nn.Module) else params
         super().__init__(params, hyperparameters(rule))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "rule": self.rule}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._stepping = Stepping()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
@@ -63,5 +63,6 @@ class RuleOptimizer(torch.optim.Optimizer):
             )
         if xs := list(rules):
             records = [self.state[x] for x in xs]
-            self._stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
+            stepping = _steppings.get(self) or _steppings.setdefault(self, Stepping())
+            stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
         return loss

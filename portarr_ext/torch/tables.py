@@ -18,21 +18,30 @@ _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LAYOUT = attrgetter("layout")
 
 
+def plain(tensors: Sequence[Array]) -> bool:
+    """Whether all are dense tensors, and of no subclass but Parameter."""
+    return set(map(type, tensors)) <= _PLAIN and set(map(_LAYOUT, tensors)) == {torch.strided}
+
+
 class TensorTables(TableCompiler):
     """A subclass adds `execute`, and declines the devices that are not its own."""
 
     def declines(self, launch: Launch) -> str | None:
-        tensors = [*itertools.chain.from_iterable(launch.columns)]
         # A step may have thousands of tensors. With autodiff off, there is less to ask of each.
         if not torch.is_grad_enabled() and forward_ad._current_level < 0:
-            plain = set(map(type, tensors)) <= _PLAIN
-            if plain and set(map(_LAYOUT, tensors)) == {torch.strided}:
+            if "plain" not in launch.notes:
+                launch.notes["plain"] = all(map(plain, launch.columns))
+            if launch.notes["plain"]:
                 return opaque()
-        return opaque(*tensors)
+        return opaque(*itertools.chain.from_iterable(launch.columns))
 
-    def addresses(self, arrays: Sequence[Array], written: bool) -> Host:
+    def pointers(self, arrays: Sequence[Array]) -> Host:
         found = np.fromiter(map(torch.Tensor.data_ptr, arrays), np.int64, len(arrays))
         found[found % arrays[0].itemsize != 0] = 0
+        return found
+
+    def addresses(self, arrays: Sequence[Array], written: bool) -> Host:
+        found = self.pointers(arrays)
         if not all(map(torch.Tensor.is_contiguous, arrays)) or any(
             map(torch.Tensor.is_neg, arrays)
         ):

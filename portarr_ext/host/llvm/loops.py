@@ -30,16 +30,20 @@ _REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {
 
 
 def stage(graph: Graph, number: int) -> Any:
-    """A numba intrinsic that takes the tuple (table, rows, pieces, scalars, reduced, parts, start,
-    stop). All are integers, and the arrays among them are addresses."""
+    """A numba intrinsic of the arrays (table, pieces, scalars, reduced, parts), start and stop."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        *arrays, start, stop = cgutils.unpack_tuple(builder, args[0])
-        with cgutils.for_range(builder, stop, start, intp=I64) as pieces:
-            _Piece(builder, graph, number).emit(pieces.index, *arrays)
+        values = zip(signature.args[0], cgutils.unpack_tuple(builder, args[0]), strict=True)
+        arrays = [context.make_array(kind)(context, builder, value) for kind, value in values]
+        table, *rest = (builder.ptrtoint(array.data, I64) for array in arrays)
+        rows = builder.extract_value(arrays[0].shape, 1)
+        with cgutils.for_range(builder, args[2], args[1], intp=I64) as pieces:
+            _Piece(builder, graph, number).emit(pieces.index, table, rows, *rest)
         return context.get_dummy_value()
 
-    return intrinsic(lambda typing, args: (types.void(types.UniTuple(types.int64, 8)), emit))
+    return intrinsic(
+        lambda typing, arrays, start, stop: (types.void(arrays, types.int64, types.int64), emit)
+    )
 
 
 class _Piece:

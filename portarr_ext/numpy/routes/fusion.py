@@ -16,8 +16,8 @@ _READER = """\
 from portarr_ext.host.llvm import headers
 
 @lean
-def run(objects, count, header, flags):
-    headers.addresses(objects, count, header, flags)
+def run(objects, header, flags):
+    headers.addresses(objects.ctypes.data, objects.size, header, flags)
 """
 _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 
@@ -37,7 +37,7 @@ class NumpyCompiler(fusion.HostCompiler):
     def addresses(self, arrays: Sequence[Array], written: bool) -> Host:
         found = np.fromiter(map(id, arrays), np.int64, len(arrays))
         wanted = _CONTIGUOUS | _ALIGNED | _WRITEABLE * written
-        _reader()(found.ctypes.data, len(arrays), object.__basicsize__, wanted)
+        _reader()(found, object.__basicsize__, wanted)
         return found
 
     def tidy(self, x: Array) -> Array:

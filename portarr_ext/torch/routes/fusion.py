@@ -1,6 +1,6 @@
 """Fused kernels on torch's CPU tensors, and optimiser steps on any of its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,7 +13,7 @@ from portarr_ext.host import fusion, jit
 from portarr_ext.torch import backend
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.optimizer import RuleOptimizer
-from portarr_ext.torch.tables import TensorTables
+from portarr_ext.torch.tables import TensorTables, plain
 
 
 class TorchCompiler(TensorTables, fusion.HostCompiler):
@@ -27,10 +27,17 @@ class TorchStepper(Stepper):
     def context(self) -> AbstractContextManager[Any]:
         return torch.no_grad()
 
+    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
+        if torch.compiler.is_compiling() or not plain(arrays):
+            return None
+        # What torch.compile uses: type, dtype, device, shape, strides and flags, in one C++ loop.
+        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+        return torch._C._dynamo.guards.TensorGuards(*arrays, **static).check
+
     def overwrite(self, x: Array, new: Array) -> Array:
         repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
         locked = x.is_inference() and not torch.is_inference_mode_enabled()
-        return new if repeats or locked else x.copy_(new)
+        return new if repeats or locked else x.copy_(placed(new, x))
 
     def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         return [*map(_renewed, old, new)]
