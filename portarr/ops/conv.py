@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import astype, dtype_of, namespace
+from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.op import checks_for, op
@@ -42,11 +42,11 @@ def _conv_grad(
 def _conv_rule(
     dy: Array, y: Array, x: Array, w: Array, bias: Array | None, window: Window, groups: int
 ) -> tuple[Any, ...]:
-    others = tuple(axis for axis in range(dy.ndim) if axis != window.channel_axis)
+    xp, space = namespace(dy), tuple(position - 1 for position, _ in window.placed())
     return (
         lambda: _conv_grad(dy, x, w, window, groups, (True, False))[0],
         lambda: _conv_grad(dy, x, w, window, groups, (False, True))[1],
-        lambda: astype(namespace(dy).sum(widened(dy), axis=others), dtype_of(bias)),
+        lambda: xp.sum(xp.sum(widened(dy), axis=0), axis=space),  # long rows first is quicker
     )
 
 
@@ -76,6 +76,8 @@ def _geometry(
             f"{channels} channels {'last' if last else 'first'}; w must be (out, in / groups, "
             f"*window) with as many axes as x, and groups={groups} must divide out and in"
         )
+    if stride is None:  # which to a pool means its window
+        integer(name, x, "stride", stride)
     return sliding(name, x, shape[2:], stride, padding, dilation, False, last), groups
 
 

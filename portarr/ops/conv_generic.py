@@ -9,7 +9,8 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import promote
+from portarr.dispatch.dtypes import INTEGER, promote
+from portarr.ops.products import matmul
 from portarr.ops.taps import pick, widened
 from portarr.ops.window import Axis, Window
 
@@ -85,7 +86,8 @@ def correlate(x: Array, w: Array, bias: Array | None, window: Window, groups: in
     taps = zip(
         _taps(_grouped(x, window, groups), window.axes), np.ndindex(window.size), strict=True
     )
-    y = functools.reduce(operator.add, (xp.matmul(tap, matrices[(*k, ...)]) for tap, k in taps))
+    product = matmul if dtype in INTEGER else xp.matmul  # not every device multiplies integers
+    y = functools.reduce(operator.add, (product(tap, matrices[(*k, ...)]) for tap, k in taps))
     if bias is not None:
         y = y + xp.reshape(astype(bias, dtype_of(y)), (groups, 1, y.shape[-1]))
     y = xp.reshape(y, (groups, x.shape[0], *window.out, y.shape[-1]))

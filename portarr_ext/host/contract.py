@@ -29,7 +29,7 @@ def _each_row(line: str, indent: int) -> str:
 
 
 _SOURCE = f"""
-@kernel
+@helper
 def offsets(loops, start, count, padded, one, two):
     # The offsets in both arrays of `count` turns of four nested loops; the last is repeated.
     size, step_one, step_two = loops[9], loops[10], loops[11]
@@ -52,7 +52,7 @@ def offsets(loops, start, count, padded, one, two):
         one[n], two[n] = one[count - 1], two[count - 1]
 
 
-@kernel
+@helper
 def move(tile, array, lines, lanes, count, inward):
     # Between tile[n, lane] and array[lines[n] + lanes[lane]].
     dense = True
@@ -75,15 +75,13 @@ def move(tile, array, lines, lanes, count, inward):
                 scatter4(line, there, lanes, LANES)
             n += 3
         elif inward:
-            for lane in range(LANES):
-                line[lane] = there[lanes[lane]]
+            gather(line, there, lanes, LANES)
         else:
-            for lane in range(LANES - 1, -1, -1):  # spare lanes share the last one's offset
-                there[lanes[lane]] = line[lane]
+            scatter(line, there, lanes, LANES)
         n += 1
 
 
-@kernel
+@helper
 def multiply(a, rows, count, depths, depth, panel, sums, bias, first):
     for i in range(0, count, {_ROWS}):
         {_each_row("a#, s# = at(a, rows[i + #]), splat(T(0), LANES)", 8)}
@@ -110,12 +108,13 @@ def run(a, b, bias, c, floats, ints, plan, start, stop):
     sums = at(panel, {_DEPTH} * LANES)
     known = -1
     for task in range(start, stop):
-        group, i, j = task // (panels * blocks), task // panels % blocks * block, task % panels * LANES
+        group = task // (panels * blocks)
+        i, j = task // panels % blocks * block, task % panels * LANES
         count, width = min(block, rows - i), min(LANES, columns - j)
         if i != known:
             offsets(g, i, count, block, a_rows, c_rows)
             known = i
-        offsets(at(g, 12), j, width, LANES, b_lanes, c_lanes)
+        offsets(at(g, 12), j, width, np.intp(LANES), b_lanes, c_lanes)
         for lane in range(LANES):
             first[lane] = bias[group * columns + j + min(lane, width - 1)] if len(bias) else T(0)
         a_start = at(pointer(a), g[42] + group * g[45] + j * LANEWISE)
@@ -123,9 +122,9 @@ def run(a, b, bias, c, floats, ints, plan, start, stop):
         for k in range(0, depth, {_DEPTH}):
             deep = min({_DEPTH}, depth - k)
             offsets(at(g, 24), k, deep, deep, a_depths, b_depths)
-            move(panel, b_start, b_depths, b_lanes, deep, True)
+            move(panel, b_start, b_depths, b_lanes, deep, np.bool_(True))
             multiply(a_start, a_rows, count, a_depths, deep, panel, sums, first, k == 0)
-        move(sums, at(pointer(c), g[44] + group * g[47]), c_rows, c_lanes, count, False)
+        move(sums, at(pointer(c), g[44] + group * g[47]), c_rows, c_lanes, count, np.bool_(False))
 """
 
 
@@ -145,7 +144,7 @@ def _kernel(dtype: np.dtype[Any], lanewise: bool) -> Any:
     read = "load(at(a#, offset), LANES)" if lanewise else "splat(a#[offset], LANES)"
     steps = _each_row(f"s# = multiply_add({read}, b, s#)", 12)
     source = f"LANEWISE = {int(lanewise)}\n" + _SOURCE.replace("STEPS", steps)
-    return compiled(source, dtype, lanes_of(dtype))
+    return compiled(source, dtype, lanes_of(dtype)).run
 
 
 def plan(

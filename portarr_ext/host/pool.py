@@ -9,13 +9,16 @@ import numpy as np
 import portarr as pa
 from portarr.ops.pool_generic import power_pool, power_pool_grad
 from portarr.plugin import HALF, Axis, Host, Window
-from portarr_ext.host import threads
-from portarr_ext.host.pool_source import kernel
+from portarr_ext.host import pool_rows, pool_source, threads
+from portarr_ext.host.pool_source import AVG, MAX
 from portarr_ext.host.simd_source import batches, read_only, scratch
 from portarr_ext.host.views import Views, packed
 
 _BAND = 1 << 15  # elements of x in a band, unless its windows need more
 _GRAIN = 1 << 17  # reads that are worth waking a thread for
+_SMALL = 1 << 16  # elements below which a kernel that fits better is not worth compiling
+
+Shape = tuple[int, ...]
 
 
 class _Plan(NamedTuple):
@@ -44,14 +47,18 @@ def _bands(axis: Axis, count: int, backward: bool) -> tuple[Host, ...]:
     return low, high, first, read[1].clip(first, axis.length), own[:-1], own[1:]
 
 
+def _three_axes(axes: tuple[Axis, ...]) -> list[int]:
+    return [*Axis(1, 1, 1) * (3 - len(axes)), *(n for axis in axes for n in axis)]
+
+
 @functools.lru_cache(256)
-def _plan(
-    axes: tuple[Axis, ...], last: bool, batch: int, channels: int, backward: bool, padded: bool
-) -> _Plan:
+def _plan(window: Window, batch: int, channels: int, padded: bool, backward: bool) -> _Plan:
     """The kernel's table: three axes, five numbers, then twelve for each band of the first axis."""
+    axes, last = window
+    small = batch * channels * math.prod(axis.length for axis in axes) < _SMALL
     if not last:
         channels *= batch
-    lanes = 16 if channels >= (16 if last else 9) else 4
+    lanes = 16 if (channels >= 16 if last else small or channels > 8) else 4
     units, step = (batch, channels) if last else (-(-channels // lanes), lanes)
     lead, *inner = axes
     ins, outs = math.prod(a.length for a in inner), math.prod(a.out for a in inner)
@@ -64,31 +71,41 @@ def _plan(
     ranges = [first * ins, stop * ins, low * outs, high * outs, own_low * ins, own_high * ins]
     room = int((stop - first).max()) * ins
     tile = room + int((high - low).max()) * outs + backward * int((own_high - own_low).max()) * ins
-    head = [*Axis(1, 1, 1) * (3 - len(axes)), *(n for a in axes for n in a)]
-    head += [last, channels, padded, count, room]
+    head = [*_three_axes(axes), padded, last, channels, count, room]
     table = np.concatenate([head, np.stack(np.broadcast_arrays(*box, *ranges), 1).ravel()])
     reads = step * max(lead.length * ins, math.prod(a.out * a.size for a in axes)) // count
     grain = max(1, _GRAIN // reads)
     return _Plan(table.astype(np.int64), lanes, 0 if last else tile * lanes, units * count, grain)
 
 
-def _launch(
-    kind: str, x: Host, y: Host, result: Host, axes: tuple[Axis, ...], last: bool, padded: bool
-) -> None:
-    backward = y is not result
-    plan = _plan(axes, last, len(x), x.shape[-1 if last else 1], backward, padded)
-    run = kernel(kind, x.dtype, plan.lanes)
-    flat = result.reshape(-1)
-    arrays = read_only(x), read_only(y) if backward else flat, flat
+def _by_channels(kind: int, arrays: Any, shape: Shape, window: Window, settings: Any) -> None:
+    dtype = arrays[0].dtype
+    plan = _plan(window, shape[0], shape[window.channel_axis], *settings)
+    run = pool_source.kernel(kind, settings[1], dtype, plan.lanes)
 
     def work(start: int, stop: int) -> None:
         offsets = np.empty(2 * plan.lanes, np.int64)
-        run(*arrays, scratch(plan.tile, x.dtype), offsets, plan.table, start, stop)
+        run(*arrays, scratch(plan.tile, dtype), offsets, plan.table, start, stop)
 
     threads.split(work, plan.tasks, plan.grain)
 
 
-def _pool(kind: str, dy: Host | None, x: Host, window: Window, padded: bool = True) -> Host:
+def _by_rows(kind: int, arrays: Any, shape: Shape, window: Window, settings: Any) -> None:
+    dtype, row, (padded, backward) = arrays[0].dtype, window.axes[-1], settings
+    run = pool_rows.kernel(kind, backward, dtype, window.axes)
+    table = np.array([*_three_axes(window.axes), padded, pool_rows.margin(row)], np.int64)
+    room = 0 if backward else pool_rows.room(window.axes)
+    if backward and any(axis.reach for axis in window.axes):
+        arrays[2].fill(0)
+
+    def work(start: int, stop: int) -> None:
+        run(*arrays, scratch(room, dtype), table, start, stop)
+
+    rows = math.prod((*shape[:2], *window.out[:-1]))
+    threads.split(work, rows, max(1, 2 * _GRAIN // (row.out * math.prod(window.size))))
+
+
+def _pool(kind: int, dy: Host | None, x: Host, window: Window, padded: bool = True) -> Host:
     native = x.dtype.newbyteorder("=")
     result_shape = window.result_shape(x.shape) if dy is None else x.shape
     if not x.size:
@@ -97,7 +114,7 @@ def _pool(kind: str, dy: Host | None, x: Host, window: Window, padded: bool = Tr
         return _pool(kind, dy, x.view(np.uint8), window).view(np.bool_)
     last = window.channels_last
     other = (0, x.ndim - 1, *range(1, x.ndim - 1)) if last else (0, *range(2, x.ndim), 1)
-    narrow = x.shape[window.channel_axis] < 4  # too few channels to fill a vector
+    narrow = x.shape[window.channel_axis] < (16 if x.size < _SMALL else 4)  # for a vector
     stored_otherwise = not x.flags.c_contiguous and x.transpose(other).flags.c_contiguous
     if (last and narrow) or (stored_otherwise and not narrow):
         moved = None if dy is None else dy.transpose(other)
@@ -106,32 +123,38 @@ def _pool(kind: str, dy: Host | None, x: Host, window: Window, padded: bool = Tr
         return packed(result) if narrow else result
     result = np.empty(result_shape, native)
     dtype = np.dtype(np.float32) if native.itemsize == 2 and native.name in HALF else native
-    given = (x,) if dy is None else (dy,) if kind == "avg_grad" else (x, dy)
+    backward = dy is not None
+    by_rows = (
+        not last
+        and x.size >= _SMALL
+        and pool_rows.suits(window.axes, len(x) * x.shape[1], backward)
+    )
+    launch = _by_rows if by_rows else _by_channels
+    given = (x,) if dy is None else (dy,) if kind == AVG else (x, dy)
     tidy = dtype == native and all(a.dtype == dtype and a.flags.c_contiguous for a in given)
     for part in [slice(None)] if tidy else batches(x, result):
         out = result[part] if dtype == native else np.empty(result[part].shape, dtype)
-        xs = out if kind == "avg_grad" else packed(x[part], dtype)
-        ys = out if dy is None else packed(dy[part], dtype)
-        _launch(kind, xs, ys, out, window.axes, last, padded)
+        read = [read_only(packed(a[part], dtype)) for a in given]
+        launch(kind, (read[0], read[-1], out.reshape(-1)), out.shape, window, (padded, backward))
         if dtype != native:
             result[part] = out
     return result
 
 
 def max_pool(x: Host, window: Window) -> Host:
-    return _pool("max", None, x, window)
+    return _pool(MAX, None, x, window)
 
 
 def max_pool_grad(dy: Host, x: Host, window: Window) -> Host:
-    return _pool("max_grad", dy, x, window)
+    return _pool(MAX, dy, x, window)
 
 
 def avg_pool(x: Host, window: Window, count_include_pad: bool = True) -> Host:
-    return _pool("avg", None, x, window, count_include_pad)
+    return _pool(AVG, None, x, window, count_include_pad)
 
 
 def avg_pool_grad(dy: Host, x: Host, window: Window, count_include_pad: bool = True) -> Host:
-    return _pool("avg_grad", dy, x, window, count_include_pad)
+    return _pool(AVG, dy, x, window, count_include_pad)
 
 
 def lp_pool(x: Host, window: Window, p: float) -> Host:
@@ -142,21 +165,22 @@ def lp_pool_grad(dy: Host, x: Host, window: Window, p: float) -> Host:
     return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
 
 
-def _too_long(dy: Any, x: Any, window: Window, *_: Any) -> str | None:
-    if math.prod(axis.length for axis in window.axes) >= 1 << 31:
-        return "the kernel numbers a channel's elements in 32 bits"
+def _too_long(*args: Any) -> str | None:
+    window = next(arg for arg in args if type(arg) is Window)
+    if math.prod([axis.length for axis in window.axes]) >= 1 << 31:
+        return "kernels number a channel's elements in 32 bits"
     return None
 
 
 def register(views: Views) -> None:
     """Make these kernels routes of the backend that `views` reads."""
-    views.route(pa.max_pool, max_pool)
-    views.route(pa.avg_pool, avg_pool)
-    views.route(pa.lp_pool, lp_pool)
-    views.route(pa.adaptive_max_pool, max_pool)
-    views.route(pa.adaptive_avg_pool, avg_pool)
+    views.route(pa.max_pool, max_pool, _too_long)
+    views.route(pa.avg_pool, avg_pool, _too_long)
+    views.route(pa.lp_pool, lp_pool, _too_long)
+    views.route(pa.adaptive_max_pool, max_pool, _too_long)
+    views.route(pa.adaptive_avg_pool, avg_pool, _too_long)
     views.route(pa.max_pool_grad, max_pool_grad, _too_long)
-    views.route(pa.avg_pool_grad, avg_pool_grad)
+    views.route(pa.avg_pool_grad, avg_pool_grad, _too_long)
     views.route(pa.lp_pool_grad, lp_pool_grad, _too_long)
     views.route(pa.adaptive_max_pool_grad, max_pool_grad, _too_long)
-    views.route(pa.adaptive_avg_pool_grad, avg_pool_grad)
+    views.route(pa.adaptive_avg_pool_grad, avg_pool_grad, _too_long)

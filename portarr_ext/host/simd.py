@@ -32,9 +32,18 @@ def _emit(build: Callable[..., Any]) -> Any:
     return lambda context, builder, signature, args: build(builder, *args)
 
 
+def _numbers(values: Any) -> Any:
+    values = list(values)
+    return ir.VectorType(_I32, len(values))(values)
+
+
 def _shuffle(b: Any, u: Any, v: Any, order: Any) -> Any:
-    order = list(order)
-    return b.shuffle_vector(u, v, ir.VectorType(_I32, len(order))(order))
+    return b.shuffle_vector(u, v, _numbers(order))
+
+
+def _splat(b: Any, x: Any, lanes: int) -> Any:
+    one = b.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, _I32(0))
+    return _shuffle(b, one, one, [0] * lanes)
 
 
 def _as_vector(b: Any, p: Any, lanes: int) -> Any:
@@ -75,11 +84,8 @@ def store(_: Any, p: Any, v: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def splat(_: Any, value: Any, lanes: Any) -> Any:
-    def build(b: Any, x: Any, _: Any) -> Any:
-        one = b.insert_element(ir.VectorType(x.type, 1)(ir.Undefined), x, _I32(0))
-        return _shuffle(b, one, one, [0] * lanes.literal_value)
-
-    return Vector(value, lanes.literal_value)(value, lanes), _emit(build)
+    n = lanes.literal_value
+    return Vector(value, n)(value, lanes), _emit(lambda b, x, _: _splat(b, x, n))
 
 
 @intrinsic
@@ -128,18 +134,51 @@ def where(_: Any, mask: Any, u: Any, v: Any) -> Any:
     return u(mask, u, v), _emit(lambda b, mask, u, v: b.select(mask, u, v))
 
 
+@intrinsic(prefer_literal=True)
+def within(_: Any, low: Any, high: Any, lanes: Any) -> Any:
+    """The lanes from `low` up to `high`."""
+    n = lanes.literal_value
+
+    def build(b: Any, low: Any, high: Any, _: Any) -> Any:
+        lane = _numbers(range(n))
+        above = b.icmp_signed(">=", lane, _splat(b, low, n))
+        return b.and_(above, b.icmp_signed("<", lane, _splat(b, high, n)))
+
+    return Vector(types.boolean, n)(types.int32, types.int32, lanes), _emit(build)
+
+
+def _joined(b: Any, parts: list[Any]) -> Any:
+    """Vectors end to end. LLVM takes a vector apart unless its length is a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [_shuffle(b, u, v, range(2 * u.type.count)) for u, v in pairs]
+    return parts[0]
+
+
+@intrinsic(prefer_literal=True)
+def pick(_: Any, vectors: Any, start: Any, step: Any) -> Any:
+    """A vector of every `step`th element from `start` on, of a tuple of vectors end to end."""
+    order = [start.literal_value + lane * step.literal_value for lane in range(vectors.dtype.lanes)]
+
+    def build(b: Any, parts: Any, *_: Any) -> Any:
+        wide = _joined(b, cgutils.unpack_tuple(b, parts))
+        return _shuffle(b, wide, wide, order)
+
+    return vectors.dtype(vectors, start, step), _emit(build)
+
+
 @intrinsic
-def clear(_: Any, v: Any, count: Any) -> Any:
-    """`v` with zeros in its first `count` lanes."""
+def interleave(_: Any, p: Any, vectors: Any) -> Any:
+    """Store the first lane of each of a tuple of vectors, then the second, and so on."""
+    count, n = vectors.count, vectors.dtype.lanes
+    order = [i * n + lane for lane in range(n) for i in range(count)]
 
-    def build(b: Any, x: Any, n: Any) -> Any:
-        one = b.insert_element(ir.VectorType(_I32, 1)(ir.Undefined), n, _I32(0))
-        lane = ir.VectorType(_I32, v.lanes)(list(range(v.lanes)))
-        return b.select(
-            b.icmp_signed("<", lane, _shuffle(b, one, one, [0] * v.lanes)), x.type(None), x
-        )
+    def build(b: Any, p: Any, parts: Any) -> None:
+        wide = _joined(b, cgutils.unpack_tuple(b, parts))
+        for i in range(0, len(order), n):
+            _store(b, b.gep(p, [_I32(i)]), _shuffle(b, wide, wide, order[i : i + n]))
 
-    return v(v, types.int32), _emit(build)
+    return types.void(p, vectors), _emit(build)
 
 
 def _transposed(b: Any, rows: list[Any]) -> list[Any]:
@@ -160,6 +199,28 @@ def _lane_start(b: Any, p: Any, offsets: Any, lane: int) -> Any:
 
 
 @intrinsic(prefer_literal=True)
+def gather(_: Any, tile: Any, source: Any, offsets: Any, lanes: Any) -> Any:
+    """`tile[lane] = source[offsets[lane]]`."""
+
+    def build(b: Any, tile: Any, source: Any, offsets: Any, _: Any) -> None:
+        for lane in range(lanes.literal_value):
+            b.store(b.load(_lane_start(b, source, offsets, lane)), b.gep(tile, [_I32(lane)]))
+
+    return types.void(tile, source, offsets, lanes), _emit(build)
+
+
+@intrinsic(prefer_literal=True)
+def scatter(_: Any, tile: Any, target: Any, offsets: Any, lanes: Any) -> Any:
+    """The inverse of `gather`. Of lanes with one offset, the first wins."""
+
+    def build(b: Any, tile: Any, target: Any, offsets: Any, _: Any) -> None:
+        for lane in reversed(range(lanes.literal_value)):
+            b.store(b.load(b.gep(tile, [_I32(lane)])), _lane_start(b, target, offsets, lane))
+
+    return types.void(tile, target, offsets, lanes), _emit(build)
+
+
+@intrinsic(prefer_literal=True)
 def gather4(_: Any, tile: Any, source: Any, offsets: Any, lanes: Any) -> Any:
     """`tile[i * lanes + lane] = source[offsets[lane] + i]` for `i` below 4."""
     n = lanes.literal_value
@@ -168,10 +229,7 @@ def gather4(_: Any, tile: Any, source: Any, offsets: Any, lanes: Any) -> Any:
         rows = []
         for i in range(4):
             parts = [_load(b, _lane_start(b, source, offsets, j), 4) for j in range(i, n, 4)]
-            while len(parts) > 1:
-                pairs = zip(parts[::2], parts[1::2], strict=True)
-                parts = [_shuffle(b, u, v, range(2 * u.type.count)) for u, v in pairs]
-            rows += parts
+            rows.append(_joined(b, parts))
         for i, v in enumerate(_transposed(b, rows)):
             _store(b, b.gep(tile, [_I32(i * n)]), v)
 

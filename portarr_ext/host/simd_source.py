@@ -11,20 +11,21 @@ import numpy as np
 from portarr.plugin import Host
 from portarr_ext.host import jit
 
-_NAMES = (
-    "add, aligned, at, beats, clear, divide, equal, gather4, load, multiply_add, pointer, scatter4, "
-    "splat, store, where"
-)
+# A helper is called only by kernels, and compiles in half the time without a way in from Python.
+_HEADER = """\
+from portarr_ext.host.simd import *
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+"""
 
 
 def compiled(source: str, dtype: np.dtype[Any], lanes: int) -> Any:
-    """The function `run` of `source`, which may use `simd`, `LANES` and the scalar type `T`."""
+    """The module of `source`, which may use `simd`, `helper`, `LANES` and `T`."""
     # numba's cache does not notice a change in an imported module, so the source names its text.
     text = resources.files(__package__).joinpath("simd.py").read_bytes()
     return jit.load(
-        f"from portarr_ext.host.simd import {_NAMES}  # {hashlib.sha256(text).hexdigest()}\n"
+        f"{_HEADER}# {hashlib.sha256(text).hexdigest()}\n"
         f"T, LANES = np.{dtype.name}, {lanes}\n{source}"
-    ).run
+    )
 
 
 def read_only(x: Host) -> Host:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import portarr as pa
 from portarr.plugin import Array, Window, route
+from portarr_ext.torch.distributed import declines_dtensor
 
 _HALF = (torch.float16, torch.bfloat16)
 _CONV = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -59,6 +60,8 @@ def _true_float32(x: Array) -> Iterator[None]:
 
 
 def _declines(x: Array, w: Array, *_: Any) -> str | None:
+    if reason := declines_dtensor(x):
+        return reason
     if not (x.is_floating_point() or w.is_floating_point()):
         return "torch convolves only floating tensors on every device"
     if 0 in x.shape or 0 in w.shape:

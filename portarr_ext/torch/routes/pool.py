@@ -11,6 +11,7 @@ import portarr as pa
 from portarr.ops.pool_generic import power_pool, power_pool_grad
 from portarr.plugin import Array, Window, route
 from portarr_ext.host import pool
+from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
 
 aten = torch.ops.aten
@@ -82,7 +83,8 @@ def _maxima(x: Array, window: Window, call: _Call) -> tuple[Array, Array]:
         adaptive = aten.adaptive_max_pool2d if x.ndim == 4 else aten.adaptive_max_pool3d
         return adaptive(x, _out(window))
     sliding = aten.max_pool2d_with_indices if x.ndim == 4 else aten.max_pool3d_with_indices
-    return sliding(x, *call[:5])
+    # Stored channels last in three dimensions, a window of -inf gets an index outside itself.
+    return sliding(x if x.ndim == 4 else x.flatten().view(x.shape), *call[:5])
 
 
 def _out(window: Window) -> list[int]:
@@ -168,6 +170,8 @@ def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
 
 
 def _no_pool(x: Array, window: Window) -> str | None:
+    if reason := declines_dtensor(x):
+        return reason
     if not x.is_floating_point() or 0 in x.shape:
         return "torch pools only floating tensors that are not empty"
     if x.is_mps and window.uneven:

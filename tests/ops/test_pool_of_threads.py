@@ -1,0 +1,41 @@
+import threading
+
+import pytest
+from threadpoolctl import threadpool_info
+
+from portarr_ext.host import threads
+
+
+@pytest.fixture(autouse=True)
+def three_threads(monkeypatch):
+    monkeypatch.setattr(threads, "count", lambda: 3)
+
+
+@pytest.mark.parametrize(("size", "grain"), [(0, 1), (1, 1), (100, 1), (100, 33), (100, 51)])
+def test_parts_cover_the_range_once(size, grain):
+    seen = []
+    threads.split(lambda start, stop: seen.extend(range(start, stop)), size, grain)
+    assert sorted(seen) == list(range(size))
+
+
+def test_an_error_in_another_thread_reaches_the_caller():
+    failed, caller = threading.Event(), threading.current_thread()
+
+    def work(start, stop):
+        if threading.current_thread() is not caller:
+            failed.set()
+            raise KeyError(start)
+        failed.wait(10)
+
+    with pytest.raises(KeyError):
+        threads.split(work, 2)
+
+
+def test_blas_is_held_to_one_thread_and_restored():
+    def counts():
+        found = threadpool_info()
+        return [pool["num_threads"] for pool in found if "numpy" in pool["filepath"]]
+
+    before, seen = counts(), []
+    threads.split(lambda *_: seen.append(counts()), 2, blas=True)
+    assert (seen, counts()) == ([[1] * len(before)] * 2, before)
