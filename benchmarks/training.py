@@ -14,7 +14,7 @@ from examples import digits, transformer
 
 def torch_digits(params: Any, images: Any, labels: Any) -> Any:
     x = F.relu(F.conv2d(images, *params["conv1"], padding=1))
-    x = F.max_pool2d(F.relu(F.conv2d(x, *params["conv2"], padding=1)), 2)
+    x = F.relu(F.max_pool2d(F.conv2d(x, *params["conv2"], padding=1), 2))
     return F.cross_entropy(F.linear(x.flatten(1), *params["dense"]), labels)
 
 
@@ -101,7 +101,7 @@ def chain_row() -> Row:
 def rows() -> Iterator[Row]:
     yield digits_row("numpy", 1.0)
     yield transformer_row("numpy", 128, 2, 1.5)
-    yield transformer_row("numpy", 384, 2, 1.5)
+    yield transformer_row("numpy", 256, 2, 1.5)
     yield digits_row("torch:cpu", None)
     yield transformer_row("torch:cpu", 128, 2, None)
     yield chain_row()

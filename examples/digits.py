@@ -31,7 +31,7 @@ class Run:
 
 def forward(params: Any, images: Any) -> Any:
     x = pa.relu(pa.conv(images, *params["conv1"], padding=1))
-    x = pa.max_pool(pa.relu(pa.conv(x, *params["conv2"], padding=1)), 2)
+    x = pa.relu(pa.max_pool(pa.conv(x, *params["conv2"], padding=1), 2))
     return pa.linear(pa.namespace(x).reshape(x, (x.shape[0], -1)), *params["dense"])
 
 

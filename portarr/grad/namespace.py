@@ -94,7 +94,7 @@ class Namespace:
         self._tape, self._library, self._prefix = tape, library, prefix
 
     def __repr__(self) -> str:
-        return f"<{self._tape.name}'s namespace on the tape>"
+        return f"<{self._tape.inner.name}'s namespace on the tape>"
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._library, name)

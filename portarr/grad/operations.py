@@ -34,7 +34,7 @@ def call_operation(
     rule = op.gradient_rule
     if rule is None:
         reason = "it has no gradient rule, so the tape follows its generic body"
-        routes.announce(op.name, tape.name, "generic", reason)
+        routes.announce(op.name, tape.inner.name, "generic", reason)
         return op.generic(*args, **kwargs)
     if kwargs:
         bound = inspect.signature(op.generic).bind(*args, **kwargs)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from portarr.dispatch.backend import PROTOCOL, Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
 from portarr.dispatch.dtypes import COMPLEX, FLOATING
@@ -51,7 +53,8 @@ class Recorder(Wrapper):
 
     def __init__(self, inner: Backend) -> None:
         super().__init__()
-        self.inner, self.name = inner, inner.name
+        # Not the same name: what is registered under that one reads the arrays' memory.
+        self.inner, self.name = inner, f"taped {inner.name}"
         self.cls = stand_in_class(self, inner.array_types[0])
         self.array_types = (self.cls,)
         by_type[self.cls] = self
@@ -71,8 +74,8 @@ class Recorder(Wrapper):
                 raise GradientError(f"{name} used an array on the tape that was not its argument")
             if backend is not None:
                 raise DeviceError(
-                    f"{name} mixed arrays on {self.name} and on {array_device(y)}; bring them "
-                    "together with to_device"
+                    f"{name} mixed arrays on {self.inner.name} and on {array_device(y)}; bring "
+                    "them together with to_device"
                 )
             if stand_ins([y]) or isinstance(y, int | str | None):
                 return y
@@ -80,15 +83,21 @@ class Recorder(Wrapper):
                 f"{name} returned a {type(y).__name__}, which the tape cannot follow; return an "
                 "array or a tuple of them"
             )
-        dtype, special = backend.dtype_name(y), backend.special(y)
-        if dtype in COMPLEX or special:
-            raise GradientError(
-                f"{name} gave {special or dtype}, and the tape follows only plain arrays of real "
-                f"dtypes; {ON_PURPOSE}"
-            )
+        dtype = self.followed_dtype(y, name)
         if dtype not in FLOATING:
             return y
         return self.wrap(y, Node(parents, pull, y.shape, dtype), current)
+
+    def followed_dtype(self, x: Array, source: str) -> str:
+        """The dtype of `x`, unless the rules would be wrong for such an array."""
+        dtype = self.inner.dtype_name(x)
+        odd = "a np.matrix" if isinstance(x, np.matrix) else self.inner.special(x)
+        if odd or dtype in COMPLEX:
+            raise GradientError(
+                f"{source} gave {odd or dtype}, and the tape, which serves {self.inner.name}, "
+                f"follows only plain arrays of real dtypes; convert it, or {ON_PURPOSE}"
+            )
+        return dtype
 
     def unwrap(self, x: Array) -> Array:
         return x.primal

@@ -148,6 +148,11 @@ class StandIn:
     def reshape(self, *shape: Any) -> Any:
         return self.tape.xp.reshape(self, _spread(shape))
 
+    def ravel(self) -> Any:
+        return self.reshape(-1)
+
+    flatten = ravel
+
     def transpose(self, *axes: Any) -> Any:
         return self.tape.xp.permute_dims(self, _spread(axes or range(self.ndim)[::-1]))
 

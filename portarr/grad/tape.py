@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.dtypes import FLOATING
-from portarr.errors import GradientError
 from portarr.grad.autodiff import Autodiff, Differentiable, Differentiated
 from portarr.grad.graph import Node, backward
 from portarr.grad.namespace import Namespace, apply, from_numpy
@@ -59,13 +57,7 @@ class Tape(Recorder, Autodiff):
     def _input(self, x: Array) -> Node:
         if isinstance(x, StandIn):
             recording_of([x])
-        dtype, special = self.inner.dtype_name(x), self.inner.special(x)
-        if dtype not in FLOATING or special:
-            raise GradientError(
-                f"{self.name} has no autodiff of its own, and the tape follows only plain arrays "
-                f"of real dtypes, not {special or dtype}"
-            )
-        return Node((), None, x.shape, dtype)
+        return Node((), None, x.shape, self.followed_dtype(x, "f's first argument"))
 
     def _own(self, node: Node, seen: set[int]) -> Array | None:
         """The node's gradient, copied if it may be a view of, or the same as, another array."""

@@ -46,6 +46,7 @@ REFUSED = [
     (lambda x: x.cumsum(), "no attribute 'cumsum'"),
     (lambda x: x * 1j, "complex128.*real dtypes"),
     (lambda x: x * np.ma.array(W, mask=[1, 0]), "masked array|off the tape"),
+    (lambda x: x * np.eye(2).view(np.matrix), "np.matrix"),
     (lambda x: assign(x, 0), "in-place"),
     (lambda x: assign(2 * x, 0), "in-place"),
     (lambda x: assign(np.zeros(2), x[0]), "in-place"),
@@ -94,7 +95,7 @@ def test_a_move_within_a_backend_is_differentiable():
 
 
 def test_complex_parameters_raise():
-    with pytest.raises(pa.GradientError, match="real dtypes, not complex128"):
+    with pytest.raises(pa.GradientError, match=r"first argument gave complex128.*real dtypes"):
         grad(np.sum, W + 1j)
 
 
@@ -308,3 +309,10 @@ def test_dask_gradients_stay_lazy_and_chunked():
         found = grad(lambda w: ((data @ w)[1:] ** 2).sum(), w)
     assert found.chunks == w.chunks
     assert_close(found, 2 * x[1:].T @ (x @ x.T)[1:])
+
+
+def test_an_optimiser_step_inside_f_is_followed():
+    def f(x):
+        return pa.optim.update(pa.optim.setup(pa.optim.SGD(lr=0.25), x), x, x * x)[1].sum()
+
+    assert_close(grad(f), 1 - W / 2)
