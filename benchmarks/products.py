@@ -50,7 +50,11 @@ def _overhead(device: str) -> Row:
 def rows() -> Iterator[Row]:
     yield from map(_overhead, DEVICES)
     for device in DEVICES:
-        for a, b in ((96, 128, 32), (96, 32, 128)), ((4, 256, 256), (4, 256, 256)):
+        for a, b in (
+            ((32, 64, 64), (32, 64, 64)),
+            ((96, 128, 32), (96, 32, 128)),
+            ((4, 256, 256), (4, 256, 256)),
+        ):
             yield _against_own("ordinary", a, b, 1.1, on=device)
     for n in (2, 3, 4):
         yield _against_own("tiny", (100_000, n, n), (100_000, n, n), 0.5)

@@ -119,6 +119,12 @@ def test_a_fully_masked_row_gives_zeros_and_finite_gradients(device, mask):
         assert not y[0, 1].any() and np.isfinite(dx).all() and dx.any(), route
 
 
+def test_attention_keeps_the_nan_of_a_query(device):
+    q, k = normal(1, 2, 4), normal(1, 2, 4, seed=1)
+    q[0, 1, 0] = NAN
+    holds(device, pa.attention, oracle.attention(q, k, k), q, k, k)
+
+
 def test_attention_to_no_keys_gives_zeros(device):
     holds(
         device, pa.attention, np.zeros((1, 2, 3)), normal(1, 2, 4), normal(1, 0, 4), normal(1, 0, 3)

@@ -198,13 +198,13 @@ def attention(
         raise misfit(name, rule, q=q, k=k, v=v)
     rank = max(queries.ndim, keys.ndim, values.ndim)
     queries, keys, values = (_with_batch(x, batch or (1,)) for x in (queries, keys, values))
-    bias = bias if added else mask
-    if bias is not None:
+    term: Array = bias if added else mask
+    if term is not None:
         scores = (*queries.shape[:-1], keys.shape[-2])
-        if bias.ndim > rank or broadcast(scores, bias.shape) != scores:
+        if term.ndim > rank or broadcast(scores, term.shape) != scores:
             raise misfit(name, f"mask must broadcast to {scores[-rank:]}", q=q, k=k, mask=mask)
-        bias = reshaped(bias, (1,) * (len(scores) - bias.ndim) + tuple(bias.shape))
+        term = reshaped(term, (1,) * (len(scores) - term.ndim) + tuple(term.shape))
     dim = queries.shape[-1]
     scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
-    y = _attention(queries, keys, values, bias, flag(name, "causal", causal), scale)
+    y = _attention(queries, keys, values, term, flag(name, "causal", causal), scale)
     return reshaped(y, y.shape[-rank:])

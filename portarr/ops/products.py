@@ -61,9 +61,9 @@ def _matmul_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
 
 
 @settled
-def _shortcut_key(cls: type) -> str | None:
-    backend = by_type.get(cls)
-    return backend.name if backend is not None and backend.name in _matmul.shortcuts else None
+def _shortcut_key(cls: type, batched: bool) -> str | None:
+    backend, operation = by_type.get(cls), _batched_matmul if batched else _matmul
+    return backend.name if backend is not None and backend.name in operation.shortcuts else None
 
 
 @checks_for(_matmul)
@@ -73,7 +73,7 @@ def matmul(a: A, b: A) -> A:
     >>> matmul(np.array([[1, 2], [3, 4]]), np.array([1, 1]))
     array([3, 7])
     """
-    key = _shortcut_key(type(a))
+    key = _shortcut_key(type(a), False)
     if key and not routes.watchers and (y := _matmul.shortcuts[key](a, b)) is not None:
         return y
     left, right = promoted("matmul", NUMERIC, {"a": a, "b": b})
@@ -166,6 +166,11 @@ def batched_matmul(
     >>> batched_matmul(q, q, c, transpose_b=True, alpha=0.5, beta=0).ravel()
     array([2., 2.])
     """
+    ones = type(alpha) is int is type(beta) and alpha == 1
+    if ones and c is None and out is None and transpose_a is False and transpose_b is False:
+        key = _shortcut_key(type(a), True)
+        if key and not routes.watchers and (y := _batched_matmul.shortcuts[key](a, b)) is not None:
+            return y
     name = "batched_matmul"
     reads_c = c is not None and not (isinstance(beta, numbers.Number) and beta == 0)
     left, right, term = promoted(name, NUMERIC, {"a": a, "b": b}, c=c if reads_c else None)

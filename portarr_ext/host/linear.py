@@ -10,8 +10,8 @@ import numpy as np
 from portarr.plugin import Host
 from portarr_ext.host import threads
 
-_FEWEST_ROWS = 128  # for each thread, which packs the whole of w for itself
-_LEAST_WORK = 2**25
+_FEWEST_ROWS = 64  # for each thread, which packs the whole of w for itself
+_LEAST_WORK = 2**23  # multiplications for each thread
 
 
 def declines(x: Host, w: Host, bias: Host | None) -> str | None:

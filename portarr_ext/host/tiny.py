@@ -57,6 +57,13 @@ def tiny_product(
     return y
 
 
+def ordinary(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """Whether these shapes multiply with no broadcasting, and are no batch of tiny matrices."""
+    if len(first) == 2:
+        return len(second) == 2 and first[1] == second[0]
+    return len(first) > 2 and first[-1] > _LARGEST and (*first[:-2], first[-1]) == second[:-1]
+
+
 def _declines(a: Array, b: Array, *rest: Any) -> str | None:
     first, second = a.shape, b.shape
     sides = first[-2], first[-1], second[-1]

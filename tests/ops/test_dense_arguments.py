@@ -7,6 +7,7 @@ import torch
 import portarr as pa
 from portarr.plugin import operation_of
 from portarr_conformance import assert_close
+from portarr_conformance.oracles_network import normal
 
 X, INTS = np.ones((2, 2), np.float32), np.ones((2, 2), np.int32)
 FIXED = np.broadcast_to(X, X.shape)
@@ -88,8 +89,15 @@ def test_the_shortcut_of_matmul_changes_nothing(device):
     assert len(calls) == 1
     assert operation_of(pa.matmul).shortcuts[pa.Device(device).backend](a, b) is not None
     assert_close([pa.matmul(a, b), pa.matmul(a, half)], [host @ host.T] * 2, check_dtype=True)
-    with pytest.raises(pa.ArgumentError, match="matmul"):
-        pa.matmul(a, a)
+    stack = normal(2, 5, 5)
+    moved = pa.to_device(stack, device)
+    assert_close(pa.batched_matmul(moved, moved), stack @ stack)
+    for function in (pa.matmul, pa.batched_matmul):
+        for wrong in (a, a), (moved, a), (moved, pa.to_device(normal(3, 5, 5), device)):
+            with pytest.raises(pa.ArgumentError, match="matmul"):
+                function(*wrong)
+    with pytest.raises(pa.ArgumentError, match="batched_matmul"):
+        pa.batched_matmul(a, a[0])
 
 
 def test_a_users_route_comes_before_the_shortcut(monkeypatch):

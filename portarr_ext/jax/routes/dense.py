@@ -38,18 +38,24 @@ def matmul(a: Array, b: Array) -> Array:
     return _product(a, b).astype(a.dtype)
 
 
+@jax.jit
+def _if_plain(a: Array, b: Array) -> Array:
+    """Jitted, so that these tests run once for each pair of shapes."""
+    if a.dtype != b.dtype or a.dtype not in _FLOATS or not a.ndim == b.ndim > 1:
+        return None
+    fits = (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
+    return _product(a, b).astype(a.dtype) if fits else None
+
+
 def _shortcut(a: Array, b: Any) -> Array:
-    # A tracer has no sharding. An array's shape and dtype are each a slow look at its aval.
-    sharding = getattr(a, "sharding", None)
-    if type(b) is type(a) and sharding is not None and sharding == b.sharding:
-        left, right = a.aval, b.aval
-        fits = len(left.shape) == 2 == len(right.shape) and left.shape[1] == right.shape[0]
-        if fits and left.dtype is right.dtype and left.dtype in _FLOATS:
-            return matmul(a, b)
-    return None
+    sharding = getattr(a, "sharding", None)  # a tracer has none
+    if type(b) is not type(a) or sharding is None:
+        return None
+    return _if_plain(a, b) if sharding is b.sharding or sharding == b.sharding else None
 
 
 operation_of(pa.matmul).add_shortcut("jax", _shortcut)
+operation_of(pa.batched_matmul).add_shortcut("jax", _shortcut)
 
 
 @jax.jit
@@ -75,8 +81,9 @@ def linear(x: Array, w: Array, bias: Array) -> Array:
 
 
 @route(pa.relu, "jax")
+@jax.jit
 def relu(x: Array) -> Array:
-    return jax.nn.relu(x)
+    return jnp.where(x <= 0, 0, x)  # JAX's own would pass no gradient back through a NaN
 
 
 @route(pa.gelu, "jax")

@@ -33,15 +33,16 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _shortcut(a: Array, b: Any) -> Array:
-    if type(b) is type(a):
-        try:
-            return a @ b if a.dtype == mx.float32 == b.dtype and a.size and b.size else None
-        except ValueError:  # the checks will say what is wrong
-            return None
-    return None
+    if type(b) is not type(a) or not a.dtype == mx.float32 == b.dtype:
+        return None
+    try:
+        return a @ b if a.ndim > 1 < b.ndim and a.size and b.size else None
+    except ValueError:  # the checks will say what is wrong
+        return None
 
 
 operation_of(pa.matmul).add_shortcut("mlx", _shortcut)
+operation_of(pa.batched_matmul).add_shortcut("mlx", _shortcut)
 
 
 @route(pa.batched_matmul, "mlx", declines=_no_product)

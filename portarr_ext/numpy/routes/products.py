@@ -71,11 +71,10 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
 
 def _shortcut(a: Host, b: Any) -> Host | None:
     plain = type(a) is np.ndarray is type(b) and a.dtype is b.dtype and a.dtype in _BLAS
-    if plain and a.ndim == 2 == b.ndim and a.shape[1] == len(b):
-        return a @ b
-    return None
+    return a @ b if plain and tiny.ordinary(a.shape, b.shape) else None
 
 
 operation_of(pa.matmul).add_shortcut("numpy", _shortcut)
+operation_of(pa.batched_matmul).add_shortcut("numpy", _shortcut)
 views.route(pa.linear, threaded.linear, threaded.declines)
 tiny.register(views)

@@ -91,6 +91,9 @@ def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: fl
             q, k, v, mask, is_causal=causal, scale=scale, **grouped
         )
 
+    if mask is None and q.is_cpu and k.shape[-2] < 16:
+        # With no mask and less than a vector of keys, torch turns a row of NaN into zeros.
+        mask = q.new_zeros((1,) * (q.ndim - 1) + (k.shape[-2],))
     # Only the CPU's kernels all give zeros for a fully masked row.
     if mask is None or (q.is_cpu and not causal):
         return native(mask, causal)

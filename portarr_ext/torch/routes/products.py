@@ -49,12 +49,13 @@ def matmul(a: Array, b: Array) -> Array:
 def _shortcut(a: Array, b: Any) -> Array:
     if type(a) is torch.Tensor is type(b) and a.dtype is b.dtype and a.dtype in _FLOATS:
         dense = a.layout is b.layout is torch.strided and not (a.is_nested or b.is_nested)
-        if dense and a.ndim == 2 == b.ndim and a.device == b.device and a.size(1) == b.size(0):
-            return a.mm(b)
+        if dense and a.device == b.device and tiny.ordinary(a.shape, b.shape):
+            return torch.matmul(a, b)
     return None
 
 
 operation_of(pa.matmul).add_shortcut("torch", _shortcut)
+operation_of(pa.batched_matmul).add_shortcut("torch", _shortcut)
 
 
 def _extent(x: Array) -> tuple[int, int]:
