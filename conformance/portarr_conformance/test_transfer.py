@@ -37,6 +37,7 @@ def test_untidy_host_arrays(device):
     base = np.arange(12, dtype=np.float32).reshape(3, 4)
     unaligned = np.frombuffer(b"\0" + base.tobytes(), np.float32, offset=1)
     views = [base[::-1], base.T, base[:, ::2], np.broadcast_to(base[0], (2, 4)), base[:0]]
+    views.append(base[:1][::-1])  # reversed, yet contiguous
     for host in (*views, base.astype(">f4"), unaligned, np.array(3, np.float32)):
         back = home(pa.synchronize(pa.to_device(host, device)))
         assert (back.shape, back.tolist()) == (host.shape, host.tolist())
@@ -103,6 +104,9 @@ def test_similar(device):
         assert (pa.device_of(made), tuple(made.shape), dtype_of(made)) == (device, shape, dtype)
     for name in device.dtypes & INEXACT:
         assert home(pa.similar(x, 1, dtype=name, fill=0.1))[0] == np.array(0.1, host_dtype(name))
+    for name, fill, value in (("float16", -1e9, -np.inf), ("uint64", 2**64 - 1, 2**64 - 1)):
+        if name in device.dtypes:
+            assert home(pa.similar(x, 1, dtype=name, fill=fill)).tolist() == [value]
     for wrong in ({"shape": -1}, {"shape": 1.5}, {"fill": "0"}, {"dtype": "int32", "fill": 0.5}):
         with pytest.raises(pa.PortarrError, match=list(wrong)[-1]):
             pa.similar(x, **wrong)

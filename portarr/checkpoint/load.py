@@ -7,6 +7,7 @@ from typing import Any, TypeVar, overload
 import numpy as np
 
 from portarr.checkpoint.file import Reader, Tensor, reading
+from portarr.checkpoint.lookup import Lookup, match_arrays
 from portarr.checkpoint.match import Match
 from portarr.checkpoint.save import file_path
 from portarr.checkpoint.table import Stored, plain, skeleton
@@ -97,19 +98,25 @@ class _Arrays:
 
 
 def _fill(like: Flat, file: Flat, arrays: _Arrays, target: Place | None) -> Any:
-    reader, match = arrays.reader, Match(like, file)
+    reader, lookup = arrays.reader, Lookup(file)
+    matched, problems, unused = match_arrays(like, lookup)
+    match = Match(like, lookup)
     if target is not None:
         check_pins(like, target[0])
+    problems += match.problems
     # Files from elsewhere often carry buffers that today's version of the model computes.
-    foreign = reader.table is None
-    problems = match.problems + [f"{path} is not in like" for path in match.unused]
-    if match.problems or (problems and not foreign):
-        raise reader.error(f"it does not match like: {listed(problems, '; ')}")
-    if match.unused:
-        left_behind(f"like has no place for {listed(match.unused)} in {reader.path}")
+    if problems or (unused and reader.table is not None):
+        problems += [f"{path} is an array in the file but not in like" for path in unused]
+        raise reader.error(
+            f"it does not match like: {listed(problems, '; ')}. Build like as the saved tree was "
+            "built (a torch optimiser has no state until it has taken a step), or leave it out"
+        )
+    if unused:
+        left_behind(f"like has no place for {listed(unused)} in {reader.path}")
+    like.report_hidden()
 
     leaves, arranged = [], {}
-    for i, (x, found) in enumerate(zip(like.leaves, match.arrays, strict=True)):
+    for i, (x, found) in enumerate(zip(like.leaves, matched, strict=True)):
         own, place = backend_of(x), target or resolve(array_device(x))
         if target is None and not own.holds_values(place[1]):
             raise reader.error(f"like is on {array_device(x)}, which holds no values; pass device=")
@@ -126,6 +133,8 @@ def _fill(like: Flat, file: Flat, arrays: _Arrays, target: Place | None) -> Any:
         new = arrays.get(found[0], place)
         if id(new) not in arranged:
             arranged[id(new)] = own.arrange(new, x) if own is place[0] else new
+            if found[0].trains is not None:
+                place[0].set_trains(arranged[id(new)], found[0].trains)
         leaves.append(arranged[id(new)])
 
     values = like.filled(leaves)

@@ -1,163 +1,152 @@
-"""Matching a file's tree to `like`, before any array is read."""
+"""Matching a file's plain values to `like`."""
 
 import copy
 import enum
-from collections import deque
-from collections.abc import MutableMapping, MutableSequence, MutableSet
+from collections.abc import Mapping, MutableMapping, MutableSequence, MutableSet
 from typing import Any
 
-from portarr.checkpoint.table import Absent, Fields, Stored
-from portarr.checkpoint.values import Member
-from portarr.dispatch.registry import backend_of
+from portarr.checkpoint import values
+from portarr.checkpoint.lookup import Lookup
+from portarr.checkpoint.table import CLASS, Absent, Attribute, Fields, Stored, Text, own_class
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import ATOMS
 from portarr.tree.path import Path, quoted
+from portarr.tree.walk import walk
 
 _GROWABLE = MutableMapping | MutableSequence | MutableSet
 
 
 class Match:
-    """What the file has for each part of `like`, and each way in which the two differ."""
+    """The values that the file has for `like`, and each way in which they do not fit."""
 
-    def __init__(self, like: Flat, file: Flat) -> None:
-        self.like, self.file = like, file
+    def __init__(self, like: Flat, lookup: Lookup) -> None:
+        self.like, self.file, self._lookup = like, lookup.file, lookup
         self.problems: list[str] = []
-        self.arrays: list[list[Stored]] = [[] for _ in like.leaf_slots]
-        """For each leaf of `like`, the distinct arrays that the file has at its paths."""
         self.values: dict[int, Any] = {}
         """New values, by slot of `like`."""
         self.extras: dict[int, dict[Any, Any]] = {}
         """Plain items and attributes that only the file has, by slot of `like`."""
-        self._children: dict[int, dict[Any, int]] = {}
-        self._needs_like = file.above(
+        self._needs_like = self.file.above(
             slot
-            for slot, x in enumerate(file.objects)
-            if type(x) in (Stored, Absent, Fields, Member)
+            for slot, x in enumerate(self.file.objects)
+            if type(x) in (Stored, Absent, Fields, values.Member)
+            or (type(x) is dict and any(type(key) in (Attribute, Text) for key in x))
         )
-        self._match_arrays()
-        self._match_values()
-        used = {id(stored) for found in self.arrays for stored in found}
-        self.unused = [
-            quoted(file.path(s)) for s in file.leaf_slots if id(file.objects[s]) not in used
-        ]
+        self._has_code = like.above(
+            slot
+            for slot, x in enumerate(like.objects)
+            if (callable(x) if slot in like.node_at else _is_code(x))
+        )
 
-    def _child(self, slot: int, key: Any) -> int | None:
-        """A child in the file, by its key or else by its key's text."""
-        if slot not in self._children:
-            _, _, _, keys, refs = self.file.node_at.get(slot, (0, 0, 0, (), ()))
-            pairs = list(zip(keys, refs, strict=True))
-            self._children[slot] = {str(k): ref for k, ref in pairs} | dict(pairs)
-        children = self._children[slot]
-        return children.get(key, children.get(str(key)))
+        done: dict[tuple[int, int], None] = {}
+        first: dict[int, int] = {}
+        self._stack = [(0, 0)]
+        while self._stack:
+            slot, ref = pair = self._stack.pop()
+            if pair not in done:
+                done[pair] = None
+                if first.setdefault(slot, ref) == ref or slot in like.holders:
+                    self._match(slot, ref)
+                else:
+                    self._agree(first[slot], ref)
+        used = {ref for _, ref in done}
+        for slot, ref in done:
+            entered = slot in like.node_at and (first[slot] == ref or slot in like.holders)
+            if entered and ref in self.file.node_at and slot not in self.values:
+                self._add(slot, ref, used)
 
-    def _find(self, path: Path) -> Stored | None:
-        """The array at `path`, where either tree may spell several levels as one dotted key."""
-        slot: int | None = 0
-        for key in path.keys:
-            slot = None if slot is None else self._child(slot, key)
-        if slot is not None and type(self.file.objects[slot]) is Stored:
-            return self.file.objects[slot]
-        parts = path.split(".")
-        reached: list[set[int | None]] = [{0}]
-        for stop in range(1, len(parts) + 1):
-            reached.append(
-                {
-                    self._child(start_slot, ".".join(parts[start:stop]))
-                    for start in range(stop)
-                    for start_slot in reached[start]
-                    if start_slot is not None
-                }
-            )
-        found = (self.file.objects[end] for end in reached[-1] if end is not None)
-        return next((x for x in found if type(x) is Stored), None)
-
-    def _match_arrays(self) -> None:
-        for path, i in self.like.occurrences():
-            stored = self._find(path)
-            if stored is not None and stored not in self.arrays[i]:
-                self.arrays[i].append(stored)
-        derived = self.like.marked("derived") - self.like.marked("parameter")
-        for i, (x, found) in enumerate(zip(self.like.leaves, self.arrays, strict=True)):
-            if not found and i not in derived:
-                self.problems.append(f"{quoted(self.like.paths[i])} is not in the file")
-            for stored in found:
-                encoded = backend_of(x).encode(x) if stored.encoding else None
-                shape = tuple((encoded[1] if encoded else x).shape)
-                if stored.shape != shape:
-                    self.problems.append(
-                        f"{quoted(self.like.paths[i])} has shape {stored.shape} in the file and "
-                        f"{shape} in like"
-                    )
-
-    def _match_values(self) -> None:
-        done, stack = set(self.like.leaf_slots), [(0, 0)]
-        while stack:
-            slot, ref = stack.pop()
-            ours, theirs = self.like.objects[slot], self.file.objects[ref]
-            if type(theirs) is Absent and type(ours) in (int, float):  # a schedule, say
+    def _match(self, slot: int, ref: int) -> None:
+        ours, theirs = self.like.objects[slot], self.file.objects[ref]
+        if slot in self.like.node_at and ref in self.file.node_at:
+            self._descend(slot, ref)
+        elif slot in self.like.holders or ref in self.file.holders:
+            pass  # arrays are matched by path
+        elif type(theirs) is Absent:
+            if type(ours) in (int, float):  # in place of a schedule, say
                 self._differ(self.like.path(slot), "a number where code was saved")
-            if slot in done or type(theirs) in (Stored, Absent):
-                continue
-            done.add(slot)
-            if slot in self.like.node_at and ref in self.file.node_at:
-                _, _, _, keys, slots = self.like.node_at[slot]
-                refs = [self._child(ref, key) for key in keys]
-                matched = set(refs)
-                their_keys, their_refs = self.file.node_at[ref][3:]
-                extra = {
-                    k: r for k, r in zip(their_keys, their_refs, strict=True) if r not in matched
-                }
-                resized = (extra or None in matched) and slot not in self.like.holders
-                if not (resized and ref not in self._needs_like and self._refill(slot, theirs)):
-                    stack.extend((s, r) for s, r in zip(slots, refs, strict=True) if r is not None)
-                    self._add(slot, extra)
-            elif type(theirs) is Member:
-                self._member(slot, theirs.value)
-            elif ref in self._needs_like or slot in self.like.holders:
-                if ref not in self.file.holders and slot not in self.like.holders:
-                    self._differ(self.like.path(slot), f"a {type(ours).__name__}")
-            elif not _same(ours, theirs):
-                self.values[slot] = theirs
+        elif type(theirs) is values.Member:
+            try:
+                is_enum = isinstance(ours, enum.Enum)
+                self.values[slot] = type(ours)(theirs.value) if is_enum else theirs.value
+            except ValueError:
+                self._differ(self.like.path(slot), f"an enum with no {theirs.value!r}")
+        elif ref in self._needs_like:
+            self._differ(self.like.path(slot), f"a {type(ours).__name__}")
+        elif theirs is None and slot not in self.like.node_at and _is_code(ours):
+            pass  # such as a logger that only this run has
+        elif not _same(ours, theirs):
+            self.values[slot] = theirs
+
+    def _descend(self, slot: int, ref: int) -> None:
+        ours, theirs = self.like.objects[slot], self.file.objects[ref]
+        is_object = type(theirs) is Fields and not isinstance(ours, Mapping)
+        if is_object and theirs.get(CLASS) != own_class(ours):
+            saved = theirs.get(CLASS) or "another class"
+            return self._differ(self.like.path(slot), f"{type(ours).__name__} in place of {saved}")
+        _, _, _, keys, slots = self.like.node_at[slot]
+        refs = [self._lookup.child(ref, key) for key in keys]
+        resized = None in refs or len(refs) != len(theirs)
+        plain = ref not in self._needs_like and slot not in self._has_code
+        if resized and plain and self._refill(slot, theirs):
+            return None
+        for child, found in zip(slots, refs, strict=True):
+            if found is not None:
+                self._stack.append((child, found))
+            elif ref in self.file.holders:  # one of the two may spell paths as dotted keys
+                for end in self.like.below([child]) - self.like.node_at.keys():
+                    if (found := self._lookup.find(self.like.path(end))) is not None:
+                        self._stack.append((end, found))
+        return None
 
     def _refill(self, slot: int, theirs: Any) -> bool:
         """Give a container of plain values, such as a history of losses, the file's contents."""
         ours = self.like.objects[slot]
+        both_or_neither = isinstance(ours, Mapping) == isinstance(theirs, Mapping)
         if type(ours) in (tuple, frozenset):
             self.values[slot] = theirs
-        elif isinstance(ours, _GROWABLE) and isinstance(ours, MutableMapping) == isinstance(
-            theirs, dict
-        ):
+        elif isinstance(ours, _GROWABLE) and both_or_neither:
             new: Any = copy.copy(ours)
             new.clear()
-            (new.extend if isinstance(new, MutableSequence | deque) else new.update)(theirs)
+            (new.extend if isinstance(new, MutableSequence) else new.update)(theirs)
             self.values[slot] = new
         return slot in self.values
 
-    def _add(self, slot: int, extra: dict[Any, int]) -> None:
+    def _agree(self, a: int, b: int) -> None:
+        """One object of `like` stands where the file has two values."""
+        if walk(self.file.objects[a]).structure != walk(self.file.objects[b]).structure:
+            paths = " and ".join(quoted(self.file.path(ref)) for ref in sorted((a, b)))
+            self.problems.append(f"{paths} differ in the file but are one object in like")
+
+    def _add(self, slot: int, ref: int, used: set[int]) -> None:
+        """Keep the plain values that only the file's container has."""
         ours = self.like.objects[slot]
-        for key, ref in extra.items():
-            theirs = self.file.objects[ref]
-            if ref in self.file.holders or type(theirs) is Absent:
-                continue  # arrays are accounted for by path, and code is never loaded
-            has_room = isinstance(ours, MutableMapping) or (
+        is_mapping = isinstance(ours, MutableMapping)
+        if is_mapping and type(self.file.objects[ref]) is Fields:
+            return  # a dict that stands for an object takes only what it asks for
+        for key, child in zip(*self.file.node_at[ref][3:], strict=True):
+            theirs = self.file.objects[child]
+            skipped = type(theirs) is Absent or type(key) is Attribute
+            if skipped or child in used or child in self.file.holders:
+                continue
+            free = (
                 isinstance(key, str) and hasattr(ours, "__dict__") and not hasattr(type(ours), key)
             )
-            if has_room and ref not in self._needs_like:
+            if (is_mapping or free) and type(key) is not Text and child not in self._needs_like:
                 self.extras.setdefault(slot, {})[key] = theirs
             else:
                 self._differ(Path((*self.like.path(slot).keys, key)), "nothing")
 
-    def _member(self, slot: int, value: Any) -> None:
-        ours = self.like.objects[slot]
-        try:
-            self.values[slot] = type(ours)(value) if isinstance(ours, enum.Enum) else value
-        except ValueError:
-            self._differ(self.like.path(slot), f"a {type(ours).__name__}, with no {value!r}")
-
     def _differ(self, path: Path, ours: str) -> None:
-        self.problems.append(
-            f"the file's value at {quoted(path)} does not fit like, which has {ours}"
-        )
+        self.problems.append(f"the value at {quoted(path)} does not fit like, which has {ours}")
+
+
+def _is_code(x: Any) -> bool:
+    """Whether `x` is something that no table holds: code, a logger, an array."""
+    try:
+        values.encode(x)
+    except values.Unstorable:
+        return True
+    return False
 
 
 def _same(ours: Any, theirs: Any) -> bool:

@@ -43,13 +43,14 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     flat = walk(tree)
     stored: dict[int, Stored] = {}
     arrays: dict[str, Array] = {}
+    parameters = {flat.leaf_slots[i] for i in flat.marked("parameter")}
     for slot, where, x in zip(flat.leaf_slots, flat.paths, flat.leaves, strict=True):
         backend, encoding = backend_of(x), None
         if (special := backend.special(x)) is not None:
             if (encoded := backend.encode(x)) is None:
                 raise CheckpointError(f"cannot save {target}: {quoted(where)} is {special}")
             encoding, x = (backend.name, encoded[0]), encoded[1]
-        if not backend.holds_values(backend.place(x) or ""):
+        if (place := backend.place(x)) is None or not backend.holds_values(place):
             raise CheckpointError(f"cannot save {target}: {quoted(where)} has no values")
         dtype, shape = backend.dtype_name(x), tuple(x.shape)
         if paired := dtype == "complex128":
@@ -58,11 +59,12 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             raise CheckpointError(
                 f"cannot save {target}: safetensors has no {dtype}; cast {quoted(where)} first"
             )
+        trains = backend.trains(x) if slot in parameters or not backend.trains(x) else None
         name = where.encode(errors="replace").decode() or "array"
         while name in arrays or name == "__metadata__":
             name += "'"
         arrays[name] = x
-        stored[slot] = Stored(Tensor(name, dtype, shape), paired, encoding)
+        stored[slot] = Stored(Tensor(name, dtype, shape), paired, encoding, trains)
 
     table, lost = tabulate(flat, stored)
     flat.report_hidden()

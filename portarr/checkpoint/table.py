@@ -1,7 +1,9 @@
 """A tree's structure as a table of JSON entries, which refer to each other by position."""
 
+import datetime
 import enum
 import json
+import pathlib
 import types
 from collections import deque
 from collections.abc import Mapping, MutableSequence
@@ -34,15 +36,34 @@ class Stored:
     paired: bool = False
     """Whether it is complex128, which safetensors lacks, held as pairs of float64."""
     encoding: tuple[str, str] | None = None
+    trains: bool | None = None
+    """For a module's parameter or a frozen array, which of the two it is."""
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.tensor.shape[:-1] if self.paired else self.tensor.shape
 
 
+@dataclass(frozen=True)
 class Absent:
     """Stands where code was, or a value that could not be stored."""
 
+
+@dataclass(frozen=True)
+class Text:
+    """A key of the user's own class, which is found again by its text."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+class Attribute(Text):
+    """The key of a mapping's attribute, as opposed to one of its items."""
+
+
+CLASS = Attribute("__class__")
 
 for _cls in (Stored, Absent, values.Member):
     register_leaf(_cls)
@@ -58,29 +79,39 @@ _KINDS: dict[str, NodeKind] = {
 
 def tabulate(flat: Flat, arrays: dict[int, Stored]) -> tuple[str, list[int]]:
     """The table of a walked tree, and the slots whose values it could not hold."""
-    entries: list[Any] = []
+    entries: list[Any] = [None] * len(flat.objects)
     lost: list[int] = []
     first: dict[int, int] = {}
-    for slot, x in enumerate(flat.objects):
+    reached = {0}
+    todo = [0]
+    for slot in todo:
+        x = flat.objects[slot]
         if slot in arrays:
-            stored = arrays[slot]
-            entries.append(["array", stored.tensor.name, stored.paired, stored.encoding])
+            array = arrays[slot]
+            entries[slot] = ["array", array.tensor.name, array.paired, array.encoding, array.trains]
         elif slot in flat.node_at:
-            entries.append(_node_entry(x, flat.node_at[slot]))
+            entries[slot] = _node_entry(x, flat.node_at[slot])
+            todo += (ref for ref in dict.fromkeys(entries[slot][1]) if ref not in reached)
+            reached.update(entries[slot][1])
         elif type(x) not in ATOMS and first.setdefault(id(x), slot) != slot:
-            entries.append(["same", first[id(x)]])
+            entries[slot] = ["same", first[id(x)]]
         else:
             try:
-                entries.append(values.encode(x))
+                entries[slot] = values.encode(x)
             except values.Unstorable:
-                entries.append(["absent"])
+                entries[slot] = ["absent"]
                 if not (callable(x) or isinstance(x, types.ModuleType)):
                     lost.append(slot)
     return json.dumps(entries, separators=(",", ":")), lost
 
 
+def own_class(x: Any) -> str | None:
+    """The name of one of portarr's classes. One rule must not stand for another."""
+    return type(x).__name__ if type(x).__module__.startswith("portarr.") else None
+
+
 def _node_entry(x: Any, node: Node) -> list[Any]:
-    _, _, _, keys, refs = node
+    _, kind, _, keys, refs = node
     if isinstance(keys, range) or (
         isinstance(x, MutableSequence | tuple | set | frozenset) and keys == tuple(range(len(keys)))
     ):
@@ -88,17 +119,17 @@ def _node_entry(x: Any, node: Node) -> list[Any]:
         if tag.endswith("set") and not all(map(_plain_key, x)):
             tag = "list"  # what stands for its members may not be hashable
         return [tag, refs, x.maxlen if tag == "deque" else None]
-    tag = "dict" if isinstance(x, Mapping) and len(x) == len(keys) else "object"
-    if not all(map(_plain_key, keys)):
-        tag = "object"
-    # A key of the user's own class is found again by its text.
-    return [tag, refs, [values.encode(key) if _plain_key(key) else str(key) for key in keys]]
+    kept = [i for i, key in enumerate(keys) if kind.saves(key)]
+    labels = [values.encode(k) if _plain_key(k := keys[i]) else ["text", str(k)] for i in kept]
+    tag, extra = ("dict", len(x)) if isinstance(x, Mapping) else ("object", own_class(x))
+    return [tag, [refs[i] for i in kept], labels, extra]
 
 
 def _plain_key(key: Any) -> bool:
     if isinstance(key, tuple):
         return all(map(_plain_key, key))
-    return isinstance(key, (*ATOMS, np.number, np.bool_)) and not isinstance(key, enum.Enum)
+    plain = *ATOMS, np.number, np.bool_, datetime.date, pathlib.PurePath
+    return isinstance(key, plain) and not isinstance(key, enum.Enum)
 
 
 def skeleton(reader: Reader) -> Flat:
@@ -125,26 +156,38 @@ def _build(entries: list[Any], tensors: dict[str, Tensor]) -> Any:
     for slot, entry in enumerate(entries):
         tag = entry[0] if isinstance(entry, list) else None
         if tag in _KINDS:
-            _, refs, extra = entry
+            _, refs, extra, *more = entry
             if not all(type(ref) is int and 0 <= ref < len(entries) for ref in refs):
                 raise ValueError(f"entry {slot} refers outside the table")
             if tag in _SEQUENCES:
                 nodes.append((slot, _KINDS[tag], extra, range(len(refs)), refs))
             else:
-                keys = tuple(values.decode(key) for key, _ in zip(extra, refs, strict=True))
-                nodes.append((slot, _KINDS[tag], PLAIN, keys, refs))
+                keys = [_key(key) for key, _ in zip(extra, refs, strict=True)]
+                if tag == "dict":
+                    keys[more[0] :] = (Attribute(str(key)) for key in keys[more[0] :])
+                elif more[0] is not None:
+                    keys, refs = [*keys, CLASS], [*refs, len(built)]
+                    built.append(str(more[0]))
+                nodes.append((slot, _KINDS[tag], PLAIN, tuple(keys), refs))
         elif tag == "array":
-            _, name, paired, encoding = entry
+            _, name, paired, encoding, trains = entry
             tensor = tensors[name]
             if paired and (tensor.dtype, tensor.shape[-1:]) != ("float64", (2,)):
                 raise ValueError(f"{name!r} does not hold complex numbers")
-            built[slot] = Stored(tensor, paired, encoding and (encoding[0], str(encoding[1])))
-        elif tag == "same":
-            built[slot] = built[entry[1]]
-        else:
+            encoding = encoding and (encoding[0], str(encoding[1]))
+            built[slot] = Stored(tensor, paired, encoding, None if trains is None else bool(trains))
+        elif tag != "same":
             built[slot] = Absent() if tag == "absent" else values.decode(entry)
+    for slot, entry in enumerate(entries):
+        if isinstance(entry, list) and entry[0] == "same":
+            built[slot] = built[entry[1]]
     # A child follows its first parent, so backwards is nearly the order of building.
     return rebuild(built, nodes[::-1], cyclic=True)
+
+
+def _key(entry: Any) -> Any:
+    is_text = isinstance(entry, list) and entry[0] == "text"
+    return Text(str(entry[1])) if is_text else values.decode(entry)
 
 
 def plain(file: Flat, arrays: list[Any]) -> Any:
@@ -155,8 +198,15 @@ def plain(file: Flat, arrays: list[Any]) -> Any:
     ]
     for slot, array in zip(file.leaf_slots, arrays, strict=True):
         built[slot] = array
-    nodes = [
-        (slot, _KINDS["dict"] if kind.cls is Fields else kind, aux, keys, refs)
-        for slot, kind, aux, keys, refs in file.nodes
-    ]
+    nodes: list[Node] = []
+    for slot, kind, aux, keys, refs in file.nodes:
+        if issubclass(kind.cls, dict):
+            # A mapping comes back as its items; of its attributes, only arrays are worth a key.
+            items = {
+                str(key) if isinstance(key, Text) else key: ref
+                for key, ref in zip(keys, refs, strict=True)
+                if type(key) is not Attribute or ref in file.holders
+            }
+            kind, keys, refs = _KINDS["dict"], tuple(items), list(items.values())
+        nodes.append((slot, kind, aux, keys, refs))
     return rebuild(built, nodes, cyclic=True)

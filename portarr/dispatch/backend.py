@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from portarr.dispatch.dtypes import spell
+from portarr.dispatch.settled import settled
 from portarr.errors import PluginError
 
 if TYPE_CHECKING:
@@ -74,6 +75,9 @@ class Backend:
         """False for an array that says of itself that it is frozen."""
         return True
 
+    def set_trains(self, x: Array, trains: bool) -> None:
+        """Make a parameter that was just loaded answer `trains` as the saved one did."""
+
     def concrete(self, x: Array) -> bool:
         """Whether the values of `x` can be read now: it is not traced, lazy or without data."""
         return True
@@ -127,7 +131,10 @@ class Backend:
 
     def dtype_name(self, x: Array) -> str:
         """The name of the dtype of `x`."""
-        dtype = x.dtype
+        return self._spelt(x.dtype)
+
+    @settled
+    def _spelt(self, dtype: Any) -> str:
         if dtype not in self._dtype_names:
             self._dtype_names[dtype] = spell(dtype)
         return self._dtype_names[dtype]
@@ -197,6 +204,7 @@ class Backend:
     def synchronize(self, arrays: Sequence[Array]) -> None:
         """Wait until these arrays are computed."""
 
+    @settled
     def load_routes(self) -> None:
         """Import `routes`, once."""
         if self._routes_loaded or self.routes is None:

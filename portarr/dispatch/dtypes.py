@@ -6,6 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from portarr.dispatch.settled import settled
 from portarr.errors import ArgumentTypeError
 
 HALF = frozenset({"float16", "bfloat16"})
@@ -37,9 +38,14 @@ def host_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-@functools.cache
+@settled
 def promote(*names: str) -> str:
     """The dtype in which arrays of these dtypes meet. Integers never widen a floating array."""
+    return _promoted(names)
+
+
+@functools.cache
+def _promoted(names: tuple[str, ...]) -> str:
     kept = INEXACT.intersection(names) or set(names)
     if len(kept) > 1:  # float16 and bfloat16 meet only in float32
         kept = {"float32" if name in HALF else name for name in kept}

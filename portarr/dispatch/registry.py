@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from portarr.dispatch.backend import PROTOCOL, Backend, Standard
+from portarr.dispatch.settled import settled
 from portarr.errors import ArgumentTypeError, DeviceError, PluginError
 
 GROUP = "portarr.backends"
@@ -17,6 +18,7 @@ HOST = "numpy"  # the interchange format, and so the one backend that is always 
 
 loaded: dict[str, Backend] = {}
 by_type: dict[type, Backend | None] = {}
+_owners: dict[int, Backend] = {}
 
 
 @functools.cache
@@ -91,19 +93,33 @@ def backends_near(cls: type) -> list[Backend]:
     return list(loaded.values())
 
 
-def type_backend(x: Any) -> Backend | None:
-    """The backend that owns the type of `x`, if any."""
-    cls = type(x)
+@settled
+def _owner(cls: type) -> int | None:
+    """The key in `_owners` of the backend of a type, if any; 0 if only an instance can tell."""
     if cls not in by_type:
         backend = next((near for near in backends_near(cls) if near.owns(cls)), None)
         if backend is None and hasattr(cls, "__array_namespace__"):
-            xp = x.__array_namespace__()
-            # A library that has an extension has had its say: NumPy's scalars end up here.
-            if _root(xp.__name__) not in advertised():
-                backend = Standard(xp)
-                backend = loaded.setdefault(backend.name, backend)
+            return 0
         by_type[cls] = backend
-    return by_type[cls]
+    backend = by_type[cls]
+    if backend is None:
+        return None
+    _owners[key := id(backend)] = backend
+    return key
+
+
+def type_backend(x: Any) -> Backend | None:
+    """The backend that owns the type of `x`, if any."""
+    key = _owner(type(x))
+    if key != 0:
+        return None if key is None else _owners[key]
+    backend, xp = None, x.__array_namespace__()
+    # A library that has an extension has had its say: NumPy's scalars end up here.
+    if _root(xp.__name__) not in advertised():
+        standard = Standard(xp)
+        backend = loaded.setdefault(standard.name, standard)
+    by_type[type(x)] = backend
+    return backend
 
 
 def find_backend(x: Any) -> Backend | None:

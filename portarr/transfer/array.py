@@ -75,6 +75,7 @@ def move(
                 return result
         raise _cannot_share(x, target, place)
     tidy = host.flags.c_contiguous and host.flags.aligned and host.dtype == host_dtype(dtype)
+    tidy = tidy and min(host.strides, default=0) >= 0  # a reversed axis of 1 counts as contiguous
     if not tidy and (converted := target.convert_host(host, place, dtype)) is not None:
         return converted
     if not tidy or (shared and not fresh and target.adopts_host(place)):

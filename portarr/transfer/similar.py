@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from portarr.dispatch.device import array_device
-from portarr.dispatch.dtypes import COMPLEX, INEXACT, parse_dtype
+from portarr.dispatch.dtypes import COMPLEX, INEXACT, host_dtype, parse_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError, ArgumentTypeError
 
@@ -53,7 +53,9 @@ def _scalar(fill: Any, dtype: str) -> Any:
         raise ArgumentTypeError(f"fill must be a number that {dtype} can hold, not {fill!r}")
     number: Any = value
     if dtype in INEXACT or dtype.startswith("float"):
-        return complex(number) if dtype in COMPLEX else float(number)
+        with np.errstate(over="ignore"):  # rounded here, as some backends refuse an overflow
+            rounded = np.array(number if dtype in COMPLEX else float(number), host_dtype(dtype))
+        return complex(rounded) if dtype in COMPLEX else float(rounded)
     low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
     if not (low <= number <= high and number == int(number)):
         raise ArgumentError(f"fill={fill!r} does not fit {dtype}; pass a dtype that holds it")

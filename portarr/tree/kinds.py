@@ -54,6 +54,10 @@ class NodeKind:
         self.fill(node, aux, keys, children)
         return node
 
+    def saves(self, key: Any) -> bool:
+        """False for a child that belongs to this process, and has no place in a checkpoint."""
+        return True
+
     def marks(self, node: Any) -> Iterable[tuple[Any, Mark]]:
         """Values under `node`, each with what the node says of the arrays in it."""
         return ()

@@ -38,7 +38,8 @@ class ObjectKind(NodeKind):
             if isinstance(member, types.MemberDescriptorType)
         }
 
-    def _attributes(self, node: Any) -> dict[str, Any]:
+    def attributes(self, node: Any) -> dict[str, Any]:
+        """The attributes that the rebuilt object gets."""
         found = {}
         if self.cls.__dictoffset__:
             own = object.__getattribute__(node, "__dict__")
@@ -50,7 +51,7 @@ class ObjectKind(NodeKind):
         return found
 
     def split(self, node: Any) -> Parts:
-        attributes = self._attributes(node)
+        attributes = self.attributes(node)
         keys: list[Any] = []
         children: list[Any] = []
         sections = []

@@ -43,7 +43,10 @@ def astype(x: Array, dtype: Any, /, *, copy: Any = True, device: Any = None) -> 
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
-    return mx.full(shape, mx.array(fill_value, dtype))
+    value = (
+        np.array(fill_value, np.uint64) if dtype is not None and dtype == mx.uint64 else fill_value
+    )  # past int64
+    return mx.full(shape, mx.array(value, dtype))
 
 
 def full_like(x: Array, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
@@ -172,6 +175,13 @@ UniqueInverse = namedtuple("UniqueInverse", "values inverse_indices")
 
 def nonzero(x: Array, /) -> tuple[Array, ...]:
     return tuple(mx.array(index) for index in np.nonzero(np.asarray(x != 0)))
+
+
+def repeat(x: Array, repeats: Any, /, *, axis: Any = None) -> Array:
+    if not isinstance(repeats, mx.array):
+        return mx.repeat(x, repeats, axis)
+    positions = np.arange(x.size if axis is None else x.shape[axis]).repeat(np.asarray(repeats))
+    return mx.take(x, mx.array(positions), axis)
 
 
 def unique_all(x: Array, /) -> UniqueAll:

@@ -55,6 +55,10 @@ class TorchBackend(Backend):
     def trains(self, x: Array) -> bool:
         return x.requires_grad or not isinstance(x, torch.nn.Parameter)
 
+    def set_trains(self, x: Array, trains: bool) -> None:
+        if isinstance(x, torch.nn.Parameter):
+            x.requires_grad_(trains and (x.is_floating_point() or x.is_complex()))
+
     def concrete(self, x: Array) -> bool:
         return not torch.compiler.is_compiling() and _address(x) != 0
 
@@ -122,7 +126,9 @@ class TorchBackend(Backend):
         if place == "cpu" and host.flags.writeable and min(host.strides, default=0) >= 0:
             return torch.from_numpy(host)
         # A tensor can be neither read-only nor reversed.
-        return torch.tensor(host if host.flags.c_contiguous else host.copy(), device=place)
+        return torch.tensor(
+            host if min(host.strides, default=0) >= 0 else host.copy(), device=place
+        )
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
         source = x
@@ -148,6 +154,11 @@ class TorchBackend(Backend):
             leaf = torch.nn.Parameter(new.detach(), trains)
         if trains and old.is_leaf and old.grad is not None and old.shape == leaf.shape:
             leaf.grad = old.grad.detach().to(leaf.device, leaf.dtype, copy=True)
+        if trains:
+            for hook in (old._backward_hooks or {}).values():
+                leaf.register_hook(hook)
+            for hook in (old._post_accumulate_grad_hooks or {}).values():
+                leaf.register_post_accumulate_grad_hook(hook)
         return leaf
 
     def arrange(self, x: Array, like: Array) -> Array:

@@ -1,5 +1,7 @@
 """How trees enter torch's modules and optimisers."""
 
+import copy
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,14 +10,23 @@ import torch
 
 from portarr.plugin import OPAQUE, Mark, NodeKind, ObjectKind, Sealed
 
-_PINNED = "torch", "move its state_dict() instead"
+
+class _Stateful(ObjectKind):
+    pinned = "torch", "move its state_dict() instead"
+
+    def saves(self, key: Any) -> bool:
+        # Hooks are code, kept under numbers that differ from process to process.
+        return not (key.startswith("_") and "hook" in key)
 
 
-class _Module(ObjectKind):
-    pinned = _PINNED
-
+class _Module(_Stateful):
     def __init__(self, cls: type) -> None:
         super().__init__(cls, inline=("_parameters", "_buffers", "_modules"))
+
+    def attributes(self, node: Any) -> dict[str, Any]:
+        found = super().attributes(node)
+        found.pop("_compiled_call_impl", None)  # from `module.compile()`; it runs the original
+        return found
 
     def marks(self, node: Any) -> Iterator[tuple[Any, Mark]]:
         for parameter in node._parameters.values():
@@ -26,8 +37,29 @@ class _Module(ObjectKind):
                 yield value, "derived"  # absent from `state_dict()`, and so from others' files
 
 
-class _Optimizer(ObjectKind):
-    pinned = _PINNED
+class _Compiled(_Module):
+    """What `torch.compile(module)` returns. Its `forward` is a closure over the original."""
+
+    def attributes(self, node: Any) -> dict[str, Any]:
+        closures = "forward", "_forward", "__call__", "get_compiler_config"
+        return {k: v for k, v in super().attributes(node).items() if k not in closures}
+
+    def saves(self, key: Any) -> bool:
+        return key != "dynamo_ctx" and super().saves(key)
+
+    def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
+        super().fill(node, aux, keys, children)
+        node._initialize()
+
+
+class _Optimizer(_Stateful):
+    def attributes(self, node: Any) -> dict[str, Any]:
+        # In the parameters' order, and not the order in which they first had a gradient.
+        state = copy.copy(node.state)
+        for parameter in (p for group in node.param_groups for p in group["params"]):
+            if parameter in state:
+                state[parameter] = state.pop(parameter)
+        return super().attributes(node) | {"state": state}
 
     def marks(self, node: Any) -> Iterator[tuple[Any, Mark]]:
         for group in node.param_groups:
@@ -64,6 +96,11 @@ def kind_of(cls: type) -> NodeKind | None:
     """The kind of one of torch's classes, where it is not a plain object."""
     if issubclass(cls, torch.jit.ScriptModule):  # its tensors live in C++
         return Sealed(lambda module: module.state_dict().values())
+    if dynamo := sys.modules.get("torch._dynamo.eval_frame"):
+        if issubclass(cls, dynamo.OptimizedModule):
+            return _Compiled(cls)
+        if issubclass(cls, dynamo._TorchDynamoContext):
+            return OPAQUE
     if issubclass(cls, torch.nn.Module):
         return _Module(cls)
     if issubclass(cls, torch.optim.Optimizer):

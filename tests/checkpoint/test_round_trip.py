@@ -168,7 +168,7 @@ def test_a_mismatch_lists_every_path(path):
     pa.save(path, {"a": np.ones(2), "b": np.ones(2), "lr": Config(), "same": np.ones(1)})
     with pytest.raises(pa.CheckpointError) as caught:
         pa.load(path, {"a": np.ones(3), "c": np.ones(2), "lr": 0.1, "same": np.ones(1)})
-    for part in (str(path), "'a' has shape (2,)", "(3,)", "'b' is not in like", "'c' is", "'lr'"):
+    for part in (str(path), "'a' has shape (2,)", "(3,)", "'b' is an array", "'c' is", "'lr'"):
         assert part in str(caught.value)
     assert "'same'" not in str(caught.value)
 
@@ -228,6 +228,84 @@ def test_a_torch_run_resumes(path):
     filled = pa.load(path, empty, device="torch:cpu")
     assert filled[0].weight is filled[1].weight
     assert torch.equal(filled(torch.ones(2)), run[0](torch.ones(2)))
+
+
+def round_trip(path, tree, like):
+    pa.save(path, tree)
+    return pa.load(path, like)
+
+
+def test_hooks_and_functions_come_from_like(path):
+    def make():
+        return torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+
+    saved, like, x = make(), make(), torch.ones(2)
+    like.register_forward_hook(lambda module, args, kwargs, y: 2 * y, with_kwargs=True)
+    assert torch.equal(round_trip(path, saved, like)(x), 2 * saved(x))
+    like = {"config": {"lr": 0, "act": abs}, "log": print}
+    out = round_trip(path, {"config": {"lr": 1}, "log": None}, like)
+    assert out == {"config": {"lr": 1, "act": abs}, "log": print}
+
+
+def test_a_state_dict_loads_back_into_its_module(path):
+    saved, fresh = torch.nn.BatchNorm1d(2), torch.nn.BatchNorm1d(2)
+    saved(torch.eye(2))
+    pa.save(path, saved.state_dict())
+    fresh.load_state_dict(pa.load(path, device="torch"))
+    assert fresh.running_mean.tolist() == saved.running_mean.tolist()
+    assert list(round_trip(path, saved, fresh.state_dict())) == list(saved.state_dict())
+
+
+def test_frozen_parameters_come_back_as_saved(path):
+    saved, like = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    saved.weight.requires_grad_(False), like.bias.requires_grad_(False)
+    assert [p.requires_grad for p in round_trip(path, saved, like).parameters()] == [False, True]
+    assert [p.requires_grad for p in like.parameters()] == [True, False]
+
+
+def test_torch_state_is_matched_by_parameter_and_not_by_age(path):
+    def run(order):
+        params = [torch.nn.Parameter(torch.zeros(1)) for _ in order]
+        optimizer = torch.optim.Adam(params)
+        for i in order:
+            params[i].grad = torch.ones(1)
+            optimizer.step()
+        return params, optimizer
+
+    params, optimizer = round_trip(path, run([1, 0]), run([0, 1]))
+    assert [optimizer.state[p]["step"].item() for p in params] == [1, 2]
+
+
+def test_one_object_in_like_cannot_take_two_values(path):
+    shared = Config()
+    assert round_trip(path, [Config(1.0), Config(1.0)], [shared, shared]) == [Config(1.0)] * 2
+    for saved, like in (([Config(1.0), Config(2.0)], shared), ([[1.0], [2.0]], [])):
+        with pytest.raises(pa.CheckpointError, match="'0' and '1' differ"):
+            round_trip(path, saved, [like, like])
+
+
+def test_one_rule_cannot_stand_for_another(path):
+    saved, like = (pa.optim.setup(rule, np.ones(1)) for rule in (pa.optim.AdamW(), pa.optim.Adam()))
+    with pytest.raises(pa.CheckpointError, match="Adam in place of AdamW"):
+        round_trip(path, saved, like)
+
+
+def test_dotted_keys_match_plain_values_too(path):
+    def nested(step):
+        return {"a": {"w": np.ones(1), "step": step}}
+
+    def dotted(step):
+        return {"a.w": np.ones(1), "a.step": step}
+
+    assert round_trip(path, nested(7), dotted(0)) == dotted(7)
+    assert round_trip(path, dotted(7), nested(0)) == nested(7)
+
+
+def test_keys_are_never_turned_to_text_in_like(path):
+    saved = {datetime.date(2026, 1, 2): 1, pathlib.Path("a"): 2}
+    assert round_trip(path, saved, {}) == saved
+    with pytest.raises(pa.CheckpointError, match=r"Phase\.MAIN"):
+        round_trip(path, {Phase.MAIN: 1}, {})
 
 
 def test_minilm_loads_flat_and_into_a_nested_tree():

@@ -106,6 +106,22 @@ def test_recurrent_and_parametrised_modules():
         assert_close(module(x), wide(x.double()))
 
 
+def test_compiled_modules_run_their_new_weights():
+    wrapped, in_place = torch.compile(torch.nn.Linear(2, 2), backend="eager"), torch.nn.Linear(2, 2)
+    in_place.compile(backend="eager")
+    for module in (wrapped, in_place):
+        assert module(torch.ones(2)).any()
+        assert not pa.fmap(torch.zeros_like, module)(torch.ones(2)).any()
+
+
+def test_gradient_hooks_survive_a_cast():
+    w = torch.nn.Parameter(torch.ones(1))
+    w.register_hook(lambda grad: 3 * grad)
+    moved = pa.to_device(w, "torch", dtype="float64")
+    moved.sum().backward()
+    assert moved.grad.tolist() == [3]
+
+
 def test_a_scripted_module_is_reported():
     with pytest.warns(DeprecationWarning):
         module = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))
