@@ -1,24 +1,8 @@
 """The plugin as other projects meet it: in a pytest of their own, in their own folder."""
 
 import re
-import subprocess
-import sys
-import textwrap
 
 import pytest
-
-
-@pytest.fixture
-def run(tmp_path):
-    def run(*args, **files):
-        for name, text in files.items():
-            (tmp_path / f"{name}.py").write_text(textwrap.dedent(text))
-        command = [sys.executable, "-m", "pytest", "-q", "-rA", *args]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-        return done.returncode, done.stdout + done.stderr
-
-    return run
-
 
 OWN_OPTION = """
     import pytest
@@ -79,19 +63,26 @@ LIBRARY_TEST = """
 
 
 def test_a_library_gets_each_device_and_an_absent_one_fails(run):
-    code, output = run("--device", "toygpu", "--device=nowhere", test_library=LIBRARY_TEST)
+    code, output = run(
+        "-s",
+        "--device",
+        "toygpu",
+        "--device=nowhere",
+        test_library=LIBRARY_TEST,
+        conftest=NO_FRAMEWORKS,
+    )
     assert code == 1 and "3 passed, 2 errors" in output, output
     assert "got toygpu:0" in output and "there is no device 'nowhere'" in output
 
 
 def test_devices_come_from_the_configuration_or_are_numpy(run):
-    assert "got numpy" in run(test_library=LIBRARY_TEST)[1]
-    assert "got toygpu:1" in run("-o", "portarr_devices=toygpu:1")[1]
+    assert "got numpy" in run("-s", test_library=LIBRARY_TEST)[1]
+    assert "got toygpu:1" in run("-s", "-o", "portarr_devices=toygpu:1")[1]
 
 
 NO_FRAMEWORKS = """
     import sys
-    sys.modules.update(dict.fromkeys(["torch", "jax", "mlx", "optax", "array_api_strict"]))
+    sys.modules.update(dict.fromkeys("torch jax mlx cupy dask optax array_api_strict".split()))
 """
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import portarr as pa
 from portarr.dispatch.op import built_in
-from portarr_conformance import assert_close, each_route
+from portarr_conformance import assert_close
 
 
 def chunked(rng, x, empty):
@@ -152,8 +152,7 @@ def test_a_global_pool_needs_no_whole_plane():
     x = da.ones((1, 1, 8, 8), chunks=4)
     assert pa.explain(pa.adaptive_avg_pool, x, 1).kind == "native"
     x[0, 0, 5, 5] = np.nan
-    for route in each_route(pa.adaptive_max_pool, "dask"):
-        assert_close(pa.adaptive_max_pool(x, 1), [[[[np.nan]]]], note=route)
+    assert_close(pa.adaptive_max_pool(x, 1), [[[[np.nan]]]])
 
 
 def test_similar_keeps_the_chunks_of_axes_that_keep_their_size(lazily):

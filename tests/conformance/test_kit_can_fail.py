@@ -1,8 +1,6 @@
 """The kit, run on the example plugin with no routes, and with a fault put in on purpose."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
@@ -52,10 +50,10 @@ def avg_pool(x, *args):
 """,
     ),
     "shares memory after a move in": (
-        "transfer",
+        "shares_no_memory",
         "backend.from_host = lambda host, place: toygpu.Array(host, backend.devices()[place])",
     ),
-    "shares memory after a move out": ("transfer", "backend.to_host = lambda x: x._memory"),
+    "shares memory after a move out": ("shares_no_memory", "backend.to_host = lambda x: x._memory"),
     "hides a wrong route behind a right one": (
         "matmul",
         """
@@ -69,33 +67,20 @@ route(pa.matmul, "toygpu")(operation_of(pa.matmul).generic)
 }
 
 
-def run_kit(folder, source, selection):
-    (folder / "changed.py").write_text(PRELUDE + source)
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-qx",
-        "--tb=short",
-        "-p",
-        "changed",
-        "-k",
-        selection,
-    ]
-    command += ["--pyargs", "portarr_conformance", "--device", "toygpu"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
+def run_kit(run, source, selection):
+    kit = "--pyargs", "portarr_conformance", "--device", "toygpu"
+    return run("-x", "-p", "changed", "-k", selection, *kit, changed=PRELUDE + source)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_is_caught(tmp_path, fault):
+def test_a_fault_is_caught(run, fault):
     selection, source = FAULTS[fault]
-    code, output = run_kit(tmp_path, source, selection)
+    code, output = run_kit(run, source, selection)
     assert code == 1 and re.search(r"^E +(AssertionError|assert )", output, re.M), output
     assert "1 FAILED" in output.partition("portarr conformance: toygpu:0")[2], output
 
 
-def test_the_plugin_passes_before_it_has_any_route(tmp_path):
-    selection = " or ".join({selection for selection, _ in FAULTS.values()})
-    code, output = run_kit(tmp_path, "backend.routes = None", selection)
+def test_the_plugin_passes_before_it_has_any_route(run):
+    # Every other operation is generic already, and CI runs the whole kit on the plugin.
+    code, output = run_kit(run, "backend.routes = None", "matmul")
     assert code == 0 and re.search(r"^matmul +- +- +\d+ passed$", output, re.M), output
