@@ -138,7 +138,7 @@ class TableCompiler(Compiler):
     def _permute(self, launch: Launch, addresses: list[Integers]) -> None:
         """Add the addresses of rows whose arrays are all transposed alike, as for channels-last."""
         slots = [slot for slot, given in enumerate(launch.graph.inputs) if not given.uniform]
-        for row in np.flatnonzero(addresses[slots[0]] == 0):
+        for row in np.flatnonzero(addresses[slots[0]] == 0).tolist():
             arrays = [launch.columns[slot][row] for slot in slots]
             backend = backend_of(arrays[0])
             if (memory := backend.memory(arrays[0])) is not None and memory[1]:

@@ -117,7 +117,7 @@ def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | No
     backend, *others = set(map(type_backend, samples.values()))
     if backend is None or others:
         return None
-    asked = [(ask, column) for column in columns for ask in (_DTYPE, backend.place)]
+    asked: list[Any] = [(ask, column) for column in columns for ask in (_DTYPE, backend.place)]
     asked.append((backend.trains, columns[0]))
     traits: list[Sequence[Any]] = [
         [*map(ask, column)] for ask, column in asked if len(set(map(ask, column))) > 1

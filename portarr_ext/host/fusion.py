@@ -23,8 +23,8 @@ from portarr_ext.host.llvm import loops
 body = loops.stage({graph!r}, {number})
 
 @lean
-def run(table, pieces, scalars, reduced, parts, start, stop):
-    body((table, pieces, scalars, reduced, parts), start, stop)
+def run(table, pieces, scalars, reduced, parts, counter, start, stop):
+    body((table, pieces, scalars, reduced, parts, counter))
 """
 
 
@@ -48,7 +48,7 @@ def _kernels(graph: Graph) -> Sequence[Callable[..., None]]:
 
 @functools.lru_cache(32)
 def _pieces(packed_sizes: bytes) -> tuple[Host, Host, int]:
-    """The (row, first, end) of each piece, each row's first piece, and the fewest for a thread.
+    """The (row, first, end) of each piece, each row's first piece, and the number of elements.
 
     They do not depend on the number of threads, so neither does the rounding of a sum.
     """
@@ -60,7 +60,7 @@ def _pieces(packed_sizes: bytes) -> tuple[Host, Host, int]:
     pieces[:, 0] = rows
     pieces[:, 1] = first = (np.arange(len(rows)) - starts[rows]) * _PIECE
     pieces[:, 2] = np.minimum(first + _PIECE, sizes[rows])
-    return pieces, starts, max(1, _GRAIN * len(pieces) // int(sizes.sum()))
+    return pieces, starts, int(sizes.sum())
 
 
 class HostCompiler(TableCompiler):
@@ -76,15 +76,17 @@ class HostCompiler(TableCompiler):
 
     def execute(self, table: Table) -> None:
         graph, rows = table.graph, len(table.sizes)
-        passes, (pieces, starts, grain) = stages(graph), _pieces(table.sizes.tobytes())
+        passes, (pieces, starts, size) = stages(graph), _pieces(table.sizes.tobytes())
         # Each output gets a slot of its own, so that one kernel serves in place and not.
         slots = table.addresses.take([*range(len(graph.inputs)), *table.targets], axis=0)
         scalars = np.array(table.scalars, np.float64)
         reduced, column = np.empty((rows, sum(len(stage.reductions) for stage in passes))), 0
         for stage, kernel in zip(passes, _kernels(graph), strict=True):
             parts = np.empty((len(pieces), len(stage.reductions)))
-            work = functools.partial(kernel, slots, pieces, scalars, reduced, parts)
-            threads.split(work, len(pieces), grain)
+            counter = np.zeros(1, np.int64)
+            # Each call goes on until no piece is left, whatever range it is given.
+            work = functools.partial(kernel, slots, pieces, scalars, reduced, parts, counter)
+            threads.split(work, size, _GRAIN)
             for node, values in zip(stage.reductions, parts.T, strict=True):
                 with np.errstate(all="ignore"):
                     reduced[:, column] = _COMBINE[graph.nodes[node].op].reduceat(values, starts)

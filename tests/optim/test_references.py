@@ -124,7 +124,8 @@ OPTAX = [
 @pytest.mark.parametrize(("rule", "theirs"), OPTAX, ids=lambda x: type(x).__name__)
 def test_optax_gives_the_same_numbers(eager, rule, theirs):
     params, grads = problem("", steps=60)
-    params[1] = 0 * params[1]  # a norm of 0 is a special case of trust ratios
+    # A norm of 0 is a special case of trust ratios.
+    params, grads = [*params, 0 * params[0]], [[*own, -own[0]] for own in grads]
 
     @jax.jit
     def step(state, xs, dxs):

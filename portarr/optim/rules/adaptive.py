@@ -1,5 +1,6 @@
 """Rules that size each element's step by its past gradients. In formulas, g is the gradient."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,6 +98,13 @@ class Rprop(Descent):
         return (g, size), size * xp.sign(g)
 
 
+def _rms(xp: Any, a: Array, axis: int | None = None) -> Array:
+    if not hasattr(xp, "linalg"):  # an optional part of the standard, which spares a temporary
+        return xp.sqrt(xp.mean(a * a, axis=axis, keepdims=axis is not None))
+    count = math.prod(a.shape) if axis is None else a.shape[axis]
+    return xp.linalg.vector_norm(a, axis=axis, keepdims=axis is not None) / math.sqrt(count)
+
+
 @dataclass(frozen=True)
 class Adafactor(Descent):
     """Shazeer and Stern, 2018, as torch has it: a matrix keeps the mean g² by row and by column."""
@@ -122,15 +130,16 @@ class Adafactor(Descent):
     def apply(self, xp: Any, state: Any, x: Array, dx: Array, t: Any) -> tuple[Any, Array]:
         g, fresh = self._gradient(x, dx), (1.0 * t) ** self.beta2_decay
         eps = float(xp.finfo(x.dtype).eps) if self.eps[0] is None else self.eps[0]
-        square = g * g
         if x.ndim < 2:
-            state = v = (1 - fresh) * state + fresh * square
+            state = (1 - fresh) * state + fresh * g * g
+            u = g / xp.maximum(xp.sqrt(state), eps)
         else:
-            rows = (1 - fresh) * state[0] + fresh * xp.mean(square, axis=-1, keepdims=True)
-            columns = (1 - fresh) * state[1] + fresh * xp.mean(square, axis=-2, keepdims=True)
-            v = rows / xp.maximum(xp.mean(rows, axis=-2, keepdims=True), eps) * columns
-            state = rows, columns
-        u = g / xp.sqrt(xp.maximum(v, eps * eps))
-        rate = xp.maximum(xp.sqrt(xp.mean(x * x)), self.eps[1]) * xp.minimum(self.lr, t**-0.5)
-        step = rate / xp.maximum(xp.sqrt(xp.mean(u * u)) / self.d, 1.0) * u
-        return state, step + self.lr * self.weight_decay * x if self.weight_decay else step
+            state = rows, columns = tuple(
+                (1 - fresh) * old + fresh * _rms(xp, g, axis) ** 2
+                for old, axis in zip(state, (-1, -2), strict=True)
+            )
+            rows = rows / xp.maximum(xp.mean(rows, axis=-2, keepdims=True), eps)
+            u = g / xp.maximum(xp.sqrt(rows) * xp.sqrt(columns), eps)
+        rate = xp.maximum(_rms(xp, x), self.eps[1]) * xp.minimum(self.lr, t**-0.5)
+        u *= rate / xp.maximum(_rms(xp, u) / self.d, 1.0)
+        return state, u + self.lr * self.weight_decay * x if self.weight_decay else u

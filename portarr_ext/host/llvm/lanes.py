@@ -79,14 +79,14 @@ class Lanes:
     def intrinsic(self, name: str, *others: "Lanes") -> "Lanes":
         """LLVM's function of that name."""
         name = f"llvm.{name}.v{self.width}{self.element.intrinsic_name}"
-        return self.new(call(self.builder, name, [x.value for x in (self, *others)]))
+        return self.new(_call(self.builder, name, [x.value for x in (self, *others)]))
 
     def libm(self, name: str, *others: "Lanes") -> "Lanes":
         """The C library's function of that name, on each lane in turn."""
         builder, result = self.builder, self.value
         for i in map(I32, range(self.width)):
             args = [builder.extract_element(x.value, i) for x in (self, *others)]
-            value = call(builder, name + "f" * (self.element == F32), args)
+            value = _call(builder, name + "f" * (self.element == F32), args)
             result = builder.insert_element(result, value, i)
         return self.new(result)
 
@@ -95,8 +95,8 @@ def _indices(values: list[int]) -> Any:
     return ir.VectorType(I32, len(values))(values)
 
 
-def call(builder: Any, name: str, args: list[Any], returns: Any = None) -> Any:
-    signature = ir.FunctionType(returns or args[0].type, [arg.type for arg in args])
+def _call(builder: Any, name: str, args: list[Any]) -> Any:
+    signature = ir.FunctionType(args[0].type, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 

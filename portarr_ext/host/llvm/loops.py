@@ -1,6 +1,6 @@
 """The loops of one stage of a graph.
 
-A stage runs over a range of *pieces*; a piece is a row of the table, a first element and an end.
+A stage runs over *pieces*; a piece is a row of the table, a first element and an end.
 The table has the addresses of the inputs and then those of the outputs.
 """
 
@@ -18,10 +18,9 @@ from numba.extending import intrinsic
 from portarr.fusion import Graph, stages
 from portarr_ext.host.llvm import lanes
 from portarr_ext.host.llvm.functions import compute, maximum, minimum
-from portarr_ext.host.llvm.lanes import F64, I8, I32, I64, STORED, Lanes
+from portarr_ext.host.llvm.lanes import F64, I64, STORED, Lanes
 
 _WIDTH = 16
-_AHEAD = 512  # elements; hardware prefetchers stop at each page's end
 _REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {
     "sum": (0.0, operator.add),
     "max": (-math.inf, maximum),
@@ -30,20 +29,27 @@ _REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {
 
 
 def stage(graph: Graph, number: int) -> Any:
-    """A numba intrinsic of the arrays (table, pieces, scalars, reduced, parts), start and stop."""
+    """A numba intrinsic of a tuple of arrays: table, pieces, scalars, reduced, parts and counter.
+
+    It takes pieces, by counting up, until none is left; so any number of threads may share them.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         values = zip(signature.args[0], cgutils.unpack_tuple(builder, args[0]), strict=True)
-        arrays = [context.make_array(kind)(context, builder, value) for kind, value in values]
+        *arrays, counter = (context.make_array(kind)(context, builder, x) for kind, x in values)
         table, *rest = (builder.ptrtoint(array.data, I64) for array in arrays)
         rows = builder.extract_value(arrays[0].shape, 1)
-        with cgutils.for_range(builder, args[2], args[1], intp=I64) as pieces:
-            _Piece(builder, graph, number).emit(pieces.index, table, rows, *rest)
+        count = builder.extract_value(arrays[1].shape, 0)
+        take = builder.append_basic_block()
+        builder.branch(take)
+        builder.position_at_end(take)
+        piece = builder.atomic_rmw("add", counter.data, I64(1), "monotonic")
+        with builder.if_then(builder.icmp_signed("<", piece, count)):
+            _Piece(builder, graph, number).emit(piece, table, rows, *rest)
+            builder.branch(take)
         return context.get_dummy_value()
 
-    return intrinsic(
-        lambda typing, arrays, start, stop: (types.void(arrays, types.int64, types.int64), emit)
-    )
+    return intrinsic(lambda typing, arrays: (types.void(arrays), emit))
 
 
 class _Piece:
@@ -100,10 +106,6 @@ class _Piece:
         if op != "input":
             return compute(op, *(values[arg] for arg in args))
         address, dtype = self.addresses[args[0]], self.graph.inputs[args[0]].dtype
-        if width > 1:
-            ahead = lanes.pointer(self.builder, address, STORED[dtype], self._at(at, 1, _AHEAD))
-            hint = [self.builder.bitcast(ahead, I8.as_pointer()), I32(0), I32(3), I32(1)]
-            lanes.call(self.builder, "llvm.prefetch.p0", hint, ir.VoidType())
         return self._load(address, at, dtype, width)
 
     def _loop(self, first: Any, end: Any, width: int) -> dict[int, Lanes]:

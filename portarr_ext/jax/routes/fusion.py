@@ -19,7 +19,7 @@ from portarr_ext.jax.transformation import transformation
 @functools.cache
 def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
     def kernel(scalars: Array, *columns: Sequence[Array]) -> Columns:
-        values = list(scalars)
+        values = jnp.unstack(scalars) if scalars.size else ()
         rows = [evaluate(graph, backend, row, values) for row in zip(*columns, strict=True)]
         if graph.total:
             return [[jnp.sum(jnp.stack([row[0] for row in rows]))]]

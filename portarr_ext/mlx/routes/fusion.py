@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import mlx.core as mx
 
@@ -20,7 +21,7 @@ class Lazy(Compiler):
     """The graph as MLX's own operations, one by one."""
 
     name = "MLX's own operations"
-    kind = "native"
+    kind: Literal["native", "kernel"] = "native"
     broadcasts = True
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
