@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from portarr.tree.flat import Flat
-from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, WeakKind
+from portarr.tree.kinds import DictKind, WeakKind
 from portarr.tree.structure import Node, rebuild
 
 
@@ -17,18 +17,23 @@ def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     values = plain.copy()
     for slot, grad in zip(flat.leaf_slots, grads, strict=True):
         values[slot] = grad
-    if flat.simple and not flat.shared:
-        return rebuild(values, flat.nodes, False)
+    if not flat.shared:
+        return rebuild(values, flat.rebuilt, False)
 
     # What is met again is replaced by its blank twin, in which every array is None.
     count = len(values)
     values += [None if slot in flat.holders else x for slot, x in enumerate(plain)]
-    again, nodes = set(), []
-    for node in flat.rebuilt:
-        slot, kind, aux, keys, refs = node
-        if slot in flat.holders and _needs_arrays(kind, aux):
+    containers: list[Node] = []
+    for slot, kind, aux, keys, refs in flat.rebuilt:
+        # None can be neither the target of a weak reference nor several keys of one dict.
+        if slot in flat.holders and isinstance(kind, WeakKind):
             values[slot] = None
-            continue
+        elif slot in flat.holders and isinstance(kind, DictKind) and aux[1]:
+            containers.append((slot, kind, (aux[0], ()), (), []))
+        else:
+            containers.append((slot, kind, aux, keys, refs))
+    again, nodes = set(), []
+    for slot, kind, aux, keys, refs in containers:
         own = []
         for key, ref in zip(keys, refs, strict=True):
             first = ref not in flat.holders or (ref != 0 and flat.parents[ref] == (slot, key))
@@ -39,14 +44,7 @@ def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     blank = flat.below(again) & flat.holders
     twins: list[Node] = [
         (count + slot, kind, aux, keys, [count + ref if ref in blank else ref for ref in refs])
-        for slot, kind, aux, keys, refs in flat.rebuilt
-        if slot in blank and not _needs_arrays(kind, aux)
+        for slot, kind, aux, keys, refs in containers
+        if slot in blank
     ]
     return rebuild(values, [*twins, *nodes], flat.cyclic([*twins, *nodes]))
-
-
-def _needs_arrays(kind: NodeKind, aux: Any) -> bool:
-    """Whether a container refers to arrays in a way that None cannot take over."""
-    keyed_by_objects = isinstance(kind, DictKind) and aux[1]
-    a_set = isinstance(kind, CollectionKind) and kind.base is set
-    return bool(keyed_by_objects) or a_set or isinstance(kind, WeakKind)
