@@ -128,7 +128,9 @@ class _Call:
         wide = [astype(x, self.wide) if dtype_of(x) in INEXACT else x for x in self.arrays]
         like = next((x for x in wide if isinstance(find_backend(x), Wrapper)), wide[0])
         scope = backend.scope(like) if backend.scope else contextlib.nullcontext()
-        with scope, np.errstate(all="ignore"):
+        # A kernel gives no warning of overflow. torch.compile could not follow the switch.
+        quiet = np.errstate(all="ignore") if backend.concrete(like) else contextlib.nullcontext()
+        with scope, quiet:
             result = self._call(Eager(backend, like, self.wide), wide)
             outputs: list[Array] = list(result) if isinstance(result, tuple | list) else [result]
             for i, y in enumerate(outputs):

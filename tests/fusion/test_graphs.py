@@ -147,4 +147,4 @@ def test_torchs_transforms_see_through_a_fused_function():
     assert pa.explain(f, x, 2.0).kind == "kernel"
     assert torch.func.vmap(f, (0, None))(x, 2.0).tolist() == [2, 9]
     assert torch.func.jvp(lambda x: f(x, 2.0), (x,), (x,))[1].tolist() == [0, 18]
-    assert torch.compile(lambda x: f(x, 2.0), backend="eager")(x).tolist() == [2, 9]
+    assert torch.compile(lambda x: f(x, 2.0), backend="eager", fullgraph=True)(x).tolist() == [2, 9]

@@ -34,7 +34,7 @@ class _TorchAdam(Descent):
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0.0
-    decoupled_weight_decay: bool = field(default=False, kw_only=True, repr=False)
+    decoupled_weight_decay: bool = field(default=False, kw_only=True)
 
     def init(self, xp: Any, x: Array) -> Any:
         return xp.zeros_like(x), xp.zeros_like(x)
@@ -71,7 +71,7 @@ class AdamW(Adam):
     """Loshchilov and Hutter, 2019: Adam's step, plus lr weight_decay x."""
 
     weight_decay: float = 0.01
-    decoupled_weight_decay: bool = field(default=True, kw_only=True, repr=False)
+    decoupled_weight_decay: bool = field(default=True, kw_only=True)
 
 
 @dataclass(frozen=True)

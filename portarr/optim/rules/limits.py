@@ -54,7 +54,7 @@ class Checked(Rule):
 class Descent(Checked):
     """A rule that torch has too, and so can also climb."""
 
-    maximize: bool = field(default=False, kw_only=True, repr=False)
+    maximize: bool = field(default=False, kw_only=True)
 
     def _gradient(self, x: Array, dx: Array, weight_decay: float = 0.0) -> Array:
         """The gradient of the objective and of an L2 penalty."""
