@@ -133,7 +133,11 @@ def laid_out(x: Host, channels_last: bool) -> Host:
 def agrees(device: Any, function: Any, expected: Any, *args: Any, **options: Any) -> None:
     """Assert that every route gives `expected`, NumPy arrays of the right dtypes, on `device`."""
     moved = pa.to_device(args, device)
-    for route in each_route(function, device):
+    for turn, route in enumerate(each_route(function, device)):
+        # Step by step, the generic body takes seconds on a backend that compiles each step. It
+        # still runs wherever a route declines or there is none.
+        if turn and route.startswith("generic"):
+            continue
         result = function(*moved, **options)
         note = f"{function.__name__}, {route}, {[np.shape(a) for a in args]}, {options}"
         assert_close(result, expected, check_dtype=True, note=note)

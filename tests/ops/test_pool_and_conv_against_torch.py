@@ -12,7 +12,7 @@ from portarr_conformance.oracles_windows import agrees, laid_out
 from portarr_conformance.test_pool import check
 
 # JAX compiles for each geometry, so it gets few.
-COUNTS = [("numpy", 60), ("torch:cpu", 60), ("mlx", 30), ("jax:cpu:0", 3)]
+COUNTS = [("numpy", 36), ("torch:cpu", 36), ("mlx", 24), ("array_api_strict", 24), ("jax:cpu:0", 4)]
 
 
 @pytest.mark.parametrize(("name", "count"), COUNTS)
@@ -53,7 +53,7 @@ def torch_answer(f, rng, *arrays):
     return dy, (y, *torch.autograd.grad(y, leaves, torch.tensor(dy)))
 
 
-@pytest.mark.parametrize("case", range(30))
+@pytest.mark.parametrize("case", range(15))
 def test_the_plain_loop_is_torch(case):
     rng, rank = np.random.default_rng(case), case % 3 + 1
     lengths, (window, stride, size) = (

@@ -47,7 +47,7 @@ def test_bad_arguments(call, error, words):
 def test_sizes_may_be_lists_arrays_and_numpy_integers():
     untidy = pa.max_pool(X, [2, 3], stride=np.int8(2), padding=np.array([[0, 1], [1, 1]]))
     assert_close(untidy, pa.max_pool(X, (2, 3), stride=2, padding=((0, 1), 1)))
-    assert pa.lp_pool(X, 2, p=np.float64(3)).dtype == np.float32
+    assert pa.lp_pool(X, 2, p=np.float64(4)).dtype == np.float32
 
 
 def unaligned(x):
@@ -61,7 +61,7 @@ def unaligned(x):
         np.asfortranarray,
         lambda x: x.astype(x.dtype.newbyteorder()),
         lambda x: x[..., ::-1].copy()[..., ::-1],
-        lambda x: np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1),
+        lambda x: np.moveaxis(np.moveaxis(x, 1, -1).copy(), -1, 1) if x.ndim > 1 else x,
     ],
 )
 def test_untidy_memory(disguise):

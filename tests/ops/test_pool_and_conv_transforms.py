@@ -67,7 +67,7 @@ def test_jax(case):
 
 
 def test_mlx(case):
-    f, df, x, (y, dx) = prepared(case, "mlx")
+    f, _, x, (y, dx) = prepared(case, "mlx")
     assert_close(mx.grad(lambda x: (f(x) ** 2).sum())(x), dx, atol=1e-4)
     assert_close(mx.vmap(f)(x[:, None])[:, 0], y, atol=1e-4)
 

@@ -1,7 +1,5 @@
 """Pools on torch: its own kernels where they give our answer, and ours on plain CPU tensors."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -29,24 +27,22 @@ class _Call(NamedTuple):
     pads: list[int]
 
 
-def _call(window: Window, padding: list[int], sides: list[tuple[int, int]] | None) -> _Call:
+def _call(window: Window, by_hand: bool) -> _Call:
+    """The padding is torch's if it is the same at both ends and at most half the window."""
+    by_hand = by_hand or not all(a.before == a.after <= a.size // 2 for a in window.axes)
     one = [1] * (len(window.axes) == 1)
     return _Call(
         [*one, *window.size],
         [*one, *window.stride],
-        [0] * len(one) + padding,
+        [0] * len(one) + [0 if by_hand else axis.before for axis in window.axes],
         [*one, *window.dilation],
-        sides is None and _overhangs(window),
-        [n for side in (sides or [])[::-1] for n in side],
+        not by_hand and _overhangs(window),
+        [n for a in window.axes[::-1] for n in (a.before, max(a.reach, 0))] if by_hand else [],
     )
 
 
 def _overhangs(window: Window) -> bool:
     return any(axis.reach > axis.after for axis in window.axes)
-
-
-def _plain(window: Window) -> bool:
-    return all(axis.before == axis.after <= axis.size // 2 for axis in window.axes)
 
 
 def _enter(x: Array, window: Window) -> Array:
@@ -73,9 +69,8 @@ def _unpad(dx: Array, call: _Call) -> Array:
 
 
 def _max_call(window: Window) -> _Call:
-    # Only the end is padded by hand: -inf in front would take the gradient from a real -inf.
-    sides = [(0, max(axis.reach - axis.before, 0)) for axis in window.axes]
-    return _call(window, [axis.before for axis in window.axes], None if _plain(window) else sides)
+    # torch gives a window of nothing but its own padding an index outside the input.
+    return _call(window, any(axis.dilation > axis.length for axis in window.axes))
 
 
 def _maxima(x: Array, window: Window, call: _Call) -> tuple[Array, Array]:
@@ -84,7 +79,17 @@ def _maxima(x: Array, window: Window, call: _Call) -> tuple[Array, Array]:
         return adaptive(x, _out(window))
     sliding = aten.max_pool2d_with_indices if x.ndim == 4 else aten.max_pool3d_with_indices
     # Stored channels last in three dimensions, a window of -inf gets an index outside itself.
-    return sliding(x if x.ndim == 4 else x.flatten().view(x.shape), *call[:5])
+    y, chosen = sliding(x if x.ndim == 4 else x.flatten().view(x.shape), *call[:5])
+    if not any(call.pads[::2]):
+        return y, chosen
+    # Padding added by hand in front would take the gradient from a real -inf.
+    first = torch.zeros((), dtype=chosen.dtype, device=x.device)
+    for axis, length in zip(window.axes, x.shape[-len(window.axes) :], strict=True):
+        start = torch.arange(axis.out, device=x.device) * axis.stride
+        skipped = (-((start - axis.before) // axis.dilation)).clamp(0, axis.size - 1)
+        first = first[..., None] * length + start + skipped * axis.dilation
+    chosen = torch.where(y == -torch.inf, first, chosen)
+    return x.flatten(2).gather(2, chosen.flatten(2)).view(chosen.shape), chosen
 
 
 def _out(window: Window) -> list[int]:
@@ -114,15 +119,34 @@ def _avg_call(x: Array, window: Window) -> _Call:
     # In three dimensions torch refuses a window longer than the unpadded input. With ceil_mode,
     # MPS drops or rescales the padding (pool2d_template in mps/operations/Pooling.mm).
     short = len(window.axes) == 3 and any(axis.length < axis.size for axis in window.axes)
-    if _plain(window) and not short and not (x.is_mps and _overhangs(window)):
-        return _call(window, [axis.before for axis in window.axes], None)
-    sides = [(axis.before, max(axis.reach, 0)) for axis in window.axes]
-    return _call(window, [0] * len(sides), sides)
+    return _call(window, short or max(window.dilation) > 1 or (x.is_mps and _overhangs(window)))
 
 
 def _means(x: Array, call: _Call, count_include_pad: bool = True) -> Array:
-    mean = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
-    return mean(x, call.size, call.stride, call.padding, call.ceil_mode, count_include_pad)
+    if max(call.dilation) == 1:
+        mean = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
+        return mean(x, call.size, call.stride, call.padding, call.ceil_mode, count_include_pad)
+    for at, (size, stride, gap) in enumerate(
+        zip(call.size, call.stride, call.dilation, strict=True), 2
+    ):
+        x = x.unfold(at, (size - 1) * gap + 1, stride)[..., ::gap].mean(-1)
+    return x
+
+
+def _means_grad(dy: Array, x: Array, call: _Call, count_include_pad: bool) -> Array:
+    if max(call.dilation) == 1:
+        back = aten.avg_pool2d_backward if x.ndim == 4 else aten.avg_pool3d_backward
+        return back(dy, x, *call[:3], call.ceil_mode, count_include_pad, None)
+    for at, (size, stride, gap) in enumerate(
+        zip(call.size, call.stride, call.dilation, strict=True), 2
+    ):
+        shape, end = (
+            (*dy.shape[:at], x.shape[at], *dy.shape[at + 1 :]),
+            (dy.shape[at] - 1) * stride + 1,
+        )
+        starts = range(0, size * gap, gap)
+        dy = sum(aten.slice_backward(dy, shape, at, k, k + end, stride) for k in starts) / size
+    return dy
 
 
 def _rescaled(y: Array, planes: Array, window: Window, call: _Call, include: bool) -> Array:
@@ -141,7 +165,7 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if window.uneven:
         adaptive = F.adaptive_avg_pool2d if planes.ndim == 4 else F.adaptive_avg_pool3d
         return _leave(adaptive(planes, _out(window)), x, window)
-    if all(axis.size == axis.length and not (axis.before or axis.after) for axis in window.axes):
+    if all(a.size == a.length and not (a.before or a.after) for a in window.axes):
         return _leave(planes.mean(list(range(2, planes.ndim)), keepdim=True), x, window)
     call = _avg_call(x, window)
     y = _means(_pad(planes, call.pads), call, count_include_pad)
@@ -156,8 +180,7 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool =
         return _leave(back(dy, planes), x, window)
     call = _avg_call(x, window)
     dy = _rescaled(dy, planes, window, call, count_include_pad)
-    back = aten.avg_pool2d_backward if flat else aten.avg_pool3d_backward
-    dx = back(dy, _pad(planes, call.pads), *call[:3], call.ceil_mode, count_include_pad, None)
+    dx = _means_grad(dy, _pad(planes, call.pads), call, count_include_pad)
     return _leave(_unpad(dx, call), x, window)
 
 
@@ -169,7 +192,7 @@ def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
     return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
 
 
-def _no_pool(x: Array, window: Window) -> str | None:
+def _declines(x: Array, window: Window, *_: Any) -> str | None:
     if reason := declines_dtensor(x):
         return reason
     if not x.is_floating_point() or 0 in x.shape:
@@ -180,35 +203,18 @@ def _no_pool(x: Array, window: Window) -> str | None:
     return None
 
 
-def _no_max(x: Array, window: Window) -> str | None:
-    for axis in () if window.uneven else window.axes:
-        if axis.before > axis.size // 2 or axis.before - axis.reach >= axis.stride:
-            return "torch pads both ends alike, by at most half the window"
-        if axis.dilation > axis.length and axis.before:
-            return "torch cannot differentiate a window that holds only padding"
-    return _no_pool(x, window)
+def _declines_grad(dy: Array, *args: Any) -> str | None:
+    return _declines(*args)
 
 
-def _no_avg(x: Array, window: Window, *_: Any) -> str | None:
-    return "torch's average has no dilation" if max(window.dilation) > 1 else _no_pool(x, window)
-
-
-def _no_lp(x: Array, window: Window, p: float) -> str | None:
-    return _no_max(x, window) if abs(p) == torch.inf else _no_avg(x, window)
-
-
-def _after_dy(declines: Callable[..., Any], dy: Array, *args: Any) -> Any:
-    return declines(*args)
-
-
-for _forward, _backward, _run, _run_grad, _declines in (
-    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad, _no_max),
-    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad, _no_avg),
-    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad, _no_lp),
-    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad, _no_max),
-    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad, _no_avg),
+for _forward, _backward, _run, _run_grad in (
+    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad),
+    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad),
+    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad),
+    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad),
+    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad),
 ):
     route(_forward, "torch", declines=_declines)(_run)
-    route(_backward, "torch", declines=functools.partial(_after_dy, _declines))(_run_grad)
+    route(_backward, "torch", declines=_declines_grad)(_run_grad)
 
 pool.register(views)
