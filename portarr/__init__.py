@@ -1,5 +1,6 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
+from portarr import optim
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
 from portarr.dispatch.arrays import namespace
@@ -21,6 +22,26 @@ from portarr.errors import (
     TieError,
     TreeError,
 )
+from portarr.fusion.fuse import fuse
+from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
+from portarr.ops.activations import gelu, relu
+from portarr.ops.attention import attention
+from portarr.ops.conv import conv, conv_grad
+from portarr.ops.lookup import cross_entropy, embedding
+from portarr.ops.normalise import layer_norm, log_softmax, softmax
+from portarr.ops.pool import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_grad,
+    adaptive_max_pool,
+    adaptive_max_pool_grad,
+    avg_pool,
+    avg_pool_grad,
+    lp_pool,
+    lp_pool_grad,
+    max_pool,
+    max_pool_grad,
+)
+from portarr.ops.products import batched_matmul, linear, matmul
 from portarr.transfer.similar import similar
 from portarr.transfer.tree import adapt, to_device
 from portarr.tree.classify import register_leaf, register_node
@@ -28,14 +49,6 @@ from portarr.tree.devices import device_of, synchronize
 from portarr.tree.maps import flatten, fmap, fmap_with_path, leaves, unflatten
 from portarr.tree.ravel import ravel
 from portarr.tree.summary import summary
-
-# isort: split
-# ruff: noqa: F403
-from portarr import optim
-from portarr.fusion.exports import *
-from portarr.grad.exports import *
-from portarr.ops.exports_dense import *
-from portarr.ops.exports_windows import *
 
 __all__ = [
     "ArgumentError",
@@ -54,15 +67,38 @@ __all__ = [
     "TieError",
     "TreeError",
     "adapt",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_grad",
+    "adaptive_max_pool",
+    "adaptive_max_pool_grad",
+    "attention",
+    "avg_pool",
+    "avg_pool_grad",
+    "batched_matmul",
     "best_device",
+    "conv",
+    "conv_grad",
+    "cross_entropy",
     "device_of",
     "devices",
+    "embedding",
     "explain",
     "flatten",
     "fmap",
     "fmap_with_path",
+    "fuse",
+    "gelu",
+    "grads_of",
+    "layer_norm",
     "leaves",
+    "linear",
     "load",
+    "log_softmax",
+    "lp_pool",
+    "lp_pool_grad",
+    "matmul",
+    "max_pool",
+    "max_pool_grad",
     "namespace",
     "op",
     "optim",
@@ -70,11 +106,15 @@ __all__ = [
     "record",
     "register_leaf",
     "register_node",
+    "relu",
     "save",
     "similar",
+    "softmax",
+    "stop_gradient",
     "strict",
     "summary",
     "synchronize",
     "to_device",
     "unflatten",
+    "value_and_grad",
 ]

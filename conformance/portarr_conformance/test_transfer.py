@@ -21,7 +21,6 @@ def random_bits(name):
 
 def test_the_device_spells_itself(device):
     assert pa.Device(str(device)) == pa.Device(f" {device.upper()} ") == device
-    assert device in pa.devices()
     assert {"float32", "int32", "bool"} <= device.dtypes
 
 

@@ -1,3 +1,0 @@
-from portarr.fusion.fuse import fuse
-
-__all__ = ["fuse"]
