@@ -56,9 +56,9 @@ def torch_step(name: str, shapes: Sequence[Any], place: str, **options: bool) ->
 
 def steps(place: str, device: str, large: Sequence[Any]) -> Iterator[Row]:
     count = sum(map(math.prod, large))
-    # Adam reads four arrays and writes three: the traffic of copying three and a half.
-    source, copy = torch.empty((2, count * 7 // 2), device=place)
-    peers = {"a copy of as many bytes": partial(copy.copy_, source)}
+    # Adam reads four arrays and writes three: the traffic of copying half of one seven times.
+    source, copy = torch.empty((2, count // 2), device=place)
+    peers = {"a copy of as many bytes": partial(in_turn, *[partial(copy.copy_, source)] * 7)}
     work = f"Adam, {count / 1e6:g}M float32 parameters, {device}"
     yield timed(work, our_step(optim.Adam(), large, place, device), peers, round(1 / 0.85, 3))
     del source, copy, peers

@@ -10,21 +10,26 @@ import numpy as np
 from portarr.plugin import Array, Backend
 
 THREADS = 256
+OPTIONS = ("--fmad=false",)
+"""For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
+`max(x * y) - x * y` could be negative."""
+PROBE = 'extern "C" __global__ void probe(const __grid_constant__ int unused) {}'
+"""Like the real kernels, it does not build for a GPU that is too old for them."""
 
 
 @functools.cache
 def _kernel(source: str, name: str) -> Any:
     import cupy
 
-    return cupy.RawKernel(source, name)  # compiled on first use on each device, cached on disk
+    return cupy.RawKernel(source, name, OPTIONS)  # compiled on first use on each device
 
 
 @functools.cache
 def missing() -> str | None:
     """Why kernels cannot be compiled here, if they cannot. For tensors that CuPy did not make."""
     try:
-        _kernel('extern "C" __global__ void probe() {}', "probe").compile()
-    except Exception as error:  # no CuPy, no NVRTC, no headers, or a driver too old for them
+        _kernel(PROBE, "probe").compile()
+    except Exception as error:  # no CuPy, no NVRTC, no headers, or too old a driver or GPU
         cause = str(error).strip().partition("\n")[0]
         return f"CuPy cannot compile CUDA here ({cause}); install the extra portarr[cupy]"
     return None

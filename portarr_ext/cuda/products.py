@@ -101,12 +101,24 @@ def declines(a: Array, b: Array, c: Array = None, alpha: Any = 1, *_: Any) -> st
     return None
 
 
+def _span(driver: Driver, x: Array) -> range:
+    """The addresses from the lowest byte of `x` to its highest."""
+    reaches = [(n - 1) * step for n, step in zip(x.shape, x.strides, strict=True)]
+    low = driver.address(x) + sum(min(reach, 0) for reach in reaches)
+    return range(low, low + sum(map(abs, reaches)) + x.itemsize)
+
+
+def _overlap(driver: Driver, x: Array, y: Array) -> bool:
+    # `cupy.may_share_memory` misses views of one tensor that crossed DLPack separately.
+    first, second = _span(driver, x), _span(driver, y)
+    return first.start < second.stop and second.start < first.stop
+
+
 def batched_matmul(
     driver: Driver, a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array
 ) -> Array:
-    overlap = driver.backend.xp.may_share_memory
     direct = out is not None and out.flags.c_contiguous
-    if not direct or any(x is not None and overlap(out, x) for x in (a, b, c)):
+    if not direct or any(x is not None and _overlap(driver, out, x) for x in (a, b, c)):
         out = driver.empty(a, _shape(a, b), dtype_of(a))
     if c is None:
         return gemm(driver, a, b, out, alpha)

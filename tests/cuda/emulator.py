@@ -16,10 +16,10 @@ from cupy._core.core import assemble_cupy_compiler_options
 from cupy.cuda import nvrtc, runtime
 
 from portarr.plugin import host_dtype
-from portarr_ext.cuda.driver import Driver
+from portarr_ext.cuda.driver import OPTIONS, Driver
 
 # What cupy.RawKernel passes. Turing is the oldest architecture that CUDA 13 builds for.
-CUPY_OPTIONS = (*assemble_cupy_compiler_options(()), "-ftz=true")
+CUPY_OPTIONS = (*assemble_cupy_compiler_options(OPTIONS), "-ftz=true")
 FAULTS = [None, "the arguments do not fit", "a misaligned access", "threads missed a barrier"]
 MARGIN = 64
 CUBLAS_DTYPES = {

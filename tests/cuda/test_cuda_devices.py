@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import cupy
 import numpy as np
@@ -15,9 +16,10 @@ from portarr import optim
 from portarr.fusion.compiler import compilers
 from portarr.plugin import host_dtype, operation_of
 from portarr_conformance import assert_close
+from portarr_ext.cuda import products
 from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.cuda.operations import routes
-from portarr_ext.cupy import backend
+from portarr_ext.cupy import backend, namespace
 from tests.cuda.emulator import Emulator
 
 NO_DEVICE = """
@@ -51,7 +53,34 @@ def test_trees_and_checks_know_cupy_arrays():
         optim.setup(optim.SGD(), {"w": w, "t": w.T})
 
 
-def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch):
+@pytest.fixture
+def chosen(monkeypatch):
+    """The devices that the namespace would make current; to do so takes a driver."""
+    ids = []
+    monkeypatch.setattr(namespace, "Device", lambda device: nullcontext(ids.append(int(device))))
+    return ids
+
+
+def test_the_namespace_computes_where_its_arrays_are(chosen):
+    x = over(np.ones((2, 3), np.float32), device=1)
+    xp = pa.namespace(x)
+    assert xp.reshape(x, (6,)).shape == (6,)
+    assert xp.result_type(2.0, x) == xp.result_type(xp.float32) == np.float32
+    assert namespace._placed(len)([x, x]) == 2  # as for concat, which needs a driver
+    assert chosen == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("start", "direct"), [(0, False), (3, False), (4, True)])
+def test_out_may_overlap_an_operand_that_was_imported_apart(toolchain, monkeypatch, start, direct):
+    host, spare = np.arange(9, dtype=np.float32), np.empty((2, 2), np.float32)
+    a, out = (over(host[at : at + 4].reshape(2, 2)) for at in (0, start))
+    driver = Emulator(backend, toolchain)
+    monkeypatch.setattr(driver, "empty", lambda *_: over(spare))
+    assert (products.batched_matmul(driver, a, a, None, 1, 0, out) is out) == direct
+    assert (host[4:8] if direct else spare.ravel()).tolist() == [2, 3, 6, 11]
+
+
+def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch, chosen):
     hosts = {}
 
     def full(like, shape, dtype, fill):
@@ -82,9 +111,9 @@ def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch):
             pa.softmax(x),
             pa.fuse(lambda xp, x: xp.exp(x) * 2)(x),
         ]
-    maxima, chosen = F.max_pool2d(t, 2, return_indices=True)
+    maxima, indices = F.max_pool2d(t, 2, return_indices=True)
     attended = F.scaled_dot_product_attention(t, t, t, torch.tensor(allowed))
-    unpooled = F.max_unpool2d(maxima, chosen, 2)
+    unpooled = F.max_unpool2d(maxima, indices, 2)
     expected = [maxima, unpooled, t @ t.mT, attended, t.softmax(-1), t.exp() * 2]
     assert_close([hosts[y.data.ptr].reshape(y.shape) for y in found], expected)
 
@@ -127,7 +156,8 @@ def test_work_stays_on_the_last_gpu_while_the_first_is_current(library):
 
     def work(x):
         _, new = optim.update(optim.setup(optim.LAMB(), [x]), [x], [x])
-        return new, pa.max_pool(x, 2), pa.gelu(x), pa.matmul(x, x), pa.similar(x, fill=2)
+        vector, _ = pa.ravel([x[..., ::3]])
+        return new, vector, pa.max_pool(x, 2), pa.gelu(x), pa.matmul(x, x), pa.similar(x, fill=2)
 
     found = work(pa.to_device(pa.to_device(host, "cupy:0"), last))
     assert pa.device_of(found) == last and cupy.cuda.runtime.getDevice() == 0

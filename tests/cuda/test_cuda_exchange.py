@@ -2,7 +2,6 @@
 
 import itertools
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -62,8 +61,8 @@ def test_sharing_is_real_or_refused():
 
 
 def test_only_cuda_memory_takes_this_way():
-    sharded = pa.to_device(np.ones(2, np.float32), "jax:cpu:0,1")
-    for x in (np.ones(2), torch.ones(2), torch.ones(2, device="meta"), jax.numpy.ones(2), sharded):
+    for device in ("numpy", "torch:cpu", "torch:meta", "jax:cpu:0", "jax:cpu:0,1"):
+        x = pa.to_device(np.ones(2, np.float32), device)
         assert not exchange.on_cuda(x, backend_of(x))
 
 

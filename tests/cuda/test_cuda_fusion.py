@@ -184,6 +184,15 @@ def test_adam_loads_vectors_and_uses_no_doubles_or_local_memory(target, emulator
     assert ".f64" not in ptx and ".local" not in ptx
 
 
+@pytest.mark.parametrize("target", ["numpy", *GPUS], indirect=True)
+def test_a_product_is_rounded_alike_wherever_it_is_used(target, emulator):
+    below_top = pa.fuse(lambda xp, x, y: xp.max(x * y) - x * y)
+    with compiled():
+        assert float(below_top(*pa.to_device(draw([99, 99]), target)).min()) == 0
+    for source, *_ in emulator.launches:  # a GPU may fuse any product that names no rounding
+        assert not re.search(r"\bfma\.|\bmul(\.ftz)?\.f32", for_gpu(source))
+
+
 @EMULATED
 def test_an_array_past_32_bits_is_written_to_its_end(target, emulator):
     x = np.zeros(2**32 + 7, np.float16)  # its pages stay untouched, bar the last
@@ -210,6 +219,10 @@ def test_autograd_sees_a_step_in_place(target):
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         loss.backward()
     assert "autograd" in pa.explain(pa.fuse(lambda xp, x: x * x), w).reason
+
+
+def test_the_probe_for_a_compiler_builds():
+    assert ".entry probe" in for_gpu(driver.PROBE)
 
 
 def test_with_no_compiler_torch_takes_foreach_and_says_why(monkeypatch):
