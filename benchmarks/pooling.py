@@ -81,11 +81,11 @@ def _case(kind: str, x: Any, window: int, stride: int, padding: int, last: bool)
 
 def rows() -> Iterator[Row]:
     rng = np.random.default_rng(0)
-    for shape, *geometry in CASES:
+    for shape, window, stride, padding in CASES:
         x = rng.standard_normal(shape, np.float32)
         for kind in POOLS:
-            yield from _case(kind, x, *geometry, False)
-            yield from _case(kind, x, *geometry, True)
+            yield from _case(kind, x, window, stride, padding, False)
+            yield from _case(kind, x, window, stride, padding, True)
 
     tensor = torch.from_numpy(rng.standard_normal(CASES[0][0], np.float32))
     yield compare(

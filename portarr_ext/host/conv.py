@@ -61,10 +61,14 @@ def _padded(x: Host, padding: _Padding, dtype: np.dtype[Any]) -> Host:
     if x.shape == padding.layout.shape:
         return packed(x, dtype)
     copy = np.empty(padding.layout.shape, dtype)
+    inside = copy[(slice(None), *padding.inside)]
+    if x.dtype == dtype and x.strides[-1] == x.itemsize and x.shape[-1] <= 32:
+        row = np.dtype((np.void, x.shape[-1] * x.itemsize))  # NumPy is slow over short rows
+        x, inside = x.view(row), inside.view(row)
 
     def work(start: int, stop: int) -> None:
         copy[start:stop] = 0
-        copy[(slice(start, stop), *padding.inside)] = x[start:stop]
+        inside[start:stop] = x[start:stop]
 
     threads.split(work, len(x), 1 + (1 << 17) // padding.layout.batch)
     return copy

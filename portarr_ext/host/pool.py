@@ -67,7 +67,7 @@ def _plan(window: Window, batch: int, channels: int, padded: bool, backward: boo
     count = max(1, min(lead.out, lead.length // wanted))
     low, high, first, stop, own_low, own_high = _bands(lead, count, backward)
     units_before = [0, 1] * (3 - len(axes))
-    box = [*units_before, low, high, *[bound for a in inner for bound in (0, a.out)]]
+    box: list[Any] = [*units_before, low, high, *[bound for a in inner for bound in (0, a.out)]]
     ranges = [first * ins, stop * ins, low * outs, high * outs, own_low * ins, own_high * ins]
     room = int((stop - first).max()) * ins
     tile = room + int((high - low).max()) * outs + backward * int((own_high - own_low).max()) * ins

@@ -189,9 +189,10 @@ def _transposed(b: Any, rows: list[Any]) -> list[Any]:
         return _shuffle(b, u, v, (block + i for block in range(0, n, 4) for i in pattern))
 
     pairs = [
-        (mix(*rows[:2], p), mix(*rows[2:], p)) for p in ((0, n, 1, n + 1), (2, n + 2, 3, n + 3))
+        (mix(rows[0], rows[1], p), mix(rows[2], rows[3], p))
+        for p in ((0, n, 1, n + 1), (2, n + 2, 3, n + 3))
     ]
-    return [mix(*pair, p) for pair in pairs for p in ((0, 1, n, n + 1), (2, 3, n + 2, n + 3))]
+    return [mix(u, v, p) for u, v in pairs for p in ((0, 1, n, n + 1), (2, 3, n + 2, n + 3))]
 
 
 def _lane_start(b: Any, p: Any, offsets: Any, lane: int) -> Any:
