@@ -1,6 +1,7 @@
 """Questions about arrays, and new arrays beside them, on any backend."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -74,3 +75,9 @@ def constant(values: Any, like: Array, dtype: str) -> Array:
     if place is None:
         return backend.xp.asarray(host)
     return backend.from_host(host, place)
+
+
+def scope_of(x: Array) -> AbstractContextManager[Any]:
+    """The context in which operators work on the device of `x`; see `Backend.scope`."""
+    scope = backend_of(x).scope
+    return nullcontext() if scope is None else scope(x)

@@ -39,7 +39,7 @@ def ravel(tree: T) -> tuple[Array, Callable[[Array], T]]:
             raise TreeError(f"{quoted(flat.paths[i])} cannot be part of a vector: it is {special}")
         piece = astype(x, common)
         checked = dtype not in INEXACT and dtype != common and backend_of(x).concrete(x)
-        if checked and not backend.xp.all(_restore(piece, dtype) == x):
+        if checked and not backend.xp.all(backend.xp.equal(_restore(piece, dtype), x)):
             raise TreeError(
                 f"the {dtype} values at {quoted(flat.paths[i])} do not fit the vector's {common}; "
                 "leave them out of the tree"
