@@ -1,5 +1,6 @@
 """Matrix products against each backend's own, and what dispatch costs."""
 
+import importlib
 import timeit
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import portarr as pa
 from benchmarks.harness import Row, compare, show
 from portarr.plugin import backend_of
 
-DEVICES = "numpy", "torch:cpu", "mlx", "jax:cpu:0"
+DEVICES = {"numpy": "numpy", "torch:cpu": "torch", "mlx": "mlx.core", "jax:cpu:0": "jax.numpy"}
 Shape = tuple[int, ...]
 
 
@@ -38,8 +39,8 @@ def _overhead(device: str) -> Row:
     """The best of many runs: the difference of two medians would be mostly noise."""
     a, b = pa.to_device(_pair((2, 2), (2, 2)), device)
     names = {"a": a, "b": b, "ours": pa.matmul, "array_namespace": array_namespace}
-    names["own"] = array_namespace(a, b).matmul
-    calls = "own(a, b)", "ours(a, b)", "array_namespace(a, b).matmul(a, b)"
+    names["own"] = importlib.import_module(DEVICES[device]).matmul
+    calls = "own(a, b)", "ours(a, b)", "array_namespace(a, b); own(a, b)"
     timers = [timeit.Timer(call, globals=names) for call in calls]
     runs = [[timer.timeit(200) / 200 for timer in timers] for _ in range(100)]
     own, ours, theirs = np.min(runs, axis=0).tolist()

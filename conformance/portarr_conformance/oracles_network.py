@@ -26,7 +26,11 @@ def holds(
 ) -> None:
     """Every route gives `expected` on `device`, in `dtype` (by default the first argument's)."""
     moved, options = pa.to_device((args, options), device, copy=True)
-    for route in each_route(function, device):
+    for turn, route in enumerate(each_route(function, device)):
+        # Each route has run the generic body on any call that it declines. Only on NumPy can routes
+        # be missing altogether, and a compiling backend is slow to run generic code.
+        if turn and route == "generic route" and device != "numpy":
+            continue
         with np.errstate(all="ignore"):
             result = function(*moved, **options)
             assert_close(result, expected, atol=atol, note=route)

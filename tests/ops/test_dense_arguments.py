@@ -100,6 +100,11 @@ def test_the_shortcut_of_matmul_changes_nothing(device):
         pa.batched_matmul(a, a[0])
 
 
+def test_zero_times_nan_is_nan_in_the_smallest_products():
+    for k in (1, 2):
+        assert np.isnan(pa.matmul(np.zeros((1, k)), np.full((k, 3), np.nan))).all()
+
+
 def test_a_users_route_comes_before_the_shortcut(monkeypatch):
     pa.matmul(X, X)
     operation = operation_of(pa.matmul)

@@ -70,8 +70,12 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
 
 
 def _shortcut(a: Host, b: Any) -> Host | None:
-    plain = type(a) is np.ndarray is type(b) and a.dtype is b.dtype and a.dtype in _BLAS
-    return a @ b if plain and tiny.ordinary(a.shape, b.shape) else None
+    if not (type(a) is np.ndarray is type(b) and a.dtype is b.dtype and a.dtype in _BLAS):
+        return None
+    # dot starts sooner than matmul. It takes a 1×1 matrix for a scalar, and then 0 * NaN is 0.
+    if a.ndim == 2 == b.ndim and a.size <= 256 and a.shape[1] == len(b) > 1:
+        return a.dot(b)
+    return a @ b if tiny.ordinary(a.shape, b.shape) else None
 
 
 operation_of(pa.matmul).add_shortcut("numpy", _shortcut)

@@ -47,11 +47,18 @@ def matmul(a: Array, b: Array) -> Array:
 
 
 def _shortcut(a: Array, b: Any) -> Array:
-    if type(a) is torch.Tensor is type(b) and a.dtype is b.dtype and a.dtype in _FLOATS:
-        dense = a.layout is b.layout is torch.strided and not (a.is_nested or b.is_nested)
-        if dense and a.device == b.device and tiny.ordinary(a.shape, b.shape):
-            return torch.matmul(a, b)
-    return None
+    if not (type(a) is torch.Tensor is type(b) and a.dtype is b.dtype in _FLOATS):
+        return None
+    if not (
+        a.layout is b.layout is torch.strided and ((a.is_cpu and b.is_cpu) or a.device == b.device)
+    ):
+        return None
+    try:
+        if a.ndim == 2 == b.ndim:
+            return a.mm(b)
+        return a.matmul(b) if tiny.ordinary(a.shape, b.shape) else None
+    except RuntimeError:  # the checks will say what is wrong
+        return None
 
 
 operation_of(pa.matmul).add_shortcut("torch", _shortcut)
