@@ -10,6 +10,7 @@ demo: .venv-demo/installed
 
 test: lint
 	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n auto --dist worksteal conformance --device dask
 
 lint: .venv/installed
 	$(BIN)/ruff check .

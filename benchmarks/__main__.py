@@ -51,7 +51,7 @@ def main() -> None:
             rows = process.submit(measure, name).result()
         page = PAGE.read_text()
         old = next(table for table in TABLE.finditer(page) if table[1] == name)
-        new = "\n".join([HEADER, *map(str, rows), ""])
+        new = "\n".join([HEADER, *map(str, rows), "" if old[2] else "\n"])
         PAGE.write_text(page[: old.start(2)] + new + page[old.end(2) :])
     draw(PAGE.read_text())
 
