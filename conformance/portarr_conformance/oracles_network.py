@@ -1,7 +1,7 @@
 """The network operations in plain float64 NumPy, and a way to hold every route to them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,16 @@ def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> Host:
     return np.random.default_rng((seed, *shape)).standard_normal(shape).astype(host_dtype(dtype))
 
 
+def routes_in_use(function: Callable[..., Any], device: str) -> Iterator[str]:
+    """`each_route`, less a generic body that only declined calls reach: it has run for those.
+
+    Only NumPy's routes can be missing altogether, and a compiling backend is slow at generic code.
+    """
+    for turn, route in enumerate(each_route(function, device)):
+        if not turn or route != "generic route" or device == "numpy":
+            yield route
+
+
 def holds(
     device: str,
     function: Callable[..., Any],
@@ -26,11 +36,7 @@ def holds(
 ) -> None:
     """Every route gives `expected` on `device`, in `dtype` (by default the first argument's)."""
     moved, options = pa.to_device((args, options), device, copy=True)
-    for turn, route in enumerate(each_route(function, device)):
-        # Each route has run the generic body on any call that it declines. Only on NumPy can routes
-        # be missing altogether, and a compiling backend is slow to run generic code.
-        if turn and route == "generic route" and device != "numpy":
-            continue
+    for route in routes_in_use(function, device):
         with np.errstate(all="ignore"):
             result = function(*moved, **options)
             assert_close(result, expected, atol=atol, note=route)

@@ -5,7 +5,7 @@ import pytest
 
 import portarr as pa
 from portarr.plugin import HALF, backend_of, dtype_of, host_dtype
-from portarr_conformance import assert_close, each_route
+from portarr_conformance import assert_close
 from portarr_conformance import oracles_network as oracle
 from portarr_conformance.oracles_network import holds, normal
 
@@ -113,7 +113,7 @@ def test_a_fully_masked_row_gives_zeros_and_finite_gradients(device, mask):
         y = pa.attention(x, x, x, mask=moved)
         return pa.namespace(y).sum(y), y
 
-    for route in each_route(pa.attention, device):
+    for route in oracle.routes_in_use(pa.attention, device):
         (_, y), dx = pa.to_device(pa.value_and_grad(loss, has_aux=True)(x), "numpy")
         assert_close(y, oracle.attention(*[normal(1, 2, 4)] * 3, mask), note=route)
         assert not y[0, 1].any() and np.isfinite(dx).all() and dx.any(), route
