@@ -59,6 +59,8 @@ def _plan(window: Window, batch: int, channels: int, padded: bool, backward: boo
     if not last:
         channels *= batch
     lanes = 16 if (channels >= 16 if last else small or channels > 8) else 4
+    if last and not (small or backward or channels % 32):
+        lanes = 32  # half the turns of the loops over taps; a gradient would run out of registers
     units, step = (batch, channels) if last else (-(-channels // lanes), lanes)
     lead, *inner = axes
     ins, outs = math.prod(a.length for a in inner), math.prod(a.out for a in inner)
