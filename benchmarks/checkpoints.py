@@ -2,24 +2,14 @@
 
 import os
 import tempfile
-import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import portarr as pa
-from benchmarks.harness import Row, compare, show
-
-
-def peak(work: Callable[[], object]) -> int:
-    """The most memory that Python and NumPy hold at once, beyond what they held before."""
-    tracemalloc.start()
-    work()
-    most = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return most
+from benchmarks.harness import Row, compare, peak, show
 
 
 def rows() -> Iterator[Row]:

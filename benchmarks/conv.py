@@ -8,8 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import portarr as pa
-from benchmarks.harness import Row, compare, show
-from benchmarks.pooling import memory
+from benchmarks.harness import Row, compare, memory, show
 
 # Channels in and out, the input's side, the window and its stride.
 RESNET_18 = [

@@ -10,10 +10,10 @@ from torch.nn import functional
 
 import portarr as pa
 from benchmarks.harness import Row, Work, compare, show
+from benchmarks.shapes import minilm
 from portarr import optim
 
-_LAYER = [*[(384, 384), (384,)] * 4, (1536, 384), (1536,), (384, 1536), *[(384,)] * 5]
-MINILM = [(30522, 384), (512, 384), (2, 384), (384,), (384,), *_LAYER * 6, (384, 384), (384,)]
+MINILM = list(minilm().values())
 UNFUSED = ["RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta"]
 QUEUED = 10
 """Calls between two waits for the GPU, so that the host may run ahead as it does in training."""

@@ -4,8 +4,12 @@ import importlib
 import statistics
 import sys
 import time
+import tracemalloc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import portarr as pa
 
 Work = Callable[[], object]
 
@@ -68,6 +72,22 @@ def compare(
     mine, *theirs = map(statistics.median, times)
     best, peer = min(zip(theirs, peers, strict=True))
     return Row(work, mine, peer, best, target)
+
+
+def peak(work: Work) -> int:
+    """The most memory that Python and NumPy hold during `work`, beyond what they held before."""
+    tracemalloc.start()
+    work()
+    most = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return most
+
+
+def memory(work: str, call: Callable[..., Any], *inputs: Any) -> Row:
+    """The most that a call on NumPy holds at once, beside the size of its inputs and results."""
+    given, made = (sum(x.nbytes for x in pa.leaves(tree)) for tree in (inputs, call(*inputs)))
+    most = given + peak(lambda: call(*inputs))
+    return Row(f"peak memory, {work}", most, "inputs and output", given + made, unit="B")
 
 
 def show(rows: Iterable[Row]) -> list[Row]:

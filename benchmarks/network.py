@@ -1,6 +1,5 @@
 """Network operations on NumPy against torch's, and the memory that they work in."""
 
-import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 from torch.nn import functional
 
 import portarr as pa
-from benchmarks.harness import Row, compare, show
+from benchmarks.harness import Row, compare, memory, show
 
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
@@ -27,18 +26,6 @@ def _timed(
     arrays = _arrays(*shapes)
     peers = {"torch": partial(theirs, *map(torch.from_numpy, arrays))}
     return compare(f"{work}, {shapes[0]}, NumPy", partial(ours, *arrays), peers, target)
-
-
-def _memory(work: str, ours: Function, *arrays: Any) -> Row:
-    ours(*arrays)  # compiles
-    tracemalloc.start()
-    result = ours(*arrays)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    inputs = sum(x.nbytes for x in arrays)
-    needed = inputs + sum(y.nbytes for y in pa.leaves(result))
-    work = f"peak memory of {work}, {arrays[0].shape}, NumPy"
-    return Row(work, inputs + peak, "inputs and output", needed, unit="B")
 
 
 def _layer_norm(x: Any, weight: Any, bias: Any) -> Any:
@@ -89,7 +76,11 @@ def on_torch() -> Iterator[Row]:
         yield compare(f"{work}, {tuple(x.shape)}, torch:cpu", ours, {"torch": theirs})
 
 
-def memory() -> Iterator[Row]:
+def _memory(work: str, ours: Function, *arrays: Any) -> Row:
+    return memory(f"{work}, {arrays[0].shape}", ours, *arrays)
+
+
+def working_memory() -> Iterator[Row]:
     """At ten times the batch or the length of the timed rows."""
     yield _memory("gelu", pa.gelu, *_arrays((320, 128, 1536)))
     yield _memory("softmax", pa.softmax, *_arrays((320, 12, 128, 128)))
@@ -103,7 +94,7 @@ def memory() -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     yield from times()
     yield from on_torch()
-    yield from memory()
+    yield from working_memory()
 
 
 if __name__ == "__main__":

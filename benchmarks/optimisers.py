@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import tracemalloc
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 import portarr as pa
-from benchmarks.harness import Row, Work, compare, show
+from benchmarks.harness import Row, Work, compare, peak, show
 from benchmarks.shapes import minilm
 from portarr import optim
 
@@ -148,12 +147,10 @@ def memory() -> Iterator[Row]:
     params, grads = arrays("numpy")
     step = ours(optim.Adam(), params, grads)
     step()
-    tracemalloc.start()
-    step()
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
     matrix = 384 * 384 * 4
-    yield Row("memory allocated by an Adam step, numpy", peak, "one 384×384 weight", matrix, 1, "B")
+    yield Row(
+        "memory allocated by an Adam step, numpy", peak(step), "one 384×384 weight", matrix, 1, "B"
+    )
 
 
 _FIRST_STEP = """

@@ -1,7 +1,6 @@
 """Host pooling beside torch and jitted JAX, and its working memory."""
 
 import math
-import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from jax import lax
 from torch.nn import functional as F
 
 import portarr as pa
-from benchmarks.harness import Row, compare, show
+from benchmarks.harness import Row, compare, memory, show
 
 # The shape with channels first, the window, its stride and the padding.
 CASES = [
@@ -28,17 +27,6 @@ POOLS: dict[str, tuple[Any, Any]] = {
     "max": (pa.max_pool, pa.max_pool_grad),
     "avg": (pa.avg_pool, pa.avg_pool_grad),
 }
-
-
-def memory(work: str, call: Callable[..., Any], *inputs: Any) -> Row:
-    """The most that a call on NumPy holds at once, beside the size of its inputs and results."""
-    call(*(x[:1] if len(x) == len(inputs[0]) else x for x in inputs))
-    tracemalloc.start()
-    result = call(*inputs)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    given, made = (sum(x.nbytes for x in pa.leaves(tree)) for tree in (inputs, result))
-    return Row(f"memory: {work}", given + peak, "inputs and output", given + made, unit="B")
 
 
 def _jax_pool(kind: str, x: Any, window: int, stride: int, padding: int) -> Callable[[], Any]:
