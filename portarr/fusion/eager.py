@@ -31,6 +31,11 @@ def on_numbers(name: str, *args: Any) -> Any:
     return result[()] if any(isinstance(a, np.generic) for a in args) else result.item()
 
 
+def copy_of(x: Array) -> Array:
+    """A copy that the backend's autodiff follows."""
+    return backend_of(x).xp.astype(x, x.dtype, copy=True)
+
+
 class Namespace:
     """What the eager and the tracing namespaces share."""
 

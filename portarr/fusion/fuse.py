@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.arrays import astype, common_backend, dtype_of
+from portarr.dispatch.arrays import astype, common_backend, dtype_of, scope_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, promote
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import announce, explainable
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Launch, choose
-from portarr.fusion.eager import Eager
+from portarr.fusion.eager import Eager, copy_of
 from portarr.fusion.graph import REDUCTIONS, Graph
-from portarr.fusion.trace import Symbol, Tracer, Untraceable, excuse
+from portarr.fusion.trace import Overwritten, Symbol, Tracer, Untraceable, excuse
 
 
 def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,6 +38,9 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f)
     def fused(*args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if type(value) is Symbol:  # inside a rule or another fused function: join its kernel
+                return f(value.tracer, *map(_own, args), **{k: _own(v) for k, v in kwargs.items()})
         return _Call(name, f, args, kwargs).run()
 
     with contextlib.suppress(ValueError):  # a callable that has no signature
@@ -46,6 +49,10 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
         if public and public[0].kind is not inspect.Parameter.VAR_POSITIONAL:
             vars(fused)["__signature__"] = signature.replace(parameters=public[1:])
     return explainable(fused)
+
+
+def _own(value: Any) -> Any:
+    return value.twin() if type(value) is Symbol else value
 
 
 class _Call:
@@ -61,6 +68,7 @@ class _Call:
         self.dtypes = [*map(dtype_of, self.arrays)]
         self.dtype = promote(*self.dtypes)
         self.wide = "float32" if self.dtype in HALF else self.dtype
+        self.may_write = True
 
     def _call(self, xp: Any, arrays: list[Any]) -> Any:
         values = self.values.copy()
@@ -71,15 +79,18 @@ class _Call:
 
     def run(self) -> Any:
         backend, arrays = self.backend, self.arrays
-        if isinstance(backend, Wrapper):
-            return self._eager(None)
         shapes = [tuple(x.shape) for x in arrays]
         shape = self._common(shapes)
         try:
             graph, scalars, container = self._trace(shapes, shape)
+        except Overwritten:
+            raise
         except Exception as error:
-            announce(self.name, backend.name, "generic", excuse(self.name, error))
+            if not isinstance(backend, Wrapper):
+                announce(self.name, backend.name, "generic", excuse(self.name, error))
             return self._eager(None)
+        if isinstance(backend, Wrapper):
+            return self._eager(graph)
         if 0 in shape:
             announce(self.name, backend.name, "native", "there are no elements")
             return self._eager(graph)
@@ -112,6 +123,7 @@ class _Call:
         tracer = Tracer(self.wide, shapes)
         uniform = [bool(shape) and not own for own in shapes]
         result = self._call(tracer, [*map(tracer.input, self.dtypes, uniform)])
+        self.may_write = tracer.writes
         outputs = result if isinstance(result, tuple | list) else (result,)
         if not outputs or not all(type(y) is Symbol for y in outputs):
             raise Untraceable("it returns something other than arrays")
@@ -126,18 +138,22 @@ class _Call:
     def _eager(self, graph: Graph | None) -> Any:
         backend = self.backend
         wide = [astype(x, self.wide) if dtype_of(x) in INEXACT else x for x in self.arrays]
+        if self.may_write:  # as `x *= 2`, which leaves the caller's array alone in a kernel
+            wide = [copy_of(x) if backend_of(x).mutable else x for x in wide]
+        results = {self.wide}
+        if self.dtype in INEXACT and not INEXACT.issuperset(self.dtypes):
+            results.add(promote(self.wide, "float64"))  # NumPy's integers widen floating arrays
         like = next((x for x in wide if isinstance(find_backend(x), Wrapper)), wide[0])
-        scope = backend.scope(like) if backend.scope else contextlib.nullcontext()
         # A kernel gives no warning of overflow. torch.compile could not follow the switch.
         quiet = np.errstate(all="ignore") if backend.concrete(like) else contextlib.nullcontext()
-        with scope, quiet:
+        with scope_of(like), quiet:
             result = self._call(Eager(backend, like, self.wide), wide)
             outputs: list[Array] = list(result) if isinstance(result, tuple | list) else [result]
             for i, y in enumerate(outputs):
                 y = outputs[i] = np.asarray(y) if isinstance(y, np.generic) else y
                 if graph is not None:
                     outputs[i] = astype(y, graph.outputs[i].dtype)
-                elif find_backend(y) and dtype_of(y) == self.wide:
+                elif find_backend(y) and dtype_of(y) in results:
                     outputs[i] = astype(y, self.dtype)
         return _like(result, outputs)
 

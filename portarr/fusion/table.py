@@ -1,6 +1,5 @@
 """What is common to compilers whose kernels reach many arrays through a table of addresses."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from portarr.dispatch.arrays import scope_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
@@ -185,9 +185,8 @@ def _results(table: Table) -> Columns:
     for (node, _), slot in zip(table.graph.outputs, table.targets, strict=True):
         column = table.arrays[slot]
         if table.graph.total:
-            backend = backend_of(column[0])
-            with backend.scope(column[0]) if backend.scope else contextlib.nullcontext():
-                column = [backend.xp.sum(column[0], keepdims=True)[0, ...]]
+            with scope_of(column[0]):
+                column = [backend_of(column[0]).xp.sum(column[0], keepdims=True)[0, ...]]
         elif table.graph.nodes[node].uniform:
             column = [column[0][row, ...] for row in range(len(table.sizes))]
         results.append(column)

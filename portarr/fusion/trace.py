@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from portarr.errors import ArgumentError
 from portarr.fusion.eager import NUMBERS, Namespace
 from portarr.fusion.graph import COMPARISONS, LOGICAL, Graph, Input, Node, Output
 
@@ -19,6 +20,10 @@ class Untraceable(Exception):
 
 class NeedsShape(Untraceable):
     """The code asked for a shape, and the tracer was given none."""
+
+
+class Overwritten(ArgumentError):
+    """The code relies on an in-place write, which only some backends would carry out."""
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[..., "Symbol"]:
@@ -37,6 +42,16 @@ def _arithmetic(name: str) -> tuple[Callable[..., "Symbol"], Callable[..., "Symb
         return Symbol(self.tracer, name, (self.index, other.index), False, self.spans | other.spans)
 
     return forward, lambda self, other: forward(self.tracer.number(other), self)
+
+
+def _augmented(plain: Callable[..., "Symbol"]) -> Callable[..., "Symbol"]:
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        result = plain(self, other)
+        del self.index  # so that a later use by another name comes to `__getattr__`
+        self.tracer.writes = True
+        return result
+
+    return method
 
 
 def _refused(what: str) -> Callable[..., NoReturn]:
@@ -76,7 +91,20 @@ class Symbol:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def twin(self) -> "Symbol":
+        """The same value as another array, which a write to this one leaves alone."""
+        new = object.__new__(Symbol)
+        new.tracer, new.boolean, new.spans = self.tracer, self.boolean, self.spans
+        new.index = self.index
+        return new
+
     def __getattr__(self, name: str) -> Any:
+        if name == "index":
+            raise Overwritten(
+                "a rule or fused function changed an array in place, as by a += b, and then used "
+                "it by another name, which not every backend would see; write a = a + b, and use "
+                "or return the new a"
+            )
         if name.startswith("__"):
             raise AttributeError(name)
         raise Untraceable(f"it uses an array's .{name}")
@@ -95,6 +123,9 @@ class Symbol:
     __or__ = __ror__ = _operator("logical_or")
     __xor__ = __rxor__ = _operator("logical_xor")
     __invert__ = _operator("logical_not")
+    __iadd__, __isub__, __imul__ = map(_augmented, (__add__, __sub__, __mul__))
+    __itruediv__, __ipow__ = map(_augmented, (__truediv__, __pow__))
+    __iand__, __ior__, __ixor__ = map(_augmented, (__and__, __or__, __xor__))
     __bool__ = _refused("branches on an array's value, where xp.where would do")
     __float__ = __int__ = __array__ = _refused("reads an array's value")
     __getitem__ = __setitem__ = __len__ = _refused("indexes an array")
@@ -107,7 +138,7 @@ _REWRITES: dict[str, Callable[[Any, Any], Any]] = {
     "isnan": lambda xp, x: x != x,
     "isinf": lambda xp, x: abs(x) == math.inf,
     "isfinite": lambda xp, x: abs(x) < math.inf,
-    **dict.fromkeys(("positive", "real", "conj"), lambda xp, x: x),
+    **dict.fromkeys(("positive", "real", "conj"), lambda xp, x: x.twin()),
 }
 # A general power costs as much as fifty products.
 _POWERS: dict[float, Callable[[Any, Any], Any]] = {
@@ -131,6 +162,8 @@ class Tracer(Namespace):
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
+        self.writes = False
+        """Whether the code has an in-place operator, which real arguments must be spared."""
 
     def input(self, dtype: str, uniform: bool = False) -> Symbol:
         """The stand-in for the next input."""
@@ -186,10 +219,11 @@ class Tracer(Namespace):
     def astype(self, x: Any, dtype: Any, /, *, copy: Any = True) -> Symbol:
         if dtype not in ("bool", self.dtype):
             raise Untraceable(f"it casts to {dtype}")
-        return self._condition(x) if dtype == "bool" else self.number(x)
+        result = self._condition(x) if dtype == "bool" else self.number(x)
+        return result.twin() if copy else result
 
     def asarray(self, x: Any, /, *, dtype: Any = None, copy: Any = None) -> Symbol:
-        return self.astype(x, dtype or (x.dtype if type(x) is Symbol else self.dtype))
+        return self.astype(x, dtype or (x.dtype if type(x) is Symbol else self.dtype), copy=copy)
 
     def finfo(self, of: Any) -> Any:
         return np.finfo(getattr(of, "dtype", of))
@@ -198,7 +232,7 @@ class Tracer(Namespace):
         value = self.number(fill_value)
         if x.spans and not value.spans:
             value = Symbol(self, "broadcast", (value.index,), False, x.spans)
-        return self.astype(value, dtype or x.dtype)
+        return self.astype(value, dtype or x.dtype, copy=False)
 
     def zeros_like(self, x: Symbol, /, *, dtype: Any = None) -> Symbol:
         return self.full_like(x, 0.0, dtype=dtype)
@@ -210,7 +244,7 @@ class Tracer(Namespace):
         if axis is not None or keepdims:
             raise Untraceable("it reduces along an axis")
         x = self.number(x)
-        return Symbol(self, name, (x.index,), False, 0) if x.spans else x
+        return Symbol(self, name, (x.index,), False, 0) if x.spans else x.twin()
 
     def sum(self, x: Any, /, *, axis: Any = None, keepdims: Any = False) -> Symbol:
         return self._reduce("sum", x, axis, keepdims)

@@ -16,9 +16,9 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
-from portarr.fusion.eager import NUMBERS, Eager
+from portarr.fusion.eager import NUMBERS, Eager, copy_of
 from portarr.fusion.graph import Graph
-from portarr.fusion.trace import NeedsShape, Symbol, Tracer, Untraceable, excuse
+from portarr.fusion.trace import NeedsShape, Overwritten, Symbol, Tracer, Untraceable, excuse
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
@@ -84,13 +84,13 @@ class KernelJob:
                 raise Untraceable("its state is neither 0-d nor of the parameter's shape")
         tracer = _Tracer(working_dtype(dtypes[0]), shapes if shaped else None)
         inputs = [*map(tracer.input, dtypes, (own != shape for own in shapes))]
-        step, state = _advance(group, rule, tracer, inputs)
+        step, state = _advance(group, rule, tracer, [inputs[0].twin(), *inputs[1:]])
 
         self.changed, outputs, into = [], [], []
         values = [-step if delta else inputs[0] - step, *state]
         for slot, value in zip([0, *range(2, len(row))], values, strict=True):
             dtype = _stored(row[slot]) if slot else dtypes[0]
-            if value is not inputs[slot] or dtype != dtypes[slot]:
+            if type(value) is not Symbol or value.index != slot or dtype != dtypes[slot]:
                 value = tracer.full_like(inputs[slot], value)
                 if value.spans and not inputs[slot].spans:
                     raise Untraceable("its state changes shape")
@@ -166,16 +166,13 @@ class EagerJob:
         """The group's columns after the step."""
         return [*zip(*(self.done[n] for n in range(len(self.done))), strict=True)]
 
-    def _copy(self, x: Array) -> Array:
-        return self.group.backend.xp.astype(x, x.dtype, copy=True)
-
     def _step(self, row: Sequence[Array], totals: Sequence[Array]) -> list[Array]:
         backend, x = self.group.backend, row[0]
         dtype = working_dtype(dtype_of(x))
         inputs = [astype(a, dtype) if dtype_of(a) in FLOATING else a for a in row]
         start = inputs[0]
         if backend.mutable and not self.trusted:  # it may write `dx += ...`, as it can when traced
-            inputs = [*map(self._copy, inputs)]
+            inputs = [*map(copy_of, inputs)]
         step, state = _advance(self.group, self.rule, _Eager(backend, x, totals), inputs)
         step = self._conform(step, x, x.shape, dtype)
         new = [
@@ -185,7 +182,7 @@ class EagerJob:
         for old, value in zip(row[2:], state, strict=True):
             value = self._conform(value, old, old.shape, _stored(old))
             shared = value is not old and any(value is other for other in (*row, *new))
-            new.append(self._copy(value) if shared else value)
+            new.append(copy_of(value) if shared else value)
         return new
 
     def _conform(self, value: Any, like: Array, shape: Any, dtype: str) -> Array:
@@ -202,7 +199,7 @@ class EagerJob:
                     f"{name} returned shape {tuple(value.shape)} in place of {shape}, at "
                     f"{quoted(self.group.entry.path)} or a parameter like it"
                 )
-            value = self._copy(backend.xp.broadcast_to(value, shape))
+            value = copy_of(backend.xp.broadcast_to(value, shape))
         return astype(value, dtype)
 
 
@@ -224,7 +221,7 @@ def _job(
 ) -> KernelJob | EagerJob:
     try:
         job = KernelJob(group, rule, inplace, delta, shaped)
-    except NeedsShape:
+    except (NeedsShape, Overwritten):
         raise
     except Exception as error:
         return EagerJob(group, rule, delta, "generic", excuse(type(rule).__name__, error))

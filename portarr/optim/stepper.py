@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from portarr.dispatch.arrays import scope_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError, ArgumentTypeError
@@ -76,5 +77,5 @@ def stepper_of(backend: Backend) -> Stepper:
 @contextmanager
 def computing(backend: Backend, x: Array) -> Iterator[None]:
     """The context for an optimiser's eager work on the device of `x`."""
-    with stepper_of(backend).context(), backend.scope(x) if backend.scope else nullcontext():
+    with stepper_of(backend).context(), scope_of(x):
         yield

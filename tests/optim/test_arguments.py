@@ -188,3 +188,27 @@ def test_a_step_is_recorded_once_with_its_caller_and_explain_writes_nothing():
     with pa.record() as calls:
         optim.update(state, params, params)
     assert [(c.op, c.kind, c.file) for c in calls] == [("optim.update", "kernel", __file__)]
+
+
+def test_a_rule_may_use_augmented_operators_but_not_rely_on_the_write():
+    @dataclass(frozen=True)
+    class Summing(optim.Rule):
+        stale: bool
+
+        def init(self, xp, x):
+            return (xp.zeros_like(x),)
+
+        def apply(self, xp, state, x, dx, t):
+            (total,) = state
+            total += dx
+            x *= 0
+            return (state if self.stale else (total,)), total + x
+
+    x, dx = np.ones(2, np.float32), np.ones(2, np.float32)
+    state = optim.setup(Summing(stale=False), x)
+    with pa.strict():
+        for _ in range(3):
+            state, x = optim.update(state, x, dx)
+    assert x.tolist() == [-5, -5]
+    with pytest.raises(pa.ArgumentError, match="by another name"):
+        optim.update(optim.adjust(state, stale=True), x, dx)
