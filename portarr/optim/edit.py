@@ -1,5 +1,6 @@
 """Changing a state between steps: `adjust`, `freeze` and `thaw`."""
 
+import contextlib
 import dataclasses
 import difflib
 from typing import Any
@@ -49,10 +50,18 @@ def _holds_rules(value: Any) -> bool:
 
 
 def check_state_suffices(entry: Entry, rule: Rule) -> None:
-    x = np.zeros((1,) * len(entry.shape), np.float32)
-    needs: list[Any] = []
-    form = unnest(rule._at(1).init(Eager(backend_of(x), x, "float32"), x), needs)
-    if not _covers(entry.form, form):
+    """Raise unless the entry has all the state arrays that `rule` would make for it."""
+
+    def suffices(shape: tuple[int, ...]) -> bool:
+        x = np.zeros(shape, np.float32)
+        state = rule._at(1).init(Eager(backend_of(x), x, "float32"), x)
+        return _covers(entry.form, unnest(state, []))
+
+    # One element is enough to tell, unless `init` depends on the size.
+    with contextlib.suppress(Exception):
+        if suffices((1,) * len(entry.shape)):
+            return
+    if not suffices(entry.shape):
         raise ArgumentError(
             f"{rule!r} needs state arrays that {quoted(entry.path)} was not set up with; "
             "call setup with it"
@@ -85,8 +94,7 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
             key = id(entry.rule), len(entry.shape), entry.form
             if key not in made:
                 made[key] = adjusted(entry.rule, hyperparameters, seen)
-                # A rule's init may not suit a stand-in of one element, and lr shapes no state.
-                if hyperparameters.keys() != {"lr"}:
+                if hyperparameters.keys() != {"lr"}:  # which shapes no state
                     check_state_suffices(entry, made[key])
             entries[i] = Entry(entry.path, entry.tied, entry.shape, made[key], *entry[4:])
     for name in hyperparameters.keys() - seen:

@@ -1,7 +1,7 @@
 """What an extension needs to fit a rule into its library's own optimiser interface."""
 
 import dataclasses
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from portarr.dispatch.backend import Array
@@ -26,23 +26,33 @@ __all__ = [
 ]
 
 
-def hyperparameters(rule: Rule) -> dict[str, Any]:
-    """What `adjust` can set, by name. Of two inner rules with one name, the later speaks."""
-    found: dict[str, Any] = {}
+def _settings(rule: Rule) -> Iterator[tuple[str, Any]]:
+    """Each hyperparameter of `rule` and of the rules in it. A name may come more than once."""
     for field in dataclasses.fields(rule):
         value = getattr(rule, field.name)
         inner = [v for v in (value if type(value) is tuple else (value,)) if isinstance(v, Rule)]
         for own in inner:
-            found |= hyperparameters(own)
+            yield from _settings(own)
         if field.init and not inner:
-            found[field.name] = value
-    return found
+            yield field.name, value
+
+
+def _differing(rule: Rule, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that some rule in `rule` has otherwise."""
+    given = ((name, own, values[name]) for name, own in _settings(rule) if name in values)
+    return {name: value for name, own, value in given if value is not own and value != own}
+
+
+def hyperparameters(rule: Rule) -> dict[str, Any]:
+    """What `adjust` can set, by name, apart from names on which inner rules disagree."""
+    found = dict(_settings(rule))
+    disputed = _differing(rule, found)
+    return {name: value for name, value in found.items() if name not in disputed}
 
 
 def with_hyperparameters(rule: Rule, values: Mapping[str, Any]) -> Rule:
-    """`rule` with those of `values` that are its hyperparameters and differ from its own."""
-    own = hyperparameters(rule)
-    differ = {k: v for k, v in values.items() if k in own and v is not own[k] and v != own[k]}
+    """`rule` with those of `values` that are its hyperparameters."""
+    differ = _differing(rule, values)
     return adjusted(rule, differ, set()) if differ else rule
 
 
@@ -85,8 +95,9 @@ class Stepping:
     ) -> None:
         """Step each `x`. Its record, empty at first, gets the keys `step` and `state`."""
         if fresh := {str(i): xs[i] for i, record in enumerate(records) if not record}:
-            started = setup({name: rules[int(name)] for name in fresh}, fresh)
-            for name, leaf in started.leaves.items():
+            distinct = {id(rules[int(name)]): rules[int(name)] for name in fresh}.values()
+            chosen = {(lambda path, own=own: rules[int(path)] is own): own for own in distinct}
+            for name, leaf in setup(chosen, fresh, ties=False).leaves.items():
                 records[int(name)].update(step=0, state=leaf["state"])
         entries, arrays = [], []
         for i, (rule, x, record) in enumerate(zip(rules, xs, records, strict=True)):

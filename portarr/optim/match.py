@@ -37,7 +37,7 @@ class _Plan:
     tied: dict[int, tuple[list[int], list[int]]]
     """For an entry with several paths, the leaf and the gradient's slot at each."""
     dormant: list[int]
-    """The leaves that have no state, and say of themselves that they are frozen."""
+    """The leaves that have no state or no gradient, and say of themselves that they are frozen."""
     surveys: dict[int, Any] = field(default_factory=dict)
     """What the checks of the last step found."""
 
@@ -133,15 +133,17 @@ def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
         return _ABSENT
 
     slots = [[*map(slot_of, own)] for own in paths]
+    idle = {leaf for path, leaf in leaf_at.items() if path not in known}
     for entry, own in zip(layout.entries, slots, strict=True):
-        if max(own) == _ABSENT and not entry.frozen and trains[entry.path]:
-            raise TreeError(
-                f"grads has nothing at {quoted(entry.path)}; give it the structure of params, "
-                "with None for an array that should be skipped"
-            )
+        if max(own) == _ABSENT and not entry.frozen:
+            if trains[entry.path]:
+                raise TreeError(
+                    f"grads has nothing at {quoted(entry.path)}; give it the structure of params, "
+                    "with None for an array that should be skipped"
+                )
+            idle.add(leaf_at[entry.path])
     leaves = flat.leaves
-    stateless = {leaf for path, leaf in leaf_at.items() if path not in known}
-    dormant = [leaf for leaf in stateless if not backend_of(leaves[leaf]).trains(leaves[leaf])]
+    dormant = [leaf for leaf in idle if not backend_of(leaves[leaf]).trains(leaves[leaf])]
     if apart := _shared(layout, paths, leaf_at, flat):
         leaf_at = _leaves_by_path(walk(flat.objects[0], ties=False))
     tied = {i: ([leaf_at[p] for p in own], slots[i]) for i, own in enumerate(paths) if own[1:]}
@@ -167,6 +169,12 @@ def _shared(layout: Layout, paths: list[Any], leaf_at: dict[str, int], flat: Fla
     return False
 
 
+def _equal(xp: Any, a: Array, b: Array) -> bool:
+    """By functions, since CuPy's operators run on the current GPU and not on the arrays'."""
+    both_nan = xp.logical_and(xp.not_equal(a, a), xp.not_equal(b, b))
+    return bool(xp.all(xp.logical_or(xp.equal(a, b), both_nan)))
+
+
 def _check_still_tied(entry: Entry, xs: list[Array]) -> None:
     """A jit returns a tied array as equal copies. Anything else would lose a value."""
     x, backend = xs[0], backend_of(xs[0])
@@ -175,8 +183,7 @@ def _check_still_tied(entry: Entry, xs: list[Array]) -> None:
             continue
         same = backend_of(other) is backend and other.shape == x.shape
         if same and backend.concrete(x) and backend.concrete(other):
-            same = backend.place(x) == backend.place(other)
-            same = same and bool(backend.xp.all((x == other) | ((x != x) & (other != other))))
+            same = backend.place(x) == backend.place(other) and _equal(backend.xp, x, other)
         elif same:
             same = stepper_of(backend).same(x, other)
         if not same:

@@ -132,3 +132,42 @@ def test_as_torch_skips_the_steps_that_a_grad_scaler_rejects():
         scaler.step(optimizer)
         scaler.update()
     assert (x.item(), optimizer.state[x]["step"]) == (0.25, 2)
+
+
+def test_a_thawed_parameter_needs_its_gradient_again():
+    params = {name: nn.Parameter(torch.ones(1)) for name in "ab"}
+    state, grads = optim.setup(optim.SGD(), params), {"a": torch.ones(1)}
+    params["b"].requires_grad_(False)
+    state, params = optim.update(state, params, grads, inplace=True)
+    params["b"].requires_grad_(True)
+    with pytest.raises(pa.TreeError, match="grads has nothing at 'b'"):
+        optim.update(state, params, grads, inplace=True)
+
+
+def test_a_group_turns_off_the_decay_of_a_whole_chain():
+    weight, bias = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1))
+    groups = [{"params": [weight]}, {"params": [bias], "weight_decay": 0}]
+    optimizer = optim.as_torch(optim.chain(optim.WeightDecay(0.5), optim.SGD(1.0)), groups)
+    weight.grad, bias.grad = torch.zeros(1), torch.zeros(1)
+    optimizer.step()
+    assert (weight.item(), bias.item()) == (0.5, 1)
+
+
+def test_as_torch_takes_a_rule_whose_init_depends_on_the_size():
+    class Blocks(optim.SGD):
+        def init(self, xp, x):
+            return xp.zeros_like(xp.reshape(x, (-1, 2))[:, 0])
+
+    x = nn.Parameter(torch.ones(4))
+    x.grad = torch.ones(4)
+    optim.as_torch(Blocks(0.5), [x]).step()
+    assert x.tolist() == [0.5] * 4
+
+
+def test_as_torch_refuses_two_parameters_on_one_memory():
+    a = nn.Parameter(torch.ones(2))
+    b = nn.Parameter(a.data)
+    (a + b).sum().backward()
+    with pytest.raises(pa.TieError, match="one array"):
+        optim.as_torch(optim.SGD(), [a, b]).step()
+    assert a.tolist() == [1, 1]
