@@ -146,14 +146,21 @@ def _unrecorded(name: str, function: Callable[..., Any], args: Any, kwargs: dict
 @functools.cache
 def _numpy_names() -> dict[Any, str]:
     known = (*RULES, *COMPOSITES, *CONSTANT)
-    return {getattr(np, name): name for name in known if hasattr(np, name)}
+    names = {getattr(np, name): name for name in known if hasattr(np, name)}
+    for name in (*_ALSO_IN_LINALG, *(name for name in known if name.startswith("linalg."))):
+        names[getattr(np.linalg, name.removeprefix("linalg."))] = name
+    return names
 
 
 def from_numpy(xp: Namespace, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What NumPy asks a stand-in to do, in `array * x` or `np.exp(x)`."""
+    if function in (np.shape, np.ndim, np.size):
+        return function(*map(primal, args), **kwargs)
     name = _numpy_names().get(function)
     if name is None:
         owner = getattr(function, "__self__", None)
         ufunc = f"{owner.__name__}." if isinstance(owner, np.ufunc) else ""
         raise _no_rule(f"numpy.{ufunc}{function.__name__}")
-    return getattr(xp, name)(*args, **kwargs)
+    if "ddof" in kwargs:
+        kwargs = {"correction" if key == "ddof" else key: x for key, x in kwargs.items()}
+    return operator.attrgetter(name)(xp)(*args, **kwargs)

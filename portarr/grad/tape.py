@@ -1,11 +1,11 @@
 """The tape: reverse-mode differentiation for backends that have none of their own."""
 
-import contextlib
 import operator
 from typing import Any
 
 import numpy as np
 
+from portarr.dispatch.arrays import scope_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.grad.autodiff import Autodiff, Differentiable, Differentiated
 from portarr.grad.graph import Node, backward
@@ -49,7 +49,7 @@ class Tape(Recorder, Autodiff):
                 recording_of([loss])
         value, others = primal(loss), primal(others)
         if followed:
-            with inner.scope(value) if inner.scope else contextlib.nullcontext():
+            with scope_of(value):
                 backward(inner, loss.tape_node, inner.full(value, (), loss.tape_node.dtype, 1))
         seen: set[int] = set()
         return value, others, [self._own(node, seen) for node in inputs]

@@ -316,3 +316,17 @@ def test_an_optimiser_step_inside_f_is_followed():
         return pa.optim.update(pa.optim.setup(pa.optim.SGD(lr=0.25), x), x, x * x)[1].sum()
 
     assert_close(grad(f), 1 - W / 2)
+
+
+@pytest.mark.parametrize(
+    ("f", "expected"),
+    [
+        (lambda x: np.sort(x, axis=None) @ np.arange(4.0), [[2, 0], [1, 3]]),
+        (lambda x: np.var(x, ddof=1) * 1.5, [[0, -2], [-1, 3]]),
+        (lambda x: np.diff(x, 1, 0).sum(), [[-1, -1], [1, 1]]),
+        (lambda x: np.linalg.trace(x) * np.shape(x)[0] * np.ndim(x), [[4, 0], [0, 4]]),
+        (lambda x: x[range(2), [1, 1]].sum(), [[0, 1], [0, 1]]),
+    ],
+)
+def test_numpys_own_spellings(f, expected):
+    assert_close(grad(f, np.array([[3.0, 1.0], [2.0, 6.0]])), np.array(expected, float))

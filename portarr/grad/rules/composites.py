@@ -45,7 +45,7 @@ def _meshgrid(xp: Any, *arrays: Array, indexing: str = "xy") -> tuple[Array, ...
 
 
 def _diff(
-    xp: Any, x: Array, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+    xp: Any, x: Array, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None
 ) -> Array:
     x = xp.concat([part for part in (prepend, x, append) if part is not None], axis=axis)
     for _ in range(min(n, x.shape[axis])):

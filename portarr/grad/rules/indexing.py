@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def getitem(xp: Any, y: Array, x: Array, key: Any) -> Pullbacks:
 def _axes_used(part: Any) -> int:
     if _is_basic(part):
         return part is not None
-    array = np.asarray(part) if isinstance(part, list | tuple | bool | np.generic) else part
+    array = np.asarray(part) if isinstance(part, Sequence | bool | np.generic) else part
     return array.ndim if dtype_of(array) == "bool" else 1
 
 

@@ -74,8 +74,8 @@ def _take(xp: Any, y: Array, x: Array, indices: Array, axis: Any = None) -> Pull
 
 def _sort(xp: Any, y: Array, x: Array, *, axis: int = -1, **options: Any) -> Pullbacks:
     def pull(g: Array) -> Array:
-        order = xp.argsort(x, axis=axis, **options)
-        return xp.take_along_axis(g, xp.argsort(order, axis=axis), axis=axis)
+        ranks = xp.argsort(xp.argsort(x, axis=axis, **options), axis=axis)
+        return xp.reshape(xp.take_along_axis(g, ranks, axis=axis), x.shape)  # NumPy's axis=None
 
     return (pull,)
 
