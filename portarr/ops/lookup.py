@@ -59,6 +59,29 @@ def _embedding(table: Array, ids: Array) -> Array:
     return reshaped(rows, (*ids.shape, table.shape[1]))
 
 
+def _order(ids: Array, count: int) -> Array:
+    """`argsort`, in the dtype of `ids`: some libraries give int64 on a device that has none.
+
+    Each id is sorted with its position attached, a digit at a time if the two would overflow.
+    """
+    xp, size = namespace(ids), ids.shape[0]
+    order = positions = _positions(size, ids)
+    base, unit = int(xp.iinfo(ids.dtype).max) // size, 1
+    while unit < count:
+        digits = xp.take(ids, order) // unit % base
+        order, unit = xp.take(order, xp.sort(digits * size + positions) % size), unit * base
+    return order
+
+
+def _last_up_to(ids: Array, wanted: Array) -> Array:
+    """For each of `wanted`, the last place in sorted `ids` that is no larger, or else 0."""
+    xp, size, at = namespace(ids), ids.shape[0], namespace(ids).zeros_like(wanted)
+    while size > 1:
+        middle, size = at + size // 2, size - size // 2
+        at = xp.where(xp.take(ids, middle) <= wanted, middle, at)
+    return at
+
+
 @op
 def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
     """A table of `count` rows, each the sum of the rows of `dy` that have its id."""
@@ -66,8 +89,8 @@ def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
     xp, size, width = namespace(dy), math.prod(ids.shape), dy.shape[-1]
     if size == 0:
         return backend_of(dy).full(dy, (count, width), dtype_of(dy), 0)
-    ids = reshaped(ids, (size,))
-    order = xp.argsort(ids)
+    ids = reshaped(ids if size < 2**30 else astype(ids, "int64"), (size,))
+    order = _order(ids, count)
     ids, sums = xp.take(ids, order), xp.take(widened(reshaped(dy, (size, width))), order, axis=0)
     step = 1
     while step < size:
@@ -75,7 +98,7 @@ def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
         later = xp.where(same, sums[step:, :] + sums[:-step, :], sums[step:, :])
         sums, step = xp.concat([sums[:step, :], later]), 2 * step
     wanted = _positions(count, ids)
-    ends = xp.clip(xp.searchsorted(ids, wanted, side="right"), 1, None) - 1
+    ends = _last_up_to(ids, wanted)
     table = xp.take(sums, ends, axis=0)
     found = (xp.take(ids, ends) == wanted)[:, None]
     return narrowed(xp.where(found, table, xp.zeros_like(table)), dy)

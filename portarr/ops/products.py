@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from portarr.dispatch import routes
-from portarr.dispatch.arrays import common_backend, dtype_of, namespace
+from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
 from portarr.dispatch.op import checks_for, op
@@ -198,7 +198,8 @@ def batched_matmul(
     _check_out(target, shape, dtype, left, right, term)
     y = _batched_matmul(left, right, term, alpha, beta, target)
     if y is not target:
-        target[...] = y
+        with scope_of(target):
+            target[...] = y
     return out
 
 
