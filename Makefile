@@ -3,6 +3,9 @@ DEVICE ?= numpy
 BIN := .venv/bin
 PLUGIN := examples/portarr-toygpu
 
+# pip compiles nothing, so Python must keep the bytecode of what it does import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-gpu bench
 
 demo: .venv-demo/installed
