@@ -13,7 +13,7 @@ from portarr.tree.kinds import ATOMS
 from portarr.tree.path import Path, quoted
 from portarr.tree.walk import walk
 
-_GROWABLE = MutableMapping | MutableSequence | MutableSet
+_GROWABLE = MutableMapping, MutableSequence, MutableSet
 
 
 class Match:
