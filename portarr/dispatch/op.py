@@ -8,7 +8,7 @@ from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend, spread
 from portarr.dispatch.backend import Backend, Wrapper
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.registry import find_backend, ships
 from portarr.dispatch.routes import Kind, explainable
 from portarr.errors import ArgumentError, ArgumentTypeError
 
@@ -25,6 +25,8 @@ class Candidate:
     run: Callable[..., Any]
     kind: Kind
     declines: Declines | None
+    own: bool
+    """Whether it came with the backend, and not from a user."""
 
 
 class Op(Generic[P, R]):
@@ -99,12 +101,13 @@ class Op(Generic[P, R]):
             raise ArgumentError(f"kind must be 'native' or 'kernel', not {kind!r}")
 
         def add(run: F) -> F:
-            listed = self.candidates.setdefault(backend.lower(), [])
-            # Built-in routes load lazily, perhaps after a user's; the user's still come first.
-            ahead = sum(not _built_in(c.run) for c in listed) if _built_in(run) else 0
-            listed.insert(ahead, Candidate(run, kind, declines))
-            if not _built_in(run):
-                self.shortcuts.pop(backend.lower(), None)
+            name = backend.lower()
+            listed, own = self.candidates.setdefault(name, []), ships(name, run)
+            # A backend's routes load lazily, perhaps after a user's; the user's still come first.
+            ahead = sum(not c.own for c in listed) if own else 0
+            listed.insert(ahead, Candidate(run, kind, declines, own))
+            if not own:
+                self.shortcuts.pop(name, None)
             return run
 
         return add
@@ -114,7 +117,7 @@ class Op(Generic[P, R]):
 
         It returns None unless they are plainly valid. A user's route for the backend disables it.
         """
-        if all(_built_in(c.run) for c in self.candidates.get(backend, ())):
+        if all(c.own for c in self.candidates.get(backend, ())):
             self.shortcuts[backend] = run
 
     def gradient(self, rule: F) -> F:
@@ -126,10 +129,6 @@ class Op(Generic[P, R]):
         """
         self.gradient_rule = rule
         return rule
-
-
-def _built_in(run: Callable[..., Any]) -> bool:
-    return run.__module__.startswith("portarr_ext.")
 
 
 def op(generic: Callable[P, R]) -> Op[P, R]:

@@ -81,6 +81,11 @@ def _root(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
+def ships(name: str, function: Any) -> bool:
+    """Whether `function` is from the package that provides the backend of that name."""
+    return _root(function.__module__) in {_root(e.module) for e in advertised().get(name, ())}
+
+
 def backends_near(cls: type) -> list[Backend]:
     """The backends that may know `cls`, after loading those of the library that it comes from."""
     roots = {_root(base.__module__) for base in cls.__mro__}

@@ -82,3 +82,16 @@ def test_the_command_prints_devices_by_operations(capsys):
     table = {row[0]: dict(zip(header, row, strict=False)) for row in rows if row}
     assert "kernel" in table["max_pool"]["numpy"]
     assert "native" in table["matmul"]["jax:cpu:0"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "package"), [("toygpu", "portarr_toygpu"), ("numpy", "portarr_ext")]
+)
+def test_a_users_route_goes_before_one_that_a_backend_loads_later(double, backend, package):
+    def late(x):
+        return "the backend's"
+
+    late.__module__ = f"{package}.routes"
+    double.register(backend)(lambda x: "the user's")
+    double.register(backend)(late)
+    assert double(pa.to_device(np.ones(1, np.float32), backend)) == "the user's"
