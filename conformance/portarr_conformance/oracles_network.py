@@ -1,48 +1,11 @@
-"""The network operations in plain float64 NumPy, and a way to hold every route to them."""
+"""The network operations in plain float64 NumPy."""
 
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-import portarr as pa
-from portarr.plugin import Host, dtype_of, host_dtype
-from portarr_conformance import assert_close, each_route
-
-
-def normal(*shape: int, dtype: str = "float32", seed: int = 0) -> Host:
-    return np.random.default_rng((seed, *shape)).standard_normal(shape).astype(host_dtype(dtype))
-
-
-def routes_in_use(function: Callable[..., Any], device: str) -> Iterator[str]:
-    """`each_route`, less a generic body that only declined calls reach: it has run for those.
-
-    Only NumPy's routes can be missing altogether, and a compiling backend is slow at generic code.
-    """
-    for turn, route in enumerate(each_route(function, device)):
-        if not turn or route != "generic route" or device == "numpy":
-            yield route
-
-
-def holds(
-    device: str,
-    function: Callable[..., Any],
-    expected: Any,
-    *args: Any,
-    dtype: str | None = None,
-    atol: float | None = None,
-    **options: Any,
-) -> None:
-    """Every route gives `expected` on `device`, in `dtype` (by default the first argument's)."""
-    moved, options = pa.to_device((args, options), device, copy=True)
-    for route in routes_in_use(function, device):
-        with np.errstate(all="ignore"):
-            result = function(*moved, **options)
-            assert_close(result, expected, atol=atol, note=route)
-        assert dtype_of(result) == (dtype or dtype_of(args[0])), route
-        assert pa.device_of(result) == device, route
-    assert_close(moved, args, rtol=0, atol=0, note="an input was changed")
+from portarr.plugin import Host
 
 
 def gelu(x: Host, approximate: bool = False) -> Host:

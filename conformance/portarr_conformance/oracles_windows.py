@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-import portarr as pa
 from portarr.plugin import Host
-from portarr_conformance import assert_close, each_route
 
 Taps = list[tuple[list[int], int]]
 """Along one axis, each window's elements, and how many it has with the padding."""
@@ -128,17 +126,3 @@ def geometries(seed: int, count: int) -> Iterator[tuple[tuple[int, ...], dict[st
 def laid_out(x: Host, channels_last: bool) -> Host:
     """A channels-first array in the layout under test."""
     return np.ascontiguousarray(np.moveaxis(x, 1, -1)) if channels_last else x
-
-
-def agrees(device: Any, function: Any, expected: Any, *args: Any, **options: Any) -> None:
-    """Assert that every route gives `expected`, NumPy arrays of the right dtypes, on `device`."""
-    moved = pa.to_device(args, device)
-    for turn, route in enumerate(each_route(function, device)):
-        # Step by step, the generic body takes seconds on a backend that compiles each step. It
-        # still runs wherever a route declines or there is none.
-        if turn and route.startswith("generic"):
-            continue
-        result = function(*moved, **options)
-        note = f"{function.__name__}, {route}, {[np.shape(a) for a in args]}, {options}"
-        assert_close(result, expected, check_dtype=True, note=note)
-        assert pa.device_of(result) == device, note

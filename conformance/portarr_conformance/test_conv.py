@@ -6,7 +6,8 @@ import pytest
 import portarr as pa
 from portarr.plugin import HALF, host_dtype
 from portarr_conformance import oracles_windows as oracle
-from portarr_conformance.oracles_windows import agrees, laid_out
+from portarr_conformance.checks import agrees
+from portarr_conformance.oracles_windows import laid_out
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The gradients of the standard's functions and of portarr's operations, by finite differences."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -78,18 +79,24 @@ def test_the_standards_functions(device: pa.Device) -> None:
     (_, on_tape), _ = pa.value_and_grad(
         lambda y: (y, pa.namespace(y) is not pa.namespace(x)), has_aux=True
     )(x)
-    faults = {}
+    faults, lacking = {}, []
     for case in CASES if on_tape else _SAMPLE:
         function, shapes = CASES[case]
         try:
             function(pa.namespace(x), *pa.adapt(inputs(shapes), x))
         except (AttributeError, NotImplementedError, TypeError):
-            continue  # the library cannot compute it even with no gradient: see test_namespace
+            lacking.append(case)  # the library cannot compute it even with no gradient
+            continue
         try:
             _check(device, case, False)
         except Exception as error:
             faults[case] = repr(error)
     assert not faults, "\n".join(f"{case}: {fault}" for case, fault in faults.items())
+    assert not lacking or device != "numpy", lacking
+    if lacking:
+        warnings.warn(
+            f"{device} cannot compute these, so they went unchecked: {lacking}", stacklevel=1
+        )
 
 
 @pytest.mark.parametrize("case", OPERATIONS)

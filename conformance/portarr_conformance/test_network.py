@@ -7,7 +7,7 @@ import portarr as pa
 from portarr.plugin import HALF, backend_of, dtype_of, host_dtype
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_network as oracle
-from portarr_conformance.oracles_network import holds, normal
+from portarr_conformance.checks import holds, normal, routes_in_use
 
 INF, NAN = np.inf, np.nan
 
@@ -84,7 +84,9 @@ def test_cross_entropy(device):
 @pytest.mark.parametrize("wrong", [-1, -100, 3])
 def test_an_id_out_of_range_raises(device, wrong):
     x, ids = pa.to_device((normal(3, 3), np.int32([0, wrong, 2])), device)
-    for function in (pa.embedding, pa.cross_entropy) if backend_of(ids).concrete(ids) else ():
+    if not backend_of(ids).concrete(ids):
+        pytest.skip(f"values on {device} cannot be read")
+    for function in (pa.embedding, pa.cross_entropy):
         with pytest.raises(pa.ArgumentError, match=rf"{function.__name__}: .* id {wrong}\b"):
             function(x, ids)
 
@@ -113,7 +115,7 @@ def test_a_fully_masked_row_gives_zeros_and_finite_gradients(device, mask):
         y = pa.attention(x, x, x, mask=moved)
         return pa.namespace(y).sum(y), y
 
-    for route in oracle.routes_in_use(pa.attention, device):
+    for route in routes_in_use(pa.attention, device):
         (_, y), dx = pa.to_device(pa.value_and_grad(loss, has_aux=True)(x), "numpy")
         assert_close(y, oracle.attention(*[normal(1, 2, 4)] * 3, mask), note=route)
         assert not y[0, 1].any() and np.isfinite(dx).all() and dx.any(), route

@@ -9,6 +9,7 @@ import portarr as pa
 from portarr import optim
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_optim as oracles
+from portarr_conformance.checks import needs
 from portarr_conformance.compilers import each_compiler
 
 STEPS = 12
@@ -122,8 +123,7 @@ def test_global_norm_spans_rules_and_counts_a_tied_array_once(device):
 
 
 def test_complex_parameters_step_as_pairs_of_reals(device):
-    if "complex64" not in device.dtypes:
-        return
+    needs(device, "complex64")
     params, grads = problem("Adam")
     as_complex = [[np.asarray(x + 1j * x**2) for x in tree] for tree in (params, *grads)]
     expected = [
@@ -137,8 +137,7 @@ def test_complex_parameters_step_as_pairs_of_reals(device):
 
 
 def test_float16_adam_neither_underflows_nor_widens(device):
-    if "float16" not in device.dtypes:
-        return
+    needs(device, "float16")
     x, dx = pa.to_device([np.ones(2), np.array([0, 1e-3])], device, dtype="float16")
     for route in each_compiler(device):
         state, result = optim.update(optim.setup(optim.Adam(lr=1e-3), x), x, dx)
@@ -148,8 +147,7 @@ def test_float16_adam_neither_underflows_nor_widens(device):
 
 
 def test_master_weights_gather_steps_too_small_for_bfloat16(device):
-    if "bfloat16" not in device.dtypes:
-        return
+    needs(device, "bfloat16")
     x, dx = pa.to_device([np.ones(1), np.zeros(1)], device, dtype="bfloat16")
     state = optim.setup(optim.MixedPrecision(optim.AdamW(lr=1e-2, weight_decay=0.01)), x)
     for _ in range(100):

@@ -6,7 +6,7 @@ import pytest
 import portarr as pa
 from portarr.plugin import HALF, backend_of, host_dtype
 from portarr_conformance import assert_close, each_route
-from portarr_conformance.oracles_network import holds, normal
+from portarr_conformance.checks import holds, needs, normal
 
 
 @pytest.mark.parametrize(
@@ -36,10 +36,10 @@ def test_integer_products_are_exact_and_wrap(device):
 
 
 def test_complex_products(device):
-    if "complex64" in device.dtypes:
-        a = normal(2, 3, 3) + 1j * normal(2, 3, 3, seed=1)
-        expected = 2j * a.astype(complex).mT @ a + a
-        holds(device, pa.batched_matmul, expected, a, a, a, transpose_a=True, alpha=2j)
+    needs(device, "complex64")
+    a = normal(2, 3, 3) + 1j * normal(2, 3, 3, seed=1)
+    expected = 2j * a.astype(complex).mT @ a + a
+    holds(device, pa.batched_matmul, expected, a, a, a, transpose_a=True, alpha=2j)
 
 
 def test_half_precision_accumulates_in_float32(device):

@@ -11,10 +11,7 @@ import portarr as pa
 from portarr import optim
 from portarr.plugin import backend_of, dtype_of
 from portarr_conformance import assert_close, each_route
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+from portarr_conformance.checks import normal
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 import portarr as pa
 from portarr.plugin import operation_of
 from portarr_conformance import assert_close
-from portarr_conformance.oracles_network import normal
+from portarr_conformance.checks import normal
 
 X, INTS = np.ones((2, 2), np.float32), np.ones((2, 2), np.int32)
 FIXED = np.broadcast_to(X, X.shape)

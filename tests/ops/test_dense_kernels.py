@@ -11,7 +11,7 @@ import torch
 import portarr as pa
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_network as oracle
-from portarr_conformance.oracles_network import normal
+from portarr_conformance.checks import normal
 
 CALLS = {
     "matmul": lambda x: pa.matmul(x, x),

@@ -8,7 +8,8 @@ from torch.nn import functional as F
 import portarr as pa
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_windows as oracle
-from portarr_conformance.oracles_windows import agrees, laid_out
+from portarr_conformance.checks import agrees
+from portarr_conformance.oracles_windows import laid_out
 from portarr_conformance.test_pool import check
 
 # JAX compiles for each geometry, so it gets few.

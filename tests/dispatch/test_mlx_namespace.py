@@ -1,0 +1,34 @@
+"""The functions of the standard that MLX lacks, and that the conformance kit does not ask for."""
+
+import numpy as np
+import pytest
+
+import portarr as pa
+from portarr_conformance import assert_close
+
+X = np.float32([[2, -0.0, 2, -1], [0, 3, -1, 0.5]])
+
+CALLS = {
+    "argsort": lambda xp, x: xp.argsort(x, stable=True),
+    "searchsorted": lambda xp, x: xp.searchsorted(xp.sort(x[0]), x[1], side="right"),
+    "isin": lambda xp, x: xp.isin(x, x[0], invert=True),
+    "nonzero": lambda xp, x: xp.nonzero(x),
+    "unique_all": lambda xp, x: tuple(xp.unique_all(x + 0)),
+    "unique_counts": lambda xp, x: tuple(xp.unique_counts(x)),
+    "unique_inverse": lambda xp, x: tuple(xp.unique_inverse(x)),
+    "unique_values": lambda xp, x: xp.sort(xp.unique_values(x)),
+    "nextafter": lambda xp, x: xp.nextafter(x, xp.flip(x, axis=0)),
+    "signbit": lambda xp, x: xp.signbit(x),
+    "svdvals": lambda xp, x: xp.round(100 * xp.linalg.svdvals(x)),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_it_agrees_with_numpy(name):
+    x = pa.to_device(X, "mlx")
+    assert_close(CALLS[name](pa.namespace(x), x), CALLS[name](np, X), rtol=0, atol=0)
+
+
+def test_a_descending_argsort_is_stable():
+    x = pa.to_device(X, "mlx")
+    assert_close(pa.namespace(x).argsort(x, descending=True), np.argsort(-X, stable=True))
