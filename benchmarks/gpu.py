@@ -23,8 +23,7 @@ def timed(work: str, ours: Work, peers: Mapping[str, Work], target: float) -> Ro
     def queued(call: Work) -> None:
         for _ in range(QUEUED):
             call()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()  # the whole device, and so CuPy's work too
+        torch.cuda.synchronize()  # the whole device, and so CuPy's work too
 
     waited = {name: partial(queued, peer) for name, peer in peers.items()}
     with pa.strict():  # once only, as watching routes takes time

@@ -136,7 +136,7 @@ class TorchBackend(Backend):
             # Narrow first: MPS cannot even allocate float64 (ATen/mps/EmptyTensor.cpp).
             source = x.to(self.dtype(dtype))
         elif x.is_mps and dtype not in self.dtypes("mps"):
-            # Leave first: one call that also widens raises, or writes nothing (pytorch#197715).
+            # Leave first: one call that also widens raises, or writes nothing.
             source = x.to(place)
         moved = source.to(place, self.dtype(dtype), copy=source is x)
         return self.as_parameter(x, moved) if isinstance(x, torch.nn.Parameter) else moved
