@@ -4,25 +4,15 @@ from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import FLOATING, INTEGER
+from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError
 from portarr.ops.conv_generic import correlate, correlate_grad
-from portarr.ops.taps import widened
+from portarr.ops.operands import REAL, checked_dtype, promoted, widened
 from portarr.ops.window import Window
-from portarr.ops.window_checks import (
-    Padding,
-    Sizes,
-    check_dtype,
-    check_dy,
-    integer,
-    sliding,
-    spatial_shape,
-)
+from portarr.ops.window_checks import Padding, Sizes, check_dy, integer, sliding, spatial_shape
 
 A = TypeVar("A")
-
-_REAL = FLOATING | INTEGER
 
 
 @op
@@ -102,21 +92,14 @@ def conv(
     >>> conv(np.array([[[1.0, 2.0, 4.0]]]), np.array([[[-1.0, 1.0]]]))
     array([[[1., 2.]]])
     """
-    check_dtype("conv", "x", x, _REAL)
-    check_dtype("conv", "w", w, _REAL)
+    planes, filters, term = promoted("conv", REAL, {"x": x, "w": w}, bias=bias)
     window, groups = _geometry("conv", x, w, stride, padding, dilation, groups, channels_last)
-    if bias is not None:
-        _check_bias(bias, w)
-    return _conv(x, w, bias, window, groups)
-
-
-def _check_bias(bias: Array, w: Array) -> None:
-    check_dtype("conv", "bias", bias, _REAL)
-    if tuple(bias.shape) != (w.shape[0],):
+    if term is not None and tuple(term.shape) != (filters.shape[0],):
         raise ArgumentError(
-            f"conv: bias must have shape ({w.shape[0]},) for w of shape {tuple(w.shape)}, "
-            f"not {tuple(bias.shape)}"
+            f"conv: bias must have shape ({filters.shape[0]},) for w of shape "
+            f"{tuple(filters.shape)}, not {tuple(term.shape)}"
         )
+    return _conv(planes, filters, term, window, groups)
 
 
 @checks_for(_conv_grad)
@@ -140,8 +123,8 @@ def conv_grad(
     (array([[[-1.,  0.,  1.]]]), array([[[3., 6.]]]))
     """
     filters: Array = w
-    check_dtype("conv_grad", "x", x)
-    check_dtype("conv_grad", "w", w)
+    checked_dtype("conv_grad", "x", x, FLOATING)
+    checked_dtype("conv_grad", "w", w, FLOATING)
     window, groups = _geometry("conv_grad", x, w, stride, padding, dilation, groups, channels_last)
     check_dy("conv_grad", dy, x, window, filters.shape[0])
     return _conv_grad(dy, x, w, window, groups, (True, True))

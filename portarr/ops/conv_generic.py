@@ -10,8 +10,9 @@ import numpy as np
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import INTEGER, promote
+from portarr.ops.operands import widened
 from portarr.ops.products import matmul
-from portarr.ops.taps import pick, widened
+from portarr.ops.taps import pick
 from portarr.ops.window import Axis, Window
 
 __all__ = ["conv_dtype"]

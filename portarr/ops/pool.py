@@ -4,11 +4,12 @@ import math
 import numbers
 from typing import Any, TypeVar
 
-from portarr.dispatch.dtypes import COMPLEX, DTYPES
+from portarr.dispatch.dtypes import COMPLEX, DTYPES, FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops import pool_ops as ops
-from portarr.ops.window_checks import Padding, Sizes, adaptive, check_dtype, check_dy, sliding
+from portarr.ops.operands import checked_dtype, flag
+from portarr.ops.window_checks import Padding, Sizes, adaptive, check_dy, sliding
 
 A = TypeVar("A")
 OutputSize = int | tuple[int | None, ...] | list[int | None]
@@ -45,7 +46,7 @@ def max_pool(
     >>> max_pool(np.array([[[1, 3, 2, 0, 5]]]), 2, ceil_mode=True)
     array([[[3, 2, 5]]])
     """
-    check_dtype("max_pool", "x", x, _ORDERED)
+    checked_dtype("max_pool", "x", x, _ORDERED)
     geometry = sliding("max_pool", x, window, stride, padding, dilation, ceil_mode, channels_last)
     return ops.max_pool(x, geometry)
 
@@ -70,7 +71,7 @@ def max_pool_grad(
     >>> max_pool_grad(np.ones((1, 1, 1)), np.array([[[5.0, 5.0]]]), 2)
     array([[[1., 0.]]])
     """
-    check_dtype("max_pool_grad", "x", x)
+    checked_dtype("max_pool_grad", "x", x, FLOATING)
     geometry = sliding(
         "max_pool_grad", x, window, stride, padding, dilation, ceil_mode, channels_last
     )
@@ -98,9 +99,9 @@ def avg_pool(
     >>> avg_pool(np.array([[[2.0, 4.0, 6.0]]]), 2, ceil_mode=True)
     array([[[3., 6.]]])
     """
-    check_dtype("avg_pool", "x", x)
+    checked_dtype("avg_pool", "x", x, FLOATING)
     geometry = sliding("avg_pool", x, window, stride, padding, dilation, ceil_mode, channels_last)
-    return ops.avg_pool(x, geometry, bool(count_include_pad))
+    return ops.avg_pool(x, geometry, flag("avg_pool", "count_include_pad", count_include_pad))
 
 
 @checks_for(ops.avg_pool_grad)
@@ -122,12 +123,13 @@ def avg_pool_grad(
     >>> avg_pool_grad(np.ones((1, 1, 1)), np.zeros((1, 1, 2)), 2)
     array([[[0.5, 0.5]]])
     """
-    check_dtype("avg_pool_grad", "x", x)
+    checked_dtype("avg_pool_grad", "x", x, FLOATING)
     geometry = sliding(
         "avg_pool_grad", x, window, stride, padding, dilation, ceil_mode, channels_last
     )
     check_dy("avg_pool_grad", dy, x, geometry)
-    return ops.avg_pool_grad(dy, x, geometry, bool(count_include_pad))
+    padded = flag("avg_pool_grad", "count_include_pad", count_include_pad)
+    return ops.avg_pool_grad(dy, x, geometry, padded)
 
 
 @checks_for(ops.lp_pool)
@@ -148,7 +150,7 @@ def lp_pool(
     >>> lp_pool(np.array([[[3.0, 4.0]]]), 2)
     array([[[5.]]])
     """
-    check_dtype("lp_pool", "x", x)
+    checked_dtype("lp_pool", "x", x, FLOATING)
     geometry = sliding("lp_pool", x, window, stride, padding, dilation, ceil_mode, channels_last)
     return ops.lp_pool(x, geometry, _exponent("lp_pool", p))
 
@@ -174,7 +176,7 @@ def lp_pool_grad(
     >>> lp_pool_grad(np.ones((1, 1, 1)), np.array([[[3.0, 4.0]]]), 2)
     array([[[0.6, 0.8]]])
     """
-    check_dtype("lp_pool_grad", "x", x)
+    checked_dtype("lp_pool_grad", "x", x, FLOATING)
     geometry = sliding(
         "lp_pool_grad", x, window, stride, padding, dilation, ceil_mode, channels_last
     )
@@ -192,7 +194,7 @@ def adaptive_max_pool(x: A, size: OutputSize, *, channels_last: bool = False) ->
     >>> adaptive_max_pool(np.array([[[1, 2, 5, 4, 3]]]), 2)
     array([[[5, 5]]])
     """
-    check_dtype("adaptive_max_pool", "x", x, _ORDERED)
+    checked_dtype("adaptive_max_pool", "x", x, _ORDERED)
     geometry = adaptive("adaptive_max_pool", x, size, channels_last)
     return ops.adaptive_max_pool(x, geometry)
 
@@ -205,7 +207,7 @@ def adaptive_max_pool_grad(dy: A, x: A, size: OutputSize, *, channels_last: bool
     >>> adaptive_max_pool_grad(np.ones((1, 1, 2)), np.array([[[1.0, 5.0, 3.0]]]), 2)
     array([[[0., 2., 0.]]])
     """
-    check_dtype("adaptive_max_pool_grad", "x", x)
+    checked_dtype("adaptive_max_pool_grad", "x", x, FLOATING)
     geometry = adaptive("adaptive_max_pool_grad", x, size, channels_last)
     check_dy("adaptive_max_pool_grad", dy, x, geometry)
     return ops.adaptive_max_pool_grad(dy, x, geometry)
@@ -219,7 +221,7 @@ def adaptive_avg_pool(x: A, size: OutputSize, *, channels_last: bool = False) ->
     >>> adaptive_avg_pool(np.array([[[1.0, 3.0, 7.0]]]), 2)
     array([[[2., 5.]]])
     """
-    check_dtype("adaptive_avg_pool", "x", x)
+    checked_dtype("adaptive_avg_pool", "x", x, FLOATING)
     geometry = adaptive("adaptive_avg_pool", x, size, channels_last)
     return ops.adaptive_avg_pool(x, geometry)
 
@@ -232,7 +234,7 @@ def adaptive_avg_pool_grad(dy: A, x: A, size: OutputSize, *, channels_last: bool
     >>> adaptive_avg_pool_grad(np.ones((1, 1, 2)), np.zeros((1, 1, 3)), 2)
     array([[[0.5, 1. , 0.5]]])
     """
-    check_dtype("adaptive_avg_pool_grad", "x", x)
+    checked_dtype("adaptive_avg_pool_grad", "x", x, FLOATING)
     geometry = adaptive("adaptive_avg_pool_grad", x, size, channels_last)
     check_dy("adaptive_avg_pool_grad", dy, x, geometry)
     return ops.adaptive_avg_pool_grad(dy, x, geometry)

@@ -10,7 +10,8 @@ import numpy as np
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
-from portarr.ops.taps import along, keep, matched, pick, readers, widened
+from portarr.ops.operands import widened
+from portarr.ops.taps import along, keep, matched, pick, readers
 from portarr.ops.window import Axis, Window
 
 __all__ = ["divided", "lowest", "power_pool", "power_pool_grad"]

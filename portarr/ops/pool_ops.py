@@ -7,7 +7,8 @@ from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.op import op
 from portarr.ops import pool_generic as generic
-from portarr.ops.taps import matched, widened
+from portarr.ops.operands import widened
+from portarr.ops.taps import matched
 from portarr.ops.window import Window
 
 

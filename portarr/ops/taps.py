@@ -10,13 +10,7 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
-from portarr.dispatch.dtypes import HALF
 from portarr.ops.window import Axis
-
-
-def widened(x: Array) -> Array:
-    """`x` in the dtype in which it accumulates."""
-    return astype(x, "float32") if dtype_of(x) in HALF else x
 
 
 def matched(dy: Array, x: Array) -> Array:

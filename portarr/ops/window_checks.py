@@ -8,27 +8,16 @@ import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.operands import checked_dtype, flag
 from portarr.ops.window import Axis, Window
 
 Sizes = int | tuple[int, ...] | list[int]
 Padding = int | str | tuple[int | tuple[int, int], ...] | list[Any]
 
 
-def check_dtype(name: str, label: str, x: Array, allowed: frozenset[str] = FLOATING) -> None:
-    backend = backend_of(x, f"{name}'s {label}")
-    if special := backend.special(x):
-        raise ArgumentTypeError(f"{name} cannot take {label}: it is {special}")
-    if (dtype := backend.dtype_name(x)) not in allowed:
-        kind = "real floating" if allowed is FLOATING else "real"
-        raise ArgumentTypeError(
-            f"{name} needs a {kind} dtype for {label}, not {dtype}; convert it with astype"
-        )
-
-
 def check_dy(name: str, dy: Array, x: Array, window: Window, channels: int | None = None) -> None:
-    check_dtype(name, "dy", dy)
+    checked_dtype(name, "dy", dy, FLOATING)
     expected = window.result_shape(x.shape, channels)
     if tuple(dy.shape) != expected:
         raise ArgumentError(
@@ -67,7 +56,7 @@ def _per_axis(name: str, x: Array, label: str, value: Any) -> Any:
 
 def spatial_shape(name: str, x: Array, channels_last: bool) -> tuple[int, ...]:
     shape = tuple(x.shape)
-    lengths = shape[1:-1] if channels_last else shape[2:]
+    lengths = shape[1:-1] if flag(name, "channels_last", channels_last) else shape[2:]
     if not 1 <= len(lengths) <= 3 or 0 in lengths:
         layout = "(batch, *space, channels)" if channels_last else "(batch, channels, *space)"
         raise ArgumentError(
@@ -108,6 +97,7 @@ def sliding(
     strides = sizes if stride is None else _per_axis(name, x, "stride", stride)
     dilations = _per_axis(name, x, "dilation", dilation)
     paddings = _per_axis(name, x, "padding", padding)
+    ceil_mode = flag(name, "ceil_mode", ceil_mode)
     axes = []
     for i, length in enumerate(lengths):
         size = integer(name, x, "window", sizes[i])

@@ -21,10 +21,14 @@ W = X[:, :, :2, :2].copy()
         (lambda: pa.max_pool(X, 2, padding="full"), ValueError, "'same' or 'valid'"),
         (lambda: pa.max_pool(X, 2, padding=[(1, 1, 1), 0]), ValueError, r"\(before, after\)"),
         (lambda: pa.max_pool(X, 3, dilation=3, ceil_mode=True), ValueError, "spans 7"),
-        (lambda: pa.max_pool(X.tolist(), 2), TypeError, "max_pool's x"),
+        (lambda: pa.max_pool(X.tolist(), 2), TypeError, "max_pool: x"),
         (lambda: pa.max_pool(X * 1j, 2), TypeError, "complex64"),
         (lambda: pa.max_pool(np.ma.array(X), 2), TypeError, "masked"),
-        (lambda: pa.avg_pool(X.astype(int), 2), TypeError, "floating.*int64"),
+        (lambda: pa.avg_pool(X.astype(int), 2), TypeError, "int64.*float"),
+        (lambda: pa.max_pool(X, 2, ceil_mode="no"), TypeError, "ceil_mode must be True or"),
+        (lambda: pa.avg_pool(X, 2, count_include_pad="no"), TypeError, "pad must be True or"),
+        (lambda: pa.conv(X, W, channels_last="first"), TypeError, "last must be True or"),
+        (lambda: pa.conv(X.astype("u8"), W.astype("i8")), TypeError, "no integer dtype"),
         (lambda: pa.lp_pool(X, 2, p=0), ValueError, "p must"),
         (lambda: pa.lp_pool(X, 2, p="2"), TypeError, "p must"),
         (lambda: pa.adaptive_avg_pool(X, 0), ValueError, "size must be at least 1"),
@@ -48,6 +52,14 @@ def test_sizes_may_be_lists_arrays_and_numpy_integers():
     untidy = pa.max_pool(X, [2, 3], stride=np.int8(2), padding=np.array([[0, 1], [1, 1]]))
     assert_close(untidy, pa.max_pool(X, (2, 3), stride=2, padding=((0, 1), 1)))
     assert pa.lp_pool(X, 2, p=np.float64(4)).dtype == np.float32
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", "uint64"])
+def test_torch_convolves_the_integers_that_it_cannot_add(dtype):
+    top = np.iinfo(dtype).max
+    arrays = [np.array(a, dtype) for a in ([[[top, 2, 3]]], [[[1, 1]]], [1])]
+    found = pa.conv(*pa.to_device(arrays, "torch:cpu"))
+    assert_close(found, np.array([[[2, 6]]], dtype), check_dtype=True)
 
 
 def unaligned(x):

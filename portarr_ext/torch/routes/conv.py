@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional as F
 
 import portarr as pa
-from portarr.plugin import Array, Window, route
+from portarr.plugin import Array, Window, operation_of, route
 from portarr_ext.torch.distributed import declines_dtensor
+from portarr_ext.torch.routes.products import SIGNED
 
 _HALF = (torch.float16, torch.bfloat16)
 _CONV = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -62,6 +63,8 @@ def _true_float32(x: Array) -> Iterator[None]:
 def _declines(x: Array, w: Array, *_: Any) -> str | None:
     if reason := declines_dtensor(x):
         return reason
+    if x.dtype in SIGNED:
+        return None
     if not (x.is_floating_point() or w.is_floating_point()):
         return "torch convolves only floating tensors on every device"
     if 0 in x.shape or 0 in w.shape:
@@ -74,6 +77,9 @@ def _declines(x: Array, w: Array, *_: Any) -> str | None:
 
 @route(pa.conv, "torch", declines=_declines)
 def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    if x.dtype in SIGNED:
+        bits = [None if a is None else a.view(SIGNED[x.dtype]) for a in (x, w, bias)]
+        return operation_of(pa.conv)(*bits, window, groups).view(x.dtype)
     kept = _dtype(x, w, bias)
     dtype = _working(kept, x)
     planes, _, padding = _padded(_enter(x, window, dtype), window)

@@ -10,8 +10,8 @@ from portarr.plugin import Array, operation_of, route
 from portarr_ext.host import tiny
 from portarr_ext.torch.views import opaque, views
 
-# torch cannot multiply these, and signed integers wrap to the same bits.
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# torch cannot add or multiply these, and signed integers wrap to the same bits.
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 _FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 
 
@@ -30,7 +30,7 @@ def _summed_in_slices(a: Array, b: Array) -> Array:
 
 
 def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1) -> Array:
-    dtype = _SIGNED.get(a.dtype)
+    dtype = SIGNED.get(a.dtype)
     if dtype is not None:
         half = 2 ** (8 * a.itemsize - 1)
         alpha, beta = ((factor + half) % (2 * half) - half for factor in (alpha, beta))
