@@ -13,10 +13,16 @@ import numpy as np
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INEXACT, spell
 from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import BINARY, COMPARISONS, LOGICAL, UNARY
 
-ELEMENTWISE = UNARY | BINARY | COMPARISONS | LOGICAL | {"where", "square", "reciprocal"}
-ELEMENTWISE |= {"isnan", "isinf", "isfinite", "positive", "real", "conj"}
+_OPERANDS = {
+    **dict.fromkeys(BINARY | COMPARISONS | LOGICAL, 2),
+    **dict.fromkeys(UNARY | {"logical_not", "square", "reciprocal", "positive", "real", "conj"}, 1),
+    **dict.fromkeys(("isnan", "isinf", "isfinite"), 1),
+    "where": 3,
+}
+"""The elementwise functions, and how many arguments each takes."""
 NUMBERS = (bool, int, float, np.generic)
 _QUICK = {name: getattr(math, name) for name in ("exp", "expm1", "cos")}
 
@@ -40,11 +46,16 @@ class Namespace:
     """What the eager and the tracing namespaces share."""
 
     def __getattr__(self, name: str) -> Any:
-        if name in ELEMENTWISE:
+        if name in _OPERANDS:
             return functools.partial(self._elementwise, name)
         return self._other(name)
 
-    def _elementwise(self, name: str, *args: Any) -> Any:
+    def _elementwise(self, name: str, *args: Any, **options: Any) -> Any:
+        if len(args) != _OPERANDS[name] or options:
+            raise ArgumentTypeError(
+                f"xp.{name} takes exactly {_OPERANDS[name]} positional argument(s) and no "
+                "keywords, as in the array API"
+            )
         if all(isinstance(arg, NUMBERS) for arg in args):
             return on_numbers(name, *args)
         return self._on_arrays(name, *args)
@@ -81,7 +92,10 @@ class Eager(Namespace):
         conditions = [array(args[0], "bool")] if name == "where" else []
         operands = args[len(conditions) :]
         other = next((x for x in operands if not isinstance(x, NUMBERS)), None)
-        dtype = self._dtype if other is None else backend_of(other).dtype_name(other)
+        if other is not None:
+            dtype = backend_of(other).dtype_name(other)
+        else:
+            dtype = "bool" if all(type(x) is bool for x in operands) else self._dtype
         if dtype not in INEXACT and any(isinstance(x, float) for x in operands):
             dtype = self._dtype
         return self._other(name)(*conditions, *(array(x, dtype) for x in operands))

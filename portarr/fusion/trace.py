@@ -44,6 +44,19 @@ def _arithmetic(name: str) -> tuple[Callable[..., "Symbol"], Callable[..., "Symb
     return forward, lambda self, other: forward(self.tracer.number(other), self)
 
 
+def _is_boolean(value: Any) -> bool:
+    return value.boolean if type(value) is Symbol else type(value) is bool
+
+
+def _bitwise(name: str) -> Callable[..., "Symbol"]:
+    def method(*operands: Any) -> "Symbol":
+        if not all(map(_is_boolean, operands)):
+            raise Untraceable("it uses &, |, ^ or ~ on numbers")
+        return operands[0].tracer._on_arrays(name, *operands)
+
+    return method
+
+
 def _augmented(plain: Callable[..., "Symbol"]) -> Callable[..., "Symbol"]:
     def method(self: "Symbol", other: Any) -> "Symbol":
         result = plain(self, other)
@@ -119,10 +132,10 @@ class Symbol:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__: Any = _operator("equal")
     __ne__: Any = _operator("not_equal")
-    __and__ = __rand__ = _operator("logical_and")
-    __or__ = __ror__ = _operator("logical_or")
-    __xor__ = __rxor__ = _operator("logical_xor")
-    __invert__ = _operator("logical_not")
+    __and__ = __rand__ = _bitwise("logical_and")
+    __or__ = __ror__ = _bitwise("logical_or")
+    __xor__ = __rxor__ = _bitwise("logical_xor")
+    __invert__ = _bitwise("logical_not")
     __iadd__, __isub__, __imul__ = map(_augmented, (__add__, __sub__, __mul__))
     __itruediv__, __ipow__ = map(_augmented, (__truediv__, __pow__))
     __iand__, __ior__, __ixor__ = map(_augmented, (__and__, __or__, __xor__))
@@ -200,7 +213,7 @@ class Tracer(Namespace):
         else:
             operands = [self._condition(args[0])] if name == "where" else []
             values = args[len(operands) :]
-            if all(type(value) is Symbol and value.boolean for value in values):
+            if all(map(_is_boolean, values)):
                 raise Untraceable(f"it takes {name} of booleans")
             operands += map(self.number, values)
         spans = 0

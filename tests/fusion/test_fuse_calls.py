@@ -53,3 +53,23 @@ def test_it_joins_the_kernel_of_its_caller():
     with pa.strict():
         assert pa.fuse(lambda xp, x: doubled(x=x) + x)(x).tolist() == [3, 3]
         assert optim.update(optim.setup(Doubling(), x), x, x)[1].tolist() == [-2, -2]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [lambda xp, x: xp.log(x, 2), lambda xp, x: xp.round(x, decimals=2), lambda xp, x: xp.where(x)],
+)
+def test_a_function_takes_only_the_standards_arguments(f):
+    with pytest.raises(pa.ArgumentTypeError, match="takes exactly"):
+        pa.fuse(f)(np.ones(2))
+
+
+@pytest.mark.parametrize("f", [lambda xp, x: ~x, lambda xp, x: (x > 0) & x < 1])
+def test_bitwise_operators_refuse_floats_as_arrays_do(f):
+    with pytest.raises(TypeError, match="not supported"):
+        pa.fuse(f)(np.ones(2))
+
+
+def test_a_choice_between_booleans_is_boolean():
+    f = pa.fuse(lambda xp, x: (xp.where(x > 0, False, True), ~xp.where(x > 0, x > 1, True)))
+    assert [repr(y.tolist()) for y in f(np.arange(2.0))] == ["[True, False]", "[False, True]"]
