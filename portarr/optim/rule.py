@@ -89,10 +89,18 @@ def plain(value: Any, what: str) -> Any:
 
 
 def _scheduled(schedule: Callable[[Any], Any], t: Any) -> Any:
+    try:
+        lr = schedule(t)
+    except TypeError as error:
+        traced = "" if isinstance(t, int) else ", which a jit traces, so that `if` cannot read it"
+        raise ArgumentTypeError(
+            f"lr must be a number or a function of the step{traced}; calling {schedule!r} "
+            f"raised: {error}"
+        ) from error
     if not isinstance(t, int):
-        return schedule(t)
+        return lr
     what = f"the lr of {schedule!r} at step {t}"
-    lr = plain(schedule(t), what)
+    lr = plain(lr, what)
     require(what, lr, NOT_NEGATIVE)
     return lr
 

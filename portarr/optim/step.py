@@ -82,6 +82,8 @@ def advance(
     new = State(state._layout, _counted(steps, groups), arrays)
     tied = (match.leaves[leaf] is xs[i] for i, own in match.plan.tied.items() for leaf in own[0])
     if inplace and all(map(operator.is_, xs, match.xs)) and all(tied):
+        # The parameters have moved on, so a caller who goes on with the old state must too.
+        state._steps, state._arrays = new._steps, arrays
         return new, params
     return new, match.rebuild(xs)
 

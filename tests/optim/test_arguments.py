@@ -35,6 +35,9 @@ def adam():
         (lambda: optim.Adam(amsgrad="no"), "True or False"),
         (lambda: optim.Lion(weight_decay=-1), "weight_decay"),
         (lambda: optim.SGD(nesterov=True), "needs a momentum"),
+        (lambda: optim.RMSprop(alpha=99), "alpha must be from 0 to 1"),
+        (lambda: optim.Rprop(step_sizes=(50, 1)), "least, most"),
+        (lambda: optim.setup(optim.Adam(optim.Cosine), tree(w=[1])), "function of the step"),
         (lambda: optim.ClipNorm(0), "above 0"),
         (lambda: optim.Accumulate(SGD, 2.5), "an int"),
         (lambda: optim.MixedPrecision(optim.Adam), r"write Adam\(\)"),
@@ -212,3 +215,11 @@ def test_a_rule_may_use_augmented_operators_but_not_rely_on_the_write():
     assert x.tolist() == [-5, -5]
     with pytest.raises(pa.ArgumentError, match="by another name"):
         optim.update(optim.adjust(state, stale=True), x, dx)
+
+
+def test_a_state_keeps_up_with_parameters_that_were_stepped_in_place():
+    params, grads = tree(w=[1]), tree(w=[1])
+    state = optim.setup(optim.Adam(lr=0.1), params)
+    for _ in range(5):
+        optim.update(state, params, grads, inplace=True)
+    assert_close(params["w"], [0.5])

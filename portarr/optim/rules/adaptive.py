@@ -7,7 +7,7 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError
 from portarr.optim.rule import NOT_NEGATIVE, Rate, require
-from portarr.optim.rules.limits import Descent
+from portarr.optim.rules.limits import FRACTION, Descent
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class RMSprop(Descent):
     momentum: float = 0.0
     centered: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require("RMSprop's alpha", self.alpha, FRACTION)
+
     def init(self, xp: Any, x: Array) -> Any:
         kept = (True, self.centered, self.momentum)
         return tuple(xp.zeros_like(x) if keep else None for keep in kept)
@@ -86,6 +90,11 @@ class Rprop(Descent):
     lr: Rate = 0.01
     etas: tuple[float, float] = (0.5, 1.2)
     step_sizes: tuple[float, float] = (1e-6, 50.0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.step_sizes[0] > self.step_sizes[1]:
+            raise ArgumentError(f"Rprop's step_sizes are (least, most), not {self.step_sizes}")
 
     def init(self, xp: Any, x: Array) -> Any:
         return xp.zeros_like(x), xp.full_like(x, self.lr)

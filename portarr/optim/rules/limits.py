@@ -10,7 +10,7 @@ from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.optim.rule import COUNT, NOT_NEGATIVE, Limit, Rule, require
 
 _DECAY: Limit = (lambda v: 0 <= v < 1, "at least 0 and below 1")
-_FRACTION: Limit = (lambda v: 0 <= v <= 1, "from 0 to 1")
+FRACTION: Limit = (lambda v: 0 <= v <= 1, "from 0 to 1")
 _FINITE: Limit = (math.isfinite, "finite")
 
 _LIMITS: dict[str, Any] = {
@@ -18,7 +18,7 @@ _LIMITS: dict[str, Any] = {
     "etas": [(lambda v: 0 < v < 1, "between 0 and 1"), (lambda v: v > 1, "above 1")],
     "step_sizes": [NOT_NEGATIVE, (lambda v: v >= 0, "at least 0")],
     "ns_coefficients": [_FINITE] * 3,
-    "rho": _FRACTION,
+    "rho": FRACTION,
     "dampening": _FINITE,
     "beta2_decay": (lambda v: v <= 0, "at most 0"),
     "d": (lambda v: v >= 1, "at least 1"),
