@@ -25,10 +25,14 @@ def transformation(rule: optim.Rule) -> Any:
     """As in optax, each path is a parameter of its own, and `update` returns what to add."""
     import optax
 
-    def init(params: Any) -> optim.State:
+    def init(params: Any) -> Any:
+        if not jax.tree.leaves(params):  # as from a label of `optax.partition` that is not in use
+            return optax.EmptyState()
         return optim.setup(rule, _by_path(params)[0], ties=False)
 
-    def update(updates: Any, state: optim.State, params: Any = None, **extra: Any) -> Any:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if isinstance(state, optax.EmptyState) and not jax.tree.leaves(updates):
+            return updates, state
         grads = _by_path(updates)[0]
         if params is None and reads_parameters(state, grads):
             raise ArgumentError(f"{rule!r} needs the parameters; call update(grads, state, params)")

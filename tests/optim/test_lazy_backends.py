@@ -96,6 +96,11 @@ def test_as_optax_needs_parameters_only_for_a_rule_that_reads_them():
         adamw.update(x, adamw.init(x))
 
 
+def test_as_optax_may_be_given_none_of_the_parameters():
+    x, transform = jnp.ones(2), optax.masked(optim.as_optax(optim.Adam()), False)
+    assert_close(transform.update(x, transform.init(x), x)[0], x)
+
+
 def test_mlx_memory_stays_flat():
     x, dx = mx.ones(1000), mx.ones(1000)
     state, used = optim.setup(optim.Adam(), x), []
