@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from portarr import fmap, optim
+from portarr import ArgumentError, fmap, optim
 from portarr.optim.foreign import Stepping, hyperparameters, with_hyperparameters
+from portarr_ext.torch import backend
 
 # Caches, kept outside the optimisers so that copies and checkpoints of them hold none.
 _steppings: weakref.WeakKeyDictionary[Any, Stepping] = weakref.WeakKeyDictionary()
@@ -38,6 +39,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if any(record and "state" not in record for record in state_dict["state"].values()):
+            raise ArgumentError(
+                "this state_dict is another optimiser's; as_torch loads only what it saved itself"
+            )
         before = self.param_groups
         # torch would cast the state to each parameter's dtype, which may be a half.
         super().load_state_dict({**state_dict, "state": {}})
@@ -59,10 +64,11 @@ class RuleOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             rule = with_hyperparameters(self.rule, group)
             rules.update(
-                {x: rule for x in group["params"] if x.grad is not None and x.requires_grad}
+                {x: rule for x in group["params"] if x.grad is not None and backend.trains(x)}
             )
         if xs := list(rules):
             records = [self.state[x] for x in xs]
             stepping = _steppings.get(self) or _steppings.setdefault(self, Stepping())
-            stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
+            with torch.no_grad():
+                stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
         return loss

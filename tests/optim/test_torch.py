@@ -171,3 +171,26 @@ def test_as_torch_refuses_two_parameters_on_one_memory():
     with pytest.raises(pa.TieError, match="one array"):
         optim.as_torch(optim.SGD(), [a, b]).step()
     assert a.tolist() == [1, 1]
+
+
+def test_as_torch_steps_a_plain_tensor_that_was_given_a_gradient():
+    master, frozen = torch.ones(1), nn.Parameter(torch.ones(1), requires_grad=False)
+    master.grad = frozen.grad = torch.ones(1)
+    optim.as_torch(optim.SGD(lr=0.5), [master, frozen]).step()
+    assert (master.item(), frozen.item()) == (0.5, 1)
+
+
+def test_as_torch_refuses_the_state_of_torchs_own_optimiser():
+    saved = {"state": {0: {"momentum_buffer": X}}, "param_groups": [{"params": [0]}]}
+    with pytest.raises(pa.ArgumentError, match="another optimiser's"):
+        optim.as_torch(optim.Momentum(), [X]).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_step_inside_value_and_grad_is_followed(inplace):
+    def f(w):
+        state, grad = optim.setup(optim.SGD(lr=0.25), w), pa.value_and_grad(lambda w: w @ w)(w)[1]
+        stepped = optim.update(state, w, grad, inplace=inplace)[1]
+        return stepped @ stepped
+
+    assert_close(pa.value_and_grad(f)(X[0])[1], X[0] / 2)

@@ -8,14 +8,15 @@ from portarr import GradientError
 from portarr.grad import Autodiff, Differentiable, Differentiated, register_autodiff
 from portarr.plugin import Array
 
-_inside = ContextVar("portarr_torch_gradient", default=False)
+inside = ContextVar("portarr_torch_gradient", default=False)
+"""Whether a function is being differentiated by `value_and_grad`."""
 
 
 class TorchAutodiff(Autodiff):
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         # Inside another call the results stay differentiable, or that one would see zeros.
-        nested = _inside.get()
-        token = _inside.set(True)
+        nested = inside.get()
+        token = inside.set(True)
         try:
             with torch.inference_mode(False), torch.enable_grad():
                 inputs = [_input(x, nested) for x in arrays]
@@ -26,7 +27,7 @@ class TorchAutodiff(Autodiff):
                         loss, inputs, allow_unused=True, create_graph=nested
                     )
         finally:
-            _inside.reset(token)
+            inside.reset(token)
         if not nested:
             loss, others = loss.detach(), [x.detach() if x.requires_grad else x for x in others]
         seen: set[int] = set()

@@ -1,7 +1,7 @@
 """Fused kernels on torch's CPU tensors, and optimiser steps on any of its tensors."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from portarr_ext.host import fusion, jit
 from portarr_ext.torch import backend
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.optimizer import RuleOptimizer
+from portarr_ext.torch.routes.autodiff import inside
 from portarr_ext.torch.tables import TensorTables, plain
 
 
@@ -25,7 +26,9 @@ class TorchCompiler(TensorTables, fusion.HostCompiler):
 
 class TorchStepper(Stepper):
     def context(self) -> AbstractContextManager[Any]:
-        return torch.no_grad()
+        # A step in a function that is being differentiated is followed, as on every backend.
+        followed = not torch.compiler.is_compiling() and inside.get()
+        return nullcontext() if followed else torch.no_grad()
 
     def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         if torch.compiler.is_compiling() or not plain(arrays):
@@ -37,7 +40,7 @@ class TorchStepper(Stepper):
     def overwrite(self, x: Array, new: Array) -> Array:
         repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
         locked = x.is_inference() and not torch.is_inference_mode_enabled()
-        return new if repeats or locked else x.copy_(placed(new, x))
+        return new if repeats or locked or new.grad_fn is not None else x.copy_(placed(new, x))
 
     def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         return [*map(_renewed, old, new)]
@@ -52,7 +55,7 @@ class TorchStepper(Stepper):
 def _renewed(old: Array, new: Array) -> Array:
     if is_distributed(old):
         new = placed(new, old)
-    if new is old or not old.requires_grad:
+    if new is old or not old.requires_grad or new.grad_fn is not None:
         return new
     new = backend.as_parameter(old, new)
     new.grad = None  # the old value's gradient, to which the next backward pass would add
