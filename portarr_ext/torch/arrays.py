@@ -1,6 +1,7 @@
 """PyTorch's tensors and devices."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import array_api_compat.torch as xp
@@ -14,6 +15,9 @@ from portarr_ext.torch.distributed import is_distributed
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+
+inside = ContextVar("portarr_torch_gradient", default=False)
+"""Whether a function is being differentiated by `value_and_grad`."""
 
 
 def _address(x: Array) -> int:
@@ -143,6 +147,8 @@ class TorchBackend(Backend):
 
     def as_parameter(self, old: Array, new: Array) -> Array:
         if new is old or not isinstance(new, torch.Tensor) or isinstance(new, torch.nn.Parameter):
+            return new
+        if new.grad_fn is not None and inside.get():  # a new leaf would cut the gradient off
             return new
         trains = old.requires_grad and (new.is_floating_point() or new.is_complex())
         if not isinstance(old, torch.nn.Parameter):

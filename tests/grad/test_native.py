@@ -167,3 +167,16 @@ def test_a_loss_that_ignores_its_argument_warns(device):
 def test_a_loss_on_another_backend_raises():
     with pytest.raises(pa.GradientError, match="loss on numpy for parameters on torch"):
         pa.value_and_grad(lambda w: pa.to_device(w, "numpy").sum())(torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("change", "slope"),
+    [
+        (lambda m: pa.fmap(lambda w: 2 * w, m), 2),
+        (lambda m: pa.to_device(m, "torch:cpu", dtype="bfloat16"), 1),
+        (lambda m: pa.optim.update(pa.optim.setup(pa.optim.SGD(0.25), m), m, m)[1], 0.75),
+    ],
+)
+def test_a_torch_module_may_be_rebuilt_inside_f(change, slope):
+    grads = pa.value_and_grad(lambda m: change(m).weight.sum())(torch.nn.Linear(1, 1))[1]
+    assert grads.weight.item() == slope

@@ -1,15 +1,11 @@
 """Gradients by torch's autograd."""
 
-from contextvars import ContextVar
-
 import torch
 
 from portarr import GradientError
 from portarr.grad import Autodiff, Differentiable, Differentiated, register_autodiff
 from portarr.plugin import Array
-
-inside = ContextVar("portarr_torch_gradient", default=False)
-"""Whether a function is being differentiated by `value_and_grad`."""
+from portarr_ext.torch.arrays import inside
 
 
 class TorchAutodiff(Autodiff):

@@ -11,9 +11,9 @@ from portarr.optim import Stepper, register_stepper
 from portarr.plugin import Array
 from portarr_ext.host import fusion, jit
 from portarr_ext.torch import backend
+from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.optimizer import RuleOptimizer
-from portarr_ext.torch.routes.autodiff import inside
 from portarr_ext.torch.tables import TensorTables, plain
 
 
