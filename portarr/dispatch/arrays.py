@@ -62,6 +62,11 @@ def dtype_of(x: Array) -> str:
     return backend_of(x).dtype_name(x)
 
 
+def as_array(x: Any) -> Array:
+    """`x`, but for the scalars that NumPy gives in place of 0-d arrays."""
+    return np.asarray(x) if isinstance(x, np.generic) else x
+
+
 def astype(x: Array, dtype: str) -> Array:
     """`x` in the dtype of that name; `x` itself if it has it already."""
     backend = backend_of(x)

@@ -89,6 +89,5 @@ def choose(backend: Backend, launch: Launch) -> tuple[Compiler | None, str]:
             return compiler, "; ".join([compiler.name, *declined])
         if reason is not NOT_MINE:
             declined.append(f"{compiler.name} declined: {reason}")
-    return None, "; ".join(
-        declined
-    ) or f"{backend.name} registers no fusion compiler for these arrays"
+    none = f"{backend.name} registers no fusion compiler for these arrays"
+    return None, "; ".join(declined) or none

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.arrays import astype, common_backend, dtype_of, scope_of
+from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, scope_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, promote
 from portarr.dispatch.registry import backend_of, find_backend
@@ -150,7 +150,7 @@ class _Call:
             result = self._call(Eager(backend, like, self.wide), wide)
             outputs: list[Array] = list(result) if isinstance(result, tuple | list) else [result]
             for i, y in enumerate(outputs):
-                y = outputs[i] = np.asarray(y) if isinstance(y, np.generic) else y
+                y = outputs[i] = as_array(y)
                 if graph is not None:
                     outputs[i] = astype(y, graph.outputs[i].dtype)
                 elif find_backend(y) and dtype_of(y) in results:

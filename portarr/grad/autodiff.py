@@ -36,7 +36,9 @@ def register_autodiff(backend: str, autodiff: Autodiff) -> None:
     """Use `autodiff`, and not the tape, for the backend of that name.
 
     Call it from the backend's `routes`, which are imported before the first gradient is taken.
+
+    >>> register_autodiff("example", Autodiff())
     """
-    if not isinstance(autodiff, Autodiff):
-        raise ArgumentTypeError(f"autodiff must be an Autodiff instance, not {autodiff!r}")
-    registered[backend] = autodiff
+    if not isinstance(backend, str) or not isinstance(autodiff, Autodiff):
+        raise ArgumentTypeError("register_autodiff takes a backend's name and an Autodiff instance")
+    registered[backend.lower()] = autodiff

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import FLOATING, INEXACT
@@ -18,7 +18,6 @@ from portarr.errors import (
     warn,
 )
 from portarr.grad.autodiff import Autodiff, registered
-from portarr.grad.graph import as_array
 from portarr.grad.tape import Tape
 from portarr.grad.trees import gradient_tree
 from portarr.tree.flat import Flat

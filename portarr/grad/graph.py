@@ -6,9 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from portarr.dispatch.arrays import astype
+from portarr.dispatch.arrays import as_array, astype
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import HALF
 
@@ -39,11 +37,6 @@ class Patch:
 
     slices: tuple[slice, ...]
     values: Array
-
-
-def as_array(x: Any) -> Array:
-    """`x`, but for the scalars that NumPy gives in place of 0-d arrays."""
-    return np.asarray(x) if isinstance(x, np.generic) else x
 
 
 def backward(backend: Backend, root: Node, seed: Array) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from portarr.dispatch.arrays import as_array
 from portarr.errors import GradientError
-from portarr.grad.graph import as_array
 from portarr.grad.operations import saved
 from portarr.grad.recorder import Recorder, primal, recording_of, stand_ins
 from portarr.grad.rules import elementwise, reductions, shapes

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from portarr.dispatch import routes
+from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array
 from portarr.dispatch.op import Op
 from portarr.dispatch.registry import find_backend
 from portarr.errors import GradientError
-from portarr.grad.graph import Node, as_array
+from portarr.grad.graph import Node
 from portarr.grad.recorder import Recorder, primal, recording_of, stand_ins
 from portarr.grad.recording import Recording
 from portarr.grad.standin import ON_PURPOSE, StandIn

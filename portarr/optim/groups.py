@@ -16,7 +16,8 @@ from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
 from portarr.fusion.compiler import Columns
-from portarr.optim.match import Match, as_gradient, elsewhere
+from portarr.optim.gradient import as_gradient, elsewhere
+from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs, working_dtype
 from portarr.optim.state import Entry, Layout, State
 from portarr.optim.stepper import computing, stepper_of

@@ -4,21 +4,15 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array
-from portarr.dispatch.device import array_device
-from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, TieError, TreeError
+from portarr.errors import TieError, TreeError
 from portarr.optim.outline import Outline
-from portarr.optim.pairs import working_dtype
-from portarr.optim.state import Entry, Layout
-from portarr.optim.stepper import computing, stepper_of
+from portarr.optim.state import Layout
+from portarr.optim.ties import check_still_tied, total_gradient
 from portarr.optim.where import names
 from portarr.tree.flat import Flat
-from portarr.tree.path import Path, listed, quoted
+from portarr.tree.path import listed, quoted
 from portarr.tree.walk import walk
 
 _ABSENT = -1
@@ -65,9 +59,11 @@ class Match:
         self.dxs = [*map(values.__getitem__, plan.slots)]
         for i, (leaves, slots) in plan.tied.items():
             entry = layout.entries[i]
-            _check_still_tied(entry, [self.leaves[leaf] for leaf in leaves])
+            check_still_tied(entry, [self.leaves[leaf] for leaf in leaves])
             if not entry.frozen:
-                self.dxs[i] = _total(entry, self.xs[i], [values[s] for s in slots], tied_grads)
+                self.dxs[i] = total_gradient(
+                    entry, self.xs[i], [values[s] for s in slots], tied_grads
+                )
 
     def rebuild(self, xs: list[Array]) -> Any:
         """The parameters' tree with these values for the entries."""
@@ -87,19 +83,8 @@ def _leaves_by_path(flat: Flat) -> dict[str, int]:
 
 def _slots_by_path(flat: Flat) -> dict[str, int]:
     """The slot of everything that is not a container."""
-    paths, slots = [], []
-    stack: list[tuple[int, tuple[Any, ...], tuple[int, ...]]] = [(0, (), ())]
-    while stack:
-        slot, keys, above = stack.pop()
-        if slot not in flat.node_at:
-            paths.append(Path(keys))
-            slots.append(slot)
-        elif slot not in above:
-            _, _, _, own, refs = flat.node_at[slot]
-            stack.extend(
-                (ref, (*keys, k), (*above, slot)) for k, ref in zip(own, refs, strict=True)
-            )
-    return dict(zip(names(paths), slots, strict=True))
+    ends = list(flat.ends(flat.node_at))
+    return dict(zip(names(path for path, _ in ends), (slot for _, slot in ends), strict=True))
 
 
 def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
@@ -167,96 +152,3 @@ def _shared(layout: Layout, paths: list[Any], leaf_at: dict[str, int], flat: Fla
                     )
                 return True
     return False
-
-
-def _equal(xp: Any, a: Array, b: Array) -> bool:
-    """By functions, since CuPy's operators run on the current GPU and not on the arrays'."""
-    both_nan = xp.logical_and(xp.not_equal(a, a), xp.not_equal(b, b))
-    return bool(xp.all(xp.logical_or(xp.equal(a, b), both_nan)))
-
-
-def _check_still_tied(entry: Entry, xs: list[Array]) -> None:
-    """A jit returns a tied array as equal copies. Anything else would lose a value."""
-    x, backend = xs[0], backend_of(xs[0])
-    for path, other in zip(entry.tied, xs[1:], strict=True):
-        if other is x:
-            continue
-        same = backend_of(other) is backend and other.shape == x.shape
-        if same and backend.concrete(x) and backend.concrete(other):
-            same = backend.place(x) == backend.place(other) and _equal(backend.xp, x, other)
-        elif same:
-            same = stepper_of(backend).same(x, other)
-        if not same:
-            raise TieError(
-                f"{quoted(entry.path)} and {quoted(path)} were one array at setup and now differ; "
-                "tie them again, or call setup on the tree as it is now"
-            )
-
-
-def as_gradient(path: str, x: Array, dx: Any) -> Array:
-    """`dx` as an array that fits the parameter `x`."""
-    backend = backend_of(x)
-    # NumPy's arithmetic turns a 0-d array into a scalar.
-    if isinstance(dx, np.number | float | complex) and x.ndim == 0:
-        dtype = dtype_of(x) if dtype_of(x) in COMPLEX else working_dtype(dtype_of(x))
-        if dtype in COMPLEX or not np.iscomplexobj(dx):
-            return backend.full(x, (), dtype, np.asarray(dx).item())
-    where = f"the gradient at {quoted(path)}"
-    own = find_backend(dx)
-    if own is None:
-        raise ArgumentTypeError(f"{where} must be an array or None, not a {type(dx).__name__}")
-    if special := own.special(dx):
-        raise ArgumentTypeError(f"{where} is {special}")
-    if tuple(dx.shape) != tuple(x.shape):
-        raise ArgumentError(
-            f"{where} has shape {tuple(dx.shape)} but its parameter has {tuple(x.shape)}; "
-            "gradients are never broadcast"
-        )
-    if elsewhere(x, dx):
-        raise DeviceError(
-            f"{where} is on {array_device(dx)} but its parameter is on {array_device(x)}; "
-            "move it with to_device"
-        )
-    if dtype_of(dx) in COMPLEX and dtype_of(x) not in COMPLEX:
-        raise ArgumentTypeError(f"{where} is complex but its parameter is not; pass its real part")
-    return dx
-
-
-def elsewhere(x: Array, other: Array) -> bool:
-    """Whether two arrays are on different devices. A traced one goes with any of its backend's."""
-    backend = backend_of(x)
-    if backend_of(other) is not backend:
-        return True
-    return len({backend.place(x), backend.place(other)} - {None}) > 1
-
-
-def _one_value(a: Any, b: Any) -> bool:
-    """Whether two gradients are one object, or the same view of one memory."""
-    backend = find_backend(a)
-    if a is b or backend is None or backend is not find_backend(b):
-        return a is b
-    return backend.memory(a) is not None and backend.memory(a) == backend.memory(b)
-
-
-def _total(entry: Entry, x: Array, given: list[Any], tied_grads: str | None) -> Array | None:
-    """The sum of a tied parameter's gradients."""
-    parts: dict[str, Any] = {}
-    for path, dx in zip((entry.path, *entry.tied), given, strict=True):
-        if dx is None:
-            continue
-        twin = next((earlier for earlier, part in parts.items() if _one_value(part, dx)), None)
-        if twin is not None and tied_grads is None:
-            raise TieError(
-                f"{quoted(twin)} and {quoted(path)} are one parameter, and have one gradient "
-                "object. Pass tied_grads='once' if it is already the total, as torch's .grad is, "
-                "or tied_grads='sum' if each path has its own part, as from jax.grad"
-            )
-        if twin is None or tied_grads == "sum":
-            parts[path] = dx
-    arrays = [as_gradient(path, x, dx) for path, dx in parts.items()]
-    if len(arrays) < 2:
-        return arrays[0] if arrays else None
-    dtype = dtype_of(x) if dtype_of(x) in COMPLEX else working_dtype(dtype_of(x))
-    with computing(backend_of(x), x):
-        first, *rest = (astype(dx, dtype) for dx in arrays)
-        return sum(rest, first)

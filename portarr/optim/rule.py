@@ -1,18 +1,15 @@
-"""What a rule is, and reading and changing its hyperparameters."""
+"""What a rule is, and reading and copying one."""
 
 import copy
 import dataclasses
-import math
-import numbers
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
-import numpy as np
-
 from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import find_backend
-from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.errors import ArgumentTypeError
+from portarr.optim.hyperparameters import NOT_NEGATIVE, plain, require, scheduled
 
 Rate: TypeAlias = Any
 """A number or a schedule. `init` and `apply` always see a number."""
@@ -30,6 +27,7 @@ class Rule:
     ...     lr: float = 0.5
     ...     def apply(self, xp, state, x, dx, t):
     ...         return state, self.lr * xp.sign(dx)
+    >>> import numpy as np
     >>> from portarr import optim
     >>> x = np.zeros(2)
     >>> optim.update(optim.setup(SignSGD(), x), x, np.array([3.0, -3.0]))[1]
@@ -56,53 +54,10 @@ class Rule:
         changes = {}
         for name, value in attributes(self).items():
             if name == "lr" and callable(value):
-                changes[name] = _scheduled(value, t)
+                changes[name] = scheduled(value, t)
             elif (new := map_rules(lambda rule: rule._at(t), value)) is not value:
                 changes[name] = new
         return with_attributes(self, changes) if changes else self
-
-
-Limit: TypeAlias = tuple[Callable[[Any], bool], str]
-NOT_NEGATIVE: Limit = (lambda v: 0 <= v < math.inf, "finite and at least 0")
-COUNT: Limit = (lambda v: isinstance(v, int) and v >= 1, "an int of at least 1")
-
-
-def require(what: str, value: Any, limit: Limit) -> None:
-    """Raise unless `value` is a number within `limit`."""
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise ArgumentTypeError(f"{what} must be a number, not {type(value).__name__}")
-    if not limit[0](value):
-        raise ArgumentError(f"{what} must be {limit[1]}, not {value!r}")
-
-
-def plain(value: Any, what: str) -> Any:
-    """A hyperparameter as Python's own values, which widen no array and can be stored."""
-    if isinstance(value, np.generic):
-        return value.item()
-    if type(value) in (tuple, list):
-        return tuple(plain(item, what) for item in value)
-    if (backend := find_backend(value)) is not None and value.ndim <= 1:
-        if not backend.concrete(value):
-            raise ArgumentTypeError(f"{what} must be a Python number; to vary lr, use a schedule")
-        return plain(backend.to_host(value).tolist(), what)
-    return value
-
-
-def _scheduled(schedule: Callable[[Any], Any], t: Any) -> Any:
-    try:
-        lr = schedule(t)
-    except TypeError as error:
-        traced = "" if isinstance(t, int) else ", which a jit traces, so that `if` cannot read it"
-        raise ArgumentTypeError(
-            f"lr must be a number or a function of the step{traced}; calling {schedule!r} "
-            f"raised: {error}"
-        ) from error
-    if not isinstance(t, int):
-        return lr
-    what = f"the lr of {schedule!r} at step {t}"
-    lr = plain(lr, what)
-    require(what, lr, NOT_NEGATIVE)
-    return lr
 
 
 def attributes(record: Any) -> dict[str, Any]:

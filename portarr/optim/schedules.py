@@ -8,7 +8,8 @@ from typing import Any
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.eager import NUMBERS, Namespace
-from portarr.optim.rule import COUNT, NOT_NEGATIVE, Rate, attributes, plain, require
+from portarr.optim.hyperparameters import COUNT, NOT_NEGATIVE, plain, require
+from portarr.optim.rule import Rate, attributes
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF, INEXACT
 from portarr.dispatch.registry import backend_of, find_backend
@@ -28,6 +26,7 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
     `rule` may be a dict from globs or predicates of the path to rules; the first match wins. An
     array at several paths has one state and takes one step, unless `ties=False`.
 
+    >>> import numpy as np
     >>> from portarr import optim
     >>> params = {"weight": np.ones((2, 2)), "bias": np.ones(2)}
     >>> setup({"bias": optim.Momentum(), "*": optim.Nesterov()}, params)
@@ -105,7 +104,7 @@ def _initial(rule: Rule, x: Array) -> tuple[Form, tuple[Array, ...]]:
         like = as_working(x)
         form = unnest(rule._at(1).init(Eager(backend, like, dtype_of(like)), like), made)
         for i, value in enumerate(made):
-            value = np.asarray(value) if isinstance(value, np.generic) else value
+            value = as_array(value)
             if find_backend(value) is not backend:
                 raise ArgumentTypeError(
                     f"{type(rule).__name__}.init must return an array made with xp, a tuple of "

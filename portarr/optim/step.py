@@ -6,10 +6,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
-import numpy as np
-
 from portarr.dispatch import routes
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.registry import backend_of
@@ -41,6 +39,7 @@ def update(
     `tied_grads` says what one gradient object at two paths of a tied parameter means: the total,
     to be counted "once", or a part, to "sum".
 
+    >>> import numpy as np
     >>> from portarr import optim
     >>> params = {"w": np.ones(2)}
     >>> state = optim.setup(optim.SGD(lr=0.5), params)
@@ -105,7 +104,7 @@ def _run(jobs: Sequence[KernelJob | EagerJob]) -> list[tuple[Group, Columns]]:
         with computing(backend_of(like), like):
             first, *rest = (beside(share, like) for share in shares)
             total = sum(rest, first)
-        totals.append(np.asarray(total) if isinstance(total, np.generic) else total)
+        totals.append(as_array(total))
     done = [(job.group, job.results()) for job in jobs if isinstance(job, EagerJob)]
     kernels: dict[Compiler, list[KernelJob]] = {}
     for job in jobs:

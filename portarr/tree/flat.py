@@ -1,6 +1,6 @@
 """A tree that has been walked, and the questions that can be asked of it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -72,18 +72,22 @@ class Flat:
         """The first path to each leaf."""
         return [self.path(slot) for slot in self.leaf_slots]
 
-    def occurrences(self) -> Iterator[tuple[Path, int]]:
-        """Each path to a leaf that does not go round a cycle, with the leaf's index."""
-        index = {slot: i for i, slot in enumerate(self.leaf_slots)}
+    def ends(self, through: Container[int]) -> Iterator[tuple[Path, int]]:
+        """Each path that enters only these nodes and goes round no cycle, with its last slot."""
         stack: list[tuple[int, tuple[Any, ...], tuple[int, ...]]] = [(0, (), ())]
         while stack:
             slot, keys, above = stack.pop()
-            if slot in index:
-                yield Path(keys), index[slot]
-            elif slot in self.holders and slot not in above:
+            if slot not in self.node_at:
+                yield Path(keys), slot
+            elif slot in through and slot not in above:
                 _, _, _, own, refs = self.node_at[slot]
                 above = (*above, slot)
                 stack.extend((refs[i], (*keys, own[i]), above) for i in reversed(range(len(refs))))
+
+    def occurrences(self) -> Iterator[tuple[Path, int]]:
+        """Each path to a leaf, with the leaf's index."""
+        index = {slot: i for i, slot in enumerate(self.leaf_slots)}
+        return ((path, index[slot]) for path, slot in self.ends(self.holders) if slot in index)
 
     # What holds what
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.arrays import constant, dtype_of
+from portarr.dispatch.arrays import as_array, constant, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import backend_of
-from portarr.grad.graph import Patch, as_array
+from portarr.grad.graph import Patch
 from portarr.grad.rules.elementwise import Pullbacks
 from portarr.ops.lookup import embedding_grad
 

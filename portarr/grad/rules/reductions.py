@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.arrays import astype, dtype_of
+from portarr.dispatch.arrays import as_array, astype, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF
-from portarr.grad.graph import as_array
 from portarr.grad.rules.elementwise import Pullbacks, Rule, nonzero_or_one
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.optim.rule import Rate
-from portarr.optim.rules.limits import Checked, Descent
+from portarr.optim.rules.base import Checked, Descent
 from portarr.optim.rules.momentum import trust_ratio
 
 

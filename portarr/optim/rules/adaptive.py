@@ -6,8 +6,9 @@ from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError
-from portarr.optim.rule import NOT_NEGATIVE, Rate, require
-from portarr.optim.rules.limits import FRACTION, Descent
+from portarr.optim.hyperparameters import NOT_NEGATIVE, require
+from portarr.optim.rule import Rate
+from portarr.optim.rules.base import FRACTION, Descent
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from portarr.dispatch.backend import Array
-from portarr.optim.rules.limits import Checked
+from portarr.optim.rules.base import Checked
 
 
 @dataclass(frozen=True)

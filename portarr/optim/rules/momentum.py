@@ -7,7 +7,7 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError
 from portarr.optim.rule import Rate
-from portarr.optim.rules.limits import Checked, Descent
+from portarr.optim.rules.base import Checked, Descent
 
 
 @dataclass(frozen=True)

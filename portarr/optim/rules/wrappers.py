@@ -6,7 +6,7 @@ from typing import Any, Self
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError
 from portarr.optim.rule import Rule, checked, with_attributes
-from portarr.optim.rules.limits import Checked
+from portarr.optim.rules.base import Checked
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The values that the built-in rules' hyperparameters may take, by name."""
+"""What the built-in rules share: limits on hyperparameters by name, and `maximize`."""
 
 import dataclasses
 import math
@@ -7,7 +7,8 @@ from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError, ArgumentTypeError
-from portarr.optim.rule import COUNT, NOT_NEGATIVE, Limit, Rule, require
+from portarr.optim.hyperparameters import COUNT, NOT_NEGATIVE, Limit, require
+from portarr.optim.rule import Rule
 
 _DECAY: Limit = (lambda v: 0 <= v < 1, "at least 0 and below 1")
 FRACTION: Limit = (lambda v: 0 <= v <= 1, "from 0 to 1")
