@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import portarr as pa
-from portarr.ops.pool_generic import power_pool, power_pool_grad
-from portarr.plugin import HALF, Axis, Host, Window
+from portarr.plugin import HALF, Array, Axis, Host, Window
+from portarr_ext import pools
 from portarr_ext.host import pool_rows, pool_source, threads
 from portarr_ext.host.pool_source import AVG, MAX
 from portarr_ext.host.simd_source import batches, read_only, scratch
@@ -159,16 +158,7 @@ def avg_pool_grad(dy: Host, x: Host, window: Window, count_include_pad: bool = T
     return _pool(AVG, dy, x, window, count_include_pad)
 
 
-def lp_pool(x: Host, window: Window, p: float) -> Host:
-    return power_pool(avg_pool, max_pool, x, window, p)
-
-
-def lp_pool_grad(dy: Host, x: Host, window: Window, p: float) -> Host:
-    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
-
-
-def _too_long(*args: Any) -> str | None:
-    window = next(arg for arg in args if type(arg) is Window)
+def _too_long(x: Array, window: Window) -> str | None:
     if math.prod([axis.length for axis in window.axes]) >= 1 << 31:
         return "kernels number a channel's elements in 32 bits"
     return None
@@ -176,13 +166,5 @@ def _too_long(*args: Any) -> str | None:
 
 def register(views: Views) -> None:
     """Make these kernels routes of the backend that `views` reads."""
-    views.route(pa.max_pool, max_pool, _too_long)
-    views.route(pa.avg_pool, avg_pool, _too_long)
-    views.route(pa.lp_pool, lp_pool, _too_long)
-    views.route(pa.adaptive_max_pool, max_pool, _too_long)
-    views.route(pa.adaptive_avg_pool, avg_pool, _too_long)
-    views.route(pa.max_pool_grad, max_pool_grad, _too_long)
-    views.route(pa.avg_pool_grad, avg_pool_grad, _too_long)
-    views.route(pa.lp_pool_grad, lp_pool_grad, _too_long)
-    views.route(pa.adaptive_max_pool_grad, max_pool_grad, _too_long)
-    views.route(pa.adaptive_avg_pool_grad, avg_pool_grad, _too_long)
+    for entry in pools.routes(max_pool, avg_pool, max_pool_grad, avg_pool_grad, _too_long):
+        views.route(*entry)

@@ -4,6 +4,7 @@ JAX's own gradient of a maximum fails with dilation, and misplaces that of NaN a
 """
 
 import functools
+import inspect
 from typing import Any
 
 import jax
@@ -11,8 +12,9 @@ import numpy as np
 from jax import lax
 
 import portarr as pa
-from portarr.ops.pool_generic import divided, lowest, power_pool, power_pool_grad
+from portarr.ops.pool_generic import divided, lowest
 from portarr.plugin import HALF, Array, Window, dtype_of, operation_of, route
+from portarr_ext import pools
 
 _maximum = operation_of(pa.max_pool).generic
 _average = operation_of(pa.avg_pool).generic
@@ -52,10 +54,6 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     return divided(sums, window, count_include_pad).astype(x.dtype)
 
 
-def lp_pool(x: Array, window: Window, p: float) -> Array:
-    return power_pool(avg_pool, max_pool, x, window, p)
-
-
 def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     return _maximum_grad(dy, x, window)
 
@@ -64,17 +62,7 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool =
     return _average_grad(dy, x, window, count_include_pad)
 
 
-def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
-    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
-
-
-for _forward, _backward, _run, _run_grad, _static in (
-    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad, []),
-    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad, ["count_include_pad"]),
-    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad, ["p"]),
-    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad, []),
-    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad, []),
-):
-    _jit = functools.partial(jax.jit, static_argnames=["window", *_static])
-    route(_forward, "jax")(_jit(_run))
-    route(_backward, "jax", kind="kernel")(_jit(_run_grad))
+for _function, _run, _ in pools.routes(max_pool, avg_pool, max_pool_grad, avg_pool_grad):
+    _static = [name for name in inspect.signature(_run).parameters if name not in ("dy", "x")]
+    _jitted = jax.jit(_run, static_argnames=_static)
+    route(_function, "jax", kind="kernel" if _run.__name__.endswith("grad") else "native")(_jitted)

@@ -9,9 +9,9 @@ from typing import Any
 
 import mlx.core as mx
 
-import portarr as pa
-from portarr.ops.pool_generic import divided, lowest, power_pool, power_pool_grad
+from portarr.ops.pool_generic import divided, lowest
 from portarr.plugin import HALF, Array, Axis, Window, dtype_of, route
+from portarr_ext import pools
 
 
 def _widened(x: Array) -> Array:
@@ -51,10 +51,6 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     return divided(y, window, count_include_pad).astype(x.dtype)
 
 
-def lp_pool(x: Array, window: Window, p: float) -> Array:
-    return power_pool(avg_pool, max_pool, x, window, p)
-
-
 def _pull(pool: Callable[..., Array], dy: Array, x: Array, *args: Any) -> Array:
     wide = _widened(x)
     return mx.vjp(lambda x: pool(x, *args), [wide], [dy.astype(wide.dtype)])[1][0].astype(x.dtype)
@@ -68,22 +64,13 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool =
     return _pull(avg_pool, dy, x, window, count_include_pad)
 
 
-def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
-    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
-
-
-def _declines(x: Array, window: Window, *_: Any) -> str | None:
+def _declines(x: Array, window: Window) -> str | None:
     if not x.size:
         return "the array is empty"
     return "slices cannot follow windows of several sizes" if window.uneven else None
 
 
-for _forward, _backward, _run, _run_grad in (
-    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad),
-    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad),
-    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad),
-    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad),
-    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad),
+for _function, _run, _unless in pools.routes(
+    max_pool, avg_pool, max_pool_grad, avg_pool_grad, _declines
 ):
-    route(_forward, "mlx", declines=_declines)(_run)
-    route(_backward, "mlx", declines=lambda dy, *args: _declines(*args))(_run_grad)
+    route(_function, "mlx", declines=_unless)(_run)

@@ -1,13 +1,12 @@
 """Pools on torch: its own kernels where they give our answer, and ours on plain CPU tensors."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional as F
 
-import portarr as pa
-from portarr.ops.pool_generic import power_pool, power_pool_grad
 from portarr.plugin import Array, Window, route
+from portarr_ext import pools
 from portarr_ext.host import pool
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
@@ -184,15 +183,7 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool =
     return _leave(_unpad(dx, call), x, window)
 
 
-def lp_pool(x: Array, window: Window, p: float) -> Array:
-    return power_pool(avg_pool, max_pool, x, window, p)
-
-
-def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
-    return power_pool_grad(avg_pool, avg_pool_grad, max_pool_grad, dy, x, window, p)
-
-
-def _declines(x: Array, window: Window, *_: Any) -> str | None:
+def _declines(x: Array, window: Window) -> str | None:
     if reason := declines_dtensor(x):
         return reason
     if not x.is_floating_point() or 0 in x.shape:
@@ -203,18 +194,9 @@ def _declines(x: Array, window: Window, *_: Any) -> str | None:
     return None
 
 
-def _declines_grad(dy: Array, *args: Any) -> str | None:
-    return _declines(*args)
-
-
-for _forward, _backward, _run, _run_grad in (
-    (pa.max_pool, pa.max_pool_grad, max_pool, max_pool_grad),
-    (pa.avg_pool, pa.avg_pool_grad, avg_pool, avg_pool_grad),
-    (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad),
-    (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, max_pool, max_pool_grad),
-    (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, avg_pool, avg_pool_grad),
+for _function, _run, _unless in pools.routes(
+    max_pool, avg_pool, max_pool_grad, avg_pool_grad, _declines
 ):
-    route(_forward, "torch", declines=_declines)(_run)
-    route(_backward, "torch", declines=_declines_grad)(_run_grad)
+    route(_function, "torch", declines=_unless)(_run)
 
 pool.register(views)
