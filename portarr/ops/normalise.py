@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from portarr.dispatch.arrays import namespace
+from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import (
@@ -89,7 +89,9 @@ def log_softmax_grad(dy: Array, y: Array, axis: int) -> Array:
 
 @_log_softmax.gradient
 def _log_softmax_rule(dy: Array, y: Array, x: Array, axis: int) -> tuple[Array]:
-    return (log_softmax_grad(dy, y, axis),)
+    if dtype_of(x) in HALF:  # exp would magnify the rounding of y
+        dy, y = widened(dy), _log_softmax(widened(x), axis)
+    return (narrowed(log_softmax_grad(dy, y, axis), x),)
 
 
 @checks_for(_log_softmax)

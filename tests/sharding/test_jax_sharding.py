@@ -106,3 +106,12 @@ def test_operations_keep_a_sharded_batch(mesh, name):
     y = CALLS[name](*spread(mesh, {"rows": x, "replicated": m}).values())
     assert_sharded(y, mesh, P("x"))
     assert_close(y, CALLS[name](jax.device_put(x), jax.device_put(m)))
+
+
+@pytest.mark.parametrize(("rows", "picks"), [(P(), P("x")), (P("x"), P())])
+def test_embedding_is_sharded_like_its_ids(mesh, rows, picks):
+    table, ids = wholes(0)["rows"], np.int32([3, 0, 1, 3])
+    layouts = NamedSharding(mesh, rows), NamedSharding(mesh, picks)
+    y = pa.embedding(*jax.device_put((table, ids), layouts))
+    assert_close(y, table[ids])
+    assert_sharded(y, mesh, picks)

@@ -119,8 +119,17 @@ def _no_rows(table: Array, ids: Array) -> str | None:
 @route(pa.embedding, "jax", declines=_no_rows)
 @jax.jit
 def embedding(table: Array, ids: Array) -> Array:
-    # A traced id has had no check. It gives NaN, where plain indexing would clamp or wrap it.
-    return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+    # Along explicit mesh axes, JAX must be told how the rows are to be sharded.
+    rows, picks = jax.typeof(table).sharding, jax.typeof(ids).sharding
+    layout = None
+    if any(picks.spec):
+        layout = picks.update(spec=jax.P(*picks.spec, None))
+    elif rows.spec[0]:
+        layout = rows.update(spec=jax.P(*picks.spec, rows.spec[1]))
+    # Widened for the gradient's sum; XLA converts only the rows that it picks. A traced id has had
+    # no check. It gives NaN, where plain indexing would clamp or wrap it.
+    picked = _wide(table).at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=layout)
+    return picked.astype(table.dtype)
 
 
 @route(pa.cross_entropy, "jax", kind="kernel")

@@ -8,7 +8,7 @@ import mlx.core as mx
 import portarr as pa
 from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
 from portarr.ops.attention import SCORES, with_one_mask
-from portarr.plugin import Array, operation_of, route
+from portarr.plugin import HALF, Array, dtype_of, operation_of, route
 
 
 def _wide(x: Array) -> Array:
@@ -106,11 +106,23 @@ def _in_range(ids: Array, count: int) -> tuple[Array, Array]:
     return safe, safe == ids
 
 
+@mx.custom_function
+def _half_rows(table: Array, ids: Array) -> Array:
+    return mx.take(table, mx.stop_gradient(ids), axis=0)
+
+
+@_half_rows.vjp
+def _summed_in_float32(primals: Any, dy: Array, y: Array) -> tuple[Array, Array]:
+    table, ids = primals
+    return mx.zeros(table.shape).at[ids].add(_wide(dy)).astype(table.dtype), mx.zeros_like(ids)
+
+
 @route(pa.embedding, "mlx", declines=_empty)
 def embedding(table: Array, ids: Array) -> Array:
     safe, valid = _in_range(ids, table.shape[0])
     wrong = math.nan if mx.issubdtype(table.dtype, mx.inexact) else False
-    return mx.where(valid[..., None], mx.take(table, safe, axis=0), wrong)
+    rows = _half_rows(table, safe) if dtype_of(table) in HALF else mx.take(table, safe, axis=0)
+    return mx.where(valid[..., None], rows, wrong)
 
 
 @route(pa.cross_entropy, "mlx", declines=_empty)

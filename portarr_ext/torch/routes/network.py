@@ -37,13 +37,24 @@ def log_softmax(x: Array, axis: int) -> Array:
     return torch.log_softmax(x, axis)
 
 
+def _trains_in_half(x: Array) -> bool:
+    """Whether torch would sum the gradient of this parameter in half precision."""
+    trains = x is not None and x.requires_grad and torch.is_grad_enabled()
+    return trains and x.is_cpu and x.itemsize == 2
+
+
 @route(pa.layer_norm, "torch")
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+    if _trains_in_half(weight) or _trains_in_half(bias):
+        wide = [None if a is None else a.float() for a in (x, weight, bias)]
+        return functional.layer_norm(wide[0], x.shape[-1:], wide[1], wide[2], eps).to(x.dtype)
     return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 @route(pa.embedding, "torch")
 def embedding(table: Array, ids: Array) -> Array:
+    if _trains_in_half(table):
+        return functional.embedding(ids, table.float()).to(table.dtype)
     return functional.embedding(ids, table)
 
 
