@@ -84,7 +84,7 @@ def _weights(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array
     """The softmax of the scores of scaled queries, of which the first is at position `first`."""
     xp = namespace(q)
     scores = _by_head(xp.matmul(_by_group(q, k), xp.matrix_transpose(k)), q)
-    if k.shape[-2] == 0:
+    if 0 in scores.shape:
         return scores
     if mask is not None or causal:
         scores = scores + _additive(q, k, mask, causal, first)

@@ -7,7 +7,7 @@ import dask.array as da
 import numpy as np
 
 from portarr.plugin import Array
-from portarr_ext.dask.blocks import meta
+from portarr_ext.dask.blocks import meta, solid
 
 broadcast_shapes = np.broadcast_shapes
 
@@ -16,6 +16,17 @@ def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array_"):
         raise AttributeError(name)
     return getattr(compat, name)
+
+
+def max(x: Array, /, **options: Any) -> Array:
+    return compat.max(solid(x) if x.size > 0 else x, **options)  # an unknown size is NaN
+
+
+def reshape(x: Array, /, shape: tuple[int, ...], *, copy: bool | None = None) -> Array:
+    try:
+        return compat.reshape(x, shape, copy=copy)
+    except NotImplementedError:  # Dask merges axes or splits them, but not both at once
+        return x.ravel().reshape(shape)
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:

@@ -112,8 +112,10 @@ def test_network_operations(agrees):
     rng = np.random.default_rng(1)
     x, ids = rng.normal(size=(3, 5, 6)), rng.integers(0, 5, (3, 5))
     for f in (pa.relu, pa.gelu, pa.softmax, pa.log_softmax, pa.layer_norm):
-        agrees(rng, f, x, empty=False)
+        agrees(rng, f, x)
     agrees(rng, pa.attention, x, x + 1, x - 1, causal=True, empty=False)
+    q, k = rng.normal(size=(4, 3, 2)), rng.normal(size=(2, 3, 2))
+    agrees(rng, pa.attention, q, k, k, empty=False)
     agrees(rng, pa.embedding, x[0], ids)
     agrees(rng, pa.cross_entropy, x, ids, empty=False)
 
