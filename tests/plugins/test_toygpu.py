@@ -47,6 +47,12 @@ def test_its_one_route_is_a_native_product():
     assert [name for name, op in built_in.items() if op.candidates.get("toygpu")] == ["matmul"]
 
 
+def test_the_manual_quotes_its_routes():
+    manual = (Path(__file__).parents[2] / "docs/writing-a-backend.md").read_text()
+    quoted = manual.partition("```py\n")[2].partition("```")[0]
+    assert quoted and quoted in Path(portarr_toygpu.__file__).with_name("routes.py").read_text()
+
+
 def test_it_imports_public_names_only():
     imports = [
         node

@@ -166,20 +166,18 @@ def a_plain_gradient_for_a_dtensor_is_refused(mesh):
 
 
 @check
-def a_fully_sharded_module_trains(mesh):
-    from torch.distributed.fsdp import fully_shard
-
+def the_manual_s_example_trains_a_fully_sharded_module(mesh):
     torch.manual_seed(0)
     model, twin, x = torch.nn.Linear(3, 5), torch.nn.Linear(3, 5), torch.randn(4, 3)
     twin.load_state_dict(model.state_dict())
-    fully_shard(model, mesh=mesh)
-    params = dict(model.named_parameters())
-    state, optimiser = optim.setup(optim.AdamW(), params), torch.optim.AdamW(twin.parameters())
+    manual = (Path(__file__).parents[2] / "docs/scale-out.md").read_text()
+    example = manual.partition("```py\n")[2].partition("```")[0]
+    exec(example, {"pa": pa, "optim": optim, "model": model, "mesh": mesh, "batches": [x, x]})
+    optimiser = torch.optim.AdamW(twin.parameters())
     for _ in range(2):
-        for module in (model, twin):
-            module.zero_grad()
-            module(x).square().sum().backward()
-        state, params = optim.update(state, params, pa.grads_of(params), inplace=True)
+        twin.zero_grad()
+        twin(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 1.0)
         optimiser.step()
     torch.testing.assert_close(model.weight.full_tensor(), twin.weight)
 
@@ -201,7 +199,7 @@ WINDOWS = {
     "avg_pool_grad": lambda x, m: pa.avg_pool_grad(x, x.detach(), 3, stride=1, padding=1),
     "adaptive_max_pool": lambda x, m: pa.adaptive_max_pool(x, 4),
     "conv": lambda x, m: pa.conv(x, m.reshape(2, 2, 3, 3), m[0, :2], padding=1),
-    "conv_grad": lambda x, m: pa.conv_grad(x, x.detach(), m.reshape(2, 2, 3, 3), padding=1)[0],
+    "conv_grad": lambda x, m: pa.conv_grad(x, x, m.reshape(2, 2, 3, 3), padding=1)[0],
     "attention": lambda x, m: pa.attention(x, x, x, mask=m, causal=True),
 }
 DENSE = {

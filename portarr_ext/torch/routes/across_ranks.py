@@ -83,10 +83,15 @@ def conv_on_shards(x: Array, w: Array, bias: Array, window: Window, groups: int)
 
 
 @_on_shards(pa.conv_grad)
-def conv_grad_on_shards(dy: Array, x: Array, w: Array, *options: Any) -> tuple[Array, Array]:
-    split = _Split(x, (0,), dy, w)
-    parts = split.local(dy), split.local(x), split.local(w, shared=True)
-    dx, dw = operation_of(pa.conv_grad)(*parts, *options)
+def conv_grad_on_shards(
+    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
+) -> tuple[Array, Array]:
+    split, run = _Split(x, (0,), dy, w), operation_of(pa.conv_grad)
+    dy, x, w = split.local(dy), split.local(x), split.local(w, shared=True)
+    # Each apart from the array that it does not depend on: DTensor cannot redistribute the
+    # undefined gradient that autograd would send to it.
+    dx = run(dy, x.detach(), w, window, groups, (True, False))[0] if needs[0] else None
+    dw = run(dy, x, w.detach(), window, groups, (False, True))[1] if needs[1] else None
     return split.whole(dx), split.whole(dw, shared=True)
 
 
