@@ -19,12 +19,12 @@ def __getattr__(name: str) -> Any:
 
 
 def max(x: Array, /, **options: Any) -> Array:
-    return compat.max(solid(x) if x.size > 0 else x, **options)  # an unknown size is NaN
+    return da.max(solid(x) if x.size > 0 else x, **options)  # an unknown size is NaN
 
 
 def reshape(x: Array, /, shape: tuple[int, ...], *, copy: bool | None = None) -> Array:
     try:
-        return compat.reshape(x, shape, copy=copy)
+        return da.reshape(x.copy() if copy else x, shape)
     except NotImplementedError:  # Dask merges axes or splits them, but not both at once
         return x.ravel().reshape(shape)
 
