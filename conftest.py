@@ -1,4 +1,10 @@
 import os
 
-# Two JAX devices on the CPU, to test placement and sharding. It must be set before JAX starts.
-os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=2")
+# These must be set before the libraries start.
+# Two JAX devices on the CPU, to test placement and sharding. Compiling is most of JAX's time here.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+)
+# Idle threads would spin on the cores that other test processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")

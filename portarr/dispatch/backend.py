@@ -158,7 +158,7 @@ class Backend:
 
     def to_host(self, x: Array) -> Host:
         """The values of `x` as a NumPy array, with no copy where none is needed."""
-        return np.from_dlpack(self.xp.asarray(x, device=self.devices()[""]))
+        return np.from_dlpack(self.xp.asarray(x, device=next(iter(self.devices().values()))))
 
     def from_host(self, host: Host, place: str) -> Array:
         """An array of the same dtype and values, with no copy where none is needed.

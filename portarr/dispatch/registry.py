@@ -50,7 +50,8 @@ def _load(name: str) -> Backend:
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == name != _root(entry.module):
             package = entry.dist.name if entry.dist else "portarr"
-            raise DeviceError(f"{name} is not installed; install {package}[{name}]") from error
+            remedy = f"install it, or the extra {package}[{name}]"
+            raise DeviceError(f"{name} is not installed; {remedy}") from error
         what = f"backend {name!r}, from {_describe(entry)}, failed to import"
         raise PluginError.caused_by(what, error) from error
     protocol = getattr(backend, "protocol", None)

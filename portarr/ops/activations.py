@@ -13,8 +13,6 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.ops.operands import REAL, checked_dtype, flag, narrowed, reshaped, widened
 
-__all__ = ["TAIL_SCALE", "TANH_CUBIC", "TANH_SCALE", "gelu_grad", "relu_grad", "tail_polynomial"]
-
 A = TypeVar("A")
 
 # Hendrycks and Gimpel's approximation, with 0.5 * (1 + tanh(z)) written as sigmoid(2 * z).

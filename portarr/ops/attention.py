@@ -26,8 +26,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-__all__ = ["SCORES", "attention_grad", "with_one_mask"]
-
 A = TypeVar("A")
 SCORES = 2**23
 """How many scores a route may hold at a time in host memory."""

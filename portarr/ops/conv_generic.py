@@ -15,8 +15,6 @@ from portarr.ops.products import matmul
 from portarr.ops.taps import pick
 from portarr.ops.window import Axis, Window
 
-__all__ = ["conv_dtype"]
-
 
 def conv_dtype(x: Array, w: Array, bias: Array | None = None) -> str:
     """The dtype of a convolution's result."""

@@ -20,8 +20,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-__all__ = ["cross_entropy_grad", "embedding_grad"]
-
 A = TypeVar("A")
 
 

@@ -21,8 +21,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-__all__ = ["layer_norm_grad", "log_softmax_grad", "softmax_grad"]
-
 A = TypeVar("A")
 
 

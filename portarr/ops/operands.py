@@ -55,7 +55,7 @@ def misfit(op: str, rule: str, **arrays: Array) -> ArgumentError:
 
 
 def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
-    """The shape to which both broadcast, if there is one."""
+    """The shape to which both broadcast, if any. Unlike NumPy's, it takes a tracer's sizes."""
     a, b = tuple(first), tuple(second)
     if a == b:
         return a

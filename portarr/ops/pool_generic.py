@@ -14,8 +14,6 @@ from portarr.ops.operands import widened
 from portarr.ops.taps import along, keep, matched, pick, readers
 from portarr.ops.window import Axis, Window
 
-__all__ = ["divided", "lowest", "power_pool", "power_pool_grad"]
-
 
 def lowest(dtype: str) -> float:
     """The maximum of a window that holds only padding."""

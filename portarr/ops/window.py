@@ -6,8 +6,6 @@ import numpy as np
 
 from portarr.dispatch.backend import Host
 
-__all__ = ["Axis", "Window"]
-
 
 class Axis(NamedTuple):
     """The `out` windows along one spatial axis of `length` elements.

@@ -29,7 +29,6 @@ from portarr.optim.schedules import Constant, Cosine, Exponential, Linear, Piece
 from portarr.optim.start import setup
 from portarr.optim.state import State
 from portarr.optim.step import update
-from portarr.optim.stepper import Stepper, register_stepper
 
 __all__ = [
     "LAMB",
@@ -65,7 +64,6 @@ __all__ = [
     "Rule",
     "SignDecay",
     "State",
-    "Stepper",
     "Warmup",
     "WeightDecay",
     "Yogi",
@@ -74,7 +72,6 @@ __all__ = [
     "as_torch",
     "chain",
     "freeze",
-    "register_stepper",
     "setup",
     "thaw",
     "update",

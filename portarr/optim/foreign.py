@@ -16,15 +16,6 @@ from portarr.optim.start import setup
 from portarr.optim.state import Entry, Layout, State, nest, unnest
 from portarr.optim.step import advance
 
-__all__ = [
-    "Stepping",
-    "changes",
-    "hyperparameters",
-    "parts",
-    "reads_parameters",
-    "with_hyperparameters",
-]
-
 
 def _settings(rule: Rule) -> Iterator[tuple[str, Any]]:
     """Each hyperparameter of `rule` and of the rules in it. A name may come more than once."""

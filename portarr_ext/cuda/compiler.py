@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from portarr.fusion import Launch, Table, TableCompiler
+from portarr.fusion import Launch
+from portarr.fusion.table import Table, TableCompiler
 from portarr.plugin import Array, Host, host_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.generate import CHUNK, LANES, Program, capacity, program

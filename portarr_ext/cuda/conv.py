@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 
 from portarr.ops.conv_generic import conv_dtype
-from portarr.ops.window import Window
-from portarr.plugin import FLOATING, Array, astype, dtype_of
+from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 from portarr_ext.cuda.products import INT_LIMIT, gemm

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from portarr.fusion import Graph, Stage, stages
+from portarr.fusion import Graph
+from portarr.fusion.table import Stage, stages
 from portarr_ext.cuda.source import C_TYPES, assemble
 
 LANES = 4

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portarr.ops.window import Window
-from portarr.plugin import Array, dtype_of
+from portarr.plugin import Array, Window, dtype_of
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.source import typed
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import portarr as pa
 from portarr_ext.cuda import attention, conv, pools, products
 from portarr_ext.cuda.driver import Driver
+from portarr_ext.pools import routes as pool_routes
 
 Function: TypeAlias = Callable[..., Any]
 Kind: TypeAlias = Literal["native", "kernel"]
@@ -15,16 +16,6 @@ _ROUTES: list[tuple[Function, Function, Kind, Function | None]] = [
     (pa.matmul, products.matmul, "native", products.declines),
     (pa.batched_matmul, products.batched_matmul, "native", products.declines),
     (pa.linear, products.linear, "native", lambda x, w, bias: products.declines(x, w.T)),
-    (pa.max_pool, pools.maximum, "kernel", None),
-    (pa.max_pool_grad, pools.maximum_grad, "kernel", None),
-    (pa.adaptive_max_pool, pools.maximum, "kernel", None),
-    (pa.adaptive_max_pool_grad, pools.maximum_grad, "kernel", None),
-    (pa.avg_pool, pools.average, "kernel", None),
-    (pa.avg_pool_grad, pools.average_grad, "kernel", None),
-    (pa.adaptive_avg_pool, pools.average, "kernel", None),
-    (pa.adaptive_avg_pool_grad, pools.average_grad, "kernel", None),
-    (pa.lp_pool, pools.power, "kernel", None),
-    (pa.lp_pool_grad, pools.power_grad, "kernel", None),
     (pa.conv, conv.conv, "kernel", conv.declines),
     (pa.conv_grad, conv.conv_grad, "kernel", lambda dy, x, w, *r: conv.declines(x, w, None, *r)),
     (pa.attention, attention.attention, "kernel", attention.declines),
@@ -35,6 +26,12 @@ _ROUTES: list[tuple[Function, Function, Kind, Function | None]] = [
 
 def routes(driver: Driver) -> Iterator[tuple[Function, Function, Kind, Function | None]]:
     """Each operation with its route on this driver, that route's kind, and when it declines."""
+
+    def bound(run: Function) -> Function:
+        return functools.update_wrapper(functools.partial(run, driver), run)
+
     for operation, run, kind, declines in _ROUTES:
-        bound = functools.update_wrapper(functools.partial(run, driver), run)
-        yield operation, bound, kind, declines
+        yield operation, bound(run), kind, declines
+    parts: list[Function] = [pools.maximum, pools.average, pools.maximum_grad, pools.average_grad]
+    for operation, run, declines in pool_routes(*map(bound, parts)):
+        yield operation, run, "kernel", declines

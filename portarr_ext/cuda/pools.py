@@ -1,11 +1,9 @@
 """Pools and their gradients as CUDA kernels."""
 
-import functools
 from typing import Any
 
-from portarr.ops.pool_generic import lowest, power_pool, power_pool_grad
-from portarr.ops.window import Window
-from portarr.plugin import FLOATING, Array, astype, dtype_of
+from portarr.ops.pool_generic import lowest
+from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 from portarr_ext.cuda.source import wide
@@ -56,14 +54,3 @@ def average_grad(
     dx = driver.empty(x, x.shape, dtype_of(dy))
     _run(driver, "average_grad", dx, window, dx.size, dy, dx, bool(count_include_pad))
     return astype(dx, dtype_of(x))
-
-
-def power(driver: Driver, x: Array, window: Window, p: float) -> Array:
-    mean, largest = (functools.partial(pool, driver) for pool in (average, maximum))
-    return power_pool(mean, largest, x, window, p)
-
-
-def power_grad(driver: Driver, dy: Array, x: Array, window: Window, p: float) -> Array:
-    parts = (functools.partial(part, driver) for part in (average, average_grad, maximum_grad))
-    mean, mean_grad, largest_grad = parts
-    return power_pool_grad(mean, mean_grad, largest_grad, dy, x, window, p)

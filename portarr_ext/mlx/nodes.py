@@ -4,7 +4,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from portarr.plugin import DictKind, Mark, NodeKind, ObjectKind
+from portarr.plugin import NodeKind, ObjectKind
+from portarr.tree.kinds import DictKind, Mark
 
 
 class _Module(ObjectKind):

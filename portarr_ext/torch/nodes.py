@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from portarr.plugin import OPAQUE, Mark, NodeKind, ObjectKind, Sealed
+from portarr.plugin import OPAQUE, NodeKind, ObjectKind
+from portarr.tree.kinds import Mark, Sealed
 
 
 class _Stateful(ObjectKind):

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from portarr.fusion import Launch, TableCompiler
+from portarr.fusion import Launch
+from portarr.fusion.table import TableCompiler
 from portarr.plugin import Array, Host
 from portarr_ext.torch import backend
 from portarr_ext.torch.views import opaque

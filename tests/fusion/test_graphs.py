@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import portarr as pa
-from portarr.fusion import TableCompiler
 from portarr.fusion.graph import BINARY, COMPARISONS, UNARY
+from portarr.fusion.table import TableCompiler
 from portarr_conformance import assert_close
 
 EDGES = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, np.inf, -np.inf, np.nan]

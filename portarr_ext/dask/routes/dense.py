@@ -8,9 +8,7 @@ import dask.array as da
 import numpy as np
 
 import portarr as pa
-from portarr.ops.activations import gelu_grad, relu_grad
-from portarr.ops.lookup import embedding_grad
-from portarr.plugin import Array, Host, operation_of, route
+from portarr.plugin import Array, Host, embedding_grad, gelu_grad, operation_of, relu_grad, route
 from portarr_ext.dask.blocks import meta, solid, widened
 
 

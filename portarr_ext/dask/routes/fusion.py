@@ -17,11 +17,11 @@ from portarr.fusion import (
     Launch,
     Node,
     Output,
-    choose,
     evaluate,
     register_compiler,
-    stages,
 )
+from portarr.fusion.compiler import choose
+from portarr.fusion.table import stages
 from portarr.plugin import Array, Host, backend_of
 from portarr_ext.dask.blocks import from_tasks, key
 

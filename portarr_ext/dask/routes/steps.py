@@ -5,14 +5,13 @@ from functools import partial
 
 import dask
 
-from portarr import optim
-from portarr.plugin import Array, backend_of
+from portarr.plugin import Array, Stepper, backend_of, register_stepper
 from portarr_ext.dask.blocks import from_tasks, key
 
 _MARK = "portarr-step"
 
 
-class DaskStepper(optim.Stepper):
+class DaskStepper(Stepper):
     def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         # Gradients that are chunked otherwise would split the parameters a little more each step.
         return [
@@ -35,4 +34,4 @@ class DaskStepper(optim.Stepper):
         return list(dask.persist(*arrays))
 
 
-optim.register_stepper("dask", DaskStepper())
+register_stepper("dask", DaskStepper())

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, exclusive, register_compiler
-from portarr.optim import Stepper, register_stepper
-from portarr.plugin import Array
+from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
+from portarr.fusion.compiler import exclusive
+from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.jax import backend, pytree
 from portarr_ext.jax.transformation import transformation
 

@@ -2,7 +2,8 @@
 
 import mlx.core as mx
 
-from portarr.grad import Autodiff, Differentiable, Differentiated, register_autodiff
+from portarr.grad import Autodiff, register_autodiff
+from portarr.grad.autodiff import Differentiable, Differentiated
 from portarr.plugin import Array
 
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 import mlx.core as mx
 
-from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, exclusive, register_compiler
-from portarr.optim import Stepper, register_stepper
-from portarr.plugin import Array
+from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
+from portarr.fusion.compiler import exclusive
+from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.mlx import backend
 
 # On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from portarr.fusion import Launch, register_compiler
-from portarr.optim import Stepper, register_stepper
-from portarr.plugin import Array, Host, host_dtype
+from portarr.plugin import Array, Host, Stepper, host_dtype, register_stepper
 from portarr_ext.host import fusion
 from portarr_ext.host.views import views
 
 _READER = """\
-from portarr_ext.host.llvm import headers
+from portarr_ext.host.fusion.llvm import headers
 
 @lean
 def run(objects, header, flags):

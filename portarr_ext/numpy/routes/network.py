@@ -5,12 +5,21 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
-from portarr.ops.activations import gelu_grad, relu_grad
-from portarr.ops.attention import attention_grad
-from portarr.ops.lookup import cross_entropy_grad, embedding_grad
-from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
-from portarr.plugin import FLOATING, Host, dtype_of, route
-from portarr_ext.host import activations, attention, lookup, normalise
+from portarr.plugin import (
+    FLOATING,
+    Host,
+    attention_grad,
+    cross_entropy_grad,
+    dtype_of,
+    embedding_grad,
+    gelu_grad,
+    layer_norm_grad,
+    log_softmax_grad,
+    relu_grad,
+    route,
+    softmax_grad,
+)
+from portarr_ext.host.network import activations, attention, lookup, normalise
 from portarr_ext.host.views import views
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 import portarr as pa
 from portarr.plugin import HALF, Host, dtype_of, operation_of, route
-from portarr_ext.host import linear as threaded
-from portarr_ext.host import tiny
+from portarr_ext.host.products import linear as threaded
+from portarr_ext.host.products import tiny
 from portarr_ext.host.views import views
 
 _BLAS = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))

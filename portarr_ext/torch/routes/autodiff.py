@@ -3,7 +3,8 @@
 import torch
 
 from portarr import GradientError
-from portarr.grad import Autodiff, Differentiable, Differentiated, register_autodiff
+from portarr.grad import Autodiff, register_autodiff
+from portarr.grad.autodiff import Differentiable, Differentiated
 from portarr.plugin import Array
 from portarr_ext.torch.arrays import inside
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from portarr.fusion import NOT_MINE, Columns, Compiler, Launch, exclusive
+from portarr.fusion import Columns, Compiler, Launch
+from portarr.fusion.compiler import NOT_MINE, exclusive
 from portarr.plugin import Array
 from portarr_ext.torch import backend
 from portarr_ext.torch.views import opaque

@@ -6,17 +6,9 @@ from typing import Literal
 
 import torch
 
-from portarr.fusion import (
-    NOT_MINE,
-    Columns,
-    Compiler,
-    Graph,
-    Launch,
-    choose,
-    evaluate,
-    register_compiler,
-    stages,
-)
+from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
+from portarr.fusion.compiler import NOT_MINE, choose
+from portarr.fusion.table import stages
 from portarr.plugin import Array
 from portarr_ext.torch import backend
 from portarr_ext.torch.distributed import (

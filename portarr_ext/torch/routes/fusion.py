@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from portarr.fusion import Launch, register_compiler
-from portarr.optim import Stepper, register_stepper
-from portarr.plugin import Array
+from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.host import fusion, jit
 from portarr_ext.torch import backend
 from portarr_ext.torch.arrays import inside

@@ -8,7 +8,7 @@ from torch.nn import functional
 import portarr as pa
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
-from portarr_ext.host import activations, normalise
+from portarr_ext.host.network import activations, normalise
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
 

@@ -7,7 +7,7 @@ import torch
 
 import portarr as pa
 from portarr.plugin import Array, operation_of, route
-from portarr_ext.host import tiny
+from portarr_ext.host.products import tiny
 from portarr_ext.torch.views import opaque, views
 
 # torch cannot add or multiply these, and signed integers wrap to the same bits.

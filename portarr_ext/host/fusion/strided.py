@@ -9,7 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from portarr.fusion import Graph, Input, Launch, Node, Output, Table, TableCompiler, stages
+from portarr.fusion import Graph, Input, Launch, Node, Output
+from portarr.fusion.table import Table, TableCompiler, stages
 from portarr.plugin import backend_of, host_dtype
 
 _SHORTEST = 32  # with shorter rows than this, a copy costs less than their addresses

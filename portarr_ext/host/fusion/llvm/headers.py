@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from portarr_ext.host.llvm.lanes import I8, I32, I64, pointer
+from portarr_ext.host.fusion.llvm.lanes import I8, I32, I64, pointer
 
 _DATA, _DESCR, _FLAGS, _BYTE_ORDER = 0, 40, 48, 10  # bytes after the object's header
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from portarr.ops.activations import TAIL_SCALE, TANH_CUBIC, TANH_SCALE, tail_polynomial
 from portarr.plugin import Host
-from portarr_ext.host.vectors import compiled, horner, narrow, over_rows, wide
+from portarr_ext.host.network.vectors import compiled, horner, narrow, over_rows, wide
 
 # Each gives gelu(x) / x, and x times its derivative.
 _EXACT = """

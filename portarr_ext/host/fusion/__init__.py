@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from portarr.fusion import Columns, Graph, Launch, Table, TableCompiler, stages
+from portarr.fusion import Columns, Graph, Launch
+from portarr.fusion.table import Table, TableCompiler, stages
 from portarr.plugin import Host
-from portarr_ext.host import jit, strided, threads
+from portarr_ext.host import jit, threads
+from portarr_ext.host.fusion import strided
 
 _PIECE = 1 << 16
 _GRAIN = 1 << 18  # with fewer elements than this for each, threads cost more than they save
@@ -18,7 +20,7 @@ _COMBINE: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 _STAGE = """\
 from portarr.fusion import Graph, Input, Node, Output
-from portarr_ext.host.llvm import loops
+from portarr_ext.host.fusion.llvm import loops
 
 body = loops.stage({graph!r}, {number})
 

@@ -9,7 +9,7 @@ import numpy as np
 import portarr as pa
 from portarr.plugin import Array, Host, dtype_of
 from portarr_ext.host import threads
-from portarr_ext.host.vectors import compiled
+from portarr_ext.host.network.vectors import compiled
 from portarr_ext.host.views import Views, packed
 
 _LARGEST, _FEWEST = 4, 1024

@@ -6,7 +6,7 @@ import numpy as np
 
 from portarr import ArgumentError
 from portarr.plugin import Host
-from portarr_ext.host.vectors import as_rows, compiled, narrow, over_rows, wide
+from portarr_ext.host.network.vectors import as_rows, compiled, narrow, over_rows, wide
 from portarr_ext.host.views import packed
 
 _SCATTER = """

@@ -6,7 +6,7 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host import threads
-from portarr_ext.host.vectors import as_rows, compiled, grain, narrow, over_rows, wide
+from portarr_ext.host.network.vectors import as_rows, compiled, grain, narrow, over_rows, wide
 
 _ROWS = """
 @entry(In(2), Out(2), Bool)

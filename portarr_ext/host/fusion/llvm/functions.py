@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from portarr_ext.host.llvm.lanes import F32, I32, Lanes
+from portarr_ext.host.fusion.llvm.lanes import F32, I32, Lanes
 
 
 def maximum(a: Lanes, b: Lanes) -> Lanes:

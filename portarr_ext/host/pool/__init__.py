@@ -8,8 +8,9 @@ import numpy as np
 
 from portarr.plugin import HALF, Array, Axis, Host, Window
 from portarr_ext import pools
-from portarr_ext.host import pool_rows, pool_source, threads
-from portarr_ext.host.pool_source import AVG, MAX
+from portarr_ext.host import threads
+from portarr_ext.host.pool import by_channels, by_rows
+from portarr_ext.host.pool.by_channels import AVG, MAX
 from portarr_ext.host.simd_source import batches, read_only, scratch
 from portarr_ext.host.views import Views, packed
 
@@ -82,7 +83,7 @@ def _plan(window: Window, batch: int, channels: int, padded: bool, backward: boo
 def _by_channels(kind: int, arrays: Any, shape: Shape, window: Window, settings: Any) -> None:
     dtype = arrays[0].dtype
     plan = _plan(window, shape[0], shape[window.channel_axis], *settings)
-    run = pool_source.kernel(kind, settings[1], dtype, plan.lanes)
+    run = by_channels.kernel(kind, settings[1], dtype, plan.lanes)
 
     def work(start: int, stop: int) -> None:
         offsets = np.empty(2 * plan.lanes, np.int64)
@@ -93,9 +94,9 @@ def _by_channels(kind: int, arrays: Any, shape: Shape, window: Window, settings:
 
 def _by_rows(kind: int, arrays: Any, shape: Shape, window: Window, settings: Any) -> None:
     dtype, row, (padded, backward) = arrays[0].dtype, window.axes[-1], settings
-    run = pool_rows.kernel(kind, backward, dtype, window.axes)
-    table = np.array([*_three_axes(window.axes), padded, pool_rows.margin(row)], np.int64)
-    room = 0 if backward else pool_rows.room(window.axes)
+    run = by_rows.kernel(kind, backward, dtype, window.axes)
+    table = np.array([*_three_axes(window.axes), padded, by_rows.margin(row)], np.int64)
+    room = 0 if backward else by_rows.room(window.axes)
     if backward and any(axis.reach for axis in window.axes):
         arrays[2].fill(0)
 
@@ -125,12 +126,10 @@ def _pool(kind: int, dy: Host | None, x: Host, window: Window, padded: bool = Tr
     result = np.empty(result_shape, native)
     dtype = np.dtype(np.float32) if native.itemsize == 2 and native.name in HALF else native
     backward = dy is not None
-    by_rows = (
-        not last
-        and x.size >= _SMALL
-        and pool_rows.suits(window.axes, len(x) * x.shape[1], backward)
+    along_rows = (
+        not last and x.size >= _SMALL and by_rows.suits(window.axes, len(x) * x.shape[1], backward)
     )
-    launch = _by_rows if by_rows else _by_channels
+    launch = _by_rows if along_rows else _by_channels
     given = (x,) if dy is None else (dy,) if kind == AVG else (x, dy)
     tidy = dtype == native and all(a.dtype == dtype and a.flags.c_contiguous for a in given)
     for part in [slice(None)] if tidy else batches(x, result):

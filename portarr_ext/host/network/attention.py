@@ -8,8 +8,8 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host import threads
-from portarr_ext.host.normalise import SOFTMAX_BACKWARD
-from portarr_ext.host.vectors import compiled, narrow
+from portarr_ext.host.network.normalise import SOFTMAX_BACKWARD
+from portarr_ext.host.network.vectors import compiled, narrow
 from portarr_ext.host.views import packed
 
 # Scores become weights, in place. Each of the mask's first three axes may have length 1.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from portarr.plugin import Axis
-from portarr_ext.host.pool_source import AVG, EXTENT, MAX, constants, nested
+from portarr_ext.host.pool.by_channels import AVG, EXTENT, MAX, constants, nested
 from portarr_ext.host.simd_source import compiled
 
 LANES = 8

@@ -15,10 +15,11 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from portarr.fusion import Graph, stages
-from portarr_ext.host.llvm import lanes
-from portarr_ext.host.llvm.functions import compute, maximum, minimum
-from portarr_ext.host.llvm.lanes import F64, I64, STORED, Lanes
+from portarr.fusion import Graph
+from portarr.fusion.table import stages
+from portarr_ext.host.fusion.llvm import lanes
+from portarr_ext.host.fusion.llvm.functions import compute, maximum, minimum
+from portarr_ext.host.fusion.llvm.lanes import F64, I64, STORED, Lanes
 
 _WIDTH = 16
 _REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {

@@ -1,0 +1,1 @@
+"""Kernels for activations, normalisation, lookups and attention."""

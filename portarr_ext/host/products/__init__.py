@@ -1,0 +1,1 @@
+"""Matrix products that one call to BLAS serves badly."""
