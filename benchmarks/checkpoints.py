@@ -28,10 +28,10 @@ def rows() -> Iterator[Row]:
             pa.save(ours, tree)
 
         plain = {"safetensors": lambda: save_file(tree, theirs)}
-        yield compare("save 1 GB", save, plain, 1.5, rounds=2)
-        yield compare("save 1 GB", save, {"safetensors, then fsync": save_durably}, rounds=2)
+        yield compare("save 1 GB", save, plain, 1.5, rounds=3)
+        yield compare("save 1 GB", save, {"safetensors, then fsync": save_durably}, rounds=3)
         reader = {"safetensors": lambda: load_file(theirs)}
-        yield compare("load 1 GB", lambda: pa.load(ours), reader, 1.5, rounds=2)
+        yield compare("load 1 GB", lambda: pa.load(ours), reader, 1.5, rounds=3)
 
         bound = "data plus largest array", data + largest, 1.0, "B"
         yield Row("peak memory, save", data + peak(save), *bound)

@@ -51,13 +51,11 @@ def layer(
     kind = ", depthwise" * (groups > 1) + ", channels last" * last
     name = f"{window}×{window} stride {stride}, {x.shape} to {outs} channels{kind}"
     if not gradient:
-        return compare(
-            f"conv {name}", conv, {"torch": lambda: F.conv2d(tx, tw, **options)}, target, 2
-        )
+        return compare(f"conv {name}", conv, {"torch": lambda: F.conv2d(tx, tw, **options)}, target)
     y = F.conv2d(tx.requires_grad_(), tw.requires_grad_(), **options)
     peer = {"torch": lambda: torch.autograd.grad(y, (tx, tw), tdy, retain_graph=True)}
     return compare(
-        f"conv_grad {name}", lambda: pa.conv_grad(dy, x, w, **conv.keywords), peer, target, 2
+        f"conv_grad {name}", lambda: pa.conv_grad(dy, x, w, **conv.keywords), peer, target
     )
 
 

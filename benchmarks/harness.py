@@ -59,7 +59,7 @@ def _burst(work: Work, seconds: float) -> list[float]:
 
 
 def compare(
-    work: str, ours: Work, peers: Mapping[str, Work], target: float | None = None, rounds: int = 3
+    work: str, ours: Work, peers: Mapping[str, Work], target: float | None = None, rounds: int = 5
 ) -> Row:
     """Median times, after a warm-up, over bursts that alternate between the contenders."""
     contenders = [ours, *peers.values()]

@@ -94,10 +94,10 @@ def against_foreach() -> Iterator[Row]:
     for name in UNFUSED:
         peer = {"torch foreach": in_torch(getattr(torch.optim, name), foreach=True)}
         step = ours(getattr(optim, name)(), *arrays("torch:cpu"))
-        yield compare(f"{name}, torch:cpu", step, peer, 0.25, rounds=1)
+        yield compare(f"{name}, torch:cpu", step, peer, 0.25, rounds=3)
     peer = {"torch Adafactor": in_torch(torch.optim.Adafactor)}
     step = ours(optim.Adafactor(), *arrays("torch:cpu"))
-    yield compare("Adafactor, torch:cpu", step, peer, rounds=1)
+    yield compare("Adafactor, torch:cpu", step, peer, rounds=3)
 
 
 def on_jax() -> Iterator[Row]:
@@ -140,7 +140,7 @@ def on_mlx() -> Iterator[Row]:
         mx.eval(params, adam.state)
 
     work = ours(optim.Adam(), *arrays("mlx"))
-    yield compare("Adam, mlx", work, {"mlx.optimizers.Adam": step}, 1.0, rounds=2)
+    yield compare("Adam, mlx", work, {"mlx.optimizers.Adam": step}, 1.0, rounds=3)
 
 
 def memory() -> Iterator[Row]:

@@ -58,13 +58,13 @@ def _case(kind: str, x: Any, window: int, stride: int, padding: int, last: bool)
     peers: dict[str, Callable[[], Any]] = {"torch": lambda: pool(theirs)}
     if not last:
         peers["JAX"] = _jax_pool(kind, x, window, stride, padding)
-    yield compare(f"{kind}_pool {name}", lambda: forward(ours), peers, 1 if last else 0.5, 1)
+    yield compare(f"{kind}_pool {name}", lambda: forward(ours), peers, 1 if last else 0.5, 3)
 
     # The peer is torch's backward pass alone, which has the maxima's indices already.
     leaf = theirs.detach().requires_grad_()
     y = pool(leaf)
     peers = {"torch": lambda: torch.autograd.grad(y, leaf, their_dy, retain_graph=True)}
-    yield compare(f"{kind}_pool_grad {name}", lambda: backward(dy, ours), peers, 1, 1)
+    yield compare(f"{kind}_pool_grad {name}", lambda: backward(dy, ours), peers, 1, 3)
 
 
 def rows() -> Iterator[Row]:

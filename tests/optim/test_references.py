@@ -132,10 +132,11 @@ def test_optax_gives_the_same_numbers(eager, rule, theirs):
         updates, state = theirs.update(dxs, state, xs)
         return state, optax.apply_updates(xs, updates)
 
-    state, expected = theirs.init(jax.tree.map(jnp.asarray, params)), params
-    for own in grads:
-        state, expected = step(state, expected, own)
-    assert_close(ours(rule, params, grads), expected, atol=2e-5)
+    with jax.enable_x64():
+        state, expected = theirs.init(jax.tree.map(jnp.asarray, params)), params
+        for own in grads:
+            state, expected = step(state, expected, own)
+        assert_close(ours(rule, params, grads), expected, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", RULES)
