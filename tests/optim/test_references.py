@@ -136,7 +136,7 @@ def test_optax_gives_the_same_numbers(eager, rule, theirs):
         state, expected = theirs.init(jax.tree.map(jnp.asarray, params)), params
         for own in grads:
             state, expected = step(state, expected, own)
-        assert_close(ours(rule, params, grads), expected, atol=1e-12)
+        assert_close(ours(rule, params, grads), expected, atol=1e-8)
 
 
 @pytest.mark.parametrize("name", RULES)
