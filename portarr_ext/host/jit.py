@@ -32,6 +32,15 @@ _lock = threading.RLock()
 
 
 @functools.cache
+def has_avx512() -> bool:
+    """Whether kernels have 32 registers of a whole cache line each."""
+    from numba import config
+    from numba.core.codegen import get_host_cpu_features
+
+    return "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features())
+
+
+@functools.cache
 def load(source: str) -> ModuleType:
     """Import `source`, in which `np`, `numba` and the decorator `kernel` are defined.
 

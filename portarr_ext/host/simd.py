@@ -82,6 +82,18 @@ def store(_: Any, p: Any, v: Any) -> Any:
     return types.void(p, v), _emit(_store)
 
 
+@intrinsic
+def prefetch(_: Any, p: Any) -> Any:
+    """Start to bring a line into the cache. Any address is safe."""
+
+    def build(b: Any, p: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(b.module, kind, "llvm.prefetch.p0")
+        b.call(hint, [b.bitcast(p, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(p), _emit(build)
+
+
 @intrinsic(prefer_literal=True)
 def splat(_: Any, value: Any, lanes: Any) -> Any:
     n = lanes.literal_value

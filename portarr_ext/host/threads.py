@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any
 
 
@@ -17,9 +17,19 @@ def count() -> int:
 
 
 @functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process: a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(os.cpu_count(), "portarr")
+def _helper(pid: int, number: int) -> SimpleQueue[Callable[[], None]]:
+    """The queue of one thread. A forked child has none of its parent's, and so gets its own.
+
+    An executor's futures would make each hand-over four times as slow.
+    """
+    jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            jobs.get()()
+
+    threading.Thread(target=serve, name=f"portarr-{number}", daemon=True).start()
+    return jobs
 
 
 class _Blas:
@@ -70,20 +80,31 @@ def split(
     # More parts than threads, taken in turn, so that a thread that starts late costs little.
     parts = min(4 * threads, size // grain)
     todo = iter(range(parts))
+    errors: list[BaseException] = []
 
     def drain() -> None:
         for part in todo:
             work(size * part // parts, size * (part + 1) // parts)
 
+    def assist(turn: threading.Lock) -> None:
+        if turn.acquire(blocking=False):
+            try:
+                drain()
+            except BaseException as error:
+                errors.append(error)
+            finally:
+                turn.release()
+
+    turns = [threading.Lock() for _ in range(threads - 1)]
     with _serial_blas() if blas else contextlib.nullcontext():
-        helpers = []
-        with contextlib.suppress(RuntimeError):  # a pool takes no work once Python is exiting
-            for _ in range(threads - 1):
-                helpers.append(_pool(os.getpid()).submit(drain))
         try:
+            with contextlib.suppress(RuntimeError):  # no thread starts once Python is exiting
+                for number, turn in enumerate(turns):
+                    _helper(os.getpid(), number).put(functools.partial(assist, turn))
             drain()
         finally:
-            # All must have stopped writing before an error from any of them is raised.
-            errors = [helper.exception() for helper in helpers if not helper.cancel()]
-    for error in filter(None, errors):
-        raise error
+            # This waits for a helper that is writing, and keeps out one that has not begun.
+            for turn in turns:
+                turn.acquire()
+    if errors:
+        raise errors[0]

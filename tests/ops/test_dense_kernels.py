@@ -64,9 +64,45 @@ def test_work_that_is_shared_among_threads():
     assert_close(pa.value_and_grad(loss)(arrays), expected, rtol=1e-4, atol=1e-3)
 
 
-def test_attention_over_many_tasks():
+@pytest.mark.parametrize("seed", range(6))
+def test_large_linear_layers_of_any_size_and_layout(seed, tiles, monkeypatch):
+    monkeypatch.setattr("portarr_ext.host.threads.count", lambda: 2)
+    rng = np.random.default_rng(seed)
+    m, n, k = rng.integers((700, 64, 400), (1700, 900, 900))
+    x, w, bias = normal(m, k), normal(n, k)[::-1], normal(2 * n)[::2]
+    expected = x.astype(float) @ w.T + bias
+    assert pa.explain(pa.linear, x, w, bias).kind == "kernel"
+    for layout in (np.asarray, np.asfortranarray, _unaligned):
+        assert_close(pa.linear(layout(x), layout(w), bias), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_attention_of_many_queries(seed, tiles):
+    rng = np.random.default_rng(seed)
+    queries, keys, dim, width = rng.integers((8, 1, 1, 1), (600, 600, 40, 40))
+    q, k, v = normal(2, queries, 4, dim), normal(1, 2, keys, dim), normal(2, 2, keys, width)
+    q, v, causal = q.swapaxes(1, 2), v[::-1], seed % 2 == 1
+    added = rng.normal(size=(2, 1, 1, keys)).astype(np.float32)
+    added[1], added[0, ..., ::3] = -np.inf, -np.inf  # the second sequence sees nothing
+    mask = [None, added, added > -np.inf][seed % 3]
+    expected = oracle.attention(q, k, v, True if mask is None else mask, causal)
+    assert_close(pa.attention(q, k, v, mask=mask, causal=causal), expected)
+
+    q[0, 1, 5], expected[0, 1, 5] = np.nan, np.nan
+    assert_close(pa.attention(q, k, v, mask=mask, causal=causal), expected)
+
+
+def test_long_rows_of_softmax_with_infinities():
+    x = normal(4, 203)
+    x[0, ::2], x[1, 200], x[2], x[3, 7] = -np.inf, np.nan, -np.inf, np.inf
+    for ours, theirs in (pa.softmax, torch.softmax), (pa.log_softmax, torch.log_softmax):
+        assert_close(ours(x), theirs(torch.from_numpy(x), -1))
+
+
+@pytest.mark.parametrize("rows", [1, 50])
+def test_attention_over_many_tasks(rows):
     q, k = normal(2, 5, 6, 50, 8), normal(2, 5, 3, 60, 8)
-    mask = normal(1, 5, 1, 1, 60) > 0
+    mask = normal(1, 5, 1, rows, 60) > 0
     exact = pa.to_device((q, k, k, mask), "torch:cpu", dtype="float64")
     expected = torch.nn.functional.scaled_dot_product_attention(*exact, enable_gqa=True)
     assert_close(pa.attention(q, k, k, mask=mask), expected)

@@ -58,6 +58,16 @@ def test_few_channels_last_in_float64():
     assert_close(pa.avg_pool(x, 2, channels_last=True), x.reshape(1, 60, 2, 60, 2, 5).mean((2, 4)))
 
 
+@pytest.mark.parametrize(("kind", "channels"), [("max", 3), ("avg", 3), ("max", 2), ("avg", 1)])
+def test_large_images_with_their_few_channels_last(kind, channels):
+    def theirs(x):
+        return getattr(F, f"{kind}_pool2d")(x.movedim(-1, 1), 3, 2, 1).movedim(1, -1)
+
+    ours = getattr(pa, f"{kind}_pool"), getattr(pa, f"{kind}_pool_grad")
+    options = {"window": 3, "stride": 2, "padding": 1, "channels_last": True}
+    beside_torch(theirs, *ours, normal(2, 190, 181, channels).round(), **options)
+
+
 def test_booleans_and_bytes():
     x = np.array([[[0, 200, 0, 0, 0]]], np.uint8)
     for route in each_route(pa.max_pool, "numpy"):
@@ -80,6 +90,17 @@ def test_large_conv(x, w, stride, dtype):
     beside_torch(
         lambda x, w: F.conv2d(x, w, None, stride, 1), pa.conv, pa.conv_grad, *arrays, **options
     )
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_conv_in_the_widest_tiles(last, tiles):
+    def theirs(x, w):
+        y = F.conv2d(x.movedim(-1 if last else 1, 1), w, None, 2, 1, groups=2)
+        return y.movedim(1, -1 if last else 1)
+
+    x, w = normal(2, 9, 11, 120) if last else normal(2, 120, 9, 11), normal(230, 60, 3, 3)
+    options = {"stride": 2, "padding": 1, "groups": 2, "channels_last": last}
+    beside_torch(theirs, pa.conv, pa.conv_grad, x, w, atol=2e-4, **options)
 
 
 def test_plain_torch_tensors_take_the_kernel_and_others_take_torch():

@@ -1,5 +1,7 @@
 import threading
+import weakref
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_info
 
@@ -29,6 +31,15 @@ def test_an_error_in_another_thread_reaches_the_caller():
 
     with pytest.raises(KeyError):
         threads.split(work, 2)
+
+
+def test_no_thread_keeps_the_work_alive():
+    both, x = threading.Barrier(3, timeout=10), np.ones(1)
+    gone = threading.Event()
+    weakref.finalize(x, gone.set)
+    threads.split(lambda start, stop, x=x: both.wait(), 3)
+    del x
+    assert gone.wait(10)
 
 
 def test_blas_is_held_to_one_thread_and_restored():

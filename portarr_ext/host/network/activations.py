@@ -35,6 +35,7 @@ def gate(x):
 _FORWARD = """
 @entry(In(1), Out(1))
 def run(x, y):
+    widest()
     for j in range(len(x)):
         y[j] = x[j] * gate(x[j])[0]
 """
@@ -42,6 +43,7 @@ def run(x, y):
 _BACKWARD = """
 @entry(In(1), In(1), Out(1))
 def run(dy, x, dx):
+    widest()
     for j in range(len(x)):
         value, slope = gate(x[j])
         dx[j] = dy[j] * (value + slope)

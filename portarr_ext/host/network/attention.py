@@ -8,6 +8,7 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host import threads
+from portarr_ext.host.network import attention_lanes
 from portarr_ext.host.network.normalise import SOFTMAX_BACKWARD
 from portarr_ext.host.network.vectors import compiled, narrow
 from portarr_ext.host.views import packed
@@ -52,6 +53,13 @@ def _for_blas(x: Host) -> Host:
     dtype = np.float64 if x.itemsize == 8 else np.float32
     ready = x.dtype == dtype and x.flags.aligned and x.strides[-1] == x.itemsize <= x.strides[-2]
     return x if ready else packed(x, dtype)
+
+
+def _terms(mask: Host, keys: int, dtype: np.dtype[Any]) -> Host:
+    """What a mask adds to scores, for every key."""
+    terms = np.empty((*mask.shape[:-1], keys), dtype)
+    terms[...] = np.where(mask, *np.array([0, -np.inf], dtype)) if mask.dtype == bool else mask
+    return terms
 
 
 class _Tiles:
@@ -102,11 +110,7 @@ class _Tiles:
             i if n > 1 else 0 if isinstance(i, int) else slice(None)
             for i, n in zip((*queries, keys[-1]), self.mask.shape, strict=True)
         ]
-        mask = self.mask[tuple(index)]
-        term = np.empty((*mask.shape[:-1], scores.shape[-1]), scores.dtype)
-        term[...] = (
-            np.where(mask, *np.array([0, -np.inf], term.dtype)) if mask.dtype == bool else mask
-        )
+        term = _terms(self.mask[tuple(index)], scores.shape[-1], scores.dtype)
         self.weigh(
             scores, term, self.scale, queries[-1].start + 1 if self.causal else term.shape[-1]
         )
@@ -130,7 +134,13 @@ def attention(q: Host, k: Host, v: Host, mask: Host | None, causal: bool, scale:
     def work(i: Index, j: Index, weights: Host) -> None:
         np.matmul(weights, values[j], out=y[i])
 
-    _Tiles(queries, keys, mask, causal, scale).each(work)
+    if attention_lanes.suits(q, mask) and y.strides[-1] == y.itemsize:
+        terms = _terms(np.zeros(1) if mask is None else mask, k.shape[-2], y.dtype)
+        terms = np.broadcast_to(terms, (*q.shape[:-2], 1, k.shape[-2]))
+        for i in np.ndindex(q.shape[:-4]):
+            attention_lanes.attend(queries[i], keys[i], values[i], terms[i], y[i], causal, scale)
+    else:
+        _Tiles(queries, keys, mask, causal, scale).each(work)
     return narrow(y, q)
 
 

@@ -8,7 +8,35 @@ from portarr.plugin import Host
 from portarr_ext.host import threads
 from portarr_ext.host.network.vectors import as_rows, compiled, grain, narrow, over_rows, wide
 
-_ROWS = """
+_LONG = 64  # a row that fills several of the widest vectors
+
+_LONG_ROWS = """
+@part()
+def power(x, top):
+    return exp(x - top)  # kept apart from "reassoc"
+
+@part("reassoc")
+def powers(x, top, y):
+    whole = 0.0
+    for first in range(0, len(x), RUN):
+        s = ZERO
+        for j in range(U(first), U(min(first + RUN, len(x)))):
+            y[j] = p = power(x[j], top)
+            s += p
+        whole += s
+    return whole
+
+@entry(In(2), Out(2), Bool)
+def run(x, y, log):
+    widest()
+    for i in range(len(x)):
+        source, row = x[i], y[i]
+        top = largest(source)
+        finish(source, top, powers(source, top, row), row, log)
+"""
+
+# Short rows are exponentiated many at a time.
+_SHORT_ROWS = """
 @entry(In(2), Out(2), Bool)
 def run(x, y, log):
     rows, n = x.shape
@@ -23,21 +51,27 @@ def run(x, y, log):
         exponentiate(y[first:last])
         for i in range(first, last):
             source, row = x[i], y[i]
-            mass = total(row)
-            if log:
-                top, shift = largest(source), F(math.log(mass))
-                for j in range(n):
-                    row[j] = source[j] - top - shift
-            else:
-                share = F(1 / mass)
-                for j in range(n):
-                    row[j] *= share
+            finish(source, largest(source) if log else ZERO, total(row), row, log)
+"""
+
+_FINISH = """
+@part()
+def finish(source, top, mass, row, log):
+    if log:
+        shift = F(math.log(mass))
+        for j in range(len(row)):
+            row[j] = source[j] - top - shift
+    else:
+        share = F(1 / mass)
+        for j in range(len(row)):
+            row[j] *= share
 """
 
 # Along the middle axis, for a strip of the last one at a time.
 _COLUMNS = """
 @entry(In(3), Out(3), Out(1), Out(1, np.float64), Int, Int, Bool)
 def run(x, y, top, mass, start, stop, log):
+    widest()
     width = len(top)
     strips = (x.shape[2] + width - 1) // width
     for task in range(start, stop):
@@ -114,6 +148,7 @@ def moments(x, share, eps):
 _LAYER_NORM = f"""{_MOMENTS}
 @entry(In(2), Out(2), In(1), In(1), numba.float64)
 def run(x, y, weight, bias, eps):
+    widest()
     share = 1 / x.shape[1]
     for i in range(len(x)):
         source, row = x[i], y[i]
@@ -125,6 +160,7 @@ def run(x, y, weight, bias, eps):
 _LAYER_NORM_BACKWARD = f"""{_MOMENTS}
 @entry(In(2), In(2), Out(2), In(1), Out(1), Out(2, np.float64), numba.float64)
 def run(dy, x, dx, weight, unit, sums, eps):
+    widest()
     n, dweight, dbias = len(unit), sums[0], sums[1]
     for i in range(len(x)):
         d, source, row = dy[i], x[i], dx[i]
@@ -167,7 +203,8 @@ def _along_rows(source: str, arrays: tuple[Host, ...], axis: int, log: bool) -> 
 def softmax(x: Host, axis: int, log: bool = False) -> Host:
     if x.size and math.prod(x.shape[axis + 1 :]) >= 8:
         return _down_columns(x, axis, log)
-    return _along_rows(_ROWS, (x,), axis, log)
+    rows = _LONG_ROWS if x.shape[axis] >= _LONG else _SHORT_ROWS
+    return _along_rows(_FINISH + rows, (x,), axis, log)
 
 
 def log_softmax(x: Host, axis: int) -> Host:

@@ -39,6 +39,14 @@ def entry(*types):
     decorate = numba.njit(types, nogil=True, cache=True, fastmath={"contract"}, **_OPTIONS)
     return lambda f: lambda: decorate(f)
 
+@numba.extending.intrinsic
+def widest(typing):
+    # For kernels with long loops. LLVM keeps to half of AVX-512's width unless it is asked, by an
+    # attribute that llvmlite does not list.
+    def ask(context, builder, signature, args):
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+    return numba.void(), ask
+
 @part()
 def exp_times(x, factor):
     # exp(x * factor), where that is at most 1: the C library's does not vectorise. Adding ROUNDER
@@ -105,7 +113,8 @@ def _power_of_two(degree: int) -> list[float]:
 
 
 @functools.cache
-def _shared(dtype: np.dtype[Any]) -> str:
+def shared(dtype: np.dtype[Any]) -> str:
+    """The name of the module that holds the functions above."""
     head = f"import math\nF, I = np.{dtype.name}, np.int{8 * dtype.itemsize}\n"
     power = horner(_power_of_two(5 if dtype.itemsize == 4 else 12), "r")
     return jit.load(head + _SHARED.replace("POWER", power)).__name__
@@ -114,7 +123,7 @@ def _shared(dtype: np.dtype[Any]) -> str:
 @functools.cache
 def compiled(source: str, dtype: np.dtype[Any]) -> Any:
     """The function `run` that `source` defines with the names above, for float32 or float64."""
-    return jit.load(f"from {_shared(dtype)} import *\n{source}").run()
+    return jit.load(f"from {shared(dtype)} import *\n{source}").run()
 
 
 def wide(x: Host) -> Host:

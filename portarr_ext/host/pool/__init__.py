@@ -59,7 +59,9 @@ def _plan(window: Window, batch: int, channels: int, padded: bool, backward: boo
     if not last:
         channels *= batch
     lanes = 16 if (channels >= 16 if last else small or channels > 8) else 4
-    if last and not (small or backward or channels % 32):
+    if last and channels < 4:
+        lanes = channels
+    elif last and not (small or backward or channels % 32):
         lanes = 32  # half the turns of the loops over taps; a gradient would run out of registers
     units, step = (batch, channels) if last else (-(-channels // lanes), lanes)
     lead, *inner = axes
@@ -118,7 +120,8 @@ def _pool(kind: int, dy: Host | None, x: Host, window: Window, padded: bool = Tr
     other = (0, x.ndim - 1, *range(1, x.ndim - 1)) if last else (0, *range(2, x.ndim), 1)
     narrow = x.shape[window.channel_axis] < (16 if x.size < _SMALL else 4)  # for a vector
     stored_otherwise = not x.flags.c_contiguous and x.transpose(other).flags.c_contiguous
-    if (last and narrow) or (stored_otherwise and not narrow):
+    copying_is_cheap = x.size < _SMALL or x.shape[-1] == 1 or stored_otherwise
+    if (last and copying_is_cheap) if narrow else stored_otherwise:
         moved = None if dy is None else dy.transpose(other)
         result = _pool(kind, moved, x.transpose(other), Window(window.axes, not last), padded)
         result = result.transpose(np.argsort(other))

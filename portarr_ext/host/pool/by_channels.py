@@ -52,6 +52,13 @@ def transpose(tile, planes, offsets, low, high, inward):
             p += 1
 """
 
+# Vectors of two or three lanes are used only with channels last.
+_NO_TRANSPOSE = """
+@helper
+def transpose(tile, planes, offsets, low, high, inward):
+    pass
+"""
+
 _RUN = """
 @kernel
 def {name}(x, dy, result, tiles, lanes, plan, start, stop):
@@ -174,7 +181,7 @@ def constants(dtype: np.dtype[Any]) -> str:
 @functools.cache
 def kernel(kind: int, backward: bool, dtype: np.dtype[Any], lanes: int) -> Any:
     """One module holds all four, so that they share its helpers; each compiles when called."""
-    source = constants(dtype) + EXTENT + _TRANSPOSE
+    source = constants(dtype) + EXTENT + (_NO_TRANSPOSE if lanes < 4 else _TRANSPOSE)
     for (pool, gradient), body in _BODIES.items():
         source += _RUN.format(
             name=f"run_{pool}_{gradient}",

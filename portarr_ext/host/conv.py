@@ -11,8 +11,9 @@ import numpy as np
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import HALF, Axis, Host, Window, host_dtype
 from portarr_ext.host import threads
-from portarr_ext.host.conv.contract import Loop, Product, contract, lanes_of, plan
+from portarr_ext.host.contract import Loop, Product, contract, plan
 from portarr_ext.host.simd_source import batches
+from portarr_ext.host.tile import lanes_of
 from portarr_ext.host.views import packed
 
 Shape = tuple[int, ...]
