@@ -81,7 +81,10 @@ def flag(op: str, name: str, value: Any) -> bool:
 
 def reshaped(x: Array, shape: Sequence[int]) -> Array:
     """`x` in that shape; `x` itself if it has it already."""
-    return x if tuple(x.shape) == tuple(shape) else namespace(x).reshape(x, tuple(shape))
+    if tuple(x.shape) == tuple(shape):
+        return x
+    x = x.A if type(x) is np.matrix else x  # which would keep its two axes
+    return namespace(x).reshape(x, tuple(shape))
 
 
 def widened(x: Array) -> Array:

@@ -28,9 +28,12 @@ def check_dy(name: str, dy: Array, x: Array, window: Window, channels: int | Non
 
 def integer(name: str, x: Array, label: str, value: Any, least: int = 1) -> int:
     if type(value) is not int:
-        if isinstance(value, bool) or not hasattr(value, "__index__") or np.ndim(value):
-            raise ArgumentTypeError(f"{name}: {label} takes ints, not {value!r}")
-        value = operator.index(value)
+        try:
+            if isinstance(value, bool) or getattr(value, "ndim", 0):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise ArgumentTypeError(f"{name}: {label} takes ints, not {value!r}") from None
     if value < least:
         raise ArgumentError(
             f"{name}: {label} must be at least {least}, not {value} (x has shape {tuple(x.shape)})"

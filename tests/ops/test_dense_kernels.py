@@ -46,6 +46,15 @@ def test_an_untidy_array_gives_what_a_tidy_one_does(name):
         assert_close(CALLS[name](untidy), expected, check_dtype=True)
 
 
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_numpy_matrix_is_an_array_with_two_axes():
+    x = normal(3, 3)
+    m = np.matrix(x)
+    assert_close(pa.attention(m, m, m, mask=m), pa.attention(x, x, x, mask=x))
+    assert_close(pa.matmul(m, x[0]), x @ x[0])
+    assert_close(pa.linear(x[0], m), x @ x[0])
+
+
 def test_work_that_is_shared_among_threads():
     x, w = normal(700, 400), normal(400, 400)
     assert pa.explain(pa.linear, np.tile(x, (64, 1)), w).kind == "kernel"

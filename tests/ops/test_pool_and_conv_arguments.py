@@ -95,3 +95,9 @@ def test_untidy_memory(disguise):
 def test_a_window_of_one_returns_new_memory(pool):
     for _ in each_route(pool, "numpy"):
         assert not np.shares_memory(pool(X, 1), X)
+
+
+@pytest.mark.parametrize("stride", [np.array(2.0), np.float64(2), np.True_])
+def test_a_numpy_stride_that_is_no_integer_is_named(stride):
+    with pytest.raises(pa.ArgumentTypeError, match="stride takes ints"):
+        pa.max_pool(np.ones((1, 1, 4)), 2, stride=stride)
