@@ -29,7 +29,7 @@ def check_dy(name: str, dy: Array, x: Array, window: Window, channels: int | Non
 def integer(name: str, x: Array, label: str, value: Any, least: int = 1) -> int:
     if type(value) is not int:
         try:
-            if isinstance(value, bool) or getattr(value, "ndim", 0):
+            if isinstance(value, bool) or getattr(value, "ndim", None):
                 raise TypeError
             value = operator.index(value)
         except TypeError:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
@@ -74,17 +75,18 @@ def split(
     `blas` says that `work` calls BLAS, which is then held to one thread while several work.
     """
     threads = min(count(), size // grain) if size >= 2 * grain else 1
-    if threads == 1:
+    if threads == 1 or sys.is_finalizing():  # a new thread would never run
         work(0, size)
         return
     # More parts than threads, taken in turn, so that a thread that starts late costs little.
     parts = min(4 * threads, size // grain)
     todo = iter(range(parts))
     errors: list[BaseException] = []
+    held = [work]
 
     def drain() -> None:
         for part in todo:
-            work(size * part // parts, size * (part + 1) // parts)
+            held[0](size * part // parts, size * (part + 1) // parts)
 
     def assist(turn: threading.Lock) -> None:
         if turn.acquire(blocking=False):
@@ -106,5 +108,6 @@ def split(
             # This waits for a helper that is writing, and keeps out one that has not begun.
             for turn in turns:
                 turn.acquire()
+            held.clear()  # a job that waits behind another caller's must not keep arrays alive
     if errors:
         raise errors[0]

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -40,6 +42,36 @@ def test_no_thread_keeps_the_work_alive():
     threads.split(lambda start, stop, x=x: both.wait(), 3)
     del x
     assert gone.wait(10)
+
+
+def test_work_is_not_kept_alive_behind_another_callers():
+    everyone, x = threading.Barrier(4, timeout=10), np.ones(1)
+
+    def occupy(start, stop):
+        everyone.wait()
+        everyone.wait()
+
+    other = threading.Thread(target=threads.split, args=(occupy, 3))
+    other.start()
+    everyone.wait()
+    threads.split(lambda start, stop, x=x: None, 3)
+    x = weakref.ref(x)
+    kept = x()
+    everyone.wait()
+    other.join()
+    assert kept is None
+
+
+def test_the_first_use_may_come_as_python_exits():
+    script = """
+import os
+from portarr_ext.host import threads
+class Last:
+    def __del__(self, split=threads.split, write=os.write):
+        split(lambda start, stop: write(1, b"." * (stop - start)), 8)
+last = Last()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], timeout=60) == b"." * 8
 
 
 def test_blas_is_held_to_one_thread_and_restored():
