@@ -10,7 +10,8 @@ import numpy as np
 from portarr.plugin import Array, Backend
 
 THREADS = 256
-OPTIONS = ("--fmad=false",)
+# NVRTC 13.0, which torch pins, takes a generic lambda for host code without the second option.
+OPTIONS = ("--fmad=false", "-default-device")
 """For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
 `max(x * y) - x * y` could be negative."""
 PROBE = 'extern "C" __global__ void probe(const __grid_constant__ int unused) {}'

@@ -182,11 +182,11 @@ def test_a_hundred_thousand_nodes():
 def test_a_long_chain_that_is_dropped_is_freed_without_recursion():
     def f(x):
         y = x
-        for _ in range(30_000):
+        for _ in range(100_000):
             y = -y
         return x.sum()
 
-    threading.stack_size(1 << 18)
+    threading.stack_size(1 << 21)  # Python 3.13 goes thousands deep to free even nested lists
     try:
         with ThreadPoolExecutor(1) as pool:
             assert_close(pool.submit(grad, f).result(), [1, 1])
