@@ -27,7 +27,7 @@ def rows() -> Iterator[Row]:
         tokens = minilm.tokenize([" ".join(TEXT.split()[:length]) for length in lengths])
         peers = {"transformers": partial(reference, *pa.to_device(tokens, "torch:cpu"))}
         work = f"MiniLM-L6, 32 sentences of up to {tokens[0].shape[1]} tokens, NumPy"
-        yield compare(work, partial(minilm.embed, weights, *tokens), peers, 1.0)
+        yield compare(work, partial(minilm.embed, weights, *tokens), peers, 1.0, rounds=15)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,7 @@ def _row(work: str, ours: Work, theirs: Callable[..., Work], target: float | Non
     for _ in range(3):
         losses = [pa.to_device(step(), "numpy") for step in (ours, *peers.values())]
         np.testing.assert_allclose(np.asarray(losses[1:]), np.asarray(losses[0]), rtol=1e-3)
-    return compare(work, ours, peers, target)
+    return compare(work, ours, peers, target, rounds=15)
 
 
 def digits_row(device: str, target: float | None) -> Row:

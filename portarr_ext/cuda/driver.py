@@ -10,10 +10,10 @@ import numpy as np
 from portarr.plugin import Array, Backend
 
 THREADS = 256
-# NVRTC 13.0, which torch pins, takes a generic lambda for host code without the second option.
 OPTIONS = ("--fmad=false", "-default-device")
 """For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
-`max(x * y) - x * y` could be negative."""
+`max(x * y) - x * y` could be negative. And 13.0, which torch pins, would take a generic lambda for
+host code."""
 PROBE = 'extern "C" __global__ void probe(const __grid_constant__ int unused) {}'
 """Like the real kernels, it does not build for a GPU that is too old for them."""
 
