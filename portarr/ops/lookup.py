@@ -73,7 +73,8 @@ def _order(ids: Array, count: int) -> Array:
 
 def _last_up_to(ids: Array, wanted: Array) -> Array:
     """For each of `wanted`, the last place in sorted `ids` that is no larger, or else 0."""
-    xp, size, at = namespace(ids), ids.shape[0], namespace(ids).zeros_like(wanted)
+    xp, size = namespace(ids), ids.shape[0]
+    at = xp.zeros_like(wanted)
     while size > 1:
         middle, size = at + size // 2, size - size // 2
         at = xp.where(xp.take(ids, middle) <= wanted, middle, at)

@@ -10,7 +10,7 @@ import numpy as np
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.eager import Eager
-from portarr.optim.rule import Rule, checked, map_rules
+from portarr.optim.rule import Rule, checked, map_rules, rules_in
 from portarr.optim.state import Entry, Layout, State, check_state, unnest
 from portarr.optim.where import Where, select
 from portarr.tree.path import quoted
@@ -38,15 +38,11 @@ def adjusted(rule: Rule, changes: dict[str, Any], seen: set[str]) -> Rule:
             value = getattr(rule, field.name)
             if (new := map_rules(lambda inner: adjusted(inner, changes, seen), value)) is not value:
                 own[field.name] = new
-            elif not _holds_rules(value):
+            elif not rules_in(value):
                 seen.add(field.name)
                 if field.name in changes:
                     own[field.name] = changes[field.name]
     return checked(dataclasses.replace(rule, **own)) if own else rule
-
-
-def _holds_rules(value: Any) -> bool:
-    return any(isinstance(item, Rule) for item in (value if type(value) is tuple else (value,)))
 
 
 def check_state_suffices(entry: Entry, rule: Rule) -> None:

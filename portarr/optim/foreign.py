@@ -11,7 +11,7 @@ from portarr.optim.edit import adjusted, check_state_suffices
 from portarr.optim.groups import gather
 from portarr.optim.jobs import KernelJob
 from portarr.optim.match import Match
-from portarr.optim.rule import Rule
+from portarr.optim.rule import Rule, rules_in
 from portarr.optim.start import setup
 from portarr.optim.state import Entry, Layout, State, nest, unnest
 from portarr.optim.step import advance
@@ -21,7 +21,7 @@ def _settings(rule: Rule) -> Iterator[tuple[str, Any]]:
     """Each hyperparameter of `rule` and of the rules in it. A name may come more than once."""
     for field in dataclasses.fields(rule):
         value = getattr(rule, field.name)
-        inner = [v for v in (value if type(value) is tuple else (value,)) if isinstance(v, Rule)]
+        inner = rules_in(value)
         for own in inner:
             yield from _settings(own)
         if field.init and not inner:

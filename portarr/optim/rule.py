@@ -88,6 +88,12 @@ def map_rules(f: Callable[[Rule], Rule], value: Any) -> Any:
     return value
 
 
+def rules_in(value: Any) -> list[Rule]:
+    """The rules that a field holds, alone or in a tuple."""
+    items = value if type(value) is tuple else (value,)
+    return [item for item in items if isinstance(item, Rule)]
+
+
 def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 

@@ -145,8 +145,8 @@ def plan(
     m, n, k = sizes
     line = lanes_of(dtype)
     lanes = line if lanewise else tile.width(dtype, n)
-    panels, deep = -(-n // lanes), min(k, _depth(lanes > line))
-    spans = -(-panels // ROWS) if lanes > line and columns[2] == 1 else panels
+    panels, wide = -(-n // lanes), lanes > line
+    spans = -(-panels // ROWS) if wide and columns[2] == 1 else panels
     span = -(-panels // spans) * lanes
     spans = -(-n // span)
     enough = min(-(-2 * threads.count() // (spans * groups[0])), m // 72)
@@ -157,8 +157,8 @@ def plan(
         np.array(table, np.int64),
         lanes,
         lanewise,
-        floats=(1 + deep) * span + block * lanes,
-        ints=2 * (_BLOCK + _depth(lanes > line) + span) + ROWS,
+        floats=(1 + min(k, _depth(wide))) * span + block * lanes,
+        ints=2 * (_BLOCK + _depth(wide) + span) + ROWS,
         tasks=groups[0] * blocks * spans,
         grain=max(1, _GRAIN * line // (span * (block + 8) * (k + 8))),
     )

@@ -21,7 +21,7 @@ def count() -> int:
 def _helper(pid: int, number: int) -> SimpleQueue[Callable[[], None]]:
     """The queue of one thread. A forked child has none of its parent's, and so gets its own.
 
-    An executor's futures would make each hand-over four times as slow.
+    An executor's futures would make each hand-over about twice as slow.
     """
     jobs: SimpleQueue[Callable[[], None]] = SimpleQueue()
 

@@ -18,6 +18,7 @@ RUN = 256  # keys whose weights stay in the first-level cache, and are summed by
 
 @numba.njit(error_model="numpy", fastmath={"contract"}, no_cpython_wrapper=True)
 def exponentiate(x, count):
+    # The shared one, on an array made from this pointer, is slower.
     widest()
     for j in range(count):
         x[j] = exp(x[j])

@@ -120,8 +120,10 @@ def _pool(kind: int, dy: Host | None, x: Host, window: Window, padded: bool = Tr
     other = (0, x.ndim - 1, *range(1, x.ndim - 1)) if last else (0, *range(2, x.ndim), 1)
     narrow = x.shape[window.channel_axis] < (16 if x.size < _SMALL else 4)  # for a vector
     stored_otherwise = not x.flags.c_contiguous and x.transpose(other).flags.c_contiguous
-    copying_is_cheap = x.size < _SMALL or x.shape[-1] == 1 or stored_otherwise
-    if (last and copying_is_cheap) if narrow else stored_otherwise:
+    swap = stored_otherwise
+    if narrow:  # to channels first, where that copies little or nothing
+        swap = last and (stored_otherwise or x.size < _SMALL or x.shape[-1] == 1)
+    if swap:
         moved = None if dy is None else dy.transpose(other)
         result = _pool(kind, moved, x.transpose(other), Window(window.axes, not last), padded)
         result = result.transpose(np.argsort(other))
