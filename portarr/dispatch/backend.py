@@ -1,7 +1,11 @@
 """What portarr asks of an array library."""
 
 import importlib
+import logging  # noqa: F401  (so that a fork takes logging's lock only after it has waited)
+import os
 import pkgutil
+import sys
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -19,6 +23,12 @@ Array: TypeAlias = Any
 Host: TypeAlias = np.ndarray[Any, Any]
 
 PROTOCOL = 1
+
+# A fork waits for routes that are being imported, or the child would wait for them for ever.
+_importing = threading.RLock()
+if sys.platform != "win32":
+    _done = _importing.release
+    os.register_at_fork(before=_importing.acquire, after_in_parent=_done, after_in_child=_done)
 
 
 class Backend:
@@ -83,7 +93,10 @@ class Backend:
         return True
 
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
-        """The address of a writable view's first element and its strides in bytes, if known."""
+        """The address of a writable view's first element and its strides in bytes, if known.
+
+        A device that hides its addresses may number each allocation from its own multiple of 2**64.
+        """
         return None
 
     # Devices and dtypes
@@ -210,9 +223,10 @@ class Backend:
         if self._routes_loaded or self.routes is None:
             return
         try:
-            package = importlib.import_module(self.routes)
-            for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
-                importlib.import_module(f"{self.routes}.{module.name}")
+            with _importing:
+                package = importlib.import_module(self.routes)
+                for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
+                    importlib.import_module(f"{self.routes}.{module.name}")
         except Exception as error:
             what = f"the routes of backend {self.name!r}, in {self.routes}, failed to import"
             raise PluginError.caused_by(what, error) from error

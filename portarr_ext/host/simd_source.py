@@ -1,9 +1,7 @@
 """What kernels that use `simd` share on the Python side."""
 
-import hashlib
 import math
 from collections.abc import Iterator
-from importlib import resources
 from typing import Any
 
 import numpy as np
@@ -20,12 +18,7 @@ helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapp
 
 def compiled(source: str, dtype: np.dtype[Any], lanes: int) -> Any:
     """The module of `source`, which may use `simd`, `helper`, `LANES` and `T`."""
-    # numba's cache does not notice a change in an imported module, so the source names its text.
-    text = resources.files(__package__).joinpath("simd.py").read_bytes()
-    return jit.load(
-        f"{_HEADER}# {hashlib.sha256(text).hexdigest()}\n"
-        f"T, LANES = np.{dtype.name}, {lanes}\n{source}"
-    )
+    return jit.load(f"{_HEADER}T, LANES = np.{dtype.name}, {lanes}\n{source}")
 
 
 def read_only(x: Host) -> Host:

@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any
@@ -60,6 +62,7 @@ class _Blas:
 
 
 _blas: dict[int, _Blas] = {}
+_CAN_HOLD_BLAS = importlib.util.find_spec("threadpoolctl") is not None
 
 
 def _serial_blas() -> contextlib.AbstractContextManager[None]:
@@ -73,19 +76,22 @@ def split(
     """Call `work(start, stop)` on parts of `range(size)`, none much shorter than `grain`.
 
     `blas` says that `work` calls BLAS, which is then held to one thread while several work.
+    Without threadpoolctl it cannot be, and so is left to share the work out itself.
     """
     threads = min(count(), size // grain) if size >= 2 * grain else 1
-    if threads == 1 or sys.is_finalizing():  # a new thread would never run
+    # As Python ends, a new thread would never run.
+    if threads == 1 or (blas and not _CAN_HOLD_BLAS) or sys.is_finalizing():
         work(0, size)
         return
     # More parts than threads, taken in turn, so that a thread that starts late costs little.
     parts = min(4 * threads, size // grain)
-    todo = iter(range(parts))
+    # With no GIL, a shared iterator may give a part twice. Each thread stops at one None.
+    todo = deque([*range(parts), *[None] * threads])
     errors: list[BaseException] = []
     held = [work]
 
     def drain() -> None:
-        for part in todo:
+        while (part := todo.popleft()) is not None:
             held[0](size * part // parts, size * (part + 1) // parts)
 
     def assist(turn: threading.Lock) -> None:

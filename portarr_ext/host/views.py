@@ -1,6 +1,7 @@
 """NumPy views of a backend's arrays, so that one kernel serves any array in host memory."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,14 +23,14 @@ class Views:
     """How kernels see NumPy's arrays. Another backend with host memory overrides each part."""
 
     backend = "numpy"
-    array_type: type = np.ndarray
+    array_type: type[Array] = np.ndarray
 
     def declines(self, *values: Any) -> str | None:
         """Why a kernel cannot take the arrays among `values`, if it cannot."""
         for x in values:
             if type(x) not in _PLAIN and isinstance(x, np.ndarray):
                 return f"a kernel would lose the meaning of a {type(x).__name__}"
-        return jit.MISSING
+        return None
 
     def view(self, x: Array) -> Host:
         """The memory of `x`, with its strides."""
@@ -51,7 +52,9 @@ class Views:
         """
 
         def refuses(*args: Any) -> str | None:
-            return self.declines(*args) or (declines(*args) if declines else None)
+            reason = self.declines(*args) or (declines(*args) if declines else None)
+            sizes = (math.prod(x.shape) for x in args if isinstance(x, self.array_type))
+            return reason or jit.declines(sizes)
 
         @functools.wraps(kernel)
         def run(*args: Any) -> Any:

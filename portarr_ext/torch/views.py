@@ -6,7 +6,6 @@ import torch
 from torch.autograd import forward_ad
 
 from portarr.plugin import Array, Host
-from portarr_ext.host import jit
 from portarr_ext.host.views import Views
 from portarr_ext.torch import backend
 
@@ -42,7 +41,7 @@ class TorchViews(Views):
                 return f"host kernels cannot read {x.device.type} memory"
         if torch.is_autocast_enabled("cpu"):
             return "autocast cannot see into a kernel"
-        return opaque(*values) or jit.MISSING
+        return opaque(*values)
 
     def view(self, x: Array) -> Host:
         return backend.to_host(x)

@@ -1,8 +1,5 @@
 """Host kernels write through raw addresses. These are the ways in which that could go wrong."""
 
-import os
-import subprocess
-import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,7 +10,8 @@ import torch
 import portarr as pa
 from portarr import optim
 from portarr_conformance import assert_close
-from portarr_ext.host import fusion, jit
+from portarr_ext.host import fusion
+from portarr_ext.numpy import private
 
 RULE = optim.Momentum(lr=0.5)
 
@@ -140,49 +138,14 @@ def test_python_threads_step_side_by_side():
         assert list(pool.map(run, range(8))) == [(-10 * n, -10 * n) for n in range(8)]
 
 
-def test_without_numba_a_step_is_eager_and_names_the_extra(monkeypatch):
-    monkeypatch.setattr(jit, "MISSING", "install the extra portarr[fast]")
-    for x in (np.ones(2), torch.ones(2)):
-        route = pa.explain(optim.update, optim.setup(RULE, x), x, x)
-        assert route.kind == "generic" and "portarr[fast]" in route.reason
-
-
-def test_a_cache_that_cannot_be_written_names_the_remedy(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("PORTARR_CACHE_DIR", str(tmp_path / "file" / "cache"))
-    with pytest.raises(pa.ArgumentError, match="PORTARR_CACHE_DIR"):
-        jit.load("# never loaded before")
-
-
-SCRIPT = """
-import os, sys, threading, numpy as np
-from portarr import optim
-
-def step():
-    x = np.ones(1 << 20, np.float32)
-    optim.update(optim.setup(optim.SGD(0.25), x), x, 2 * x, inplace=True)
-    return (x == 0.5).all()
-
-assert step()
-kernels = [module.run for name, module in sys.modules.items() if name.startswith("portarr_kernel")]
-print(sum(len(kernel.stats.cache_misses) for kernel in kernels), threading.active_count())
-sys.stdout.flush()
-if not os.fork():
-    os._exit(not step())
-assert os.wait()[1] == 0
-"""
-
-
-def test_processes_share_the_cache_fork_and_honour_the_thread_limit(tmp_path):
-    def start(**settings):
-        environment = os.environ | {"PORTARR_CACHE_DIR": str(tmp_path), **settings}
-        return subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, stdout=-1)
-
-    def finish(process):
-        printed = process.communicate(timeout=120)[0]
-        assert process.returncode == 0
-        return [*map(int, printed.split())]
-
-    compiled = [finish(process)[0] for process in [start(), start()]]
-    assert max(compiled) > 0
-    assert finish(start(OMP_NUM_THREADS="1")) == [0, 1]
+def test_addresses_are_read_from_numpys_structs_only_where_they_are(monkeypatch):
+    arrays = [grid(), grid()[1:], *(make() for make, _ in list(LAYOUTS.values())[:7])]
+    packed = [x.ctypes.data for x in arrays[:2]] + [0] * 7
+    read_only_too = [*packed[:7], arrays[7].ctypes.data, 0]
+    right = private.OFFSETS
+    moved = [right._replace(**{field: at - 8}) for field, at in right._asdict().items()]
+    for offsets in (right, *moved):
+        monkeypatch.setattr(private, "OFFSETS", offsets)
+        assert (private._reader(offsets) is not None) == (offsets == right)
+        assert private.addresses(arrays, written=True).tolist() == packed
+        assert private.addresses(arrays, written=False).tolist() == read_only_too

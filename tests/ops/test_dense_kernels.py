@@ -177,14 +177,6 @@ def test_torch_takes_the_kernels_that_beat_its_own():
     assert [call.kind for call in calls] == ["kernel", "kernel", "native", "kernel"]
 
 
-def test_without_numba_the_generic_route_names_the_extra(monkeypatch):
-    monkeypatch.setattr("portarr_ext.host.jit.MISSING", "install portarr[fast]")
-    x = normal(3, 4)
-    route = pa.explain(pa.gelu, x)
-    assert route.kind == "generic" and "portarr[fast]" in route.reason
-    assert_close(pa.gelu(x), oracle.gelu(x))
-
-
 def test_torch_compile_may_be_the_first_call_of_a_process():
     script = """
 import torch, portarr as pa

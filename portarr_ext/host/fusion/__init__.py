@@ -1,9 +1,8 @@
 """The fusion compiler for host memory: numba kernels over a table of addresses, on threads."""
 
 import functools
-import hashlib
+import math
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,32 +19,23 @@ _COMBINE: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 _STAGE = """\
 from portarr.fusion import Graph, Input, Node, Output
+from portarr.fusion.table import Stage
 from portarr_ext.host.fusion.llvm import loops
 
-body = loops.stage({graph!r}, {number})
+body = loops.stage({graph!r}, {passes!r}, {number})
 
-@lean
 def run(table, pieces, scalars, reduced, parts, counter, start, stop):
     body((table, pieces, scalars, reduced, parts, counter))
+
+run = kernel(run, **LEAN)
 """
-
-
-def load(source: str) -> Callable[..., None]:
-    """The function `run` of a source that calls into `llvm`, and marks it with `@lean`."""
-    lean = "numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, _nrt=False)"
-    return jit.load(f"# llvm {_digest()}\nlean = {lean}\n{source}").run
-
-
-@functools.cache
-def _digest() -> str:
-    """numba's cache sees no change in the code that a kernel imports."""
-    files = sorted((Path(__file__).parent / "llvm").glob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 @functools.cache
 def _kernels(graph: Graph) -> Sequence[Callable[..., None]]:
-    return [load(_STAGE.format(graph=graph, number=n)) for n in range(len(stages(graph)))]
+    passes = stages(graph)
+    sources = (_STAGE.format(graph=graph, passes=passes, number=n) for n in range(len(passes)))
+    return [jit.load(source).run for source in sources]
 
 
 @functools.lru_cache(32)
@@ -69,6 +59,9 @@ class HostCompiler(TableCompiler):
     """A backend adds how to find its arrays' addresses, and how to copy one."""
 
     name = "a numba kernel"
+
+    def declines(self, launch: Launch) -> str | None:
+        return jit.declines(map(math.prod, launch.shapes))
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         if len(launches) > 1 or (table := strided.table_of(self, launches[0])) is None:

@@ -30,14 +30,11 @@ def Out(ndim, of=F):
     return numba.types.Array(numba.from_dtype(np.dtype(of)), ndim, "C")
 Float, Int, Bool = numba.from_dtype(np.dtype(F)), numba.int64, numba.boolean
 
-_OPTIONS = dict(error_model="numpy", no_cfunc_wrapper=True, _nrt=False)
 def part(*flags):
-    flags = {"contract", *flags}
-    return numba.njit(fastmath=flags, forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+    options = dict(error_model="numpy", forceinline=True, no_cpython_wrapper=True, **LEAN)
+    return numba.njit(fastmath={"contract", *flags}, **options)
 def entry(*types):
-    # Called to compile once its module is imported, which numba's cache needs.
-    decorate = numba.njit(types, nogil=True, cache=True, fastmath={"contract"}, **_OPTIONS)
-    return lambda f: lambda: decorate(f)
+    return lambda f: kernel(f, types, fastmath={"contract"}, **LEAN)
 
 @numba.extending.intrinsic
 def widest(typing):
@@ -123,7 +120,7 @@ def shared(dtype: np.dtype[Any]) -> str:
 @functools.cache
 def compiled(source: str, dtype: np.dtype[Any]) -> Any:
     """The function `run` that `source` defines with the names above, for float32 or float64."""
-    return jit.load(f"from {shared(dtype)} import *\n{source}").run()
+    return jit.load(f"from {shared(dtype)} import *\n{source}").run
 
 
 def wide(x: Host) -> Host:

@@ -1,6 +1,5 @@
 """Fused kernels and optimiser steps on NumPy's arrays."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,20 +9,7 @@ from portarr.fusion import Launch, register_compiler
 from portarr.plugin import Array, Host, Stepper, host_dtype, register_stepper
 from portarr_ext.host import fusion
 from portarr_ext.host.views import views
-
-_READER = """\
-from portarr_ext.host.fusion.llvm import headers
-
-@lean
-def run(objects, header, flags):
-    headers.addresses(objects.ctypes.data, objects.size, header, flags)
-"""
-_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
-
-
-@functools.cache
-def _reader() -> Any:
-    return fusion.load(_READER)
+from portarr_ext.numpy import private
 
 
 class NumpyCompiler(fusion.HostCompiler):
@@ -31,13 +17,10 @@ class NumpyCompiler(fusion.HostCompiler):
         for column in launch.columns:
             if set(map(type, column)) != {np.ndarray} and (reason := views.declines(*column)):
                 return reason
-        return views.declines()
+        return super().declines(launch)
 
     def addresses(self, arrays: Sequence[Array], written: bool) -> Host:
-        found = np.fromiter(map(id, arrays), np.int64, len(arrays))
-        wanted = _CONTIGUOUS | _ALIGNED | _WRITEABLE * written
-        _reader()(found, object.__basicsize__, wanted)
-        return found
+        return private.addresses(arrays, written)
 
     def tidy(self, x: Array) -> Array:
         return np.array(x, host_dtype(x.dtype.name), order="C")

@@ -8,7 +8,7 @@ import torch
 
 from portarr.fusion import Launch, register_compiler
 from portarr.plugin import Array, Stepper, register_stepper
-from portarr_ext.host import fusion, jit
+from portarr_ext.host import fusion
 from portarr_ext.torch import backend
 from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
@@ -20,7 +20,7 @@ class TorchCompiler(TensorTables, fusion.HostCompiler):
     def declines(self, launch: Launch) -> str | None:
         if not (x := launch.columns[0][0]).is_cpu:
             return f"host kernels cannot read {x.device.type} memory"
-        return super().declines(launch) or jit.MISSING
+        return TensorTables.declines(self, launch) or fusion.HostCompiler.declines(self, launch)
 
 
 class TorchStepper(Stepper):

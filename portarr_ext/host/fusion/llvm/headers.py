@@ -1,8 +1,4 @@
-"""The addresses of NumPy's arrays, read from their objects.
-
-`x.ctypes.data` takes longer than Adam on a small array. This reads what NumPy's C macros
-PyArray_DATA, PyArray_FLAGS and PyArray_DESCR do, from fields whose places are part of its ABI.
-"""
+"""The addresses of NumPy's arrays, read from their objects."""
 
 from typing import Any
 
@@ -12,29 +8,28 @@ from numba.extending import intrinsic
 
 from portarr_ext.host.fusion.llvm.lanes import I8, I32, I64, pointer
 
-_DATA, _DESCR, _FLAGS, _BYTE_ORDER = 0, 40, 48, 10  # bytes after the object's header
 
+def reader(data_at: int, dtype_at: int, flags_at: int, byte_order_at: int) -> Any:
+    """A numba intrinsic of the address of some `id`s, their number, and flags.
 
-@intrinsic
-def addresses(typing: Any, objects: Any, count: Any, header: Any, flags: Any) -> Any:
-    """Replace each `id` by its array's address; by 0 if it lacks `flags` or is byte-swapped."""
+    It replaces each by its array's address; by 0 if that lacks the flags or is byte-swapped.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        objects, count, header, flags = args
+        objects, count, flags = args
 
         def field(of: Any, offset: int, kind: Any) -> Any:
-            address = builder.add(builder.add(of, header), I64(offset))
-            return builder.load(pointer(builder, address, kind, I64(0)))
+            return builder.load(pointer(builder, builder.add(of, I64(offset)), kind, I64(0)))
 
         with cgutils.for_range(builder, count, intp=I64) as loop:
             place = pointer(builder, objects, I64, loop.index)
             array = builder.load(place)
-            has = builder.and_(builder.zext(field(array, _FLAGS, I32), I64), flags)
+            has = builder.and_(builder.zext(field(array, flags_at, I32), I64), flags)
             fit = builder.icmp_signed("==", has, flags)
-            order = field(field(array, _DESCR, I64), _BYTE_ORDER, I8)
+            order = field(field(array, dtype_at, I64), byte_order_at, I8)
             for foreign in b"<>":  # the machine's own order is spelt "="
                 fit = builder.and_(fit, builder.icmp_signed("!=", order, I8(foreign)))
-            builder.store(builder.select(fit, field(array, _DATA, I64), I64(0)), place)
+            builder.store(builder.select(fit, field(array, data_at, I64), I64(0)), place)
         return context.get_dummy_value()
 
-    return types.void(*[types.int64] * 4), emit
+    return intrinsic(lambda typing, objects, count, flags: (types.void(*[types.int64] * 3), emit))

@@ -1,5 +1,6 @@
 """LLVM vectors with Python's operators, and their loads and stores in each dtype."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -84,6 +85,8 @@ class Lanes:
     def libm(self, name: str, *others: "Lanes") -> "Lanes":
         """The C library's function of that name, on each lane in turn."""
         builder, result = self.builder, self.value
+        if name == "hypot" and sys.platform == "win32":  # whose `hypotf` is only in a header
+            name = "_hypot"
         for i in map(I32, range(self.width)):
             args = [builder.extract_element(x.value, i) for x in (self, *others)]
             value = _call(builder, name + "f" * (self.element == F32), args)

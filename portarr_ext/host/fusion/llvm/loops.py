@@ -7,7 +7,7 @@ The table has the addresses of the inputs and then those of the outputs.
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from portarr.fusion import Graph
-from portarr.fusion.table import stages
+from portarr.fusion.table import Stage
 from portarr_ext.host.fusion.llvm import lanes
 from portarr_ext.host.fusion.llvm.functions import compute, maximum, minimum
 from portarr_ext.host.fusion.llvm.lanes import F64, I64, STORED, Lanes
@@ -29,7 +29,7 @@ _REDUCERS: dict[str, tuple[float, Callable[..., Lanes]]] = {
 }
 
 
-def stage(graph: Graph, number: int) -> Any:
+def stage(graph: Graph, passes: Sequence[Stage], number: int) -> Any:
     """A numba intrinsic of a tuple of arrays: table, pieces, scalars, reduced, parts and counter.
 
     It takes pieces, by counting up, until none is left; so any number of threads may share them.
@@ -46,7 +46,7 @@ def stage(graph: Graph, number: int) -> Any:
         builder.position_at_end(take)
         piece = builder.atomic_rmw("add", counter.data, I64(1), "monotonic")
         with builder.if_then(builder.icmp_signed("<", piece, count)):
-            _Piece(builder, graph, number).emit(piece, table, rows, *rest)
+            _Piece(builder, graph, passes, number).emit(piece, table, rows, *rest)
             builder.branch(take)
         return context.get_dummy_value()
 
@@ -54,8 +54,9 @@ def stage(graph: Graph, number: int) -> Any:
 
 
 class _Piece:
-    def __init__(self, builder: Any, graph: Graph, number: int) -> None:
-        self.builder, self.graph, self.stage = builder, graph, stages(graph)[number]
+    def __init__(self, builder: Any, graph: Graph, passes: Sequence[Stage], number: int) -> None:
+        self.builder, self.graph, self.stage = builder, graph, passes[number]
+        self.known = [node for earlier in passes for node in earlier.reductions]
         self.real = STORED[graph.dtype]
         self.stores = (
             [] if self.stage.reductions else [*enumerate(graph.outputs, len(graph.inputs))]
@@ -80,13 +81,12 @@ class _Piece:
         row, first, end = (self._integer(pieces, self._at(piece, 3, n)) for n in range(3))
         for slot in range(len(graph.inputs) + len(self.stores)):
             self.addresses[slot] = self._integer(table, builder.add(self._at(rows, slot, 0), row))
-        known = [node for earlier in stages(graph) for node in earlier.reductions]
         for i in self.stage.nodes:
             op, args, _, is_uniform = graph.nodes[i]
             if op == "scalar":
                 uniform[i] = self._load(scalars, I64(args[0]), "float64")
             elif op in _REDUCERS:
-                at = self._at(row, len(known), known.index(i))
+                at = self._at(row, len(self.known), self.known.index(i))
                 uniform[i] = self._load(reduced, at, "float64")
             elif is_uniform:
                 uniform[i] = self._value(i, uniform, I64(0), 1)

@@ -1,0 +1,71 @@
+"""Every use of NumPy's insides: the fields of its C structs, which hold an array's address.
+
+`x.ctypes.data` takes longer than Adam on a small array, so a kernel reads the fields themselves.
+"""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from portarr.plugin import Host
+from portarr_ext.host import jit
+
+_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+
+_READER = """\
+from portarr_ext.host.fusion.llvm import headers
+
+read = headers.reader{offsets}
+
+def run(objects, flags):
+    read(objects.ctypes.data, objects.size, flags)
+
+run = kernel(run, **LEAN)
+"""
+
+
+class Offsets(NamedTuple):
+    """Of what PyArray_DATA, PyArray_DESCR and PyArray_FLAGS read, and of a dtype's byte order."""
+
+    data: int
+    dtype: int
+    flags: int
+    byte_order: int
+
+
+OFFSETS = Offsets(*(object.__basicsize__ + after_header for after_header in (0, 40, 48, 10)))
+
+
+def _holds(offsets: Offsets) -> bool:
+    """Whether sample arrays have their fields there. It follows no pointer that it reads."""
+    if sys.implementation.name != "cpython":  # where `id` is an address
+        return False
+    plain = np.zeros(4, np.float32)
+    swapped = plain.view(plain.dtype.newbyteorder())
+    return all(
+        ctypes.c_uint64.from_address(id(x) + offsets.data).value == x.ctypes.data
+        and ctypes.c_uint64.from_address(id(x) + offsets.dtype).value == id(x.dtype)
+        and ctypes.c_int32.from_address(id(x) + offsets.flags).value == x.flags.num
+        and ctypes.string_at(id(x.dtype) + offsets.byte_order, 1) == x.dtype.byteorder.encode()
+        for x in (plain, plain[1::2], np.broadcast_to(plain, 4), swapped)
+    )
+
+
+@functools.cache
+def _reader(offsets: Offsets) -> Callable[[Host, int], None] | None:
+    return jit.load(_READER.format(offsets=tuple(offsets))).run if _holds(offsets) else None
+
+
+def addresses(arrays: Sequence[Host], written: bool) -> Host:
+    """The address of each; 0 unless it is packed, and writable if it is to be `written`."""
+    wanted = _CONTIGUOUS | _ALIGNED | _WRITEABLE * written
+    if (read := _reader(OFFSETS)) is None:
+        fit = [x.flags.num & wanted == wanted and x.dtype.isnative for x in arrays]
+        return np.array([x.ctypes.data for x in arrays], np.int64) * fit
+    found = np.fromiter(map(id, arrays), np.int64, len(arrays))
+    read(found, wanted)
+    return found
