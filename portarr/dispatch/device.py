@@ -1,6 +1,6 @@
 """Devices and their spelling."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self
 
 from portarr.dispatch.backend import Array, Backend, Wrapper
@@ -91,7 +91,8 @@ def _resolve_object(device: Any) -> tuple[Backend, str]:
     library = str(type(device).__module__).partition(".")[0]
     named = backend_named(library)
     for backend in [named] if named else backends_near(type(device)):
-        with suppress(PluginError), listing_devices(backend):  # the object may be another's
+        # Unless its library is the backend's, the object may be another's.
+        with nullcontext() if named else suppress(DeviceError), listing_devices(backend):
             if (place := backend.parse(device)) is not None:
                 return backend, place
     if named is not None and not named.owns(type(device)):

@@ -90,13 +90,24 @@ def ships(name: str, function: Any) -> bool:
 def backends_near(cls: type) -> list[Backend]:
     """The backends that may know `cls`, after loading those of the library that it comes from."""
     roots = {_root(base.__module__) for base in cls.__mro__}
+    near = set()
     for name, entries in advertised().items():
         # A prefix, because a library's types may live in a sibling: `jaxlib`, `cupyx`.
         imported = name in sys.modules and any(root.startswith(name) for root in roots)
         own = {_root(entry.module) for entry in entries} - {"portarr_ext"}
         if name == HOST or imported or own & roots:
             backend_named(name)
-    return list(loaded.values())
+            near.add(name)
+    return [b for name, b in list(loaded.items()) if name in near or _can_judge(b, cls)]
+
+
+def _can_judge(backend: Backend, cls: type) -> bool:
+    """Whether it can tell if another library's class is its own. Its fault must harm no other."""
+    try:
+        backend.owns(cls)
+    except Exception:
+        return False
+    return True
 
 
 @settled
@@ -152,6 +163,8 @@ def listing_devices(backend: Backend) -> Iterator[None]:
     """Name the backend if it fails while it looks for its devices, as with a missing driver."""
     try:
         yield
+    except DeviceError:
+        raise
     except Exception as error:
         what = f"backend {backend.name!r} cannot list its devices"
         raise PluginError.caused_by(what, error) from error

@@ -26,17 +26,18 @@ def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
     for span in spans:
         low, _, i, memory = span
         open_spans = [earlier for earlier in open_spans if earlier[1] > low]
-        for _, _, j, other in open_spans:
-            if np.shares_memory(_outline(arrays[i], *memory), _outline(arrays[j], *other)):
+        for origin, _, j, other in open_spans:
+            outlines = _outline(arrays[i], origin, *memory), _outline(arrays[j], origin, *other)
+            if np.shares_memory(*outlines):
                 yield min(i, j), max(i, j)
         open_spans.append(span)
 
 
-def _outline(x: Array, address: int, strides: tuple[int, ...]) -> Any:
+def _outline(x: Array, origin: int, address: int, strides: tuple[int, ...]) -> Any:
     """A NumPy array laid out like `x`, for NumPy's exact overlap test. It is never read."""
     interface = {
         "version": 3,
-        "data": (address, True),
+        "data": (address - origin + 1, True),  # within 64 bits, and not null
         "shape": tuple(x.shape),
         "strides": strides,
         "typestr": f"|V{x.dtype.itemsize}",

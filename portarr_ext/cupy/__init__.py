@@ -1,5 +1,7 @@
 """The CuPy extension."""
 
-from portarr_ext.cupy.arrays import CupyBackend
+import cupy
 
-backend = CupyBackend()
+from portarr_ext.floors import checked
+
+backend = checked(cupy, "portarr_ext.cupy.arrays:CupyBackend", cupy.ndarray)

@@ -27,9 +27,9 @@ class CupyBackend(Backend):
 
     def owns(self, cls: type) -> bool:
         sparse = sys.modules.get("cupyx.scipy.sparse")
-        if sparse is not None and issubclass(cls, (sparse.sparray, sparse.spmatrix)):
-            return True
-        return super().owns(cls)
+        # `sparray` came with CuPy 14.2, and a module that is being imported has neither.
+        bases = tuple(getattr(sparse, name, ()) for name in ("spmatrix", "sparray"))
+        return issubclass(cls, bases) or super().owns(cls)
 
     def node_kind(self, cls: type) -> NodeKind | None:
         # Generators keep their state in arrays, which are no part of a user's data.

@@ -1,7 +1,7 @@
 """The JAX extension."""
 
-from portarr_ext.jax import pytree
-from portarr_ext.jax.arrays import JaxBackend
+import jax
 
-backend = JaxBackend()
-pytree.register()
+from portarr_ext.floors import checked
+
+backend = checked(jax, "portarr_ext.jax.arrays:JaxBackend", jax.Array, jax.core.Tracer)

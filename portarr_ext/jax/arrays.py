@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.jax import gpu
+from portarr_ext.jax import gpu, pytree
 
 _Tracer = jax.core.Tracer
 _WIDE = {"float64", "complex128", "int64", "uint64"}
@@ -44,6 +44,10 @@ class JaxBackend(Backend):
     lend = staticmethod(gpu.lend)
     receive = gpu.receive
     mutable = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        pytree.register()
 
     def owns(self, cls: type) -> bool:
         sparse = sys.modules.get("jax.experimental.sparse")

@@ -1,5 +1,7 @@
 """The MLX extension."""
 
-from portarr_ext.mlx.arrays import MlxBackend
+import mlx.core as mx
 
-backend = MlxBackend()
+from portarr_ext.floors import checked
+
+backend = checked(mx, "portarr_ext.mlx.arrays:MlxBackend", mx.array)

@@ -1,5 +1,10 @@
 """The PyTorch extension."""
 
-from portarr_ext.torch.arrays import TorchBackend
+import torch
 
-backend = TorchBackend()
+from portarr_ext.floors import checked
+
+# A scripted module keeps its tensors where a walk would not meet them.
+backend = checked(
+    torch, "portarr_ext.torch.arrays:TorchBackend", torch.Tensor, torch.jit.ScriptModule
+)

@@ -23,9 +23,16 @@ inside = ContextVar("portarr_torch_gradient", default=False)
 def _address(x: Array) -> int:
     """0 for tensors with no memory of their own: empty, meta, sparse, traced or distributed."""
     try:
-        return x.data_ptr() if type(x) in _PLAIN else 0
+        address = x.data_ptr() if type(x) in _PLAIN else 0
     except RuntimeError:
         return 0
+    if not address or x.is_cpu or x.is_cuda:
+        return address
+    # On MPS it is the offset added to the address of a buffer *object*, which may lie a few bytes
+    # from the next one (getMTLBufferStorage in ATen/native/mps/OperationUtils.h).
+    offset = x.storage_offset() * x.itemsize
+    buffer = address - offset
+    return buffer and (buffer << 64) + offset
 
 
 class TorchBackend(Backend):

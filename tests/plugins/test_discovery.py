@@ -108,6 +108,12 @@ def test_a_plugin_whose_driver_fails_disturbs_no_other(install):
         pa.Device("acme")
 
 
+def test_a_plugin_that_cannot_tell_its_arrays_disturbs_no_other(install):
+    install("portarr-acme", SOUND.replace("array_types = ()", "array_types = None"))
+    pa.Device("acme")
+    assert_others_work()
+
+
 def test_a_plugin_whose_routes_fail_to_import_is_named(install):
     source = """
 import portarr_toygpu, toygpu
