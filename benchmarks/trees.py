@@ -1,8 +1,9 @@
 """`fmap` against the C++ tree maps, which keep no identity cache."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +14,30 @@ import portarr as pa
 from benchmarks.harness import Row, compare, show
 
 
+class Named(NamedTuple):
+    weight: Any
+    bias: Any
+
+
+@dataclasses.dataclass
+class Layer:
+    weight: Any
+    bias: Any
+
+
+PAIRS: dict[str, Callable[[Any, Any], Any]] = {
+    "dicts": lambda weight, bias: {"weight": weight, "bias": bias},
+    "lists": lambda weight, bias: [weight, bias],
+    "tuples": lambda weight, bias: (weight, bias),
+    "named tuples": Named,
+    "dataclasses": Layer,
+}
+
+
+def same(x: Any) -> Any:
+    return x
+
+
 def model(leaves: int, make: Callable[[int], Any]) -> Any:
     """Blocks of five layers, each with a weight and a bias."""
     names = "query", "key", "value", "up", "down"
@@ -21,10 +46,22 @@ def model(leaves: int, make: Callable[[int], Any]) -> Any:
     ]
 
 
-def rows() -> Iterator[Row]:
-    def same(x: Any) -> Any:
-        return x
+def containers() -> Iterator[Row]:
+    # By hand, which is quicker than optree's own support for dataclasses.
+    optree.register_pytree_node(
+        Layer, lambda x: ((x.weight, x.bias), None), lambda _, xs: Layer(*xs), namespace="layers"
+    )
+    for name, pair in PAIRS.items():
+        small, large = ([pair(np.ones(2), np.ones(2)) for _ in range(n)] for n in (5000, 50_000))
+        ours = partial(pa.fmap, same, small)
+        peer = {"optree": partial(optree.tree_map, same, small, namespace="layers")}
+        yield compare(f"fmap, 5,000 {name} of two arrays", ours, peer, 4)
+        tenth = {"itself, on 5,000": ours}
+        yield compare(f"fmap, 50,000 {name}", partial(pa.fmap, same, large), tenth, 15)
 
+
+def rows() -> Iterator[Row]:
+    yield from containers()
     for work, tree in [
         ("10,000 NumPy arrays in nested dicts", model(10_000, np.ones)),
         ("10,000 torch tensors in nested dicts", model(10_000, torch.ones)),
@@ -33,10 +70,6 @@ def rows() -> Iterator[Row]:
         peers = {"optree": optree.tree_map, "jax.tree.map": jax.tree.map}
         timed = {name: partial(peer, same, tree) for name, peer in peers.items()}
         yield compare(f"fmap, {work}", partial(pa.fmap, same, tree), timed, 2.5)
-
-    large, small = model(100_000, np.ones), [model(10_000, np.ones) for _ in range(10)]
-    tenths = {"itself, on ten trees of 10,000": lambda: [pa.fmap(same, tree) for tree in small]}
-    yield compare("fmap, 100,000 arrays", partial(pa.fmap, same, large), tenths)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from portarr.checkpoint.file import Reader, Tensor
 from portarr.errors import PortarrError
 from portarr.tree.classify import register_leaf
 from portarr.tree.flat import Flat
-from portarr.tree.kinds import ATOMS, CollectionKind, DictKind, NodeKind, TupleKind
-from portarr.tree.structure import PLAIN, Node, rebuild
+from portarr.tree.kinds import ATOMS, PLAIN, CollectionKind, DictKind, NodeKind, TupleKind
+from portarr.tree.structure import Node, rebuild
 from portarr.tree.walk import walk
 
 
@@ -118,7 +118,7 @@ def _node_entry(x: Any, node: Node) -> list[Any]:
         tag = next((tag for tag, cls in _SEQUENCES.items() if isinstance(x, cls)), "list")
         if tag.endswith("set") and not all(map(_plain_key, x)):
             tag = "list"  # what stands for its members may not be hashable
-        return [tag, refs, x.maxlen if tag == "deque" else None]
+        return [tag, list(refs), x.maxlen if tag == "deque" else None]
     kept = [i for i, key in enumerate(keys) if kind.saves(key)]
     labels = [values.encode(k) if _plain_key(k := keys[i]) else ["text", str(k)] for i in kept]
     tag, extra = ("dict", len(x)) if isinstance(x, Mapping) else ("object", own_class(x))

@@ -182,8 +182,8 @@ def grads_of(tree: Any) -> Any:
     flat = walk(tree)
     flat.report_hidden(lambda x: dtype_of(x) in INEXACT)
     twins: dict[int, list[Array]] = {}  # other objects on the same memory, each with its own .grad
-    for x in flat.merged:
-        twins.setdefault(flat.slot_of[id(x)], []).append(x)
+    for x, slot in flat.merged.values():
+        twins.setdefault(slot, []).append(x)
     grads = []
     for slot, trains in zip(flat.leaf_slots, flat.trainable(), strict=True):
         x = flat.objects[slot]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from portarr.tree.flat import Flat
-from portarr.tree.structure import PLAIN
+from portarr.tree.kinds import PLAIN
 
 
 def _links(flat: Flat) -> list[Any]:
@@ -15,9 +15,15 @@ class Outline:
 
     def __init__(self, flat: Flat) -> None:
         self.leaf_slots, self.links = flat.leaf_slots, _links(flat)
+        self.bare = flat.bare
         self.types = [*map(type, flat.objects)]
         labelled = all(aux is None or aux is PLAIN for _, _, aux, _, _ in flat.nodes)
-        plain = flat.simple and labelled and not flat.shared and not flat.sealed
+        plain = (
+            {kind.cls for kind in flat.kinds} <= {dict, list}
+            and labelled
+            and not flat.shared
+            and not flat.sealed
+        )
         self.nodes = flat.nodes if plain else None
 
     def fits(self, flat: Flat) -> bool:
@@ -46,5 +52,5 @@ class Outline:
                     objects[ref] = child
         if [*map(type, objects)] != self.types:
             return None
-        flat = Flat(objects, self.leaf_slots, self.nodes, [], {}, [], True, False)
+        flat = Flat(objects, self.leaf_slots, self.nodes, self.bare)
         return None if ties and len(set(map(id, flat.leaves))) < len(self.leaf_slots) else flat

@@ -90,7 +90,7 @@ def _half_moved(flat: Flat, moved: list[Any]) -> set[int]:
     """
     groups: list[set[int]] = []
     covered: set[int] = set()
-    for slot, kind, *_ in () if flat.simple else reversed(flat.nodes):
+    for slot, kind, *_ in reversed(flat.nodes):
         if kind.pinned and slot not in covered:
             groups.append(flat.below([slot]))
             covered |= groups[-1]

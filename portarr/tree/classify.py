@@ -21,7 +21,7 @@ from portarr.dispatch.registry import backends_near, type_backend
 from portarr.errors import ArgumentTypeError
 from portarr.tree import kinds
 from portarr.tree.kinds import OPAQUE, NodeKind, Parts, Sealed
-from portarr.tree.objects import ObjectKind
+from portarr.tree.objects import ObjectKind, RecordKind
 
 # Values, and the machinery of a program, from which all of its data can often be reached.
 _NEVER_ENTERED = (
@@ -32,7 +32,8 @@ _NEVER_ENTERED = (
 
 _CONTAINERS: dict[type, Callable[[type], NodeKind] | None] = {
     **dict.fromkeys((dict, OrderedDict, defaultdict), kinds.DictKind),
-    **dict.fromkeys((list, deque, set), kinds.CollectionKind),
+    **dict.fromkeys((list, set), kinds.CollectionKind),
+    deque: kinds.DequeKind,
     **dict.fromkeys((tuple, frozenset), kinds.TupleKind),
     **dict.fromkeys((object, types.SimpleNamespace), None),
     functools.partial: kinds.PartialKind,
@@ -44,6 +45,10 @@ _CONTAINERS: dict[type, Callable[[type], NodeKind] | None] = {
 actions: dict[type, Backend | NodeKind] = {}
 """For each class seen: its backend if it is an array type, else its kind."""
 
+array_types: set[type] = set()
+containers: dict[type, NodeKind] = {}
+"""The parts of `actions` for which the walk asks first: the leaves, and what it enters."""
+
 _registered: dict[type, Callable[[type], NodeKind]] = {}
 
 
@@ -51,7 +56,12 @@ def action_of(x: Any) -> Backend | NodeKind:
     """What a tree does with `x`."""
     cls = type(x)
     if cls not in actions:
-        actions[cls] = _registered_kind(cls) or type_backend(x) or _kind(cls)
+        action = _registered_kind(cls) or type_backend(x) or _kind(cls)
+        if isinstance(action, Backend):
+            array_types.add(cls)
+        elif not isinstance(action, Sealed):
+            containers[cls] = action
+        actions[cls] = action
     return actions[cls]
 
 
@@ -71,9 +81,11 @@ def _kind(cls: type) -> NodeKind:
     if base not in _CONTAINERS or (base is weakref.ref and cls is not base):
         return _SEALED
     make = _CONTAINERS[base]
-    items = None if make is None else make(cls)
-    kind = ObjectKind(cls, items, ["data"] if issubclass(cls, UserDict | UserList) else [])
-    return kind if items is None or cls.__dictoffset__ or kind.slots else items
+    if make is None:
+        wraps = issubclass(cls, UserDict | UserList)
+        return ObjectKind(cls, inline=["data"]) if wraps else RecordKind(cls)
+    kind = ObjectKind(cls, items := make(cls))
+    return kind if cls.__dictoffset__ or kind.slots else items
 
 
 def _written_in_c(cls: type) -> bool:
@@ -138,6 +150,8 @@ def register_kind(cls: type, make: Callable[[type], NodeKind]) -> None:
     for known in list(actions):
         if issubclass(known, cls):
             del actions[known]
+            array_types.discard(known)
+            containers.pop(known, None)
 
 
 def register_node(

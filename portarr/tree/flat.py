@@ -1,37 +1,42 @@
 """A tree that has been walked, and the questions that can be asked of it."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import left_behind
+from portarr.errors import TreeError
 from portarr.tree.classify import action_of
 from portarr.tree.kinds import Mark, NodeKind, Sealed
 from portarr.tree.path import Path, listed, quoted
 from portarr.tree.structure import Node, Structure, rebuild
 
+MAX_PATHS = 1_000_000
+
 
 @dataclass(eq=False, repr=False)
 class Flat:
-    """Every value of a tree in a numbered slot, the root in slot 0."""
+    """Every value of a tree in a numbered slot, the root in slot 0.
+
+    Siblings have consecutive slots. One that repeats another's object is left as None, and unused.
+    """
 
     objects: list[Any]
     leaf_slots: list[int]
     nodes: list[Node]
     """The containers, children before their parents."""
-    sealed: list[int]
+    bare: list[int] = field(default_factory=list)
+    """Positions in `nodes`. Every other node is known to lead to a leaf."""
+    sealed: list[int] = field(default_factory=list)
     """The slots of objects that could not be entered."""
-    slot_of: dict[int, int]
-    """Slots by `id`, for arrays and containers."""
-    merged: list[Any]
-    """Arrays that share the slot of an earlier one, being the very same view."""
-    simple: bool
-    """Whether every container is a plain dict or list."""
-    shared: bool
+    merged: dict[int, tuple[Any, int]] = field(default_factory=dict)
+    """By `id`, each array that is the very same view as an earlier one, and that one's slot."""
+    shared: bool = False
     """Whether anything is at two paths."""
 
     @property
@@ -42,6 +47,17 @@ class Flat:
     @cached_property
     def node_at(self) -> dict[int, Node]:
         return {node[0]: node for node in self.nodes}
+
+    @cached_property
+    def kinds(self) -> set[NodeKind]:
+        return set(map(itemgetter(1), self.nodes))
+
+    @cached_property
+    def slot_of(self) -> dict[int, int]:
+        """Slots by `id`, for leaves and containers."""
+        slots = (*self.leaf_slots, *map(itemgetter(0), self.nodes))
+        twins = {identity: slot for identity, (_, slot) in self.merged.items()}
+        return {id(self.objects[slot]): slot for slot in slots} | twins
 
     # Paths
 
@@ -72,8 +88,28 @@ class Flat:
         """The first path to each leaf."""
         return [self.path(slot) for slot in self.leaf_slots]
 
+    def check_paths(self, through: Container[int]) -> None:
+        """Refuse a tree whose shared containers multiply its paths beyond what can be listed."""
+        left = MAX_PATHS + 10 * len(self.objects)
+        above: set[int] = set()
+        stack = [0] if self.shared else []
+        while stack:
+            if (slot := stack.pop()) < 0:
+                above.remove(~slot)
+            elif slot in self.node_at and slot in through and slot not in above:
+                above.add(slot)
+                stack.append(~slot)
+                stack += (refs := self.node_at[slot][4])
+                if (left := left - len(refs)) < 0:
+                    raise TreeError(
+                        f"the tree has more than {MAX_PATHS:,} paths, as containers such as "
+                        f"{quoted(self.path(slot))} are shared again and again, and this call "
+                        "needs each path; hold them in fewer places, or pass pa.leaves(tree)"
+                    )
+
     def ends(self, through: Container[int]) -> Iterator[tuple[Path, int]]:
         """Each path that enters only these nodes and goes round no cycle, with its last slot."""
+        self.check_paths(through)
         stack: list[tuple[int, tuple[Any, ...], tuple[int, ...]]] = [(0, (), ())]
         while stack:
             slot, keys, above = stack.pop()
@@ -91,13 +127,12 @@ class Flat:
 
     # What holds what
 
-    def above(self, slots: Iterable[int], through: Callable[[NodeKind], bool] = bool) -> set[int]:
-        """`slots`, and the nodes that lead to them by way of kinds that pass `through`."""
+    def above(self, slots: Iterable[int], nodes: Iterable[Node] | None = None) -> set[int]:
+        """`slots`, and the nodes that lead to them, by way of `nodes` alone if they are given."""
         parents: dict[int, list[int]] = {}
-        for slot, kind, _, _, refs in self.nodes:
-            if through(kind):
-                for ref in refs:
-                    parents.setdefault(ref, []).append(slot)
+        for slot, _, _, _, refs in self.nodes if nodes is None else nodes:
+            for ref in refs:
+                parents.setdefault(ref, []).append(slot)
         return _reach(slots, lambda slot: parents.get(slot, ()))
 
     def below(self, slots: Iterable[int]) -> set[int]:
@@ -107,19 +142,33 @@ class Flat:
     @cached_property
     def holders(self) -> set[int]:
         """The slots of the leaves and of everything that leads to one."""
-        return self.above(self.leaf_slots)
+        bare = [*map(self.nodes.__getitem__, self.bare)]
+        known = set(map(itemgetter(0), self.nodes)).difference(map(itemgetter(0), bare))
+        known.update(self.leaf_slots)
+        return known | self.above([n[0] for n in bare if not known.isdisjoint(n[4])], bare)
+
+    @cached_property
+    def _marks(self) -> dict[Mark, set[int]]:
+        """The `id` of each value that is given each mark."""
+        marking = {kind for kind in self.kinds if type(kind).marks is not NodeKind.marks}
+        found: dict[Mark, set[int]] = {}
+        for slot, kind, _, _, _ in self.nodes if marking else ():
+            if kind in marking:
+                for value, mark in kind.marks(self.objects[slot]):
+                    found.setdefault(mark, set()).add(id(value))
+        return found
+
+    def under(self, mark: Mark) -> set[int]:
+        """The slots of the values that some node gives this mark, and of all that they hold."""
+        if not (given := self._marks.get(mark)):
+            return set()
+        slots = [slot for slot, x in enumerate(self.objects) if id(x) in given]
+        return self.below(slots + [self.merged[twin][1] for twin in given & self.merged.keys()])
 
     def marked(self, mark: Mark) -> set[int]:
         """The indices of the leaves that some node gives this mark."""
-        if self.simple:
-            return set()
-        slots = self.below(
-            self.slot_of[id(value)]
-            for slot, kind, *_ in self.nodes
-            for value, given in kind.marks(self.objects[slot])
-            if given == mark and id(value) in self.slot_of
-        )
-        return {i for i, slot in enumerate(self.leaf_slots) if slot in slots}
+        slots = self.under(mark)
+        return {i for i, slot in enumerate(self.leaf_slots) if slot in slots} if slots else slots
 
     def trainable(self) -> list[bool]:
         """For each leaf, whether it is floating or complex, and neither a buffer nor frozen."""
@@ -145,11 +194,16 @@ class Flat:
 
     @cached_property
     def rebuilt(self) -> list[Node]:
-        if self.simple:
+        """The nodes that a copy of the tree makes anew. It shares the others."""
+        bare = map(self.nodes.__getitem__, self.bare)
+        idle = [node for node in bare if node[1].rebuilds != "always"]
+        if not idle:
             return self.nodes
-        always = [slot for slot, kind, *_ in self.nodes if kind.rebuilds == "always"]
-        slots = self.above([*always, *self.holders], lambda kind: kind.rebuilds != "with_arrays")
-        return [node for node in self.nodes if node[0] in slots]
+        kept = {node[0] for node in idle} - self.holders
+        tuples = [n for n in idle if n[0] in kept and n[1].rebuilds == "with_children"]
+        made = set(map(itemgetter(0), self.nodes)) - kept
+        kept -= self.above([node[0] for node in tuples if not made.isdisjoint(node[4])], tuples)
+        return [node for node in self.nodes if node[0] not in kept]
 
     def cyclic(self, nodes: list[Node]) -> bool:
         if not self.shared:
@@ -189,7 +243,7 @@ class Flat:
     def structure(self) -> Structure:
         """The tree without its leaves. It keeps no array alive."""
         template = self.objects.copy()
-        for slot in (*self.leaf_slots, *(node[0] for node in self.rebuilt)):
+        for slot in (*self.leaf_slots, *map(itemgetter(0), self.rebuilt)):
             template[slot] = None
         cyclic = self.cyclic(self.rebuilt)
         return Structure(template, self.leaf_slots, self.nodes, self.rebuilt, cyclic)

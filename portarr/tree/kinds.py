@@ -74,6 +74,10 @@ OPAQUE = Sealed(lambda _: ())
 """The kind of an object that trees neither enter nor look into."""
 
 
+PLAIN = (None, ())
+"""The `aux` of a dict with no factory, whose keys are all labels."""
+
+
 def _names_itself(key: Any) -> bool:
     """Whether a dict key is a label, as opposed to an object that may have to be replaced."""
     if type(key) in ATOMS or isinstance(key, type | enum.Enum):
@@ -85,6 +89,11 @@ def _names_itself(key: Any) -> bool:
     return type_backend(key) is None and not (by_identity and has_state)
 
 
+def _overrides(cls: type, base: type, methods: Iterable[str]) -> bool:
+    """Whether a subclass has such methods of its own. They may convert or invent items."""
+    return any(getattr(cls, name) is not getattr(base, name) for name in methods)
+
+
 class DictKind(NodeKind):
     """Dicts. `aux` is a defaultdict's factory, and the positions of keys that are children too."""
 
@@ -92,14 +101,20 @@ class DictKind(NodeKind):
 
     def __init__(self, cls: type[Any]) -> None:
         super().__init__(cls)
-        # A subclass's own methods may convert, refuse or invent items, so they are bypassed.
         self.base: Any = OrderedDict if issubclass(cls, OrderedDict) else dict
+        self.overrides = _overrides(cls, self.base, ("__iter__", "values"))
+        self.defaults = issubclass(cls, defaultdict)
 
     def split(self, node: Any) -> Parts:
-        factory = node.default_factory if isinstance(node, defaultdict) else None
-        keys, values = tuple(self.base.keys(node)), list(self.base.values(node))
-        if ATOMS.issuperset(map(type, keys)):
-            return (factory, ()), keys, values
+        factory = node.default_factory if self.defaults else None
+        items = dict(self.base.items(node)) if self.overrides else node
+        keys = tuple(items)
+        for key in keys:
+            if type(key) not in ATOMS:
+                break
+        else:
+            return PLAIN if factory is None else (factory, ()), keys, items.values()
+        values = list(items.values())
         objects = tuple(i for i, key in enumerate(keys) if not _names_itself(key))
         labels = list(keys)
         for i in objects:
@@ -115,12 +130,20 @@ class DictKind(NodeKind):
         return node
 
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
-        count = len(keys) - len(aux[1])
-        real = list(keys[:count])
-        for i, key in zip(aux[1], children[count:], strict=True):
-            real[i] = key
-        for key, value in zip(real, children, strict=False):
-            self.base.__setitem__(node, key, value)
+        if objects := aux[1]:
+            keys = list(keys[: -len(objects)])
+            for i, key in zip(objects, children[len(keys) :], strict=True):
+                keys[i] = key
+        for i, key in enumerate(keys):
+            self.base.__setitem__(node, key, children[i])
+
+    def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+        if aux is not PLAIN or self.cls is not dict:
+            return super().build(aux, keys, children)
+        node: Any = {}
+        for i, key in enumerate(keys):
+            node[key] = children[i]
+        return node
 
 
 class ProxyKind(DictKind):
@@ -133,18 +156,36 @@ class ProxyKind(DictKind):
         return types.MappingProxyType(DictKind(dict).build(aux, keys, children))
 
 
-class CollectionKind(NodeKind):
-    """Lists, deques and sets. `aux` is a deque's limit."""
+class _Positional(NodeKind):
+    """A container whose children go by position. What its class needs is worked out once."""
+
+    def __init__(self, cls: type[Any], bases: tuple[type, ...]) -> None:
+        super().__init__(cls)
+        self.base: Any = next(base for base in bases if issubclass(cls, base))
+        self.overrides = _overrides(cls, self.base, ("__iter__", "__len__"))
+        self.keys = _Positions()
+
+    def split(self, node: Any) -> Parts:
+        children = [*self.base.__iter__(node)] if self.overrides else node
+        return None, self.keys[len(children)], children
+
+
+class _Positions(dict[int, Sequence[Any]]):
+    """Children's keys by their number, so that the nodes of a tree share one object."""
+
+    def __missing__(self, count: int) -> range:
+        if count < 100:
+            self[count] = range(count)
+        return range(count)
+
+
+class CollectionKind(_Positional):
+    """Lists and sets."""
 
     rebuilds = "always"
 
     def __init__(self, cls: type[Any]) -> None:
-        super().__init__(cls)
-        self.base: Any = next(base for base in (list, deque, set) if issubclass(cls, base))
-
-    def split(self, node: Any) -> Parts:
-        children = list(self.base.__iter__(node))
-        return node.maxlen if self.base is deque else None, range(len(children)), children
+        super().__init__(cls, (list, deque, set))
 
     def shell(self, aux: Any) -> Any:
         return self.base.__new__(self.cls)
@@ -152,26 +193,32 @@ class CollectionKind(NodeKind):
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         self.base.__init__(node, children, *(() if aux is None else (aux,)))
 
+    def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+        return children if self.cls is list else super().build(aux, keys, children)
 
-class TupleKind(NodeKind):
+
+class DequeKind(CollectionKind):
+    """`aux` is the deque's limit."""
+
+    def split(self, node: Any) -> Parts:
+        return node.maxlen, *super().split(node)[1:]
+
+
+class TupleKind(_Positional):
     """Tuples, named or not, and frozen sets."""
 
     rebuilds = "with_children"
     mutable = False
 
     def __init__(self, cls: type[Any]) -> None:
-        super().__init__(cls)
-        self.base: Any = tuple if issubclass(cls, tuple) else frozenset
-        self.struct = hasattr(cls, "n_sequence_fields")  # a named tuple written in C
-        self.fields = getattr(cls, "__match_args__" if self.struct else "_fields", ())
-
-    def split(self, node: Any) -> Parts:
-        children = tuple(self.base.__iter__(node))
-        named = self.fields and len(self.fields) == len(children)
-        return None, tuple(self.fields) if named else range(len(children)), children
+        super().__init__(cls, (tuple, frozenset))
+        struct = hasattr(cls, "n_sequence_fields")  # a named tuple written in C
+        if fields := getattr(cls, "__match_args__" if struct else "_fields", ()):
+            self.keys[len(fields)] = tuple(fields)
+        self.make = cls if struct or cls is self.base else functools.partial(self.base.__new__, cls)
 
     def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
-        return self.cls(children) if self.struct else self.base.__new__(self.cls, children)
+        return self.make(children)
 
 
 class PartialKind(NodeKind):

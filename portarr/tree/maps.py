@@ -1,16 +1,15 @@
 """Mapping over trees, and taking them apart."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 from portarr.errors import ArgumentTypeError
 from portarr.tree.align import align
 from portarr.tree.flat import Flat
 from portarr.tree.structure import Structure
-from portarr.tree.walk import walk
+from portarr.tree.walk import IsLeaf, walk
 
 T = TypeVar("T")
-IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 
 def _columns(

@@ -1,20 +1,67 @@
 """Instances of Python classes, rebuilt attribute by attribute with none of their code run."""
 
-import contextlib
+import functools
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, Parts
 
-_INLINE: dict[type, NodeKind] = {dict: DictKind(dict), list: CollectionKind(list)}
+_attribute = object.__getattribute__
 
 
+@functools.cache
 def _inline_kind(cls: type) -> NodeKind:
-    return _INLINE.get(cls) or DictKind(cls)
+    return CollectionKind(cls) if cls is list else DictKind(cls)
 
 
-class ObjectKind(NodeKind):
+class RecordKind(NodeKind):
+    """An object that is its attributes: those in its `__dict__`, its slots or both."""
+
+    def __init__(self, cls: type[Any]) -> None:
+        super().__init__(cls)
+        self.has_dict = bool(cls.__dictoffset__)
+        self.new: Any = (
+            types.SimpleNamespace if issubclass(cls, types.SimpleNamespace) else object
+        ).__new__
+        self.slots = {
+            name: member
+            for base in reversed(cls.__mro__)
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        }
+
+    def attributes(self, node: Any) -> dict[str, Any]:
+        """The attributes that the rebuilt object gets, in a dict of their own."""
+        found = {}
+        if self.has_dict and (own := _attribute(node, "__dict__")) is not node:
+            found = {**own}  # unless it is a dict whose items are its attributes
+        for name in self.slots:
+            try:
+                found[name] = self.slots[name].__get__(node)
+            except AttributeError:  # an unset slot
+                continue
+        return found
+
+    def split(self, node: Any) -> Parts:
+        attributes = self.attributes(node)
+        return None, tuple(attributes), attributes.values()
+
+    def shell(self, aux: Any) -> Any:
+        return self.new(self.cls)
+
+    def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
+        slots = self.slots
+        own: Any = self.has_dict and _attribute(node, "__dict__")
+        for i, name in enumerate(keys):
+            if name in slots:
+                slots[name].__set__(node, children[i])
+            else:
+                own[name] = children[i]
+
+
+class ObjectKind(RecordKind):
     """An object with attributes, slots or both, and the items of the container it may extend.
 
     The items of the dicts or lists named in `inline` count as the object's own children, so
@@ -30,25 +77,6 @@ class ObjectKind(NodeKind):
             self.rebuilds, self.mutable = items.rebuilds, items.mutable
         elif self.inline:
             self.rebuilds = "always"
-        self.slots = {
-            name: member
-            for base in reversed(cls.__mro__)
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType)
-        }
-
-    def attributes(self, node: Any) -> dict[str, Any]:
-        """The attributes that the rebuilt object gets."""
-        found = {}
-        if self.cls.__dictoffset__:
-            own = object.__getattribute__(node, "__dict__")
-            if own is not node:  # a dict whose items are its attributes
-                found.update(own)
-        for name, member in self.slots.items():
-            with contextlib.suppress(AttributeError):  # an unset slot
-                found[name] = member.__get__(node)
-        return found
 
     def split(self, node: Any) -> Parts:
         attributes = self.attributes(node)
@@ -83,10 +111,7 @@ class ObjectKind(NodeKind):
         return (tuple(sections), tuple(names), own_dict), tuple(keys), children
 
     def shell(self, aux: Any) -> Any:
-        if self.items is not None:
-            return self.items.shell(aux[0][0][2])
-        base: Any = types.SimpleNamespace if issubclass(self.cls, types.SimpleNamespace) else object
-        return base.__new__(self.cls)
+        return super().shell(aux) if self.items is None else self.items.shell(aux[0][0][2])
 
     def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
         if self.items is None or self.mutable:
@@ -109,8 +134,4 @@ class ObjectKind(NodeKind):
             elif self.items is not None and self.mutable:
                 self.items.fill(node, *section)
         attributes.update((name, children[i]) for name, i in names)
-        for name, value in attributes.items():
-            if name in self.slots:
-                self.slots[name].__set__(node, value)
-            else:
-                object.__getattribute__(node, "__dict__")[name] = value
+        super().fill(node, None, [*attributes], [*attributes.values()])

@@ -2,32 +2,27 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from portarr.errors import TreeError
-from portarr.tree.kinds import DictKind, NodeKind
+from portarr.tree.collector import uncollected
+from portarr.tree.kinds import PLAIN, NodeKind
 
-Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], list[int]]
+Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], Sequence[int]]
 """A container: its slot, kind, `aux`, its children's keys and their slots."""
 
-PLAIN = (None, ())
-"""The `aux` of a dict with no factory, whose keys are all labels."""
 
-
+@uncollected
 def rebuild(values: list[Any], nodes: Sequence[Node], cyclic: bool) -> Any:
     """Build `nodes`, children first, into their slots of `values`, and return the root."""
     if cyclic:
         return _rebuild_cycles(values, nodes)
-    value = values.__getitem__
     for slot, kind, aux, keys, refs in nodes:
-        if aux is PLAIN and kind.cls is dict:
-            node = values[slot] = {}
-            for i, key in enumerate(keys):
-                node[key] = values[refs[i]]
-        elif kind.cls is list:
-            values[slot] = [*map(value, refs)]
+        if type(refs) is range:
+            values[slot] = kind.build(aux, keys, values[refs.start : refs.stop])
         else:
-            values[slot] = kind.build(aux, keys, [*map(value, refs)])
+            values[slot] = kind.build(aux, keys, [*map(values.__getitem__, refs)])
     return values[0]
 
 
@@ -94,17 +89,23 @@ class Structure:
         return f"<structure of {len(self._leaf_slots)} leaves in {len(self._nodes)} containers>"
 
     @cached_property
+    def _values(self) -> tuple[object, ...]:
+        """Each value that is neither a leaf nor a container nor None, with its slot."""
+        kept = {node[0] for node in self._nodes} if self._rebuilt is not self._nodes else ()
+        pairs = enumerate(self._template)
+        return tuple([(slot, _token(x)) for slot, x in pairs if x is not None and slot not in kept])
+
+    @cached_property
     def _key(self) -> object:
-        entered = {node[0] for node in self._nodes}.union(self._leaf_slots)
-        values = [_token(x) for slot, x in enumerate(self._template) if slot not in entered]
-        nodes = [
-            (slot, kind.cls, aux if isinstance(kind, DictKind) else _token(aux), keys, tuple(refs))
-            for slot, kind, aux, keys, refs in self._nodes
-        ]
-        return tuple(self._leaf_slots), tuple(nodes), tuple(values)
+        slots, kinds, auxes, keys, refs = (
+            zip(*self._nodes, strict=True) if self._nodes else [()] * 5
+        )
+        tokens = [aux if aux is None or aux is PLAIN else _token(aux) for aux in auxes]
+        classes = [*map(attrgetter("cls"), kinds)]
+        return self._values, self._leaf_slots, slots, classes, tokens, keys, refs
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash((len(self._template), len(self._leaf_slots), self._values))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Structure) and self._key == other._key)

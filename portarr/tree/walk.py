@@ -1,129 +1,110 @@
 """The one walk over a tree."""
 
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+from typing import Any, TypeAlias, cast
 
 from portarr.dispatch.backend import Backend
 from portarr.errors import TreeError
-from portarr.tree.classify import action_of, actions
+from portarr.tree.classify import action_of, actions, array_types, containers
+from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
-from portarr.tree.kinds import ATOMS, OPAQUE, DictKind, Sealed, WeakKind
-from portarr.tree.structure import PLAIN, Node
+from portarr.tree.kinds import OPAQUE
+from portarr.tree.ties import interned, link_weak_references, redirect, same_objects, same_views
 
 MAX_DEPTH = 400
-_DICT = DictKind(dict)
+IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 
-def walk(tree: Any, is_leaf: Callable[[Any], bool] | None = None, ties: bool = True) -> Flat:
+@uncollected
+def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True) -> Flat:
     """Give each value in `tree` a slot, depth first. An object met again keeps its first slot."""
-    objects: list[Any] = []
-    leaf_slots: list[int] = []
-    nodes: list[Node] = []
-    sealed: list[int] = []
+    flat = _visit(tree, is_leaf, ties, unfold=False)
+    if ties:
+        link_weak_references(flat)
+    elif flat.shared:
+        flat.check_paths(flat.node_at)
+        flat = _visit(tree, is_leaf, ties, unfold=True)
+    return flat
+
+
+def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, unfold: bool) -> Flat:
+    """With `unfold`, a container that is met again is entered again, unless it closes a cycle."""
+    flat = Flat([tree], [], [])
+    objects, leaf_slots, nodes = flat.objects, flat.leaf_slots, flat.nodes
     seen: dict[int, int] = {}
-    first_view: dict[Hashable, int] = {}
-    views: dict[Hashable, int] = {}
-    merged: list[Any] = []  # kept alive, as all in `objects` are, so that no id is used twice
-    labels: dict[tuple[Any, ...], tuple[Any, ...]] = {}  # dict keys known to be plain
-    simple, shared = True, False
-    # The last array's type, dtype and backend. Most arrays are like the one before.
-    array_type: Any = None
-    array_dtype: Any = None
-    view_key: Any = None
-    backend: Any = None
-    quick = ties and is_leaf is None
+    repeats: dict[int, int] = {}  # for a slot whose object an earlier one has, that one
 
-    def same_view(x: Any, key: Hashable, slot: int) -> int:
-        """The slot of an earlier array that `x` is the very same view as, else `slot`."""
-        first = objects[first_view[key]]
-        views.setdefault((key, backend.view_identity(first)), first_view[key])
-        return views.setdefault((key, backend.view_identity(x)), slot)
-
-    # The loop below runs once for each value, and is written for speed.
-    def visit(children: Iterable[Any], depth: int) -> list[int]:
-        nonlocal simple, shared, array_type, array_dtype, view_key, backend
-        refs = []
-        for x in children:
-            slot = len(objects)
-            if (known := seen.setdefault(id(x), slot)) != slot:
-                refs.append(known)
-                shared = True
-                continue
+    # This runs once for each value. Whatever can be asked of all leaves at once is asked later.
+    def visit(slots: range, depth: int) -> None:
+        for slot in slots:
+            x = objects[slot]
             cls = type(x)
-            if cls is not array_type or (array_dtype is not None and x.dtype is not array_dtype):
-                if cls is dict and quick and (keys := labels.get(tuple(x))) and depth <= MAX_DEPTH:
-                    refs.append(slot)
-                    objects.append(x)
-                    nodes.append((slot, _DICT, PLAIN, keys, visit(x.values(), depth + 1)))
+            if cls in array_types or (is_leaf is not None and is_leaf(x)):
+                leaf_slots.append(slot)
+                continue
+            if cls not in containers:
+                if (action := actions.get(cls) or action_of(x)) is OPAQUE:
                     continue
-                action: Any = actions[cls] if cls in actions else action_of(x)
-                picked = is_leaf is not None and is_leaf(x)
-                is_array = isinstance(action, Backend) and (
-                    not action.is_array or action.is_array(x)
+                if cls not in containers:  # now that it is classified
+                    (leaf_slots if isinstance(action, Backend) else flat.sealed).append(slot)
+                    continue
+            if (first := seen.setdefault(id(x), slot)) != slot and not interned(x):
+                repeats[slot] = first
+            elif depth > MAX_DEPTH:
+                raise TreeError(
+                    f"the tree is nested more than {MAX_DEPTH} deep, at a {cls.__name__}; make it "
+                    "shallower, or use register_leaf on a class that need not be entered"
                 )
-                if is_array and ties:
-                    backend, view_key = action, action.view_key
-                    if quick:
-                        array_type, array_dtype = cls, x.dtype if action.is_array else None
-                else:
-                    refs.append(slot)
-                    objects.append(x)
-                    remember = ties and not _interned(x)
-                    if picked or is_array:
-                        leaf_slots.append(slot)
-                    elif isinstance(action, Sealed | Backend):
-                        remember = False
-                        if action is not OPAQUE and type(action) is Sealed:
-                            sealed.append(slot)
-                    elif depth > MAX_DEPTH:
-                        raise _too_deep(x)
-                    elif cls is list:
-                        nodes.append((slot, action, None, range(len(x)), visit(x, depth + 1)))
-                    else:
-                        aux, keys, values = action.split(x)
-                        if cls is not dict:
-                            simple = False
-                        elif aux == PLAIN:
-                            aux = PLAIN
-                            if {str}.issuperset(map(type, keys)):  # 1 would stand for True
-                                labels[keys] = keys
-                        nodes.append((slot, action, aux, keys, visit(values, depth + 1)))
-                    if not remember:
-                        del seen[id(x)]
-                    continue
-            if view_key and (key := view_key(x)) and first_view.setdefault(key, slot) != slot:
-                seen[id(x)] = known = same_view(x, key, slot)
-                if known != slot:
-                    refs.append(known)
-                    merged.append(x)
-                    shared = True
-                    continue
-            refs.append(slot)
-            objects.append(x)
-            leaf_slots.append(slot)
-        return refs
+            else:
+                kind = containers[cls]
+                aux, keys, children = kind.split(x)
+                start, found = len(objects), len(leaf_slots)
+                objects.extend(children)
+                refs = range(start, len(objects))
+                visit(refs, depth + 1)
+                nodes.append((slot, kind, aux, keys, refs))
+                if len(leaf_slots) == found:
+                    flat.bare.append(len(nodes) - 1)
+                if unfold:
+                    del seen[id(x)]
 
     try:
-        visit((tree,), 1)
+        visit(range(1), 1)
     finally:
         # It refers to itself, and would keep the arrays alive until the next collection.
         visit = None  # type: ignore[assignment]
+    leaves = flat.leaves
+    if ties:
+        repeats |= same_objects(leaf_slots, leaves)
+    for backend, slots, arrays in _by_class(leaf_slots, leaves):
+        if backend.is_array is not None and (
+            plain := _not_numbers(backend.is_array, slots, arrays)
+        ):
+            plain = {slot for slot in plain if not (is_leaf and is_leaf(objects[slot]))}
+            flat.leaf_slots = [slot for slot in flat.leaf_slots if slot not in plain]
+            flat.bare = [*range(len(nodes))]
+            repeats = {slot: first for slot, first in repeats.items() if slot not in plain}
+        if ties:
+            repeats |= same_views(backend, slots, arrays)
+    redirect(flat, repeats)
+    return flat
 
-    if not simple:
-        for i, (slot, kind, *_) in enumerate(nodes):
-            if type(kind) is WeakKind and id(objects[slot]()) in seen:
-                nodes[i] = slot, kind, None, ("target",), [seen[id(objects[slot]())]]
-                shared = True
-    return Flat(objects, leaf_slots, nodes, sealed, seen, merged, simple, shared)
+
+def _by_class(slots: list[int], leaves: list[Any]) -> Iterator[tuple[Backend, list[int], Any]]:
+    """For each class of array among `leaves`: its backend, its slots and its instances."""
+    classes = set(map(type, leaves))
+    for cls in classes & array_types:
+        own = slots, leaves
+        if len(classes) > 1:
+            rows = [i for i, x in enumerate(leaves) if type(x) is cls]
+            own = [slots[i] for i in rows], [leaves[i] for i in rows]
+        yield cast(Backend, actions[cls]), *own
 
 
-def _interned(x: Any) -> bool:
-    """Whether `x` may be the same object as an equal value by the interpreter's choice alone."""
-    return type(x) in ATOMS or (type(x) is tuple and ATOMS.issuperset(map(type, x)))
-
-
-def _too_deep(x: Any) -> TreeError:
-    return TreeError(
-        f"the tree is nested more than {MAX_DEPTH} deep, at a {type(x).__name__}; make it "
-        "shallower, or use register_leaf on a class that need not be entered"
-    )
+def _not_numbers(is_array: Callable[[Any], bool], slots: list[int], arrays: list[Any]) -> set[int]:
+    """The slots of arrays of strings, dates or objects. One of each run of a dtype is asked."""
+    if all(is_array(next(run)) for _, run in itertools.groupby(arrays, attrgetter("dtype"))):
+        return set()
+    return {slot for slot, x in zip(slots, arrays, strict=True) if not is_array(x)}

@@ -252,3 +252,26 @@ def test_register_node_and_leaf_apply_to_classes_already_seen():
     assert double(tree) is tree
     with pytest.raises(TypeError, match="cls must be"):
         pa.register_leaf(dict)
+
+
+@pytest.mark.parametrize("base", [list, tuple, dict, collections.OrderedDict])
+def test_a_subclass_cannot_invent_children(base):
+    class Inventive(base):
+        def __iter__(self):
+            return iter(["invented"] * 3)
+
+        def __len__(self):
+            return 3
+
+        def values(self):
+            return [np.zeros(1)] * 3
+
+    out = double(Inventive({0: np.ones(1)} if issubclass(base, dict) else [np.ones(1)]))
+    assert (type(out), base.__len__(out), out[0].tolist()) == (Inventive, 1, [2])
+
+
+def test_an_object_whose_only_arrays_are_tied_or_are_text():
+    w, names = np.ones(1), Plain(names=np.array(["a"]))
+    out = double([w, Plain(inner=(Plain(w=w),)), names, names.names])
+    assert out[1].inner[0].w is out[0]
+    assert out[2] is names and out[3] is names.names

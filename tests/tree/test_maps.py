@@ -218,3 +218,27 @@ def test_ravel_counts_a_tie_once_and_restores_dtypes():
 def test_unravel_is_differentiable():
     vector, unravel = pa.ravel(Box(jnp.ones(2), jnp.ones(1)))
     assert jax.grad(lambda v: 3 * unravel(v).b.sum())(vector).tolist() == [0, 0, 3]
+
+
+def test_a_call_that_needs_each_path_refuses_too_many():
+    doubled, ring = W, [[W] for _ in range(30)]
+    for _ in range(40):
+        doubled = [doubled, doubled]
+    for node in ring:
+        node += ring
+    for call in (lambda: pa.summary(doubled), lambda: pa.leaves(ring, ties=False)):
+        with pytest.raises(pa.TreeError, match="more than 1,000,000 paths"):
+            call()
+    assert len(pa.leaves([[W, W]] * 1000, ties=False)) == 2000
+
+
+def test_the_collector_is_left_as_it_was():
+    with pytest.raises(ZeroDivisionError):
+        pa.leaves([W], is_leaf=lambda x: 1 / 0)
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        pa.fmap(np.negative, [W])
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
