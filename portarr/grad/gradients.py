@@ -61,7 +61,7 @@ def value_and_grad(
         flat = walk(params)
         leaves = flat.leaves
         chosen = [i for i, trains in enumerate(flat.trainable()) if trains]
-        flat.report_hidden(lambda x: dtype_of(x) in INEXACT)
+        flat.report_untrained()
         backend = _one_backend(flat, chosen)
         finish: list[Callable[[list[Array]], Any]] = []
 

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from portarr.tree.flat import Flat
+from portarr.tree.flat import Flat, is_floating_scalar
 from portarr.tree.kinds import DictKind, WeakKind
 from portarr.tree.structure import Node, rebuild
 
@@ -13,7 +11,9 @@ from portarr.tree.structure import Node, rebuild
 def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     """The same tree with each leaf's gradient at its first path, and None at its others."""
     # A float that passed through would look like its own gradient.
-    plain = [None if isinstance(x, float | np.floating) else x for x in flat.objects]
+    classes = set(map(type, flat.objects))
+    floats = {c for c in classes if issubclass(c, float) or is_floating_scalar(c)}
+    plain = [None if type(x) in floats else x for x in flat.objects]
     values = plain.copy()
     for slot, grad in zip(flat.leaf_slots, grads, strict=True):
         values[slot] = grad

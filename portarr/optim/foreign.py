@@ -9,6 +9,7 @@ from portarr.errors import ArgumentError
 from portarr.fusion.graph import live
 from portarr.optim.edit import adjusted, check_state_suffices
 from portarr.optim.groups import gather
+from portarr.optim.interrupts import Uninterrupted
 from portarr.optim.jobs import KernelJob
 from portarr.optim.match import Match
 from portarr.optim.rule import Rule, rules_in
@@ -104,10 +105,11 @@ class Stepping:
             plan, self._layout = self._layout.plan, Layout(entries, ties=True)
             self._layout.plan = plan
         steps = tuple(int(record["step"]) for record in records)
-        state, stepped = advance(State(self._layout, steps, arrays), xs, dxs, inplace=True)
-        for record, entry, count, new in zip(
-            records, entries, state._steps, state._arrays, strict=True
-        ):
-            record.update(step=count, state=nest(entry.form, iter(new)))
+        with Uninterrupted():
+            state, stepped = advance(State(self._layout, steps, arrays), xs, dxs, inplace=True)
+            for record, entry, count, new in zip(
+                records, entries, state._steps, state._arrays, strict=True
+            ):
+                record.update(step=count, state=nest(entry.form, iter(new)))
         if stepped is not xs:
             raise ArgumentError("a parameter cannot be written in place; give it its own memory")

@@ -3,10 +3,10 @@
 A tree may have thousands of small arrays, so the checks go by whole columns, with `map`.
 """
 
-import itertools
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from operator import attrgetter, eq
+from operator import attrgetter, eq, iadd
 from typing import Any
 
 from portarr.dispatch.arrays import astype, dtype_of
@@ -19,8 +19,10 @@ from portarr.fusion.compiler import Columns
 from portarr.optim.gradient import as_gradient, elsewhere
 from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs, working_dtype
-from portarr.optim.state import Entry, Layout, State
+from portarr.optim.start import initial
+from portarr.optim.state import Entry, Layout, State, nest
 from portarr.optim.stepper import computing, stepper_of
+from portarr.tree.flat import pick
 from portarr.tree.path import quoted
 
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
@@ -42,7 +44,7 @@ class Group:
 
     @property
     def entry(self) -> Entry:
-        """The first one's."""
+        """The entry of the group's first parameter."""
         return self.layout.entries[self.indices[0]]
 
     def split(self, keys: Sequence[Any]) -> Iterator["Group"]:
@@ -57,7 +59,7 @@ class Group:
 
 
 def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
-    return list(values) if len(indices) == len(values) else [*map(values.__getitem__, indices)]
+    return list(values) if len(indices) == len(values) else pick(values, indices)
 
 
 def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
@@ -70,17 +72,18 @@ def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
         if not indices:
             continue
         columns: Columns = [_pick(xs, indices), _pick(dxs, indices)]
-        columns += zip(*_pick(state._arrays, indices), strict=True)
+        rows = _pick(state._arrays, indices)
+        columns += ([row[n] for row in rows] for n in range(len(rows[0])))
         shapes = _pick(layout.shapes, indices)
         traits, notes = _survey(match.plan.surveys, indices[0], columns, shapes)
         if traits is None:
-            rows = zip(indices, *columns, strict=True)
-            columns[1] = [_check(layout.entries[i], *row) for i, *row in rows]
+            numbered = zip(indices, *columns, strict=True)
+            columns[1] = [_check(layout.entries[i], *row) for i, *row in numbered]
             traits = [[*map(_trait, column, shapes)] for column in columns]
         # Traced counts cannot be compared.
         traits = [*traits, _pick(steps, indices) if type(steps) is tuple else indices]
         whole = Group(indices, layout, 0, backend_of(xs[indices[0]]), columns, shapes, notes)
-        varying = [trait for trait in traits if len(set(trait)) > 1]
+        varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
         for group in whole.split([*zip(*varying, strict=True)]) if varying else [whole]:
             first = group.indices[0]
             group.t = steps[first] + 1
@@ -94,7 +97,7 @@ def _survey(
     surveys: dict[int, Any], key: int, columns: Columns, shapes: Sequence[Any]
 ) -> tuple[list[Sequence[Any]] | None, dict[Any, Any]]:
     """`_traits` and a launch's notes: those of the last step, if its arrays were like these."""
-    arrays = [*itertools.chain.from_iterable(columns)]
+    arrays: list[Array] = functools.reduce(iadd, columns, [])
     if last := surveys.get(key):
         signature, guard, found = last
         if signature == (len(arrays), shapes) and guard(*arrays):
@@ -120,9 +123,8 @@ def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | No
         return None
     asked: list[Any] = [(ask, column) for column in columns for ask in (_DTYPE, backend.place)]
     asked.append((backend.trains, columns[0]))
-    traits: list[Sequence[Any]] = [
-        [*map(ask, column)] for ask, column in asked if len(set(map(ask, column))) > 1
-    ]
+    answers = ([*map(ask, column)] for ask, column in asked)
+    traits: list[Sequence[Any]] = [own for own in answers if own.count(own[0]) < len(own)]
     for n, column in enumerate(columns):
         if not all(map(eq, map(_SHAPE, column), shapes)):
             if n < 2:
@@ -160,6 +162,29 @@ def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> Array:
                 f"{array_device(x)}; move both with to_device((state, params), ...)"
             )
     return as_gradient(entry.path, x, dx)
+
+
+def check_state_shapes(group: Group, xs: Sequence[Array]) -> None:
+    """Raise if some state array has another shape than its rule would give it."""
+    for i, *own in zip(group.indices, *group.columns[2:], strict=True):
+        entry = group.layout.entries[i]
+        form, fresh = initial(entry.rule, xs[i])
+        for have, need in _paired(nest(entry.form, iter(own)), nest(form, iter(fresh))):
+            if tuple(have.shape) != tuple(need.shape):
+                raise ArgumentError(
+                    f"optimiser state at {quoted(entry.path)} has shape {tuple(have.shape)} where "
+                    f"{type(entry.rule).__name__} keeps {tuple(need.shape)} for this parameter; "
+                    "use the state that was set up for these parameters, or call setup again"
+                ) from None
+
+
+def _paired(have: Any, need: Any) -> Iterator[tuple[Array, Array]]:
+    """The arrays at the same places of two states. After `adjust`, one may have more."""
+    if isinstance(have, tuple) and isinstance(need, tuple):
+        for pair in zip(have, need, strict=False):
+            yield from _paired(*pair)
+    elif find_backend(have) and find_backend(need):
+        yield have, need
 
 
 def _as_real(group: Group) -> Group:

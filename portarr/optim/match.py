@@ -7,11 +7,12 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError, TreeError
+from portarr.optim.memory import Footprint, check_apart
 from portarr.optim.outline import Outline
 from portarr.optim.state import Layout
 from portarr.optim.ties import check_still_tied, total_gradient
 from portarr.optim.where import names
-from portarr.tree.flat import Flat
+from portarr.tree.flat import Flat, pick
 from portarr.tree.path import listed, quoted
 from portarr.tree.walk import walk
 
@@ -34,6 +35,8 @@ class _Plan:
     """The leaves that have no state or no gradient, and say of themselves that they are frozen."""
     surveys: dict[int, Any] = field(default_factory=dict)
     """What the checks of the last step found."""
+    footprints: list[Footprint] = field(default_factory=list)
+    """Of the arrays that the last step took and gave, which are known to be apart."""
 
     def holds(self, flat: Flat, given: Flat) -> bool:
         if not (self.outlines[0].fits(flat) and self.outlines[1].fits(given)):
@@ -47,16 +50,23 @@ class Match:
 
     def __init__(self, layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> None:
         plan = layout.plan
-        self.flat = (plan and plan.outlines[0].refill(params, ties=True)) or walk(params)
-        given = (plan and plan.outlines[1].refill(grads, ties=False)) or walk(grads, ties=False)
-        if plan is None or not plan.holds(self.flat, given):
-            plan = layout.plan = _plan(layout, self.flat, given)
-        if plan.apart:
-            self.flat = walk(params, ties=False)
+        refilled = plan and plan.outlines[0].refill(params)
+        flat = refilled or walk(params)
+        footprint = Footprint(found := flat.leaves)
+        known = plan is not None and footprint in plan.footprints
+        if refilled and not known:
+            flat = walk(params)  # which finds any new tie
+        given = (plan and plan.outlines[1].refill(grads)) or walk(grads, ties=False)
+        if plan is None or not plan.holds(flat, given):
+            plan, known = _plan(layout, flat, given), False
+        if not known:
+            check_apart(flat)
+        layout.plan, plan.footprints = plan, [footprint]
         self.plan: _Plan = plan
-        self.leaves, values = self.flat.leaves, [*given.objects, None]
-        self.xs = [*map(self.leaves.__getitem__, plan.leaves)]
-        self.dxs = [*map(values.__getitem__, plan.slots)]
+        self.flat = walk(params, ties=False) if plan.apart else flat
+        self.leaves = found if self.flat is refilled else self.flat.leaves
+        values = [*given.objects, None]
+        self.xs, self.dxs = pick(self.leaves, plan.leaves), pick(values, plan.slots)
         for i, (leaves, slots) in plan.tied.items():
             entry = layout.entries[i]
             check_still_tied(entry, [self.leaves[leaf] for leaf in leaves])
@@ -65,15 +75,16 @@ class Match:
                     entry, self.xs[i], [values[s] for s in slots], tied_grads
                 )
 
-    def rebuild(self, xs: list[Array]) -> Any:
-        """The parameters' tree with these values for the entries."""
+    def stepped(self, xs: list[Array]) -> list[Array]:
+        """The parameters' leaves, with these values for the entries."""
         leaves = self.leaves.copy()
         for leaf, x in zip(self.plan.leaves, xs, strict=True):
             leaves[leaf] = x
         for i, (tied, _) in self.plan.tied.items():
             for leaf in tied:
                 leaves[leaf] = xs[i]
-        return self.flat.replace(leaves)
+        self.plan.footprints.append(Footprint(leaves))
+        return leaves
 
 
 def _leaves_by_path(flat: Flat) -> dict[str, int]:

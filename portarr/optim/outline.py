@@ -18,12 +18,8 @@ class Outline:
         self.bare = flat.bare
         self.types = [*map(type, flat.objects)]
         labelled = all(aux is None or aux is PLAIN for _, _, aux, _, _ in flat.nodes)
-        plain = (
-            {kind.cls for kind in flat.kinds} <= {dict, list}
-            and labelled
-            and not flat.shared
-            and not flat.sealed
-        )
+        builtin = {kind.cls for kind in flat.kinds} <= {dict, list}
+        plain = builtin and labelled and not flat.shared and not flat.sealed
         self.nodes = flat.nodes if plain else None
 
     def fits(self, flat: Flat) -> bool:
@@ -32,8 +28,8 @@ class Outline:
             return True
         return flat.leaf_slots == self.leaf_slots and _links(flat) == self.links
 
-    def refill(self, tree: Any, ties: bool) -> Flat | None:
-        """What `walk` would give, if `tree` is dicts and lists just as this one was."""
+    def refill(self, tree: Any) -> Flat | None:
+        """What `walk` would give but for ties, if `tree` is dicts and lists as this one was."""
         if self.nodes is None:
             return None
         objects = [tree] * len(self.types)
@@ -52,5 +48,4 @@ class Outline:
                     objects[ref] = child
         if [*map(type, objects)] != self.types:
             return None
-        flat = Flat(objects, self.leaf_slots, self.nodes, self.bare)
-        return None if ties and len(set(map(id, flat.leaves))) < len(self.leaf_slots) else flat
+        return Flat(objects, self.leaf_slots, self.nodes, self.bare)

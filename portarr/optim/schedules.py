@@ -138,10 +138,12 @@ class Warmup(_Schedule):
     steps: int
 
     def _check(self, name: str, what: str, value: Any) -> None:
-        if not (name == "lr" and callable(value)):
+        if name == "steps":
+            require(what, value, (lambda v: isinstance(v, int) and v >= 0, "an int of at least 0"))
+        elif not callable(value):
             super()._check(name, what, value)
 
     def _rate(self, xp: Any, done: Any) -> Any:
         later = (done - self.steps) * (done > self.steps) + 1
         lr = self.lr(later) if callable(self.lr) else self.lr
-        return lr * xp.minimum((done + 1) / self.steps, 1.0)
+        return lr * xp.minimum((done + 1) / max(self.steps, 1), 1.0)

@@ -5,17 +5,17 @@ from typing import Any
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import HALF, INEXACT
+from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.errors import ArgumentError, ArgumentTypeError, TieError, TreeError
+from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
 from portarr.fusion.eager import Eager
+from portarr.optim.memory import check_apart
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, unnest
 from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.where import names, select
 from portarr.tree.flat import Flat
-from portarr.tree.overlap import overlaps
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
@@ -44,7 +44,7 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
     for (leaf, paths), own in zip(parameters, chosen, strict=True):
         x = leaves[leaf]
         try:
-            form, state = _initial(own, x)
+            form, state = initial(own, x)
         except ArgumentError as error:
             raise ArgumentError(f"at {quoted(paths[0])}: {error}") from None
         entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), own, form))
@@ -56,7 +56,7 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
 
 def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
     """The leaf and the paths of each parameter that trains."""
-    flat.report_hidden(lambda x: dtype_of(x) in INEXACT)
+    flat.report_untrained()
     trains, leaves = flat.trainable(), flat.leaves
     if not any(trains):
         raise TreeError(
@@ -66,13 +66,7 @@ def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
     for i, x in enumerate(leaves):
         if trains[i] and (special := backend_of(x).special(x)):
             raise ArgumentTypeError(f"the parameter at {quoted(flat.paths[i])} is {special}")
-    for i, j in overlaps(leaves):
-        if trains[i] or trains[j]:
-            raise TieError(
-                f"{quoted(flat.paths[i])} and {quoted(flat.paths[j])} overlap in memory without "
-                "being the same array, so their steps would collide; hold one array and take the "
-                "view where it is used, or copy one of them"
-            )
+    check_apart(flat)
     found: dict[Any, tuple[int, list[str]]] = {}
     places = list(flat.occurrences())
     for name, (_, leaf) in zip(names(path for path, _ in places), places, strict=True):
@@ -97,7 +91,8 @@ def _assign(rules: Mapping[Any, Rule], parameters: Sequence[Sequence[str]]) -> l
     return [chosen[i] for i in range(len(parameters))]
 
 
-def _initial(rule: Rule, x: Array) -> tuple[Form, tuple[Array, ...]]:
+def initial(rule: Rule, x: Array) -> tuple[Form, tuple[Array, ...]]:
+    """The form and arrays of the state with which `x` starts."""
     backend = backend_of(x)
     made: list[Any] = []
     with computing(backend, x):

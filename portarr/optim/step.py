@@ -1,6 +1,8 @@
 """`update`: check everything, choose the routes, and then step."""
 
+import _thread
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Sequence
@@ -13,7 +15,8 @@ from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
-from portarr.optim.groups import Group, gather
+from portarr.optim.groups import Group, check_state_shapes, gather
+from portarr.optim.interrupts import Uninterrupted
 from portarr.optim.jobs import EagerJob, KernelJob, beside, plan
 from portarr.optim.match import Match
 from portarr.optim.pairs import from_pairs
@@ -66,25 +69,38 @@ def advance(
     inplace = inplace and not match.plan.apart
     groups = list(gather(state, steps, match))
     xs, arrays = match.xs.copy(), list(state._arrays)
+    backends = {group.backend: group.columns[0][0] for group in groups}
+    # A traced or lazy step writes nothing, and may be interrupted anywhere.
+    writes = inplace and any(b.mutable or b.concrete(x) for b, x in backends.items())
+    hold = Uninterrupted()
     with contextlib.ExitStack() as stack:
-        backends = dict.fromkeys(group.backend for group in groups)
         for backend in backends:
             stack.enter_context(stepper_of(backend).context())
         jobs = [job for g in groups if 0 not in g.entry.shape for job in plan(g, inplace, delta)]
         if routes.watchers:
             _announce(jobs, backend_of(xs[0]))
-        done = _run(jobs)
+        totals = _totals(jobs, xs)
+        if writes:
+            stack.enter_context(hold)
+        done = _run(jobs, totals)
         for backend in backends:
             _store(
                 backend, [pair for pair in done if pair[0].backend is backend], xs, arrays, inplace
             )
-    new = State(state._layout, _counted(steps, groups), arrays)
-    tied = (match.leaves[leaf] is xs[i] for i, own in match.plan.tied.items() for leaf in own[0])
-    if inplace and all(map(operator.is_, xs, match.xs)) and all(tied):
-        # The parameters have moved on, so a caller who goes on with the old state must too.
-        state._steps, state._arrays = new._steps, arrays
-        return new, params
-    return new, match.rebuild(xs)
+        new = State(state._layout, _counted(steps, groups), arrays)
+        tied = (match.leaves[i] is xs[n] for n, own in match.plan.tied.items() for i in own[0])
+        same = inplace and all(map(operator.is_, xs, match.xs)) and all(tied)
+        if same or writes:
+            # The parameters have moved on, so a caller who goes on with the old state must too.
+            state._steps, state._arrays = new._steps, arrays
+        if not same:
+            leaves = match.stepped(xs)
+            params = match.flat.replace(leaves)
+            hold.handles = not writes or match.flat.overwrite(leaves)
+    # Where only the result has the new arrays, signals wait until the caller has it: Python looks
+    # for them after a call, which this unpacking is not.
+    _ = [*map(_thread.interrupt_main, hold.waiting)]
+    return new, params
 
 
 def _announce(jobs: Sequence[KernelJob | EagerJob], backend: Backend) -> None:
@@ -96,15 +112,29 @@ def _announce(jobs: Sequence[KernelJob | EagerJob], backend: Backend) -> None:
         routes.announce(_NAME, backend.name, "native", "there is nothing to step")
 
 
-def _run(jobs: Sequence[KernelJob | EagerJob]) -> list[tuple[Group, Columns]]:
-    """Each group with its new columns. Eager code, which may raise, runs before kernels write."""
+def _totals(jobs: Sequence[KernelJob | EagerJob], xs: list[Array]) -> list[Array]:
+    """The sums over the tree. All eager code, which may raise, runs here: before any write."""
     totals: list[Array] = []
-    while shares := [share for job in jobs for share in job.share(totals)]:
+    while shares := [share for job in jobs for share in _shares(job, totals, xs)]:
         like = next((share for share in shares if dtype_of(share) == "float64"), shares[0])
         with computing(backend_of(like), like):
             first, *rest = (beside(share, like) for share in shares)
             total = sum(rest, first)
         totals.append(as_array(total))
+    return totals
+
+
+def _shares(job: KernelJob | EagerJob, totals: list[Array], xs: list[Array]) -> list[Array]:
+    try:
+        return job.share(totals)
+    except Exception:
+        # Only `init` knows the shapes of a state, and it is too costly to ask at every step.
+        check_state_shapes(job.group, xs)
+        raise
+
+
+def _run(jobs: Sequence[KernelJob | EagerJob], totals: list[Array]) -> list[tuple[Group, Columns]]:
+    """Each group with its new columns."""
     done = [(job.group, job.results()) for job in jobs if isinstance(job, EagerJob)]
     kernels: dict[Compiler, list[KernelJob]] = {}
     for job in jobs:
@@ -139,7 +169,7 @@ def _store(
                 ]
         pairs = zip([old, *group.columns[2:]], [new, *state], strict=True)
         made.append([b if b is a else stepper.renew(a, b) for a, b in pairs])
-    everything = [*itertools.chain.from_iterable(itertools.chain.from_iterable(made))]
+    everything: list[Array] = functools.reduce(operator.iadd, itertools.chain(*made), [])
     settled = stepper.settle(everything)
     source = iter(settled)
     for (group, _), columns in zip(done, made, strict=True):

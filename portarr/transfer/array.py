@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
@@ -21,9 +22,14 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Host:
     return np.ndarray(shape, host_dtype(dtype), buffer, -buffer.ctypes.data % _ALIGNMENT)
 
 
+def is_floating(dtype: str) -> bool:
+    """Whether `dtype` is a real floating one, of which those of 8 bits or fewer are only stored."""
+    return dtype in FLOATING or (dtype.startswith("float") and hasattr(ml_dtypes, dtype))
+
+
 def at_precision(dtype: str, precision: str | None) -> str:
     """What `dtype` becomes when floating arrays are cast to `precision`."""
-    if precision is not None and dtype in FLOATING:
+    if precision is not None and is_floating(dtype):
         return precision
     if precision is not None and dtype in COMPLEX:
         return "complex128" if precision == "float64" else "complex64"

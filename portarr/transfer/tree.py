@@ -15,7 +15,7 @@ from portarr.errors import (
     PrecisionWarning,
     warn,
 )
-from portarr.transfer.array import at_precision, held_as, move
+from portarr.transfer.array import at_precision, held_as, is_floating, move
 from portarr.tree.devices import tree_device
 from portarr.tree.flat import Flat
 from portarr.tree.overlap import overlaps
@@ -47,11 +47,14 @@ def to_device(tree: T, device: Any, *, dtype: Any = None, copy: bool | None = No
         )
     if copy not in (None, True, False):
         raise ArgumentTypeError(f"copy must be None, True or False, not {copy!r}")
+    copy = copy if copy is None else bool(copy)
 
     flat = walk(tree)
     arrays = flat.leaves
     check_pins(flat, target)
-    dtypes, narrowed = _plan_dtypes(flat, target, place, precision)
+    hosts = host_places(flat, target)
+    places = [hosts.get(i, place) for i in range(len(arrays))]
+    dtypes, narrowed = _plan_dtypes(flat, target, places, precision)
 
     def would_change(x: Any) -> bool:
         cast = at_precision(dtype_of(x), precision) != dtype_of(x)
@@ -61,11 +64,11 @@ def to_device(tree: T, device: Any, *, dtype: Any = None, copy: bool | None = No
     moved = []
     for i, x in enumerate(arrays):
         try:
-            moved.append(move(x, target, place, dtypes[i], copy if copy is None else bool(copy)))
+            moved.append(move(x, target, places[i], dtypes[i], copy))
         except DeviceError as error:
             raise DeviceError(f"the array at {quoted(flat.paths[i])} {error}") from None
     for i in _half_moved(flat, moved):
-        moved[i] = move(arrays[i], target, place, dtypes[i], True)
+        moved[i] = move(arrays[i], target, places[i], dtypes[i], True)
     if narrowed:
         warn(narrowing_warning([flat.paths[i] for i in narrowed], device_at(target, place)))
     if copy is not False and any(new is not old for new, old in zip(moved, arrays, strict=True)):
@@ -81,6 +84,15 @@ def check_pins(flat: Flat, target: Backend) -> None:
                 f"the {kind.cls.__name__} at {quoted(flat.path(slot))} works only with "
                 f"{kind.pinned[0]} arrays and cannot move to {target.name}; {kind.pinned[1]}"
             )
+
+
+def host_places(flat: Flat, target: Backend) -> dict[int, str]:
+    """The place of each leaf that `target` keeps on the host, wherever the others go."""
+    for kind in flat.kinds:
+        backend, _, place = (kind.host or "").partition(":")
+        if backend == target.name:
+            return dict.fromkeys(flat.marked("host"), place)
+    return {}
 
 
 def _half_moved(flat: Flat, moved: list[Any]) -> set[int]:
@@ -112,23 +124,24 @@ def narrowing_warning(paths: list[Any], device: str) -> PrecisionWarning:
 
 
 def _plan_dtypes(
-    flat: Flat, target: Backend, place: str, precision: str | None
+    flat: Flat, target: Backend, places: list[str], precision: str | None
 ) -> tuple[list[str], list[int]]:
     """Each leaf's dtype on the new device, and which leaves lose precision unasked."""
-    held = target.dtypes(place)
+    held = {place: target.dtypes(place) for place in set(places)}
     counters = flat.marked("counter") if precision else ()
     states = flat.marked("state") if precision in HALF else ()
     dtypes, narrowed = [], []
-    for i, x in enumerate(flat.leaves):
+    for i, (x, place) in enumerate(zip(flat.leaves, places, strict=True)):
         have = dtype_of(x)
         wanted = at_precision(
             have, None if i in counters else "float32" if i in states else precision
         )
-        dtype = held_as(wanted, held)
+        dtype = held_as(wanted, held[place])
         if dtype is None:
             source = backend_of(x)
             if wanted != have or not (source is target or source.special(x)):
-                remedy = "pass dtype='float32'" if wanted in INEXACT else "cast it first"
+                casts = is_floating(wanted) or wanted in COMPLEX
+                remedy = "pass dtype='float32'" if casts else "cast it first"
                 raise DeviceError(
                     f"the array at {quoted(flat.paths[i])} needs {wanted}, which "
                     f"{device_at(target, place)} does not have; {remedy}"

@@ -14,7 +14,7 @@ import types
 import weakref
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from portarr.dispatch.backend import Backend
 from portarr.dispatch.registry import backends_near, type_backend
@@ -63,6 +63,17 @@ def action_of(x: Any) -> Backend | NodeKind:
             containers[cls] = action
         actions[cls] = action
     return actions[cls]
+
+
+def by_class(labels: list[Any], values: list[Any]) -> Iterator[tuple[Backend, Any, list[Any]]]:
+    """For each class of array among walked `values`: its backend, their labels, and them."""
+    classes = set(map(type, values))
+    for cls in classes & array_types:
+        own = labels, values
+        if len(classes) > 1:
+            rows = [i for i, x in enumerate(values) if type(x) is cls]
+            own = [labels[i] for i in rows], [values[i] for i in rows]
+        yield cast(Backend, actions[cls]), *own
 
 
 def _registered_kind(cls: type) -> NodeKind | None:

@@ -16,8 +16,11 @@ T = TypeVar("T")
 def tree_device(flat: Flat, name: str = "the tree") -> Device:
     """The one device of a walked tree."""
     first: dict[tuple[Backend, str | None], int] = {}
-    for i, x in enumerate(flat.leaves):
-        first.setdefault(whereabouts(x), i)
+    leaves = flat.leaves
+    everything = range(len(leaves))
+    # What stays on the host wherever its owner goes counts only when alone.
+    for i in sorted(set(everything) - flat.marked("host")) or everything:
+        first.setdefault(whereabouts(leaves[i]), i)
     placed = {backend for backend, place in first if place is not None}
     found = [
         (device_at(b, p), i) for (b, p), i in first.items() if p is not None or b not in placed

@@ -6,6 +6,9 @@ from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
+import numpy as np
+
+from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.registry import backend_of, find_backend
@@ -42,7 +45,7 @@ class Flat:
     @property
     def leaves(self) -> list[Any]:
         """Each leaf once, in the order of first meeting."""
-        return [*map(self.objects.__getitem__, self.leaf_slots)]
+        return pick(self.objects, self.leaf_slots)
 
     @cached_property
     def node_at(self) -> dict[int, Node]:
@@ -142,7 +145,7 @@ class Flat:
     @cached_property
     def holders(self) -> set[int]:
         """The slots of the leaves and of everything that leads to one."""
-        bare = [*map(self.nodes.__getitem__, self.bare)]
+        bare = pick(self.nodes, self.bare)
         known = set(map(itemgetter(0), self.nodes)).difference(map(itemgetter(0), bare))
         known.update(self.leaf_slots)
         return known | self.above([n[0] for n in bare if not known.isdisjoint(n[4])], bare)
@@ -190,13 +193,24 @@ class Flat:
                 "register_leaf"
             )
 
+    def report_untrained(self) -> None:
+        """Warn of what looks like a parameter, and is no leaf."""
+        self.report_hidden(lambda x: dtype_of(x) in INEXACT)
+        classes = {cls for cls in set(map(type, self.objects)) if is_floating_scalar(cls)}
+        if classes:
+            slots = {slot for slot, x in enumerate(self.objects) if type(x) in classes}
+            if where := [quoted(self.path(s)) for s in sorted(slots - self.under("frozen"))]:
+                left_behind(
+                    f"the NumPy scalar at {listed(where)} is not an array and does not train; "
+                    "use np.asarray to make it a parameter, or float to make it a constant"
+                )
+
     # Rebuilding
 
     @cached_property
     def rebuilt(self) -> list[Node]:
         """The nodes that a copy of the tree makes anew. It shares the others."""
-        bare = map(self.nodes.__getitem__, self.bare)
-        idle = [node for node in bare if node[1].rebuilds != "always"]
+        idle = [node for node in pick(self.nodes, self.bare) if node[1].rebuilds != "always"]
         if not idle:
             return self.nodes
         kept = {node[0] for node in idle} - self.holders
@@ -231,6 +245,20 @@ class Flat:
         """The same tree with these leaves."""
         return rebuild(self.filled(leaves), self.rebuilt, self.cyclic(self.rebuilt))
 
+    def overwrite(self, leaves: Sequence[Any]) -> bool:
+        """Put these leaves in the tree itself. False if its root would have to be a new one."""
+        values = self.filled(leaves)
+        new = {slot for slot in self.leaf_slots if values[slot] is not self.objects[slot]}
+        for slot, kind, aux, keys, refs in self.nodes:
+            if not new.isdisjoint(refs):
+                children = [values[ref] for ref in refs]
+                if kind.mutable:
+                    kind.fill(values[slot], aux, keys, children)
+                else:
+                    values[slot] = kind.build(aux, keys, children)
+                    new.add(slot)
+        return 0 not in new
+
     def rebuild(self, values: list[Any], changed: dict[int, Any], fresh: Iterable[int]) -> None:
         """Build the tree in `values`, with other values in some slots and new nodes in `fresh`."""
         slots = self.above([*changed, *fresh]).union(node[0] for node in self.rebuilt)
@@ -247,6 +275,16 @@ class Flat:
             template[slot] = None
         cyclic = self.cyclic(self.rebuilt)
         return Structure(template, self.leaf_slots, self.nodes, self.rebuilt, cyclic)
+
+
+def pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
+    """The values at these indices."""
+    return [*itemgetter(*indices)(values)] if len(indices) > 1 else [values[i] for i in indices]
+
+
+def is_floating_scalar(cls: type) -> bool:
+    """Whether `cls` is what NumPy's arithmetic makes of a 0-d array that could train."""
+    return issubclass(cls, np.generic) and np.dtype(cls).name in INEXACT
 
 
 def _reach(start: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeAlias
 
 from portarr.dispatch.registry import type_backend
 
-Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter", "derived"]
+Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter", "derived", "host"]
 """What a node says of the arrays under one of its children.
 
 - parameter: its replacement goes through `Backend.as_parameter`; overrides `frozen`.
@@ -18,6 +18,7 @@ Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter", "derived"]
 - state: a cast never takes it below float32.
 - counter: a cast leaves it alone.
 - derived: a checkpoint need not have it.
+- host: it stays on the host when its owner moves to a device of the backend in `NodeKind.host`.
 """
 
 Parts: TypeAlias = tuple[Any, Sequence[Any], Iterable[Any]]
@@ -36,6 +37,8 @@ class NodeKind:
     mutable = True
     pinned: tuple[str, str] | None = None
     """The one backend whose arrays the node can hold, and the remedy for a user who asks more."""
+    host: str | None = None
+    """The device, such as "torch:cpu", of what the node marks as staying on the host."""
 
     def __init__(self, cls: type[Any]) -> None:
         self.cls = cls

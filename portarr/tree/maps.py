@@ -3,6 +3,10 @@
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import numpy as np
+
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.tree.align import align
 from portarr.tree.flat import Flat
@@ -23,6 +27,15 @@ def _columns(
     return flat, [flat.leaves, *others]
 
 
+def _mapped(flat: Flat, results: list[Any]) -> Any:
+    # NumPy's arithmetic turns a 0-d array into a scalar, which would never be a leaf again.
+    if any(issubclass(cls, np.generic) for cls in set(map(type, results))):
+        for i, (x, y) in enumerate(zip(flat.leaves, results, strict=True)):
+            if find_backend(x) and x.ndim == 0 and find_backend(array := as_array(y)):
+                results[i] = array
+    return flat.replace(results)
+
+
 def fmap(
     f: Callable[..., Any], tree: T, *rest: Any, is_leaf: IsLeaf = None, ties: bool = True
 ) -> T:
@@ -38,7 +51,7 @@ def fmap(
     (array([2., 2.]), True, 'tiny')
     """
     flat, columns = _columns(f, tree, rest, is_leaf, ties)
-    return flat.replace([*map(f, *columns)])
+    return _mapped(flat, [*map(f, *columns)])
 
 
 def fmap_with_path(
@@ -51,7 +64,7 @@ def fmap_with_path(
     {'layers': [{'weight': 'layers.0.weight'}]}
     """
     flat, columns = _columns(f, tree, rest, is_leaf, ties)
-    return flat.replace([*map(f, flat.paths, *columns)])
+    return _mapped(flat, [*map(f, flat.paths, *columns)])
 
 
 def leaves(tree: Any, *, is_leaf: IsLeaf = None, ties: bool = True) -> list[Any]:

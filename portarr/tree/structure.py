@@ -7,10 +7,13 @@ from typing import Any, TypeAlias
 
 from portarr.errors import TreeError
 from portarr.tree.collector import uncollected
-from portarr.tree.kinds import PLAIN, NodeKind
+from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, TupleKind
+from portarr.tree.objects import RecordKind
 
 Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], Sequence[int]]
 """A container: its slot, kind, `aux`, its children's keys and their slots."""
+
+_EXACT = DictKind, CollectionKind, TupleKind, RecordKind
 
 
 @uncollected
@@ -97,12 +100,13 @@ class Structure:
 
     @cached_property
     def _key(self) -> object:
-        slots, kinds, auxes, keys, refs = (
-            zip(*self._nodes, strict=True) if self._nodes else [()] * 5
-        )
-        tokens = [aux if aux is None or aux is PLAIN else _token(aux) for aux in auxes]
-        classes = [*map(attrgetter("cls"), kinds)]
-        return self._values, self._leaf_slots, slots, classes, tokens, keys, refs
+        columns: list[Any] = [*zip(*self._nodes, strict=True)] or [()] * 5
+        kinds, auxes = columns[1:3]
+        # Another kind's `aux` may be anything, such as a 1 that is not True.
+        if loose := {kind for kind in set(kinds) if not isinstance(kind, _EXACT)}:
+            columns[2] = [_token(a) if k in loose else a for k, a in zip(kinds, auxes, strict=True)]
+        columns[1] = [*map(attrgetter("cls"), kinds)]
+        return self._values, self._leaf_slots, columns
 
     def __hash__(self) -> int:
         return hash((len(self._template), len(self._leaf_slots), self._values))

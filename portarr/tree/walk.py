@@ -1,13 +1,13 @@
 """The one walk over a tree."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 from portarr.dispatch.backend import Backend
 from portarr.errors import TreeError
-from portarr.tree.classify import action_of, actions, array_types, containers
+from portarr.tree.classify import action_of, actions, array_types, by_class, containers
 from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import OPAQUE
@@ -78,10 +78,8 @@ def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, unfold: bool) -> Flat:
     leaves = flat.leaves
     if ties:
         repeats |= same_objects(leaf_slots, leaves)
-    for backend, slots, arrays in _by_class(leaf_slots, leaves):
-        if backend.is_array is not None and (
-            plain := _not_numbers(backend.is_array, slots, arrays)
-        ):
+    for backend, slots, arrays in by_class(leaf_slots, leaves):
+        if backend.is_array and (plain := _not_numbers(backend.is_array, slots, arrays)):
             plain = {slot for slot in plain if not (is_leaf and is_leaf(objects[slot]))}
             flat.leaf_slots = [slot for slot in flat.leaf_slots if slot not in plain]
             flat.bare = [*range(len(nodes))]
@@ -90,17 +88,6 @@ def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, unfold: bool) -> Flat:
             repeats |= same_views(backend, slots, arrays)
     redirect(flat, repeats)
     return flat
-
-
-def _by_class(slots: list[int], leaves: list[Any]) -> Iterator[tuple[Backend, list[int], Any]]:
-    """For each class of array among `leaves`: its backend, its slots and its instances."""
-    classes = set(map(type, leaves))
-    for cls in classes & array_types:
-        own = slots, leaves
-        if len(classes) > 1:
-            rows = [i for i, x in enumerate(leaves) if type(x) is cls]
-            own = [slots[i] for i in rows], [leaves[i] for i in rows]
-        yield cast(Backend, actions[cls]), *own
 
 
 def _not_numbers(is_array: Callable[[Any], bool], slots: list[int], arrays: list[Any]) -> set[int]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from portarr.plugin import OPAQUE, NodeKind, ObjectKind
-from portarr.tree.kinds import Mark, Sealed
+from portarr.tree.kinds import Mark, Sealed, TupleKind
 
 
 class _Stateful(ObjectKind):
@@ -53,7 +53,20 @@ class _Compiled(_Module):
         node._initialize()
 
 
+class _Packed(TupleKind):
+    host = "torch:cpu"
+
+    def marks(self, node: Any) -> Iterator[tuple[Any, Mark]]:
+        yield node.batch_sizes, "host"
+
+
 class _Optimizer(_Stateful):
+    host = "torch:cpu"
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.counts_on_device = issubclass(cls, torch.optim.ASGD)
+
     def attributes(self, node: Any) -> dict[str, Any]:
         # In the parameters' order, and not the order in which they first had a gradient.
         state = copy.copy(node.state)
@@ -66,6 +79,10 @@ class _Optimizer(_Stateful):
         for group in node.param_groups:
             for parameter in group["params"]:
                 yield parameter, "parameter"
+                # Python reads these at every step, so from a GPU each would be a wait.
+                if not (group.get("capturable") or group.get("fused") or self.counts_on_device):
+                    for name in ("step", "mu_product"):
+                        yield node.state.get(parameter, {}).get(name), "host"
             for value in group.values():
                 if isinstance(value, torch.Tensor):
                     yield value, "frozen"
@@ -106,4 +123,6 @@ def kind_of(cls: type) -> NodeKind | None:
         return _Module(cls)
     if issubclass(cls, torch.optim.Optimizer):
         return _Optimizer(cls)
+    if issubclass(cls, torch.nn.utils.rnn.PackedSequence):
+        return _Packed(cls)
     return OPAQUE if issubclass(cls, torch.Size | torch.dtype | torch.device) else None

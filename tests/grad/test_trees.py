@@ -58,6 +58,6 @@ def test_an_array_in_a_closure_is_reported():
 
 def test_a_float_is_not_mistaken_for_its_gradient():
     params = {"w": np.ones(1), "b": 0.5, "c": np.float32(2), "heads": 4}
-    assert_close(
-        pa.value_and_grad(squares)(params)[1], {"w": [2], "b": None, "c": None, "heads": 4}
-    )
+    with pytest.warns(pa.LeftBehindWarning, match="NumPy scalar at 'c' is"):
+        grads = pa.value_and_grad(squares)(params)[1]
+    assert_close(grads, {"w": [2], "b": None, "c": None, "heads": 4})

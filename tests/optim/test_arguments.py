@@ -223,3 +223,63 @@ def test_a_state_keeps_up_with_parameters_that_were_stepped_in_place():
     for _ in range(5):
         optim.update(state, params, grads, inplace=True)
     assert_close(params["w"], [0.5])
+
+
+def test_a_warmup_of_no_steps_is_its_rate():
+    assert [optim.Warmup(0.1, 0)(t) for t in (1, 2)] == [0.1, 0.1]
+    assert [optim.Warmup(optim.Linear(1.0, 2), 0)(t) for t in (1, 2, 3)] == [1, 0.5, 0]
+
+
+def test_setup_warns_of_a_numpy_scalar():
+    params = {"w": np.ones(1), "a": np.float64(1), "b": ml_dtypes.bfloat16(1), "n": np.int8(1)}
+    with pytest.warns(pa.LeftBehindWarning, match="at 'a', 'b' is not an array"):
+        assert list(optim.setup(SGD, params).leaves) == ["w"]
+
+
+@pytest.mark.parametrize("rule", [optim.Adam(), optim.Adafactor(), optim.NAdam()])
+@pytest.mark.parametrize("shape", [(5,), (1,), (), (1, 2, 3)])
+def test_state_of_the_wrong_shape_is_named(rule, shape):
+    params = {name: np.ones((2, 3), np.float32) for name in "abc"}
+    state = pa.fmap_with_path(
+        lambda path, x: np.ones(shape, np.float32) if "b" in path.keys and x.ndim else x,
+        optim.setup(rule, params),
+    )
+    with pytest.raises(pa.ArgumentError, match=r"state at 'b' has shape .* keeps \(2, "):
+        optim.update(state, params, pa.fmap(np.ones_like, params), inplace=True)
+    assert all((x == 1).all() for x in params.values())
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("device", ["numpy", "torch"])
+@pytest.mark.parametrize("view", [slice(4), slice(2, 6)])
+def test_parameters_that_come_to_share_memory_are_refused(view, device, steps, inplace):
+    whole = pa.to_device(np.zeros(6, np.float32), device)
+    params = {"a": whole[:4], "b": whole[:4] + 0}
+    state, grads = optim.setup(SGD, params), pa.fmap(lambda x: x + 0, params)
+    for _ in range(steps):
+        state, params = optim.update(state, params, grads, inplace=inplace)
+    params["a"] = whole[:4] if not inplace else params["a"]
+    if device == "torch":
+        params["b"].data = whole[view]
+    else:
+        del params["b"]  # so that the view may get its `id`
+        params["b"] = whole[view]
+    for _ in range(2):
+        with pytest.raises(pa.TieError, match="'a' and 'b'"):
+            optim.update(state, params, pa.fmap(lambda x: x + 1, grads), inplace=inplace)
+    assert not whole.any()
+
+
+def test_too_many_paths_are_refused():
+    params = x = np.ones(1)
+    for _ in range(40):
+        params = [params, params]
+    state = optim.setup(SGD, x)
+    for call, *args in [
+        (optim.setup, SGD, params),
+        (optim.update, state, params, x),
+        (optim.update, state, x, params),
+    ]:
+        with pytest.raises(pa.TreeError, match="1,000,000 paths"):
+            call(*args)

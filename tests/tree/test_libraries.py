@@ -4,6 +4,7 @@ import copy
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import mlx.core as mx
 import mlx.nn
 import numpy as np
@@ -219,3 +220,44 @@ def test_sparse_and_masked_arrays_are_kept_whole_or_refused(make, meaning, tmp_p
         pa.to_device({"x": x}, "mlx")
     with pytest.raises(pa.CheckpointError, match=r"'x' is a (sparse|masked)"):
         pa.save(tmp_path / "file", {"x": x})
+
+
+def test_a_packed_sequence_keeps_its_batch_sizes_on_the_host():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(1, 1), torch.ones(2, 1)], False)
+    for source in (packed, pa.to_device(packed, "numpy")):
+        moved, theirs = pa.to_device(source, "torch:meta"), packed.to("meta")
+        assert [x.device for x in moved] == [x.device for x in theirs]
+        assert (moved.batch_sizes.tolist(), pa.device_of(moved)) == ([2, 1], "torch:meta")
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in ("Adam", "NAdam", "Adagrad", "ASGD")), ("Adam", {"fused": True})],
+)
+def test_step_counts_go_where_torch_would_make_them(name, options):
+    def stepped(device):
+        w = torch.nn.Parameter(torch.ones(2, device=device))
+        w.grad, optimizer = torch.ones_like(w), getattr(torch.optim, name)([w], **options)
+        optimizer.step()
+        return optimizer
+
+    def places(optimizer):
+        return {key: x.device.type for key, x in next(iter(optimizer.state.values())).items()}
+
+    moved = pa.to_device(stepped("cpu"), "torch:meta")
+    assert pa.device_of(moved) == "torch:meta"
+    if options or name == "ASGD":  # which cannot step on meta
+        assert set(places(moved).values()) == {"meta"}
+    else:
+        assert places(moved) == places(stepped("meta"))
+        assert next(iter(moved.state.values()))["step"].item() == 1
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch", "jax"])
+def test_a_cast_widens_8_bit_floats(source):
+    x = pa.to_device(np.array([0.5, -448], ml_dtypes.float8_e4m3fn), source)
+    with pytest.raises(pa.DeviceError, match="pass dtype='float32'"):
+        pa.to_device(x, "mlx")
+    for target in (source, "mlx"):
+        wide = pa.to_device(pa.to_device(x, target, dtype="float32"), "numpy")
+        assert (wide.dtype, wide.tolist()) == (np.float32, [0.5, -448])

@@ -6,6 +6,7 @@ import weakref
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -242,3 +243,14 @@ def test_the_collector_is_left_as_it_was():
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", ml_dtypes.bfloat16, "complex64", "int32"])
+def test_a_0d_leaf_stays_an_array(dtype):
+    tree = {"scale": np.array(8, dtype), "w": np.ones(2, dtype)}
+    for _ in range(3):
+        tree = pa.fmap_with_path(lambda path, a: a + a, pa.fmap(lambda a, g: a - g + a, tree, tree))
+    assert (type(tree["scale"]), tree["scale"].dtype, tree["scale"]) == (np.ndarray, dtype, 64)
+    vector, unravel = pa.ravel([tree, np.ones(1, "complex64")])
+    assert type(unravel(vector)[0]["scale"]) is np.ndarray
+    assert isinstance(pa.fmap(np.max, tree)["w"], np.generic)
