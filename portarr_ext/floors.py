@@ -23,10 +23,15 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
+def older(library: ModuleType, release: str) -> bool:
+    """Whether the library is from before that release."""
+    return _release(library.__version__) < _release(release)
+
+
 def too_old(library: ModuleType) -> str | None:
     """What to tell the user, if the library is below its floor."""
     name, version = library.__name__.partition(".")[0], library.__version__
-    if _release(version) >= _release(FLOORS[name]):
+    if not older(library, FLOORS[name]):
         return None
     return f"portarr needs {name} {FLOORS[name]} or later, and this is {version}; upgrade {name}"
 

@@ -1,5 +1,6 @@
 """MLX's arrays. Its CPU and GPU share one memory, so it has one device."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,8 +11,16 @@ from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.mlx import namespace, nodes
 
 
-def _on_gpu() -> bool:
+def on_gpu() -> bool:
+    """Whether operations run on the GPU by default."""
     return bool(mx.default_device().type == mx.gpu)
+
+
+def _started(x: Array) -> Array:
+    """`x`, fit for any thread: only the one that made a pending array can evaluate it."""
+    with contextlib.suppress(ValueError):  # it is being traced
+        mx.async_eval(x)
+    return x
 
 
 class MlxBackend(Backend):
@@ -29,7 +38,7 @@ class MlxBackend(Backend):
 
     def parse(self, device: Any) -> str | None:
         if isinstance(device, str):
-            return "" if device in ("", "gpu" if _on_gpu() else "cpu") else None
+            return "" if device in ("", "gpu" if on_gpu() else "cpu") else None
         if isinstance(device, mx.DeviceType):
             device = mx.Device(device)
         return "" if isinstance(device, mx.Device) and device == mx.default_device() else None
@@ -41,11 +50,11 @@ class MlxBackend(Backend):
         return None
 
     def speed(self, place: str) -> int:
-        return 15 if _on_gpu() else 1
+        return 15 if on_gpu() else 1
 
     def dtypes(self, place: str) -> frozenset[str]:
         # float64 works only on the CPU (docs/src/python/data_types.rst in MLX).
-        return DTYPES - ({"complex128", "float64"} if _on_gpu() else {"complex128"})
+        return DTYPES - ({"complex128", "float64"} if on_gpu() else {"complex128"})
 
     def adopts_host(self, place: str) -> bool:
         return False
@@ -58,7 +67,7 @@ class MlxBackend(Backend):
 
     def from_host(self, host: Host, place: str) -> Array:
         if host.dtype.name == "bfloat16":
-            return mx.array(host.view(np.uint16)).view(mx.bfloat16)
+            return _started(mx.array(host.view(np.uint16)).view(mx.bfloat16))
         return mx.array(host, dtype=self.dtype(host.dtype.name))  # float64 narrows if not named
 
     def convert_host(self, host: Host, place: str, dtype: str) -> Array:
@@ -69,11 +78,11 @@ class MlxBackend(Backend):
         return x
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
-        if x.dtype == mx.float64 and _on_gpu():
+        if x.dtype == mx.float64 and on_gpu():
             # Any GPU operation on float64 raises, a cast too (the constructor in mlx/array.cpp).
-            return x.astype(self.dtype(dtype), stream=mx.cpu)
+            return _started(x.astype(self.dtype(dtype), stream=mx.cpu))
         # A new handle is a copy: MLX never writes to memory that another handle can see.
-        return mx.array(x).astype(self.dtype(dtype))
+        return _started(mx.array(x).astype(self.dtype(dtype)))
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         mx.eval(*arrays)

@@ -1,10 +1,16 @@
 """What Apple's devices do otherwise, as far as a CPU can show it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import numpy as np
 import pytest
 import torch
 
 import portarr as pa
 from portarr import optim
+from portarr.plugin import constant, host_dtype
+from portarr_conformance import assert_close
 
 
 @pytest.fixture
@@ -45,3 +51,58 @@ def test_views_of_one_buffer_are_still_compared(buffer_objects):
 def test_meta_views_have_no_memory():
     a, b = (torch.empty(4, device="meta")[1:] for _ in range(2))
     assert len(pa.leaves([a, b])) == 2
+
+
+@pytest.mark.parametrize("padding", ["same", [(0, 3)], [(2, 0)], [(1, 2)]])
+def test_metal_is_given_the_same_padding_at_both_ends(monkeypatch, padding):
+    real = mx.conv_general
+
+    def leading_only(x, w, stride, padding, *rest, **options):
+        return real(
+            x, w, stride, padding[0] if type(padding) is tuple else padding, *rest, **options
+        )
+
+    monkeypatch.setattr(mx, "conv_general", leading_only)
+    x, w = np.arange(24, dtype=np.float32).reshape(2, 3, 4), np.ones((3, 1, 2), np.float32)
+    with pa.strict():
+        y = pa.conv(mx.array(x), mx.array(w), padding=padding, groups=3)
+    padded = np.pad(x, [(0, 0), (0, 0), (0, 1) if padding == "same" else padding[0]])
+    assert_close(y, padded[..., 1:] + padded[..., :-1])
+
+
+def test_an_old_metal_is_given_no_groups_with_a_stride(monkeypatch):
+    x, w = mx.ones((1, 2, 4, 4)), mx.ones((2, 1, 2, 2))
+    monkeypatch.setattr("portarr_ext.mlx.routes.conv.on_gpu", lambda: True)
+    for version, stride, kind in [
+        ("0.31.2", 2, "generic"),
+        ("0.31.2", 1, "native"),
+        ("0.32.0", 2, "native"),
+    ]:
+        monkeypatch.setattr(mx, "__version__", version)
+        assert pa.explain(pa.conv, x, w, stride=stride, groups=2).kind == kind
+
+
+def test_a_move_to_mlx_can_be_used_in_another_thread(tmp_path):
+    def moves():
+        hosts = [np.ones((2, 2), host_dtype(name)) for name in sorted(pa.Device("mlx").dtypes)]
+        moved = pa.to_device(
+            [*hosts, *(x.copy().T for x in hosts), torch.ones(2).bfloat16()], "mlx"
+        )
+        pa.save(tmp_path / "run", hosts[:1])
+        again = [
+            pa.to_device(moved, "mlx", **how) for how in ({"dtype": "bfloat16"}, {"copy": True})
+        ]
+        return moved, again, pa.load(tmp_path / "run", device="mlx")
+
+    with ThreadPoolExecutor(1) as loader:
+        arrays = pa.leaves(loader.submit(moves).result())
+    assert all(mx.all(x == 1) for x in arrays)
+
+
+def test_a_move_within_mlx_can_be_traced():
+    def halved(x):
+        return pa.to_device(x, "mlx", dtype="bfloat16").sum() * constant(0.5, x, "bfloat16")
+
+    x = mx.ones((2, 2))
+    found = mx.compile(halved)(x), mx.vmap(halved)(x), mx.grad(halved)(x)
+    assert_close(found, (np.array(2), np.ones(2), np.full((2, 2), 0.5)))

@@ -4,11 +4,13 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 import portarr as pa
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import FLOATING, Array, Window, promote, route
+from portarr_ext.padding import shared_out
 
 
 def _declines(x: Array, w: Array, *_: Any) -> str | None:
@@ -20,11 +22,13 @@ def _declines(x: Array, w: Array, *_: Any) -> str | None:
 def _sums(x: Array, w: Array, window: Window, groups: int, dtype: str) -> Array:
     space = "DHW"[: len(window.axes)]
     layout = f"N{space}C" if window.channels_last else f"NC{space}"
+    first, padding = shared_out(window, unequal=True)
+    widths = [(0, 0), *first, (0, 0)] if window.channels_last else [(0, 0), (0, 0), *first]
     return lax.conv_general_dilated(
-        x.astype(dtype),
+        (jnp.pad(x, widths) if any(map(any, first)) else x).astype(dtype),
         w.astype(dtype),
         window.stride,
-        [(axis.before, axis.after) for axis in window.axes],
+        padding,
         rhs_dilation=window.dilation,
         dimension_numbers=(layout, f"OI{space}", layout),
         feature_group_count=groups,

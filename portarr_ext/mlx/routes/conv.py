@@ -7,6 +7,9 @@ import mlx.core as mx
 import portarr as pa
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import HALF, Array, Window, route
+from portarr_ext.floors import older
+from portarr_ext.mlx.arrays import on_gpu
+from portarr_ext.padding import shared_out
 
 
 def _declines(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> str | None:
@@ -14,17 +17,24 @@ def _declines(x: Array, w: Array, bias: Array | None, window: Window, groups: in
         return "MLX convolves neither integers nor float64"
     if groups > 1 and x.ndim == 5:
         return "MLX has no groups in three dimensions"
+    if groups > 1 and x.ndim == 4 and max(window.stride) > 1 and on_gpu() and older(mx, "0.32"):
+        # dispatch_conv_2D_gpu ignores the groups of a dilated input.
+        return "before MLX 0.32, Metal's gradient is wrong for groups with a stride; upgrade mlx"
     return "an array is empty" if 0 in (x.size, w.size) else None
 
 
 @route(pa.conv, "mlx", declines=_declines)
 def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
     kept = getattr(mx, conv_dtype(x, w, bias))
+    planes = (x if window.channels_last else mx.moveaxis(x, 1, -1)).astype(kept)
+    # Metal is told only the leading padding. Where that is 0, its depthwise kernel for one axis
+    # checks no bounds (conv_1D_gpu in mlx/backend/metal/conv.cpp).
+    first, padding = shared_out(window)
     y = mx.conv_general(
-        (x if window.channels_last else mx.moveaxis(x, 1, -1)).astype(kept),
+        mx.pad(planes, [(0, 0), *first, (0, 0)]) if any(map(any, first)) else planes,
         mx.moveaxis(w, 1, -1).astype(kept),
         window.stride,
-        ([axis.before for axis in window.axes], [axis.after for axis in window.axes]),
+        [both for both, _ in padding],
         window.dilation,
         groups=groups,
     )

@@ -1,7 +1,5 @@
 """Convolution on torch."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,6 +7,8 @@ from torch.nn import functional as F
 
 import portarr as pa
 from portarr.plugin import Array, Window, operation_of, route
+from portarr_ext.padding import shared_out
+from portarr_ext.torch.cudnn import true_float32
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.routes.products import SIGNED
 
@@ -38,26 +38,20 @@ def _leave(y: Array, window: Window) -> Array:
 
 
 def _padded(x: Array, window: Window) -> tuple[Array, list[int], list[int]]:
-    """`x` with the padding by which its two ends differ; that, and what is left for torch."""
-    both = [min(axis.before, axis.after) for axis in window.axes]
-    pads = [n - min(a.before, a.after) for a in window.axes[::-1] for n in (a.before, a.after)]
-    return (F.pad(x, pads) if any(pads) else x), pads, both
+    """`x` with the padding that torch cannot be given; that, and what is left for torch."""
+    first, padding = shared_out(window)
+    pads = [n for pair in first[::-1] for n in pair]
+    return (F.pad(x, pads) if any(pads) else x), pads, [both for both, _ in padding]
 
 
-@contextlib.contextmanager
-def _true_float32(x: Array) -> Iterator[None]:
-    """cuDNN rounds float32 to TF32 by default. Allow that only if torch's products do it too."""
-    if not x.is_cuda or torch.compiler.is_compiling():
-        yield
-        return
-    cudnn = torch.backends.cudnn.conv
-    was = cudnn.fp32_precision
-    if torch.backends.cuda.matmul.fp32_precision != "tf32":
-        cudnn.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        cudnn.fp32_precision = was
+def _thinned(x: Array, w: Array, window: Window) -> tuple[Array, tuple[int, ...]]:
+    """`x` without the elements that a window of one steps over, and the stride that is left.
+
+    oneDNN would drop them itself, but for a few channels stored last its `dw` is then garbage.
+    """
+    if not x.is_cpu or max(window.size) > 1 or w.shape[1] % 16 == 0:
+        return x, window.stride
+    return x[:, :, *[slice(None, None, step) for step in window.stride]], window.size
 
 
 def _declines(x: Array, w: Array, *_: Any) -> str | None:
@@ -83,11 +77,10 @@ def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) ->
     kept = _dtype(x, w, bias)
     dtype = _working(kept, x)
     planes, _, padding = _padded(_enter(x, window, dtype), window)
+    planes, stride = _thinned(planes, w, window)
     bias = None if bias is None else bias.to(dtype)
-    with _true_float32(x):
-        y = _CONV[x.ndim](
-            planes, w.to(dtype), bias, window.stride, padding, window.dilation, groups
-        )
+    with true_float32(x):
+        y = _CONV[x.ndim](planes, w.to(dtype), bias, stride, padding, window.dilation, groups)
     return _leave(y if dtype == kept else y.to(kept), window)
 
 
@@ -96,12 +89,16 @@ def conv_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
     dtype = _working(_dtype(x, w), x)
-    planes, pads, padding = _padded(_enter(x, window, dtype), window)
-    geometry = window.stride, padding, window.dilation, False, [0] * len(padding), groups
-    with _true_float32(x):
+    whole, pads, padding = _padded(_enter(x, window, dtype), window)
+    planes, stride = _thinned(whole, w, window)
+    geometry = stride, padding, window.dilation, False, [0] * len(padding), groups
+    with true_float32(x):
         dx, dw, _ = torch.ops.aten.convolution_backward(
             _enter(dy, window, dtype), planes, w.to(dtype), None, *geometry, [*needs, False]
         )
     if needs[0]:
+        for at, step in enumerate(window.stride, 2) if stride != window.stride else ():
+            shape = (*whole.shape[: at + 1], *dx.shape[at + 1 :])
+            dx = torch.ops.aten.slice_backward(dx, shape, at, 0, shape[at], step)
         dx = _leave(F.pad(dx, [-n for n in pads]) if any(pads) else dx, window).to(x.dtype)
     return dx, dw.to(w.dtype) if needs[1] else None
