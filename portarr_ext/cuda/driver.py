@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from portarr.plugin import Array, Backend
+from portarr_ext.floors import too_old
 
 THREADS = 256
-OPTIONS = ("--fmad=false", "-default-device")
+OPTIONS = ("--fmad=false", "--std=c++17")
 """For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
-`max(x * y) - x * y` could be negative. And 13.0, which torch pins, would take a generic lambda for
-host code."""
-PROBE = 'extern "C" __global__ void probe(const __grid_constant__ int unused) {}'
-"""Like the real kernels, it does not build for a GPU that is too old for them."""
+`max(x * y) - x * y` could be negative. CuPy 13 would ask for C++11. Repeat none of the options that
+CuPy always adds: CUDA 12 refuses that."""
+PROBE = """#include <cuda_bf16.h>
+extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
+"""Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
 
 
 @functools.cache
@@ -26,13 +28,19 @@ def _kernel(source: str, name: str) -> Any:
 
 
 @functools.cache
-def missing() -> str | None:
-    """Why kernels cannot be compiled here, if they cannot. For tensors that CuPy did not make."""
+def missing(gpu: int) -> str | None:
+    """Why no kernel can be compiled for that GPU, if none can. For tensors that are not CuPy's."""
     try:
-        _kernel(PROBE, "probe").compile()
+        import cupy
+
+        if reason := too_old(cupy):
+            return reason
+        with cupy.cuda.Device(gpu):
+            _kernel(PROBE, "probe").compile()
     except Exception as error:  # no CuPy, no NVRTC, no headers, or too old a driver or GPU
         cause = str(error).strip().partition("\n")[0]
-        return f"CuPy cannot compile CUDA here ({cause}); install the extra portarr[cupy]"
+        remedy = "install the extra portarr[cupy], or portarr[cupy-cuda12] for CUDA 12"
+        return f"CuPy cannot compile CUDA here ({cause}); {remedy}"
     return None
 
 

@@ -11,6 +11,9 @@ import numpy as np
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.cuda import exchange
 from portarr_ext.cupy import namespace
+from portarr_ext.floors import older
+
+_DTYPES = DTYPES - {"bfloat16"} if older(cupy, "14") else DTYPES
 
 
 def _dense(x: Array) -> Array:
@@ -42,7 +45,10 @@ class CupyBackend(Backend):
         return (x.data.ptr, x.strides) if isinstance(x, cupy.ndarray) else None
 
     def devices(self) -> Mapping[str, Any]:
-        count = cupy.cuda.runtime.getDeviceCount() if cupy.cuda.is_available() else 0
+        try:
+            count = cupy.cuda.runtime.getDeviceCount()
+        except cupy.cuda.runtime.CUDARuntimeError:  # with no driver, CuPy 13's `is_available` too
+            count = 0
         return {str(index): cupy.cuda.Device(index) for index in range(count)}
 
     def parse(self, device: Any) -> str | None:
@@ -67,7 +73,7 @@ class CupyBackend(Backend):
         return 25
 
     def dtypes(self, place: str) -> frozenset[str]:
-        return DTYPES
+        return _DTYPES
 
     def dtype(self, name: str) -> Any:
         return host_dtype(name)
@@ -120,7 +126,7 @@ class CupyBackend(Backend):
     def receive(
         self, x: Array, source: Backend, place: str, dtype: str, share: bool
     ) -> Array | None:
-        if not exchange.on_cuda(x, source):
+        if not exchange.on_cuda(x, source) or source.dtype_name(x) not in _DTYPES:
             return None
         return exchange.carry(x, source, self, place, dtype, share)
 

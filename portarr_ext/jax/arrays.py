@@ -1,5 +1,6 @@
 """JAX's arrays, tracers and devices."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Mapping, Sequence
@@ -66,7 +67,9 @@ class JaxBackend(Backend):
         return not isinstance(x, _Tracer)
 
     def devices(self) -> Mapping[str, Any]:
-        found = (*jax.local_devices(), *jax.local_devices(backend="cpu"))
+        found = list(jax.local_devices())
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
+            found += jax.local_devices(backend="cpu")
         return {_place([device]): device for device in found}
 
     def parse(self, device: Any) -> str | None:

@@ -12,19 +12,19 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
-from cupy._core.core import assemble_cupy_compiler_options
-from cupy.cuda import nvrtc, runtime
+import pytest
+from cupy._core.core import compile_with_cache
+from cupy.cuda import compiler, function, nvrtc, runtime
 
 from portarr.plugin import host_dtype
 from portarr_ext.cuda.driver import OPTIONS, Driver
 
-# What cupy.RawKernel passes. Turing is the oldest architecture that CUDA 13 builds for.
-CUPY_OPTIONS = (*assemble_cupy_compiler_options(OPTIONS), "-ftz=true")
 FAULTS = [None, "the arguments do not fit", "a misaligned access", "threads missed a barrier"]
 MARGIN = 64
+CUDA_R_16BF = getattr(runtime, "CUDA_R_16BF", 14)  # CuPy 13 does not name it
 CUBLAS_DTYPES = {
     runtime.CUDA_R_16F: "float16",
-    runtime.CUDA_R_16BF: "bfloat16",
+    CUDA_R_16BF: "bfloat16",
     runtime.CUDA_R_32F: "float32",
     runtime.CUDA_R_64F: "float64",
     runtime.CUDA_C_32F: "complex64",
@@ -33,11 +33,30 @@ CUBLAS_DTYPES = {
 
 
 @functools.cache
-def for_gpu(source, arch="sm_75"):
+def cupy_options(arch="75"):
+    """What reaches NVRTC when `cupy.RawKernel` is given ours. CUDA 13 builds for nothing older."""
+    source, target, real = "// a kernel", f"-arch=sm_{arch}", compiler._NVRTCProgram.compile
+
+    def compile(program, options, *rest):
+        if program.src == source:
+            raise StopIteration(options)
+        return real(program, options, *rest)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(StopIteration) as stopped:
+        patch.setattr(compiler._NVRTCProgram, "compile", compile)
+        patch.setattr(function, "Module", list)  # these two need a driver
+        patch.setattr(compiler, "_get_arch_for_options_for_nvrtc", lambda _: (target, "cubin"))
+        patch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+        compile_with_cache(source, OPTIONS, arch, prepend_cupy_headers=False)
+    return stopped.value.value
+
+
+@functools.cache
+def for_gpu(source, arch="75"):
     """Compile to machine code, and return the PTX on the way to it."""
     program = nvrtc.createProgram(source, "kernel.cu", (), ())
     try:
-        nvrtc.compileProgram(program, (*CUPY_OPTIONS, f"-arch={arch}"))
+        nvrtc.compileProgram(program, cupy_options(arch))
     except nvrtc.NVRTCError:
         raise AssertionError(nvrtc.getProgramLog(program)) from None
     assert nvrtc.getCUBIN(program)
@@ -57,7 +76,7 @@ class Toolchain:
             "-fsanitize=alignment",
         ]
         self.command += [f"-I{folder}", f"-I{include}"]
-        self.command += [option for option in CUPY_OPTIONS if option.startswith("-I")]
+        self.command += [option for option in cupy_options() if option.startswith("-I")]
         self.run(include / "emulate.h", "-o", folder / "emulate.h.gch")
 
     def run(self, *args):
@@ -134,7 +153,7 @@ class Emulator(Driver):
     def gemm(self, ta, tb, m, n, k, alpha, a, a_type, lda, sa, b, b_type, ldb, sb, beta, *rest):
         c, c_type, ldc, sc, count, compute, algorithm = rest
         self.products.append((a, b, count))
-        half = a_type in (runtime.CUDA_R_16F, runtime.CUDA_R_16BF)
+        half = a_type in (runtime.CUDA_R_16F, CUDA_R_16BF)
         scale = runtime.CUDA_R_32F if half else a_type
         assert a_type == b_type and c_type in (a_type, scale) and algorithm == -1
         assert compute == (70 if scale in (runtime.CUDA_R_64F, runtime.CUDA_C_64F) else 68)

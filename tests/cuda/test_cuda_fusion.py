@@ -3,7 +3,9 @@
 import re
 import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 
+import cupy
 import numpy as np
 import pytest
 import torch
@@ -20,7 +22,7 @@ from portarr_ext.cuda import driver, generate
 from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.torch.routes import cuda
 from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
-from tests.cuda.emulator import Emulator, for_gpu
+from tests.cuda.emulator import Emulator, cupy_options, for_gpu
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
 ON_TORCH = pytest.mark.parametrize("target", ["torch:cpu", "foreach", GPUS[1]], indirect=True)
@@ -46,7 +48,7 @@ def target(request, emulator, monkeypatch):
     elif request.param == "torch:cpu":
         compiler = cuda.TorchCudaCompiler(Emulator(torch_extension.backend, emulator.toolchain))
         monkeypatch.setattr(compiler, "device_type", "cpu")
-        monkeypatch.setattr(cuda, "missing", lambda: None)
+        monkeypatch.setattr(cuda, "missing", lambda gpu: None)
         monkeypatch.setitem(compilers, "torch", [compiler])
     elif request.param == "foreach":
         monkeypatch.setitem(compilers, "torch", [ForeachCompiler("cpu")])
@@ -179,7 +181,7 @@ def test_a_new_learning_rate_is_the_same_kernel(target, emulator):
 @pytest.mark.parametrize(("dtype", "loads"), [("float32", 4), ("bfloat16", 2)])
 def test_adam_loads_vectors_and_uses_no_doubles_or_local_memory(target, emulator, dtype, loads):
     train(optim.Adam(), draw([8], dtype=dtype), steps=1)
-    ptx = for_gpu(emulator.launches[0][0], "sm_90")
+    ptx = for_gpu(emulator.launches[0][0], "90")
     assert len(re.findall(r"ld(?:\.global)?\.v4\.[fbu]32", ptx)) >= loads
     assert ".f64" not in ptx and ".local" not in ptx
 
@@ -225,7 +227,33 @@ def test_the_probe_for_a_compiler_builds():
     assert ".entry probe" in for_gpu(driver.PROBE)
 
 
+def test_no_option_repeats_one_of_cupys():
+    spelt_out = {"-default-device": "--device-as-default-execution-space"}
+    options = [spelt_out.get(o, o).lstrip("-").partition("=")[0] for o in cupy_options()]
+    assert {"fmad", "ftz", "device-as-default-execution-space"} <= set(options)
+    assert len(set(options)) == len(options)
+
+
+def test_the_probe_runs_on_the_tensors_gpu(monkeypatch):
+    def absent(gpu):
+        raise RuntimeError(f"no GPU {gpu}")
+
+    monkeypatch.setattr(cupy.cuda, "Device", absent)
+    monkeypatch.setattr(cuda, "missing", driver.missing.__wrapped__)
+    monkeypatch.setattr(torch.Tensor, "device", torch.device("cuda:3"))
+    kernels = cuda.TorchCudaCompiler(cuda.TorchDriver(torch_extension.backend))
+    assert "no GPU 3" in kernels.declines(Launch(None, [[torch.ones(1)]], [(1,)], [], (None,)))
+    monkeypatch.setattr(cupy, "__version__", "13.5.1")
+    assert "upgrade cupy" in cuda.missing(0)
+
+
+def test_a_stream_of_any_torch_reaches_cupy(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=4096))
+    assert cuda.TorchDriver(torch_extension.backend).stream(torch.ones(1)).ptr == 4096
+
+
 def test_with_no_compiler_torch_takes_foreach_and_says_why(monkeypatch):
+    torch_extension.backend.load_routes()
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(cuda, "missing", driver.missing.__wrapped__)
     driver._kernel.cache_clear()

@@ -73,3 +73,15 @@ assert pa.device_of(xp.ones(1, device=xp.Device("device1"))) == "array_api_stric
 assert loaded() == ["mlx"]
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_jax_without_its_cpu_platform():
+    script = """
+import os
+os.environ["JAX_PLATFORMS"] = "other"
+import numpy as np, portarr as pa
+from jax._src import xla_bridge
+xla_bridge.register_backend_factory("other", xla_bridge.make_cpu_client)
+assert pa.to_device(np.ones(2, np.float32), "jax").tolist() == [1, 1]
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,6 +1,6 @@
 """Fusion for CUDA tensors: portarr's kernels, which CuPy compiles, or else `torch._foreach_*`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -8,9 +8,19 @@ from portarr.fusion import Launch, register_compiler
 from portarr.plugin import Array
 from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.cuda.driver import Driver, missing
+from portarr_ext.floors import older
 from portarr_ext.torch import backend
 from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler, elsewhere
 from portarr_ext.torch.tables import TensorTables
+
+
+class _Handle(NamedTuple):
+    """A stream in the form that CuPy 14 takes, which torch's own have only from 2.10."""
+
+    address: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.address
 
 
 class TorchDriver(Driver):
@@ -25,7 +35,10 @@ class TorchDriver(Driver):
     def stream(self, x: Array) -> Any:
         import cupy
 
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(x.device))
+        address = torch.cuda.current_stream(x.device).cuda_stream
+        if older(cupy, "14"):
+            return cupy.cuda.ExternalStream(address)
+        return cupy.cuda.Stream.from_external(_Handle(address))
 
 
 class TorchCudaCompiler(TensorTables, CudaCompiler):
@@ -33,7 +46,8 @@ class TorchCudaCompiler(TensorTables, CudaCompiler):
 
     def declines(self, launch: Launch) -> str | None:
         reason = elsewhere(launch, self.device_type) or TensorTables.declines(self, launch)
-        return reason or missing() or CudaCompiler.declines(self, launch)
+        gpu = launch.columns[0][0].device.index
+        return reason or missing(gpu) or CudaCompiler.declines(self, launch)
 
 
 if torch.backends.cuda.is_built():
