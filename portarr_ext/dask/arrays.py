@@ -6,6 +6,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 
 from portarr.plugin import DTYPES, Array, Backend, Host, host_dtype
 from portarr_ext.dask import namespace
@@ -25,7 +26,7 @@ class DaskBackend(Backend):
     is_array = staticmethod(_holds_numbers)
 
     def special(self, x: Array) -> str | None:
-        chunk = type(x._meta)
+        chunk = type(meta_from_array(x))
         return None if chunk is np.ndarray else f"a Dask array of {chunk.__name__} chunks"
 
     def concrete(self, x: Array) -> bool:

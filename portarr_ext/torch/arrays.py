@@ -9,7 +9,7 @@ import torch
 
 from portarr import DeviceError
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.torch import gpu, nodes
+from portarr_ext.torch import gpu, nodes, private
 from portarr_ext.torch.distributed import is_distributed
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
@@ -46,6 +46,8 @@ class TorchBackend(Backend):
     view_key = staticmethod(_address)
 
     def node_kind(self, cls: type) -> NodeKind | None:
+        if issubclass(cls, torch.nn.Module):
+            private.check_module(cls)
         return nodes.kind_of(cls)
 
     def view_identity(self, x: Array) -> Any:
@@ -161,17 +163,14 @@ class TorchBackend(Backend):
         if not isinstance(old, torch.nn.Parameter):
             leaf = new.detach().requires_grad_(trains)
         elif type(new) is torch.Tensor:
-            leaf = torch.Tensor._make_subclass(type(old), new.detach(), trains)
+            leaf = private.as_subclass(type(old), new.detach(), trains)
             vars(leaf).update(vars(old))
         else:
             leaf = torch.nn.Parameter(new.detach(), trains)
         if trains and old.is_leaf and old.grad is not None and old.shape == leaf.shape:
             leaf.grad = old.grad.detach().to(leaf.device, leaf.dtype, copy=True)
         if trains:
-            for hook in (old._backward_hooks or {}).values():
-                leaf.register_hook(hook)
-            for hook in (old._post_accumulate_grad_hooks or {}).values():
-                leaf.register_post_accumulate_grad_hook(hook)
+            private.copy_hooks(old, leaf)
         return leaf
 
     def arrange(self, x: Array, like: Array) -> Array:

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from portarr.fusion import Launch
 from portarr.fusion.table import TableCompiler
 from portarr.plugin import Array, Host
-from portarr_ext.torch import backend
+from portarr_ext.torch import backend, private
 from portarr_ext.torch.views import opaque
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
@@ -29,7 +28,7 @@ class TensorTables(TableCompiler):
 
     def declines(self, launch: Launch) -> str | None:
         # A step may have thousands of tensors. With autodiff off, there is less to ask of each.
-        if not torch.is_grad_enabled() and forward_ad._current_level < 0:
+        if not torch.is_grad_enabled() and not private.may_have_tangents():
             if "plain" not in launch.notes:
                 launch.notes["plain"] = all(map(plain, launch.columns))
             if launch.notes["plain"]:

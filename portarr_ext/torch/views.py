@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 
 from portarr.plugin import Array, Host
 from portarr_ext.host.views import Views
-from portarr_ext.torch import backend
+from portarr_ext.torch import backend, private
 
 
 def opaque(*values: Any) -> str | None:
@@ -15,9 +15,9 @@ def opaque(*values: Any) -> str | None:
     # First, so that torch.compile need trace nothing below.
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return "a tracer cannot see into a kernel"
-    if torch._C._are_functorch_transforms_active():
+    if private.transforms_active():
         return "torch.func cannot see into a kernel"
-    if torch._C._len_torch_dispatch_stack():
+    if private.modes_active():
         return "a dispatch mode cannot see into a kernel"
     for x in values:
         if not isinstance(x, torch.Tensor):

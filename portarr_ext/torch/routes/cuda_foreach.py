@@ -9,7 +9,7 @@ import torch
 from portarr.fusion import Columns, Compiler, Launch
 from portarr.fusion.compiler import NOT_MINE, exclusive
 from portarr.plugin import Array
-from portarr_ext.torch import backend
+from portarr_ext.torch import backend, private
 from portarr_ext.torch.views import opaque
 
 # Not `sign`: torch's gives 0 for NaN.
@@ -38,10 +38,12 @@ class ForeachCompiler(Compiler):
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results = [_outputs(launch) for launch in launches]
-        for launch, columns in zip(launches, results, strict=True) if exclusive(launches) else ():
+        if not ((copy := private.foreach("copy_")) and exclusive(launches)):
+            return results
+        for launch, columns in zip(launches, results, strict=True):
             for i, slot in enumerate(launch.into):
                 if slot is not None and all(x.is_contiguous() for x in launch.columns[slot]):
-                    torch._foreach_copy_(list(launch.columns[slot]), list(columns[i]))
+                    copy(list(launch.columns[slot]), list(columns[i]))
                     columns[i] = launch.columns[slot]
         return results
 
@@ -92,6 +94,5 @@ def _foreach(op: str, operands: list[Any]) -> Sequence[Array] | None:
     if op in _COMMUTING and isinstance(operands[0], float):
         operands = operands[::-1]
     name = _UNARY.get(op) or _BINARY.get(op)
-    if name is None or isinstance(operands[0], float):
-        return None
-    return getattr(torch, f"_foreach_{name}")(*operands)
+    function = private.foreach(name) if name and not isinstance(operands[0], float) else None
+    return function(*operands) if function else None

@@ -9,7 +9,7 @@ import torch
 from portarr.fusion import Launch, register_compiler
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.host import fusion
-from portarr_ext.torch import backend
+from portarr_ext.torch import backend, private
 from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.optimizer import RuleOptimizer
@@ -32,9 +32,7 @@ class TorchStepper(Stepper):
     def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
         if torch.compiler.is_compiling() or not plain(arrays):
             return None
-        # What torch.compile uses: type, dtype, device, shape, strides and flags, in one C++ loop.
-        static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
-        return torch._C._dynamo.guards.TensorGuards(*arrays, **static).check
+        return private.guard(arrays)
 
     def overwrite(self, x: Array, new: Array) -> Array:
         repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))

@@ -8,11 +8,13 @@ from torch.nn import functional
 import portarr as pa
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
+from portarr_ext.floors import older
 from portarr_ext.host.network import activations, normalise
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
 
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_OLD_MPS = older(torch, "2.8")
 
 
 @route(pa.relu, "torch")
@@ -81,6 +83,8 @@ def _attention_declines(
         return reason
     if 0 in (q.numel(), k.numel(), v.numel()):
         return "torch's attention needs arrays that are not empty"
+    if q.is_mps and _OLD_MPS and (q.ndim != 4 or q.shape[-3] != k.shape[-3]):
+        return "before torch 2.8, MPS may crash on other than four axes, or on fewer key heads"
     if scale <= 0:
         return "torch scales after it masks, so its scale must be positive"
     if q.is_cpu and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from portarr.plugin import Array, Window, route
 from portarr_ext import pools
 from portarr_ext.host import pool
+from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
 
@@ -173,10 +174,9 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
 
 def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool = True) -> Array:
     planes = _enter(x.detach(), window)
-    dy, flat = _enter(dy, window).to(planes.dtype), planes.ndim == 4
+    dy = _enter(dy, window).to(planes.dtype)
     if window.uneven:
-        back = aten._adaptive_avg_pool2d_backward if flat else aten._adaptive_avg_pool3d_backward
-        return _leave(back(dy, planes), x, window)
+        return _leave(private.adaptive_mean_grads[planes.ndim - 2](dy, planes), x, window)
     call = _avg_call(x, window)
     dy = _rescaled(dy, planes, window, call, count_include_pad)
     dx = _means_grad(dy, _pad(planes, call.pads), call, count_include_pad)

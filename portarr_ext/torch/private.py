@@ -1,0 +1,141 @@
+"""Every use of torch's private names, each with what happens in a torch that has changed it."""
+
+import functools
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from portarr import DeviceError
+from portarr.plugin import Array
+
+
+def _found(path: str) -> Any:
+    """What torch has at that dotted path, if anything."""
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return None
+
+
+def _needed(path: str) -> Any:
+    """What torch has at that path, or else a function that raises."""
+
+    def refuse(*args: Any) -> Any:
+        raise _unknown(path)
+
+    return _found(path) or refuse
+
+
+def _unknown(name: str) -> DeviceError:
+    return DeviceError(
+        f"portarr needs {name}, which torch {torch.__version__} has changed; upgrade portarr, or "
+        "use an earlier torch"
+    )
+
+
+# Whether torch is watching the work on tensors. If it cannot be asked, it is taken to be.
+
+transforms_active = _found("_C._are_functorch_transforms_active") or (lambda: True)
+modes_active = _found("_C._len_torch_dispatch_stack") or (lambda: True)
+
+
+def may_have_tangents() -> bool:
+    """False if forward-mode autodiff is known to be off."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+# What only saves time.
+
+
+def _tensor_guards(arrays: Sequence[Array]) -> Callable[..., bool]:
+    # What torch.compile uses: type, dtype, device, shape, strides and flags, in one C++ loop.
+    static = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+    return torch._C._dynamo.guards.TensorGuards(*arrays, **static).check
+
+
+@functools.cache
+def _guards_work() -> bool:
+    """Whether they notice each change that would make a remembered layout wrong."""
+    x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+    unlike = x.T, x[:1], x.view(torch.int32), x.to("meta"), x.detach().requires_grad_()
+    try:
+        check = _tensor_guards([x])
+        return check(x.clone()) and not any(map(check, (*unlike, torch._neg_view(x))))
+    except Exception:
+        return False
+
+
+def guard(arrays: Sequence[Array]) -> Callable[..., bool] | None:
+    """A quick test that tensors are like these in all but values and addresses, if there is one."""
+    if transforms_active() or modes_active() or not _guards_work():
+        return None
+    return _tensor_guards(arrays)
+
+
+def foreach(name: str) -> Callable[..., Sequence[Array]] | None:
+    """torch's function of that name over lists of tensors, if it has one."""
+    return _found(f"_foreach_{name}")
+
+
+# What nothing can stand in for.
+
+adaptive_mean_grads = {
+    axes: _needed(f"ops.aten._adaptive_avg_pool{axes}d_backward") for axes in (2, 3)
+}
+as_subclass = _needed("Tensor._make_subclass")
+
+_HOOKS = {
+    "_backward_hooks": torch.Tensor.register_hook,
+    "_post_accumulate_grad_hooks": torch.Tensor.register_post_accumulate_grad_hook,
+}
+
+
+def copy_hooks(old: Array, new: Array) -> None:
+    """Give a new leaf the gradient hooks of the one that it replaces."""
+    for name, register in _HOOKS.items():
+        if not hasattr(old, name):
+            raise _unknown(f"Tensor.{name}")
+        for hook in (getattr(old, name) or {}).values():
+            register(new, hook)
+
+
+# Closures that torch leaves on its objects. In a copy, they would go on running the original.
+
+_MODULE_NAMES = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
+_COMPILED_NAMES = "OptimizedModule._initialize", "_TorchDynamoContext"
+
+
+def check_module(cls: type) -> None:
+    """Refuse a class of module, if torch has changed a name by which `nodes` takes it apart."""
+    sample = torch.nn.Module()
+    for name in (*_MODULE_NAMES, "_compiled_call_impl"):
+        if not hasattr(sample, name):
+            raise _unknown(f"Module.{name}")
+    for name in _COMPILED_NAMES if cls.__module__.startswith("torch._") else ():
+        if _found(f"_dynamo.eval_frame.{name}") is None:
+            raise _unknown(name)
+
+
+def own_step(optimizer: Any) -> None:
+    """Make the `step` that a scheduler left on an optimiser step this copy of it.
+
+    It is known by its weak reference, and not by the scheduler's marks.
+    """
+
+    def redirected(cell: CellType) -> CellType:
+        held = cell.cell_contents
+        if isinstance(held, weakref.ref) and isinstance(held(), torch.optim.Optimizer | None):
+            return CellType(weakref.ref(optimizer))
+        return cell
+
+    old = vars(optimizer).get("step")
+    if isinstance(old, FunctionType) and old.__closure__:
+        cells = tuple(map(redirected, old.__closure__))
+        optimizer.step = FunctionType(old.__code__, old.__globals__, None, old.__defaults__, cells)
+        optimizer.step.__kwdefaults__ = old.__kwdefaults__
+        vars(optimizer.step).update(vars(old))
