@@ -6,7 +6,7 @@ PLUGIN := examples/portarr-toygpu
 # pip compiles nothing, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-gpu bench
+.PHONY: demo test lint test-gpu test-oldest test-arm bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py --device $(DEVICE)
@@ -25,6 +25,36 @@ test-gpu: .venv/installed
 	$(BIN)/pip install --quiet -e '.[cupy]' 'jax[cuda13]'
 	$(BIN)/pytest -m gpu tests/cuda
 	$(BIN)/pytest conformance --device cupy:0 --device torch:cuda:0
+
+# Each lower bound in pyproject.toml, exactly. conda-forge has torch without gigabytes of CUDA.
+OLD := .venv-oldest
+test-oldest: export LD_LIBRARY_PATH = $(CURDIR)/$(OLD)/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib
+test-oldest: $(OLD)/installed
+	$(OLD)/bin/pytest conformance $(addprefix --device ,numpy torch:cpu mlx jax:cpu:0 dask)
+	$(OLD)/bin/pytest tests/cuda tests/dispatch/test_torch_versions.py tests/dispatch/test_mlx_core.py
+
+$(OLD)/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix ./$(OLD) -c conda-forge python=3.11 pip 'pytorch=2.6.0=cpu*'
+	grep -oE '[a-z][]a-z0-9_[-]*>=[0-9.]+' $< | sed 's/\[.*\]//; s/>=/==/' > $(OLD)/floors.txt
+	$(OLD)/bin/pip install --quiet --no-compile --constraint $(OLD)/floors.txt \
+		-e '.[fast,torch,mlx,jax,dask,conformance]' cupy-cuda12x \
+		'nvidia-cuda-nvrtc-cu12==12.4.*' 'nvidia-cuda-runtime-cu12==12.4.*'
+	touch $@
+
+# The host kernels on 64-bit Arm, emulated on an x86-64 machine.
+ARM := $(CURDIR)/.venv-arm
+test-arm: export PYTHONPATH = conformance
+test-arm: $(ARM)/installed
+	qemu-aarch64-static -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
+		$(ARM)/bin/python -m pytest conformance --device numpy
+
+$(ARM)/installed: pyproject.toml
+	micromamba create --quiet --yes --no-pyc --prefix $(ARM) -c conda-forge \
+		--platform linux-aarch64 python=3.11 sysroot_linux-aarch64=2.28
+	$(PYTHON) -m pip install --quiet --no-compile --target $(ARM)/lib/python3.11/site-packages \
+		--python-version 3.11 --only-binary :all: --upgrade \
+		$(addprefix --platform manylinux,2014_aarch64 _2_28_aarch64) '.[fast,conformance]'
+	touch $@
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks

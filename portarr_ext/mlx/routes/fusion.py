@@ -70,11 +70,14 @@ class Compiled(Lazy):
 
 
 def _overwrite(x: Array, new: Array) -> Array:
-    x[...] = new
+    x[()] = new  # older releases take no bare `...`
     return x
 
 
 class MlxStepper(Stepper):
+    def overwrite(self, x: Array, new: Array) -> Array:
+        return _overwrite(x, new)
+
     def settle(self, arrays: list[Array]) -> list[Array]:
         # Or each step would keep all earlier ones alive. Inside mx.compile there is nothing to do.
         with contextlib.suppress(ValueError):

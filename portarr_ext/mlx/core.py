@@ -1,0 +1,123 @@
+"""`mlx.core`, with the standard's functions that it gained after the floor where it lacks them."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from portarr.plugin import DTYPES, Array, host_dtype
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("__") and not name.startswith("__array_"):
+        raise AttributeError(name)
+    found = _FILLS[name] if name in _FILLS and not hasattr(mx, name) else getattr(mx, name)
+    return globals().setdefault(name, found)
+
+
+def take(a: Array, /, indices: Any, axis: int | None = None, **options: Any) -> Array:
+    if a.size or axis is None or not a.shape[axis]:
+        return mx.take(a, indices, axis, **options)
+    axis %= a.ndim  # older releases take nothing from an empty array
+    return a.reshape(*a.shape[:axis], *np.shape(indices), *a.shape[axis + 1 :])
+
+
+def _asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
+    if copy is False and not isinstance(a, mx.array):
+        raise ValueError("this MLX cannot make an array without a copy; leave out copy=False")
+    return mx.array(a, dtype)
+
+
+def _from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
+    return _asarray(x if isinstance(x, mx.array) else np.from_dlpack(x), copy=copy)
+
+
+def _result_type(*values: Any) -> Any:
+    return mx.concatenate([mx.zeros(0, getattr(x, "dtype", x)) for x in values]).dtype
+
+
+def _isdtype(dtype: Any, kind: Any) -> bool:
+    if isinstance(kind, tuple):
+        return any(_isdtype(dtype, one) for one in kind)
+    if isinstance(kind, str):
+        name = "float16" if dtype == mx.bfloat16 else str(dtype).rpartition(".")[2]
+        return np.isdtype(host_dtype(name), kind)
+    return bool(dtype == kind)
+
+
+def _flip(a: Array, /, axis: Any = None) -> Array:
+    axes = np.lib.array_utils.normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
+
+
+def _diff(a: Array, /, n: int = 1, axis: int = -1) -> Array:
+    a = mx.moveaxis(a, axis, 0)
+    for _ in range(n):
+        a = a[1:] - a[:-1]
+    return mx.moveaxis(a, 0, axis)
+
+
+def _searchsorted(ordered: Array, values: Any, /, side: str = "left") -> Array:
+    """By bisection, with NaN last."""
+    values = mx.array(values)
+    passed = mx.zeros(values.shape, mx.uint32)
+    for bit in reversed(range(ordered.size.bit_length())):
+        further = mx.minimum(passed + (1 << bit), ordered.size)
+        last = ordered[further - 1]
+        if side == "left":
+            before = (last < values) | (mx.isnan(values) & ~mx.isnan(last))
+        else:
+            before = (last <= values) | mx.isnan(values)
+        passed = mx.where(before, further, passed)
+    return passed
+
+
+def _dtypes(*, device: Any = None, kind: Any = None) -> dict[str, Any]:
+    names = sorted(DTYPES - {"bfloat16", "float16", "complex128"})
+    dtypes = {name: getattr(mx, "bool_" if name == "bool" else name) for name in names}
+    return {name: dtype for name, dtype in dtypes.items() if kind is None or _isdtype(dtype, kind)}
+
+
+_INFO = SimpleNamespace(
+    capabilities=lambda: {
+        "boolean indexing": False,
+        "data-dependent shapes": False,
+        "max dimensions": 10,
+    },
+    default_device=mx.default_device,
+    default_dtypes=lambda *, device=None: {
+        "real floating": mx.float32,
+        "complex floating": mx.complex64,
+        "integral": mx.int32,
+        "indexing": mx.int32,
+    },
+    devices=lambda: (mx.default_device(),),
+    dtypes=_dtypes,
+)
+
+_FILLS: dict[str, Any] = {
+    "__array_api_version__": "2024.12",
+    "__array_namespace_info__": lambda: _INFO,
+    **{f"a{name[3:]}": getattr(mx, name) for name in dir(mx) if name.startswith("arc")},
+    "asarray": _asarray,
+    "bitwise_left_shift": mx.left_shift,
+    "bitwise_right_shift": mx.right_shift,
+    "can_cast": lambda from_, to: _result_type(from_, to) == to,
+    "count_nonzero": lambda a, axis=None, *, keepdims=False: mx.sum(a != 0, axis, keepdims),
+    "diff": _diff,
+    "empty": mx.zeros,
+    "empty_like": mx.zeros_like,
+    "flip": _flip,
+    "from_dlpack": _from_dlpack,
+    "isdtype": _isdtype,
+    "logical_xor": lambda a, b: mx.logical_not(a) != mx.logical_not(b),
+    "matrix_transpose": lambda a: mx.swapaxes(a, -1, -2),
+    "positive": mx.array,
+    "pow": mx.power,
+    "result_type": _result_type,
+    "searchsorted": _searchsorted,
+    "trunc": lambda a: mx.where(a < 0, mx.ceil(a), mx.floor(a)),
+    "unstack": lambda x, *, axis=0: tuple(mx.moveaxis(x, axis, 0)),
+    "vecdot": lambda a, b, axis=-1: mx.sum(mx.conj(a) * b, axis),
+}

@@ -1,0 +1,58 @@
+"""What fills the gaps of an older MLX, against NumPy."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from portarr_conformance import assert_close
+from portarr_ext.mlx import core
+
+X = np.float32([[-0.5, 0.25, 0.0], [0.75, -0.125, 0.5]])
+ORDERED = np.float32([-1, 0, 0, 0.25, 3, np.nan])
+INTS = np.int32([1, 6])
+
+CALLS = [
+    *((name, (X,), {}) for name in ("acos", "asin", "atan", "asinh", "atanh", "asarray", "flip")),
+    *((name, (X,), {}) for name in ("count_nonzero", "matrix_transpose", "positive", "diff")),
+    *((name, (X, X[::-1].copy()), {}) for name in ("atan2", "logical_xor", "vecdot")),
+    *((name, (INTS, INTS), {}) for name in ("pow", "bitwise_left_shift", "bitwise_right_shift")),
+    ("acosh", (X + 2,), {}),
+    ("trunc", (3 * X,), {}),
+    ("flip", (X,), {"axis": -1}),
+    ("diff", (X,), {"axis": 1, "n": 2}),
+    ("unstack", (X,), {"axis": 1}),
+    ("vecdot", (X * 1j, X + 1j), {"axis": 0}),
+    ("searchsorted", (ORDERED[:0], X), {}),
+    *(
+        ("searchsorted", (ORDERED, x), {"side": side})
+        for x in (X, ORDERED)
+        for side in ("left", "right")
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "args", "options"), CALLS)
+def test_a_function_of_arrays(name, args, options):
+    found = core._FILLS[name](*map(mx.array, args), **options)
+    expected = getattr(np, name)(*args, **options)
+    assert_close(found, expected if name == "unstack" else np.asarray(expected))
+
+
+def test_dtypes():
+    fills = core._FILLS
+    assert fills["result_type"](mx.ones(1, mx.int8), mx.uint8) == mx.int16
+    assert fills["can_cast"](mx.int8, mx.int16) and not fills["can_cast"](mx.int16, mx.int8)
+    assert fills["isdtype"](mx.bfloat16, (mx.int8, "real floating"))
+    assert not fills["isdtype"](mx.bool_, "numeric")
+    info = fills["__array_namespace_info__"]()
+    assert info.dtypes(kind="real floating") == {"float32": mx.float32, "float64": mx.float64}
+
+
+def test_an_import_is_a_copy_or_refused():
+    assert_close(core._FILLS["from_dlpack"](X), X, check_dtype=True)
+    with pytest.raises(ValueError, match="copy=False"):
+        core._FILLS["from_dlpack"](X, copy=False)
+
+
+def test_take_from_an_empty_array():
+    assert core.take(mx.zeros((0, 3)), mx.array([[2, 0]]), axis=-1).shape == (0, 1, 2)
