@@ -13,14 +13,14 @@ FLOORS = {
     "cupy": "13.6",
     "dask": "2025.10",
     "jax": "0.8",
-    "mlx": "0.30",
+    "mlx": "0.30.1",
     "numba": "0.61",
     "torch": "2.6",
 }
 
 
 def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
 def older(library: ModuleType, release: str) -> bool:

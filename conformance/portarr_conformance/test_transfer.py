@@ -60,7 +60,7 @@ def test_an_array_already_there_is_returned_as_it_is(device):
     copied = pa.to_device(x, device, copy=True)
     assert copied is not x
     if backend_of(x).mutable:
-        x[...] = 1
+        x[:] = 1
     assert home(copied).tolist() == [0, 0, 0]
 
 

@@ -1,4 +1,4 @@
-"""`mlx.core`, with the standard's functions that it gained after the floor where it lacks them."""
+"""`mlx.core`, with what older releases lack or get wrong put right."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -7,6 +7,9 @@ import mlx.core as mx
 import numpy as np
 
 from portarr.plugin import DTYPES, Array, host_dtype
+from portarr_ext.floors import older
+
+_OLD = older(mx, "0.32")
 
 
 def __getattr__(name: str) -> Any:
@@ -16,11 +19,21 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, found)
 
 
+def safely_laid_out(x: Array) -> Array:
+    """Before 0.32, MLX gathers wrongly from a transposed array, and compiles a reversed one so."""
+    return mx.contiguous(x) if _OLD else x
+
+
 def take(a: Array, /, indices: Any, axis: int | None = None, **options: Any) -> Array:
     if a.size or axis is None or not a.shape[axis]:
-        return mx.take(a, indices, axis, **options)
+        return mx.take(safely_laid_out(a), indices, axis, **options)
     axis %= a.ndim  # older releases take nothing from an empty array
     return a.reshape(*a.shape[:axis], *np.shape(indices), *a.shape[axis + 1 :])
+
+
+def matmul(a: Array, b: Array, /, **options: Any) -> Array:
+    y = mx.matmul(a, b, **options)
+    return y if y.size else mx.zeros_like(y)  # older releases may crash as they compute nothing
 
 
 def _asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-import mlx.core as mx
 import numpy as np
 
 from portarr.plugin import Array
+from portarr_ext.mlx import core as mx
 
 bool = mx.bool_
 

@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 
 from portarr.plugin import OPAQUE, NodeKind, ObjectKind
 from portarr.tree.kinds import Mark, Sealed, TupleKind
+from portarr_ext.torch import private
 
 
 class _Stateful(ObjectKind):
@@ -95,19 +95,7 @@ class _Optimizer(_Stateful):
 
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         super().fill(node, aux, keys, children)
-        # A scheduler replaces `step` with a closure, which would go on stepping the original.
-        if hasattr(vars(node).get("step"), "_wrapped_by_lr_sched"):
-            node.step = _tracked_step(weakref.ref(node))
-
-
-def _tracked_step(reference: Any) -> Any:
-    def step(*args: Any, **kwargs: Any) -> Any:
-        optimizer = reference()
-        optimizer._opt_called = True
-        return type(optimizer).step(optimizer, *args, **kwargs)
-
-    vars(step)["_wrapped_by_lr_sched"] = True
-    return step
+        private.own_step(node)
 
 
 def kind_of(cls: type) -> NodeKind | None:

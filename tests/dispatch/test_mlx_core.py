@@ -54,5 +54,11 @@ def test_an_import_is_a_copy_or_refused():
         core._FILLS["from_dlpack"](X, copy=False)
 
 
-def test_take_from_an_empty_array():
+def test_empty_arrays():
     assert core.take(mx.zeros((0, 3)), mx.array([[2, 0]]), axis=-1).shape == (0, 1, 2)
+    assert core.matmul(mx.zeros((3, 0, 1)), mx.ones((1, 1, 1))).tolist() == [[], [], []]
+
+
+def test_rows_of_a_transposed_array():
+    host, ids = np.arange(6, dtype=np.float32).reshape(3, 1, 2), np.int32([0, 0])
+    assert_close(core.take(mx.array(host).T, mx.array(ids), 1), host.T.take(ids, 1))

@@ -9,6 +9,7 @@ import portarr as pa
 from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import HALF, Array, dtype_of, operation_of, route
+from portarr_ext.mlx.core import take
 
 
 def _wide(x: Array) -> Array:
@@ -108,7 +109,7 @@ def _in_range(ids: Array, count: int) -> tuple[Array, Array]:
 
 @mx.custom_function
 def _half_rows(table: Array, ids: Array) -> Array:
-    return mx.take(table, mx.stop_gradient(ids), axis=0)
+    return take(table, mx.stop_gradient(ids), axis=0)
 
 
 @_half_rows.vjp
@@ -121,7 +122,7 @@ def _summed_in_float32(primals: Any, dy: Array, y: Array) -> tuple[Array, Array]
 def embedding(table: Array, ids: Array) -> Array:
     safe, valid = _in_range(ids, table.shape[0])
     wrong = math.nan if mx.issubdtype(table.dtype, mx.inexact) else False
-    rows = _half_rows(table, safe) if dtype_of(table) in HALF else mx.take(table, safe, axis=0)
+    rows = _half_rows(table, safe) if dtype_of(table) in HALF else take(table, safe, axis=0)
     return mx.where(valid[..., None], rows, wrong)
 
 

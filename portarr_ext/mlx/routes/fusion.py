@@ -12,6 +12,7 @@ from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_
 from portarr.fusion.compiler import exclusive
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.mlx import backend
+from portarr_ext.mlx.core import safely_laid_out
 
 # On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.
 _WORTH_COMPILING = 1 << 18
@@ -66,7 +67,7 @@ class Compiled(Lazy):
             self._functions[graph] = mx.compile(
                 lambda row, scalars: evaluate(graph, backend, row, scalars)
             )
-        return self._functions[graph]
+        return lambda row, scalars: self._functions[graph]([*map(safely_laid_out, row)], scalars)
 
 
 def _overwrite(x: Array, new: Array) -> Array:
