@@ -3,6 +3,7 @@
 from portarr.dispatch.arrays import astype, constant, dtype_of
 from portarr.dispatch.backend import Array, Backend, Host
 from portarr.dispatch.dtypes import DTYPES, FLOATING, HALF, INEXACT, host_dtype, promote
+from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.op import operation_of, route
 from portarr.dispatch.registry import backend_of
 from portarr.ops.activations import gelu_grad, relu_grad
@@ -11,7 +12,7 @@ from portarr.ops.lookup import cross_entropy_grad, embedding_grad
 from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
 from portarr.ops.window import Axis, Window
 from portarr.optim.stepper import Stepper, register_stepper
-from portarr.tree.kinds import OPAQUE, NodeKind
+from portarr.tree.kinds import OPAQUE
 from portarr.tree.objects import ObjectKind
 
 __all__ = [

@@ -10,11 +10,9 @@ LAYERS = ["errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "fusion
 
 
 def imports(folder):
-    """Each file, module and name imported under `folder`, bar imports for annotations alone."""
+    """Each file, module and name imported under `folder`, lazily or for annotations too."""
     for file in (ROOT / folder).rglob("*.py"):
-        tree = ast.parse(file.read_text())
-        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
-        for node in ast.walk(tree):
+        for node in ast.walk(ast.parse(file.read_text())):
             for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
                 module = getattr(node, "module", None)
                 yield file.relative_to(ROOT), module or alias.name, module and alias.name
@@ -50,5 +48,5 @@ def test_examples_use_only_public_names():
 
 def test_extensions_share_only_these_helpers():
     ops = "ops.activations ops.attention ops.conv_generic ops.pool_generic"
-    others = "fusion.compiler fusion.table grad.autodiff optim.foreign tree.kinds"
+    others = "dispatch.nodes fusion.compiler fusion.table grad.autodiff optim.foreign tree.kinds"
     assert unlisted("portarr_ext") == {f"portarr.{name}" for name in f"{ops} {others}".split()}

@@ -11,10 +11,11 @@ import numpy as np
 import portarr as pa
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
+from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.registry import find_backend
 from portarr.plugin import Host, dtype_of
 from portarr.tree.classify import action_of
-from portarr.tree.kinds import OPAQUE, NodeKind, Sealed
+from portarr.tree.kinds import OPAQUE, Sealed
 from portarr.tree.path import Path, quoted
 from portarr.tree.walk import walk
 

@@ -1,32 +1,32 @@
 """The safetensors container, read and written an array at a time, with checksums.
 
-The library checks each header that is read. Its writer and readers are not used: they hold every
-array at once, and leave damaged data unnoticed.
+The safetensors library is not used: it holds every array at once, leaves damaged data unnoticed,
+and refuses a whole file for one dtype that it does not know.
 """
 
-import io
+import contextlib
 import json
 import math
 import os
 import secrets
 import shutil
+import sys
+import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from queue import SimpleQueue
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from portarr.dispatch.backend import Host
 from portarr.dispatch.dtypes import host_dtype
 from portarr.errors import CheckpointError
 from portarr.transfer.array import aligned_empty
 
-VERSION = 1
+VERSION = 2
+"""The newest format. A file is written in version 1 unless its table is too long for that."""
 CODES = {
     **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
     **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
@@ -36,72 +36,95 @@ CODES = {
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
     "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
 }
-_DTYPES = {code: name for name, code in CODES.items()}
-_HEADER_LIMIT = 100_000_000
+"""The dtypes that are written."""
+_NIBBLES = "float4_e2m1fn"  # two to a byte, the first in the low bits, as torch packs them
+_DTYPES = {code: name for name, code in CODES.items()} | {"F4": _NIBBLES}
+_BITS = {name: 8 * host_dtype(name).itemsize for name in CODES} | {_NIBBLES: 4}
+HEADER_LIMIT = 100_000_000
 _PIECE = 4 << 20
 
 
-@dataclass(frozen=True)
-class Tensor:
+class Tensor(NamedTuple):
     name: str
     dtype: str
+    """Its name, or else the file's code for one that cannot be read."""
     shape: tuple[int, ...]
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * host_dtype(self.dtype).itemsize
+    def bits(self) -> int:
+        return math.prod(self.shape) * _BITS[self.dtype]
 
 
 def _seal(table: str, checksums: str, tensors: Iterable[Tensor]) -> str:
-    described = sorted((t.name, CODES[t.dtype], t.shape) for t in tensors)
+    described = sorted((t.name, CODES.get(t.dtype), t.shape) for t in tensors)
     return f"{zlib.crc32((table + checksums + json.dumps(described)).encode()):08x}"
 
 
-def _header(table: str, tensors: list[Tensor], crcs: dict[str, int]) -> bytes:
-    checksums = "".join(f"{crcs[name]:08x}" for name in sorted(crcs))
-    header: dict[str, Any] = {
-        "__metadata__": {
-            "portarr.version": str(VERSION),
-            "portarr.tree": table,
-            "portarr.checksums": checksums,
-            "portarr.seal": _seal(table, checksums, tensors),
-        }
-    }
-    offset = 0
+def _entries(tensors: list[Tensor]) -> str:
+    """The header's entries for these tensors, each after a comma."""
+    entries, offset = [], 0
     for tensor in tensors:
-        span = [offset, offset := offset + tensor.nbytes]
-        entry = {"dtype": CODES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
-        header[tensor.name] = entry
-    text = json.dumps(header, separators=(",", ":")).encode()
+        span = f"{offset},{(offset := offset + tensor.bits // 8)}"
+        entries.append(
+            f',{json.dumps(tensor.name)}:{{"dtype":"{CODES[tensor.dtype]}",'
+            f'"shape":[{",".join(map(str, tensor.shape))}],"data_offsets":[{span}]}}'
+        )
+    return "".join(entries)
+
+
+def _header(version: int, tree: str, checksums: str, seal: str, entries: str) -> bytes:
+    metadata = {
+        "format": "pt",  # transformers 4 wants to be told, and converts the layout of any other
+        "portarr.version": str(version),
+        "portarr.tree": tree,
+        "portarr.checksums": checksums,
+        "portarr.seal": seal,
+    }
+    text = f'{{"__metadata__":{json.dumps(metadata, separators=(",", ":"))}{entries}}}'.encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
 
 
-def _through(host: Host, transfer: Callable[[Any], Any], worker: ThreadPoolExecutor) -> int:
+def _through(host: Host, transfer: Callable[[Any], Any]) -> str:
     """Read or write the bytes of `host` in pieces, and take their CRC on another thread."""
     data, crc = host.reshape(-1).view(np.uint8).data, 0
-    if len(data) < _PIECE // 16:
+    if len(data) < _PIECE // 4:
         transfer(data)
-        return zlib.crc32(data)
+        return f"{zlib.crc32(data):08x}"
+    pieces: SimpleQueue[memoryview | None] = SimpleQueue()
 
-    def add(piece: memoryview) -> None:
+    def add() -> None:
         nonlocal crc
-        crc = zlib.crc32(piece, crc)
+        while (piece := pieces.get()) is not None:
+            crc = zlib.crc32(piece, crc)
 
+    # Once Python is exiting, an executor takes no work, and a thread may not start.
+    worker, finish = threading.Thread(target=add, daemon=True), add
     step = min(_PIECE, len(data) // 4)
-    for start in range(0, len(data), step):
-        transfer(data[start : start + step])
-        last = worker.submit(add, data[start : start + step])
-    last.result()
-    return crc
+    try:
+        with contextlib.suppress(RuntimeError):
+            if not sys.is_finalizing():
+                worker.start()
+                finish = worker.join
+        for start in range(0, len(data), step):
+            transfer(data[start : start + step])
+            pieces.put(data[start : start + step])
+    finally:
+        pieces.put(None)
+    finish()
+    return f"{crc:08x}"
 
 
-@contextmanager
+@contextlib.contextmanager
 def _replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, or of a link's target, only once it is whole."""
     path = path.resolve()
-    temporary = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.tmp")
+    stem = os.fsencode(path.name)[:100].decode(errors="ignore")  # a name's limit is in bytes
+    temporary = path.with_name(f".{stem}.{secrets.token_hex(4)}.tmp")
     try:
         with open(temporary, "xb") as file:
             if path.exists():
@@ -114,58 +137,110 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         temporary.unlink(missing_ok=True)
 
 
-def write(path: Path, table: str, tensors: list[Tensor], fetch: Callable[[Tensor], Host]) -> None:
-    """Write a checkpoint, asking for one C-contiguous array at a time."""
+def write(
+    path: Path, tabulate: Callable[[], str], tensors: list[Tensor], fetch: Callable[[Tensor], Host]
+) -> None:
+    """Write a checkpoint, asking for its table and then for one C-contiguous array at a time."""
     # The widest first, so that each array is aligned for readers that map the file.
-    tensors = sorted(tensors, key=lambda tensor: -host_dtype(tensor.dtype).itemsize)
-    crcs = dict.fromkeys((tensor.name for tensor in tensors), 0)
-    start = len(_header(table, tensors, crcs))
-    if start > _HEADER_LIMIT:
+    tensors = sorted(tensors, key=lambda tensor: -_BITS[tensor.dtype])
+    entries = _entries(tensors)
+    room = HEADER_LIMIT - len(entries) - 8 * len(tensors) - 1000  # for all but the table
+    if room < 0:
         raise CheckpointError(
-            f"cannot save {path}: the tree's paths and plain values take {start:,} bytes, and "
-            f"safetensors allows {_HEADER_LIMIT:,}; keep long lists of numbers as arrays"
+            f"cannot save {path}: the paths of its {len(tensors):,} arrays need more than the "
+            f"{HEADER_LIMIT:,} bytes that a safetensors header holds; stack small arrays into "
+            "larger ones, or save parts of the tree in separate files"
         )
-    with _replacing(path) as file, ThreadPoolExecutor(1) as worker:
-        file.seek(start)
-        for tensor in tensors:
-            crcs[tensor.name] = _through(fetch(tensor), file.write, worker)
+    version, tree, text = 1, tabulate(), None
+    if len(tree) > room or len(json.dumps(tree)) > room:
+        version, text, names = 2, np.frombuffer(tree.encode(), np.uint8), {t.name for t in tensors}
+        tree = next(name for n in range(len(names) + 1) if (name := f"portarr.{n}") not in names)
+        tensors.append(Tensor(tree, "uint8", text.shape))
+        entries = _entries(tensors)
+    with _replacing(path) as file:
+        file.seek(len(_header(version, tree, "0" * 8 * len(tensors), "0" * 8, entries)))
+        crcs = {
+            t.name: _through(fetch(t) if text is None or t.name != tree else text, file.write)
+            for t in tensors
+        }
+        checksums = "".join(crcs[name] for name in sorted(crcs))
         file.seek(0)
-        file.write(_header(table, tensors, crcs))
+        file.write(_header(version, tree, checksums, _seal(tree, checksums, tensors), entries))
+
+
+def load_error(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"cannot load {path}: {cause}")
+
+
+def has_header(lead: bytes) -> bool:
+    """Whether a file that starts with these bytes may be safetensors."""
+    return lead[8:9] == b"{" and int.from_bytes(lead[:8], "little") <= HEADER_LIMIT
+
+
+def read_lead(path: Path) -> bytes:
+    """The first bytes of a file that is really there."""
+    if path.exists() and not path.is_file():
+        raise load_error(path, "it is not a regular file; copy what it gives to one")
+    with open(path, "rb") as file:
+        lead = file.read(64)
+    if b"version https://git-lfs" in lead:
+        raise load_error(
+            path, "it is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder"
+        )
+    return lead
 
 
 class Reader:
-    """An open safetensors file. `table` is None if another tool wrote it."""
+    """A safetensors file, open until `close`. `table` is None if another tool wrote it."""
 
-    def __init__(self, path: Path, file: io.BufferedReader, worker: ThreadPoolExecutor) -> None:
-        self.path, self._file, self._worker = path, file, worker
-        lead = file.read(9)
-        length = int.from_bytes(lead[:8], "little")
-        if lead[8:] != b"{" or length > _HEADER_LIMIT:
-            pickled = lead.startswith((b"PK\x03\x04", b"\x80"))
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not has_header(lead := read_lead(path)):
             raise self.error(
                 "it is a pickle or a zip archive, as torch.save writes, not a safetensors file; "
                 "open it with the tool that wrote it, and save it again"
-                if pickled
+                if lead.startswith((b"PK\x03\x04", b"\x80"))
                 else "it is not a safetensors file, or its start is damaged or cut off"
             )
-        try:
-            with safe_open(path, "numpy"):
-                header = json.loads(b"{" + file.read(length - 1))
-        except (SafetensorError, ValueError) as error:
-            raise self.error(f"it is cut short or damaged ({error})") from None
-
-        metadata = header.pop("__metadata__", None) or {}
         self.tensors: dict[str, Tensor] = {}
-        self._offsets: dict[str, int] = {}
-        for name, entry in header.items():
-            if entry["dtype"] not in _DTYPES:
-                raise self.error(f"{name!r} has the dtype {entry['dtype']}, which portarr lacks")
-            self.tensors[name] = Tensor(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            self._offsets[name] = 8 + length + entry["data_offsets"][0]
         self.table: str | None = None
+        self._offsets: dict[str, int] = {}
         self._crcs: dict[str, str] = {}
-        if any(key.startswith("portarr.") for key in metadata):
-            self._read_metadata(metadata)
+        self._file = open(path, "rb")  # noqa: SIM115
+        try:
+            metadata = self._read_header()
+            if any(key.startswith("portarr.") for key in metadata):
+                self._read_metadata(metadata)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read_header(self) -> dict[str, str]:
+        """Find the tensors, which must fill the rest of the file, and return the metadata."""
+        size = os.fstat(self._file.fileno()).st_size
+        start = 8 + int.from_bytes(self._file.read(8), "little")
+        try:
+            header = json.loads(self._file.read(min(start, size) - 8).decode())
+            metadata = header.pop("__metadata__", None) or {}
+            if not all(type(value) is str for value in metadata.values()):
+                raise ValueError("its metadata is not all text")
+            end = 0
+            for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+                code, shape, (first, last) = entry["dtype"], entry["shape"], entry["data_offsets"]
+                tensor = Tensor(name, _DTYPES.get(code) or code.upper(), tuple(shape))
+                counts = all(type(n) is int and 0 <= n < 2**63 for n in (first, last, *shape))
+                fits = tensor.dtype not in _BITS or (counts and tensor.bits == 8 * (last - first))
+                if not (counts and fits and end == first <= last):
+                    raise ValueError(f"the shape and offsets of {name!r} do not add up")
+                self.tensors[name], self._offsets[name], end = tensor, start + first, last
+            if start + end != size:
+                raise ValueError(f"it has {size:,} bytes and should have {start + end:,}")
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise self.error(f"it is cut short or damaged ({error})") from None
+        return metadata
 
     def _read_metadata(self, metadata: dict[str, str]) -> None:
         version = metadata.get("portarr.version", "")
@@ -174,37 +249,42 @@ class Reader:
                 f"it has format version {version}, and this portarr reads up to version "
                 f"{VERSION}; upgrade to a newer portarr"
             )
-        table, checksums = metadata.get("portarr.tree", ""), metadata.get("portarr.checksums", "")
-        seal = _seal(table, checksums, self.tensors.values())
-        if version != str(VERSION) or metadata.get("portarr.seal") != seal:
+        tree, checksums = metadata.get("portarr.tree", ""), metadata.get("portarr.checksums", "")
+        sealed = metadata.get("portarr.seal") == _seal(tree, checksums, self.tensors.values())
+        if not sealed or version != ("2" if tree in self.tensors else "1"):
             raise self.error("its header is damaged (the checksum does not match)")
-        self.table = table
         self._crcs = {
             name: checksums[8 * i : 8 * i + 8] for i, name in enumerate(sorted(self.tensors))
         }
+        if version == "2":
+            tree = str(self.read(self.tensors.pop(tree)).data, errors="replace")
+        self.table = tree
 
     def error(self, cause: str) -> CheckpointError:
-        return CheckpointError(f"cannot load {self.path}: {cause}")
+        return load_error(self.path, cause)
 
     def read(self, tensor: Tensor) -> Host:
         """The tensor, in memory of its own."""
+        if tensor.dtype not in _BITS:
+            raise self.error(
+                f"{tensor.name!r} has the dtype {tensor.dtype}, which portarr cannot read; pass a "
+                "like that leaves it out"
+            )
 
         def fill(piece: memoryview) -> None:
             if self._file.readinto(piece) != len(piece):
                 raise self.error(f"it is cut short, in {tensor.name!r}")
 
         host = aligned_empty(tensor.shape, tensor.dtype)
+        data = host.reshape(-1).view(np.uint8)
         self._file.seek(self._offsets[tensor.name])
-        if self.table is None:
-            fill(host.reshape(-1).view(np.uint8).data)
-        elif f"{_through(host, fill, self._worker):08x}" != self._crcs[tensor.name]:
+        if tensor.dtype == _NIBBLES:
+            fill((pairs := np.empty(tensor.bits // 8, np.uint8)).data)
+            np.divmod(pairs, 16, out=(data[1::2], data[::2]))
+        elif not self._crcs:
+            fill(data.data)
+        elif _through(data, fill) != self._crcs[tensor.name]:
             raise self.error(
                 f"the data of {tensor.name!r} is damaged (its checksum does not match)"
             )
         return host
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[Reader]:
-    with open(path, "rb") as file, ThreadPoolExecutor(1) as worker:
-        yield Reader(path, file, worker)

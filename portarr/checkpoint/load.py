@@ -1,27 +1,31 @@
 """`load`."""
 
+import contextlib
 import os
 from collections.abc import MutableMapping
 from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from portarr.checkpoint.file import Reader, Tensor, reading
+from portarr.checkpoint.blanks import with_blanks
+from portarr.checkpoint.file import Reader, Tensor
 from portarr.checkpoint.lookup import Lookup, match_arrays
 from portarr.checkpoint.match import Match
 from portarr.checkpoint.save import file_path
+from portarr.checkpoint.shards import Shards, open_checkpoint
 from portarr.checkpoint.table import Stored, plain, skeleton
+from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device, device_at, resolve
 from portarr.dispatch.dtypes import INEXACT
+from portarr.dispatch.nodes import Blank
 from portarr.dispatch.registry import HOST, backend_of
 from portarr.dispatch.routes import left_behind
 from portarr.errors import DeviceError, warn
 from portarr.transfer.array import held_as, move
-from portarr.transfer.tree import check_pins, narrowing_warning
+from portarr.transfer.tree import check_pins, host_places, narrowing_warning
 from portarr.tree.flat import Flat
 from portarr.tree.path import listed, quoted
-from portarr.tree.walk import walk
 
 T = TypeVar("T")
 Place = tuple[Backend, str]
@@ -32,7 +36,9 @@ def load(path: str | os.PathLike[str], like: None = None, *, device: Any = None)
 @overload
 def load(path: str | os.PathLike[str], like: T, *, device: Any = None) -> T: ...
 def load(path: str | os.PathLike[str], like: Any = None, *, device: Any = None) -> Any:
-    """Read a checkpoint, or any safetensors file. Nothing that the file names is imported or run.
+    """Read a checkpoint, any safetensors file, an index of shards or a model's folder.
+
+    Nothing that the file names is imported or run.
 
     With `like`, the result has its classes and functions and the file's arrays and plain values.
     Arrays keep the file's dtypes and go to `device`, else to where `like`'s are, else to NumPy.
@@ -44,12 +50,14 @@ def load(path: str | os.PathLike[str], like: Any = None, *, device: Any = None) 
     {'w': tensor([1., 1.]), 'step': 7}
     """
     target = None if device is None else resolve(device)
-    with reading(file_path(path)) as reader:
+    with contextlib.closing(open_checkpoint(file_path(path))) as reader:
         file, arrays = skeleton(reader), _Arrays(reader)
         if like is None:
-            tree = plain(file, [arrays.get(x, target or resolve(HOST)) for x in file.leaves])
+            place = target or resolve(HOST)
+            tree = plain(file, [arrays.get(x, place) for x in file.leaves])[0]
         else:
-            tree = _fill(walk(like), file, arrays, target)
+            lookup = Lookup(file)
+            tree = _fill(with_blanks(like, lookup), lookup, arrays, target)
     if arrays.narrowed:
         warn(narrowing_warning(list(arrays.narrowed), next(iter(arrays.narrowed.values()))))
     return tree
@@ -58,7 +66,7 @@ def load(path: str | os.PathLike[str], like: Any = None, *, device: Any = None) 
 class _Arrays:
     """A file's arrays, each read once for each device, and moved there before the next is read."""
 
-    def __init__(self, reader: Reader) -> None:
+    def __init__(self, reader: Reader | Shards) -> None:
         self.reader = reader
         self.narrowed: dict[str, str] = {}
         self._made: dict[tuple[Tensor, Place], Array] = {}
@@ -74,12 +82,12 @@ class _Arrays:
         host = self.reader.read(stored.tensor)
         if stored.paired:
             host = host.view(np.complex128).reshape(stored.shape)
-        have = host.dtype.name
+        have = "complex128" if stored.paired else stored.tensor.dtype
         dtype = held_as(have, backend.dtypes(place))
         if dtype is None:
             raise self.reader.error(
                 f"{name!r} is {have}, which {device} does not have; load it to 'numpy' and cast "
-                "it with to_device"
+                "it with to_device(..., dtype='float32')"
             )
         if dtype != have and dtype in INEXACT:
             self.narrowed[name] = device
@@ -97,8 +105,8 @@ class _Arrays:
         )
 
 
-def _fill(like: Flat, file: Flat, arrays: _Arrays, target: Place | None) -> Any:
-    reader, lookup = arrays.reader, Lookup(file)
+def _fill(like: Flat, lookup: Lookup, arrays: _Arrays, target: Place | None) -> Any:
+    reader = arrays.reader
     matched, problems, unused = match_arrays(like, lookup)
     match = Match(like, lookup)
     if target is not None:
@@ -109,30 +117,37 @@ def _fill(like: Flat, file: Flat, arrays: _Arrays, target: Place | None) -> Any:
         problems += [f"{path} is an array in the file but not in like" for path in unused]
         raise reader.error(
             f"it does not match like: {listed(problems, '; ')}. Build like as the saved tree was "
-            "built (a torch optimiser has no state until it has taken a step), or leave it out"
+            "built, with the same kind of optimiser, or leave it out"
         )
     if unused:
         left_behind(f"like has no place for {listed(unused)} in {reader.path}")
+    if match.kept:
+        left_behind(
+            f"{reader.path} left out {like.described(sorted(match.kept))}, so each is still like's "
+            "own, and may not go with what was loaded; use register_node on its class, or save "
+            "it some other way"
+        )
     like.report_hidden()
 
     leaves, arranged = [], {}
-    for i, (x, found) in enumerate(zip(like.leaves, matched, strict=True)):
-        own, place = backend_of(x), target or resolve(array_device(x))
-        if target is None and not own.holds_values(place[1]):
-            raise reader.error(f"like is on {array_device(x)}, which holds no values; pass device=")
+    places = _places(like, target, reader)
+    for i, (x, found, place) in enumerate(zip(like.leaves, matched, places, strict=True)):
         if not all(arrays.equal(found[0], other) for other in found[1:]):
             names = " and ".join(repr(stored.tensor.name) for stored in found)
             raise reader.error(f"{names} differ in the file but are one array in like; untie them")
         if not found:
             try:
-                leaves.append(move(x, *place, own.dtype_name(x), None))
+                leaves.append(move(x, *place, dtype_of(x), None))
             except DeviceError as error:
                 where = quoted(like.paths[i])
                 raise reader.error(f"{where} is not in the file, and like's {error}") from None
             continue
         new = arrays.get(found[0], place)
         if id(new) not in arranged:
-            arranged[id(new)] = own.arrange(new, x) if own is place[0] else new
+            if type(x) is Blank:
+                arranged[id(new)] = x.arrange(new) if x.arrange and target is None else new
+            else:
+                arranged[id(new)] = place[0].arrange(new, x) if backend_of(x) is place[0] else new
             if found[0].trains is not None:
                 place[0].set_trains(arranged[id(new)], found[0].trains)
         leaves.append(arranged[id(new)])
@@ -144,3 +159,27 @@ def _fill(like: Flat, file: Flat, arrays: _Arrays, target: Place | None) -> Any:
         for key, value in extras.items():
             (node if isinstance(node, MutableMapping) else vars(node))[key] = value
     return values[0]
+
+
+def _places(like: Flat, target: Place | None, reader: Reader | Shards) -> list[Place]:
+    """Where each of like's leaves is loaded to."""
+    places = [target] * len(like.leaf_slots) if target else _own_places(like, reader)
+    for backend in {backend for backend, _ in places}:
+        for i, place in host_places(like, backend).items():
+            if places[i][0] is backend:
+                places[i] = backend, place
+    return places
+
+
+def _own_places(like: Flat, reader: Reader | Shards) -> list[Place]:
+    devices = [x.device if type(x) is Blank else array_device(x) for x in like.leaves]
+    places = {device: resolve(device) for device in set(devices) - {None}}
+    for device, (backend, place) in places.items():
+        if not backend.holds_values(place):
+            raise reader.error(f"like is on {device}, which holds no values; pass device=")
+    if None in devices:
+        if len(others := set(places.values())) > 1:
+            where = quoted(like.paths[devices.index(None)])
+            raise reader.error(f"like lacks {where}, and is on several devices; pass device=")
+        places[None] = others.pop() if others else resolve(HOST)
+    return [places[device] for device in devices]

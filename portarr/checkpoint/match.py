@@ -8,6 +8,7 @@ from typing import Any
 from portarr.checkpoint import values
 from portarr.checkpoint.lookup import Lookup
 from portarr.checkpoint.table import CLASS, Absent, Attribute, Fields, Stored, Text, own_class
+from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import ATOMS
 from portarr.tree.path import Path, quoted
@@ -19,6 +20,7 @@ _GROWABLE = MutableMapping, MutableSequence, MutableSet
 class Match:
     """The values that the file has for `like`, and each way in which they do not fit."""
 
+    @uncollected
     def __init__(self, like: Flat, lookup: Lookup) -> None:
         self.like, self.file, self._lookup = like, lookup.file, lookup
         self.problems: list[str] = []
@@ -26,6 +28,8 @@ class Match:
         """New values, by slot of `like`."""
         self.extras: dict[int, dict[Any, Any]] = {}
         """Plain items and attributes that only the file has, by slot of `like`."""
+        self.kept: list[int] = []
+        """The slots of `like` that keep their values, since the file could not hold its own."""
         self._needs_like = self.file.above(
             slot
             for slot, x in enumerate(self.file.objects)
@@ -35,7 +39,7 @@ class Match:
         self._has_code = like.above(
             slot
             for slot, x in enumerate(like.objects)
-            if (callable(x) if slot in like.node_at else _is_code(x))
+            if type(x) not in ATOMS and (callable(x) if slot in like.node_at else _is_code(x))
         )
 
         done: dict[tuple[int, int], None] = {}
@@ -64,6 +68,8 @@ class Match:
         elif type(theirs) is Absent:
             if type(ours) in (int, float):  # in place of a schedule, say
                 self._differ(self.like.path(slot), "a number where code was saved")
+            elif not values.is_program(ours):
+                self.kept.append(slot)
         elif type(theirs) is values.Member:
             try:
                 is_enum = isinstance(ours, enum.Enum)
@@ -119,13 +125,13 @@ class Match:
 
     def _add(self, slot: int, ref: int, used: set[int]) -> None:
         """Keep the plain values that only the file's container has."""
-        ours = self.like.objects[slot]
+        ours, kind = self.like.objects[slot], self.like.node_at[slot][1]
         is_mapping = isinstance(ours, MutableMapping)
         if is_mapping and type(self.file.objects[ref]) is Fields:
             return  # a dict that stands for an object takes only what it asks for
         for key, child in zip(*self.file.node_at[ref][3:], strict=True):
             theirs = self.file.objects[child]
-            skipped = type(theirs) is Absent or type(key) is Attribute
+            skipped = type(theirs) is Absent or type(key) is Attribute or not kind.saves(key)
             if skipped or child in used or child in self.file.holders:
                 continue
             free = (

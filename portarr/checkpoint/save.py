@@ -13,7 +13,9 @@ from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import left_behind
 from portarr.errors import ArgumentTypeError, CheckpointError, DeviceError
-from portarr.tree.path import listed, quoted
+from portarr.tree.collector import uncollected
+from portarr.tree.flat import Flat
+from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
 
@@ -40,10 +42,38 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     target = file_path(path)
     if target.is_dir() or not target.parent.is_dir():
         raise CheckpointError(f"cannot save {target}: path must name a file in an existing folder")
+    if target.exists() and not target.is_file():
+        raise CheckpointError(
+            f"cannot save {target}: it is a pipe, a socket or a device, not a regular file, and "
+            "saving would replace it; save to a file and copy that"
+        )
     flat = walk(tree)
+    stored, arrays = _describe(flat, target)
+
+    def table() -> str:
+        text, lost = tabulate(flat, stored)
+        flat.report_hidden()
+        if lost:
+            left_behind(f"{target} cannot hold {flat.described(lost)}; load takes each from like")
+        return text
+
+    def fetch(tensor: Tensor) -> Host:
+        x = arrays[tensor.name]
+        backend = backend_of(x)
+        try:
+            return np.asarray(backend.to_host(x), host_dtype(backend.dtype_name(x)), order="C")
+        except DeviceError as error:
+            raise CheckpointError(f"cannot save {target}: {tensor.name!r} {error}") from None
+
+    write(target, table, [entry.tensor for entry in stored.values()], fetch)
+
+
+@uncollected
+def _describe(flat: Flat, target: Path) -> tuple[dict[int, Stored], dict[str, Array]]:
+    """How each leaf is stored, by slot; and the array to write under each name."""
     stored: dict[int, Stored] = {}
     arrays: dict[str, Array] = {}
-    parameters = {flat.leaf_slots[i] for i in flat.marked("parameter")}
+    parameters = flat.under("parameter")
     for slot, where, x in zip(flat.leaf_slots, flat.paths, flat.leaves, strict=True):
         backend, encoding = backend_of(x), None
         if (special := backend.special(x)) is not None:
@@ -57,7 +87,7 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             dtype, shape = "float64", (*shape, 2)
         if dtype not in CODES:
             raise CheckpointError(
-                f"cannot save {target}: safetensors has no {dtype}; cast {quoted(where)} first"
+                f"cannot save {target}: a checkpoint holds no {dtype}; cast {quoted(where)} first"
             )
         trains = backend.trains(x) if slot in parameters or not backend.trains(x) else None
         name = where.encode(errors="replace").decode() or "array"
@@ -65,21 +95,4 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
             name += "'"
         arrays[name] = x
         stored[slot] = Stored(Tensor(name, dtype, shape), paired, encoding, trains)
-
-    table, lost = tabulate(flat, stored)
-    flat.report_hidden()
-    if lost:
-        found = [
-            f"{quoted(flat.path(slot))} ({type(flat.objects[slot]).__name__})" for slot in lost
-        ]
-        left_behind(f"{target} cannot hold {listed(found)}; load takes each from its like argument")
-
-    def fetch(tensor: Tensor) -> Host:
-        x = arrays[tensor.name]
-        backend = backend_of(x)
-        try:
-            return np.asarray(backend.to_host(x), host_dtype(backend.dtype_name(x)), order="C")
-        except DeviceError as error:
-            raise CheckpointError(f"cannot save {target}: {tensor.name!r} {error}") from None
-
-    write(target, table, [entry.tensor for entry in stored.values()], fetch)
+    return stored, arrays

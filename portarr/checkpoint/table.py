@@ -4,7 +4,6 @@ import datetime
 import enum
 import json
 import pathlib
-import types
 from collections import deque
 from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass
@@ -14,10 +13,13 @@ import numpy as np
 
 from portarr.checkpoint import values
 from portarr.checkpoint.file import Reader, Tensor
+from portarr.checkpoint.shards import Shards
+from portarr.dispatch.nodes import NodeKind
 from portarr.errors import PortarrError
 from portarr.tree.classify import register_leaf
+from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
-from portarr.tree.kinds import ATOMS, PLAIN, CollectionKind, DictKind, NodeKind, TupleKind
+from portarr.tree.kinds import ATOMS, PLAIN, CollectionKind, DictKind, TupleKind
 from portarr.tree.structure import Node, rebuild
 from portarr.tree.walk import walk
 
@@ -77,32 +79,41 @@ _KINDS: dict[str, NodeKind] = {
 }
 
 
+@uncollected
 def tabulate(flat: Flat, arrays: dict[int, Stored]) -> tuple[str, list[int]]:
     """The table of a walked tree, and the slots whose values it could not hold."""
     entries: list[Any] = [None] * len(flat.objects)
+    reached = bytearray(len(entries))
+    # An optimiser's state repeats the same few keys and numbers for each parameter.
+    labels: dict[Any, list[Any]] = {}
+    atoms: dict[int, Any] = {}
     lost: list[int] = []
     first: dict[int, int] = {}
-    reached = {0}
-    todo = [0]
-    for slot in todo:
-        x = flat.objects[slot]
+    todo = deque([0])
+    while todo:
+        if reached[slot := todo.popleft()]:
+            continue
+        reached[slot], x = True, flat.objects[slot]
         if slot in arrays:
             array = arrays[slot]
             entries[slot] = ["array", array.tensor.name, array.paired, array.encoding, array.trains]
         elif slot in flat.node_at:
-            entries[slot] = _node_entry(x, flat.node_at[slot])
-            todo += (ref for ref in dict.fromkeys(entries[slot][1]) if ref not in reached)
-            reached.update(entries[slot][1])
-        elif type(x) not in ATOMS and first.setdefault(id(x), slot) != slot:
+            entries[slot] = _node_entry(x, flat.node_at[slot], labels)
+            todo += entries[slot][1]
+        elif type(x) in ATOMS:
+            if id(x) not in atoms:
+                atoms[id(x)] = values.encode(x)
+            entries[slot] = atoms[id(x)]
+        elif first.setdefault(id(x), slot) != slot:
             entries[slot] = ["same", first[id(x)]]
         else:
             try:
                 entries[slot] = values.encode(x)
             except values.Unstorable:
                 entries[slot] = ["absent"]
-                if not (callable(x) or isinstance(x, types.ModuleType)):
+                if not values.is_program(x):
                     lost.append(slot)
-    return json.dumps(entries, separators=(",", ":")), lost
+    return json.dumps(entries, separators=(",", ":"), check_circular=False), lost
 
 
 def own_class(x: Any) -> str | None:
@@ -110,7 +121,7 @@ def own_class(x: Any) -> str | None:
     return type(x).__name__ if type(x).__module__.startswith("portarr.") else None
 
 
-def _node_entry(x: Any, node: Node) -> list[Any]:
+def _node_entry(x: Any, node: Node, known: dict[Any, list[Any]]) -> list[Any]:
     _, kind, _, keys, refs = node
     if isinstance(keys, range) or (
         isinstance(x, MutableSequence | tuple | set | frozenset) and keys == tuple(range(len(keys)))
@@ -120,7 +131,11 @@ def _node_entry(x: Any, node: Node) -> list[Any]:
             tag = "list"  # what stands for its members may not be hashable
         return [tag, list(refs), x.maxlen if tag == "deque" else None]
     kept = [i for i, key in enumerate(keys) if kind.saves(key)]
-    labels = [values.encode(k) if _plain_key(k := keys[i]) else ["text", str(k)] for i in kept]
+    labels = [keys[i] for i in kept]
+    if {str}.issuperset(map(type, labels)):
+        labels = known.setdefault(tuple(labels), labels)
+    else:
+        labels = [values.encode(k) if _plain_key(k) else ["text", str(k)] for k in labels]
     tag, extra = ("dict", len(x)) if isinstance(x, Mapping) else ("object", own_class(x))
     return [tag, [refs[i] for i in kept], labels, extra]
 
@@ -132,7 +147,8 @@ def _plain_key(key: Any) -> bool:
     return isinstance(key, plain) and not isinstance(key, enum.Enum)
 
 
-def skeleton(reader: Reader) -> Flat:
+@uncollected
+def skeleton(reader: Reader | Shards) -> Flat:
     """The file's tree, in plain containers, with a `Stored` as the leaf for each array."""
     if reader.table is None:
         return _walk({name: Stored(tensor) for name, tensor in sorted(reader.tensors.items())})
@@ -190,8 +206,9 @@ def _key(entry: Any) -> Any:
     return Text(str(entry[1])) if is_text else values.decode(entry)
 
 
-def plain(file: Flat, arrays: list[Any]) -> Any:
-    """The file's tree with these arrays, as it comes back when there is no `like`."""
+@uncollected
+def plain(file: Flat, arrays: list[Any]) -> list[Any]:
+    """By slot, the file's tree with these arrays, as it comes back when there is no `like`."""
     built = [
         None if type(x) is Absent else x.value if type(x) is values.Member else x
         for x in file.objects
@@ -209,4 +226,5 @@ def plain(file: Flat, arrays: list[Any]) -> Any:
             }
             kind, keys, refs = _KINDS["dict"], tuple(items), list(items.values())
         nodes.append((slot, kind, aux, keys, refs))
-    return rebuild(built, nodes, cyclic=True)
+    rebuild(built, nodes, file.cyclic(nodes))
+    return built

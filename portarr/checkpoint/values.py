@@ -4,6 +4,7 @@ import datetime
 import enum
 import pathlib
 import random
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,11 @@ class Member:
 
 _TIMES: dict[str, Any] = {"datetime": datetime.datetime, "date": datetime.date}
 _BITS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+
+
+def is_program(x: Any) -> bool:
+    """Whether `x` is a function, a class or a module, which no one expects a file to hold."""
+    return callable(x) or isinstance(x, types.ModuleType)
 
 
 def encode(x: Any) -> Any:

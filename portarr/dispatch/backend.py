@@ -8,16 +8,14 @@ import sys
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from portarr.dispatch.dtypes import spell
+from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.settled import settled
 from portarr.errors import PluginError
-
-if TYPE_CHECKING:
-    from portarr.tree.kinds import NodeKind
 
 Array: TypeAlias = Any
 Host: TypeAlias = np.ndarray[Any, Any]
@@ -69,7 +67,7 @@ class Backend:
         """Whether instances of `cls` are this backend's arrays."""
         return issubclass(cls, self.array_types)
 
-    def node_kind(self, cls: type) -> "NodeKind | None":
+    def node_kind(self, cls: type) -> NodeKind | None:
         """How trees enter one of the library's own classes, if not as a plain object."""
         return None
 

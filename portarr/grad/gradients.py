@@ -64,18 +64,29 @@ def value_and_grad(
         flat.report_untrained()
         backend = _one_backend(flat, chosen)
         finish: list[Callable[[list[Array]], Any]] = []
+        running = [(flat.objects[slot], kind) for slot, kind in flat.defining("current").items()]
+        structure = (walk((params, [node for node, _ in running])) if running else flat).structure
 
         def on_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
-            result = f(flat.structure.fill(_with(leaves, chosen, arrays)), *args, **kwargs)
-            if not has_aux:
+            copy = structure.fill(_with(leaves, chosen, arrays))
+            copy, nodes = copy if running else (copy, ())
+            result, aux = f(copy, *args, **kwargs), None
+            if has_aux:
+                if not (isinstance(result, tuple | list) and len(result) == 2):
+                    raise GradientError(
+                        f"with has_aux=True, f must return (loss, aux), not {_describe(result)}"
+                    )
+                result, aux = result
+            if not (has_aux or running):
                 return _scalar(result, backend), []
-            if not (isinstance(result, tuple | list) and len(result) == 2):
-                raise GradientError(
-                    f"with has_aux=True, f must return (loss, aux), not {_describe(result)}"
-                )
-            own, rebuild = _split_aux(result[1], backend)
+            replaced = {
+                i: value
+                for i, (node, kind) in enumerate(running)
+                if (value := kind.current(nodes[i])) is not kind.current(node)
+            }
+            own, rebuild = _split_aux((aux, replaced), backend)
             finish.append(rebuild)
-            return _scalar(result[0], backend), own
+            return _scalar(result, backend), own
 
         stops = _stops
         arrays = [leaves[i] for i in chosen]
@@ -91,7 +102,11 @@ def value_and_grad(
             for x, grad in zip(arrays, found, strict=True)
         ]
         tree = gradient_tree(flat, _with([None] * len(leaves), chosen, grads))
-        return ((loss, finish[0](others)) if has_aux else loss), tree
+        aux, replaced = finish[0](others) if finish else (None, {})
+        for i, value in replaced.items():
+            node, kind = running[i]
+            kind.catch_up(node, value)
+        return ((loss, aux) if has_aux else loss), tree
 
     return differentiated
 

@@ -36,7 +36,7 @@ def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     for slot, kind, aux, keys, refs in containers:
         own = []
         for key, ref in zip(keys, refs, strict=True):
-            first = ref not in flat.holders or (ref != 0 and flat.parents[ref] == (slot, key))
+            first = ref not in flat.holders or (ref != 0 and flat.parent(ref) == (slot, key))
             own.append(ref if first else count + ref)
             if not first:
                 again.add(ref)

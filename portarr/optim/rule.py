@@ -10,6 +10,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.hyperparameters import NOT_NEGATIVE, plain, require, scheduled
+from portarr.tree.kinds import ATOMS
 
 Rate: TypeAlias = Any
 """A number or a schedule. `init` and `apply` always see a number."""
@@ -101,7 +102,8 @@ def _is_record(value: Any) -> bool:
 def duplicate(value: Any) -> Any:
     """An equal rule that shares no container with `value`."""
     if _is_record(value):
-        return with_attributes(value, {k: duplicate(v) for k, v in attributes(value).items()})
+        held = {k: duplicate(v) for k, v in attributes(value).items() if type(v) not in ATOMS}
+        return with_attributes(value, held)
     return tuple(map(duplicate, value)) if type(value) is tuple else value
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.rule import Rule, duplicate, fingerprint
 from portarr.tree.classify import register_kind
-from portarr.tree.kinds import Mark, NodeKind, Parts
 
 Form: TypeAlias = Any
 """How one parameter's state nests: None, `ARRAY`, or a tuple's class followed by its forms."""
@@ -116,9 +116,12 @@ class State:
     def _counts(self) -> Any:
         """The steps taken by each entry: a tuple, unless they are being traced."""
         steps = self._steps
-        if type(steps) is tuple or not (backend := backend_of(steps)).concrete(steps):
+        if type(steps) is tuple:
             return steps
-        return tuple(backend.to_host(steps).tolist())
+        if hasattr(steps, "shape") and not find_backend(steps):  # a state of shapes alone
+            return (0,) * len(self._layout.entries)
+        backend = backend_of(steps)
+        return tuple(backend.to_host(steps).tolist()) if backend.concrete(steps) else steps
 
     @property
     def leaves(self) -> dict[str, dict[str, Any]]:

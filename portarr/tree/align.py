@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.registry import find_backend
 from portarr.errors import TieError, TreeError
 from portarr.tree.classify import action_of
 from portarr.tree.flat import Flat
-from portarr.tree.kinds import ATOMS, NodeKind, Sealed
+from portarr.tree.kinds import ATOMS, Sealed
 from portarr.tree.path import Path, quoted
 from portarr.tree.walk import walk
 

@@ -17,10 +17,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from portarr.dispatch.backend import Backend
-from portarr.dispatch.registry import backends_near, type_backend
+from portarr.dispatch.nodes import NodeKind, Parts
+from portarr.dispatch.registry import backends_near, loaded, type_backend
 from portarr.errors import ArgumentTypeError
 from portarr.tree import kinds
-from portarr.tree.kinds import OPAQUE, NodeKind, Parts, Sealed
+from portarr.tree.kinds import OPAQUE, Sealed
 from portarr.tree.objects import ObjectKind, RecordKind
 
 # Values, and the machinery of a program, from which all of its data can often be reached.
@@ -50,19 +51,46 @@ containers: dict[type, NodeKind] = {}
 """The parts of `actions` for which the walk asks first: the leaves, and what it enters."""
 
 _registered: dict[type, Callable[[type], NodeKind]] = {}
+_asked: set[str] = set()
 
 
 def action_of(x: Any) -> Backend | NodeKind:
     """What a tree does with `x`."""
     cls = type(x)
     if cls not in actions:
-        action = _registered_kind(cls) or type_backend(x) or _kind(cls)
-        if isinstance(action, Backend):
-            array_types.add(cls)
-        elif not isinstance(action, Sealed):
-            containers[cls] = action
-        actions[cls] = action
+        _record(cls, _registered_kind(cls) or type_backend(x) or _kind(cls))
     return actions[cls]
+
+
+def _record(cls: type, action: Backend | NodeKind) -> None:
+    if isinstance(action, Backend):
+        array_types.add(cls)
+    elif isinstance(action, Sealed):
+        containers.pop(cls, None)
+    else:
+        containers[cls] = action
+    actions[cls] = action
+
+
+def reclassify() -> bool:
+    """Let the backends loaded since the last call claim plain objects; True if one did.
+
+    A model's class may be met before the first of its arrays has loaded their backend.
+    """
+    if len(_asked) == len(loaded):
+        return False
+    _asked.update(list(loaded))
+    claimed = False
+    for cls, kind in list(containers.items()):
+        if type(kind) is RecordKind and (own := _backend_kind(cls)) is not None:
+            _record(cls, own)
+            claimed = True
+    return claimed
+
+
+def _backend_kind(cls: type) -> NodeKind | None:
+    found = (backend.node_kind(cls) for backend in backends_near(cls))
+    return next((kind for kind in found if kind is not None), None)
 
 
 def by_class(labels: list[Any], values: list[Any]) -> Iterator[tuple[Backend, Any, list[Any]]]:
@@ -83,9 +111,8 @@ def _registered_kind(cls: type) -> NodeKind | None:
 def _kind(cls: type) -> NodeKind:
     if cls in kinds.ATOMS or cls is object or issubclass(cls, _NEVER_ENTERED):
         return OPAQUE
-    for backend in backends_near(cls):
-        if (kind := backend.node_kind(cls)) is not None:
-            return kind
+    if (own := _backend_kind(cls)) is not None:
+        return own
     base = next(base for base in cls.__mro__ if base in _CONTAINERS or _written_in_c(base))
     if hasattr(cls, "n_sequence_fields") and issubclass(cls, tuple):
         base = tuple

@@ -1,5 +1,6 @@
 """A tree that has been walked, and the questions that can be asked of it."""
 
+import bisect
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,11 +12,12 @@ import numpy as np
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INEXACT
+from portarr.dispatch.nodes import Mark, NodeKind
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import left_behind
 from portarr.errors import TreeError
 from portarr.tree.classify import action_of
-from portarr.tree.kinds import Mark, NodeKind, Sealed
+from portarr.tree.kinds import Sealed
 from portarr.tree.path import Path, listed, quoted
 from portarr.tree.structure import Node, Structure, rebuild
 
@@ -39,6 +41,8 @@ class Flat:
     """The slots of objects that could not be entered."""
     merged: dict[int, tuple[Any, int]] = field(default_factory=dict)
     """By `id`, each array that is the very same view as an earlier one, and that one's slot."""
+    redirected: dict[int, Node] = field(default_factory=dict)
+    """The nodes that refer to an earlier slot, each by the first of its own slots."""
     shared: bool = False
     """Whether anything is at two paths."""
 
@@ -55,6 +59,11 @@ class Flat:
     def kinds(self) -> set[NodeKind]:
         return set(map(itemgetter(1), self.nodes))
 
+    def defining(self, method: str) -> dict[int, NodeKind]:
+        """By slot, the kind of each node whose kind has that method of its own."""
+        own = {k for k in self.kinds if getattr(type(k), method) is not getattr(NodeKind, method)}
+        return {node[0]: node[1] for node in self.nodes if node[1] in own} if own else {}
+
     @cached_property
     def slot_of(self) -> dict[int, int]:
         """Slots by `id`, for leaves and containers."""
@@ -65,24 +74,24 @@ class Flat:
     # Paths
 
     @cached_property
-    def parents(self) -> dict[int, tuple[int, Any]]:
-        """The parent and key through which each slot was first met."""
-        parents: dict[int, tuple[int, Any]] = {}
-        stack = [(0, 0, None)]
-        while stack:
-            slot, parent, key = stack.pop()
-            if slot not in parents:
-                parents[slot] = parent, key
-                if slot in self.node_at:
-                    _, _, _, keys, refs = self.node_at[slot]
-                    stack.extend((refs[i], slot, keys[i]) for i in reversed(range(len(refs))))
-        return parents
+    def _families(self) -> tuple[list[int], list[Node]]:
+        """The first slot of each run of siblings, in order, and their parents."""
+        runs = {n[4].start: n for n in self.nodes if type(n[4]) is range and n[4]}
+        runs |= self.redirected
+        starts = sorted(runs)
+        return starts, [runs[start] for start in starts]
+
+    def parent(self, slot: int) -> tuple[int, Any]:
+        """The parent and key through which a slot was first met."""
+        starts, nodes = self._families
+        i = bisect.bisect(starts, slot) - 1
+        return nodes[i][0], nodes[i][3][slot - starts[i]]
 
     def path(self, slot: int) -> Path:
         """The first path to a slot."""
         keys = []
         while slot:
-            slot, key = self.parents[slot]
+            slot, key = self.parent(slot)
             keys.append(key)
         return Path(tuple(reversed(keys)))
 
@@ -90,6 +99,10 @@ class Flat:
     def paths(self) -> list[Path]:
         """The first path to each leaf."""
         return [self.path(slot) for slot in self.leaf_slots]
+
+    def described(self, slots: Iterable[int]) -> str:
+        """The paths and types of some slots, as a message lists them."""
+        return listed([f"{quoted(self.path(s))} ({type(self.objects[s]).__name__})" for s in slots])
 
     def check_paths(self, through: Container[int]) -> None:
         """Refuse a tree whose shared containers multiply its paths beyond what can be listed."""
@@ -153,12 +166,10 @@ class Flat:
     @cached_property
     def _marks(self) -> dict[Mark, set[int]]:
         """The `id` of each value that is given each mark."""
-        marking = {kind for kind in self.kinds if type(kind).marks is not NodeKind.marks}
         found: dict[Mark, set[int]] = {}
-        for slot, kind, _, _, _ in self.nodes if marking else ():
-            if kind in marking:
-                for value, mark in kind.marks(self.objects[slot]):
-                    found.setdefault(mark, set()).add(id(value))
+        for slot, kind in self.defining("marks").items():
+            for value, mark in kind.marks(self.objects[slot]):
+                found.setdefault(mark, set()).add(id(value))
         return found
 
     def under(self, mark: Mark) -> set[int]:
@@ -186,9 +197,8 @@ class Flat:
         seen: dict[int, Any] = {}
         slots = [s for s in self.sealed if any(map(matters, _inside(self.objects[s], seen)))]
         if slots:
-            where = [f"{quoted(self.path(s))} ({type(self.objects[s]).__name__})" for s in slots]
             left_behind(
-                f"an array inside {listed(where)} cannot be replaced and is left as it is; "
+                f"an array inside {self.described(slots)} cannot be replaced and is left as it is; "
                 "hold it in an attribute or a functools.partial, or use register_node or "
                 "register_leaf"
             )

@@ -6,64 +6,12 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
+from portarr.dispatch.nodes import NodeKind, Parts
 from portarr.dispatch.registry import type_backend
 
-Mark: TypeAlias = Literal["parameter", "frozen", "state", "counter", "derived", "host"]
-"""What a node says of the arrays under one of its children.
-
-- parameter: its replacement goes through `Backend.as_parameter`; overrides `frozen`.
-- frozen: it does not train.
-- state: a cast never takes it below float32.
-- counter: a cast leaves it alone.
-- derived: a checkpoint need not have it.
-- host: it stays on the host when its owner moves to a device of the backend in `NodeKind.host`.
-"""
-
-Parts: TypeAlias = tuple[Any, Sequence[Any], Iterable[Any]]
-"""What else rebuilding needs (hashable), each child's key (a tuple or range), and the children."""
-
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-
-
-class NodeKind:
-    """How one class is taken apart and rebuilt.
-
-    A mutable kind defines `shell` and `fill`, which lets it close a cycle. Others define `build`.
-    """
-
-    rebuilds: Literal["always", "with_children", "with_arrays"] = "with_arrays"
-    mutable = True
-    pinned: tuple[str, str] | None = None
-    """The one backend whose arrays the node can hold, and the remedy for a user who asks more."""
-    host: str | None = None
-    """The device, such as "torch:cpu", of what the node marks as staying on the host."""
-
-    def __init__(self, cls: type[Any]) -> None:
-        self.cls = cls
-
-    def split(self, node: Any) -> Parts:
-        raise NotImplementedError
-
-    def shell(self, aux: Any) -> Any:
-        raise NotImplementedError
-
-    def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
-        raise NotImplementedError
-
-    def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
-        node = self.shell(aux)
-        self.fill(node, aux, keys, children)
-        return node
-
-    def saves(self, key: Any) -> bool:
-        """False for a child that belongs to this process, and has no place in a checkpoint."""
-        return True
-
-    def marks(self, node: Any) -> Iterable[tuple[Any, Mark]]:
-        """Values under `node`, each with what the node says of the arrays in it."""
-        return ()
 
 
 class Sealed(NodeKind):

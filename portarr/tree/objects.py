@@ -5,7 +5,8 @@ import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, Parts
+from portarr.dispatch.nodes import NodeKind, Parts
+from portarr.tree.kinds import CollectionKind, DictKind
 
 _attribute = object.__getattribute__
 

@@ -5,9 +5,10 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from portarr.dispatch.nodes import NodeKind
 from portarr.errors import TreeError
 from portarr.tree.collector import uncollected
-from portarr.tree.kinds import CollectionKind, DictKind, NodeKind, TupleKind
+from portarr.tree.kinds import CollectionKind, DictKind, TupleKind
 from portarr.tree.objects import RecordKind
 
 Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], Sequence[int]]

@@ -59,6 +59,7 @@ def redirect(flat: Flat, repeats: dict[int, int]) -> None:
     stale = set(repeats)
     for i, (slot, kind, aux, keys, refs) in enumerate(flat.nodes):
         if not stale.isdisjoint(refs):
+            flat.redirected[refs[0]] = flat.nodes[i]
             flat.nodes[i] = slot, kind, aux, keys, tuple(map(repeats.get, refs, refs))
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from portarr.dispatch.backend import Backend
 from portarr.errors import TreeError
-from portarr.tree.classify import action_of, actions, array_types, by_class, containers
+from portarr.tree.classify import action_of, actions, array_types, by_class, containers, reclassify
 from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import OPAQUE
@@ -21,6 +21,8 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True) -> Flat:
     """Give each value in `tree` a slot, depth first. An object met again keeps its first slot."""
     flat = _visit(tree, is_leaf, ties, unfold=False)
+    if reclassify():
+        flat = _visit(tree, is_leaf, ties, unfold=False)
     if ties:
         link_weak_references(flat)
     elif flat.shared:

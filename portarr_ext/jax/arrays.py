@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.jax import gpu, pytree
+from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.jax import gpu, nodes, pytree
 
 _Tracer = jax.core.Tracer
 _WIDE = {"float64", "complex128", "int64", "uint64"}
@@ -55,8 +55,7 @@ class JaxBackend(Backend):
         return super().owns(cls) or (sparse is not None and issubclass(cls, sparse.JAXSparse))
 
     def node_kind(self, cls: type) -> NodeKind | None:
-        whole = jax.Device, jax.sharding.Sharding, jax.sharding.Mesh
-        return OPAQUE if issubclass(cls, whole) else None
+        return nodes.kind_of(cls)
 
     def special(self, x: Array) -> str | None:
         if not isinstance(x, self.array_types):

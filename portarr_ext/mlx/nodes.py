@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from portarr.dispatch.nodes import Mark
 from portarr.plugin import NodeKind, ObjectKind
-from portarr.tree.kinds import DictKind, Mark
+from portarr.tree.kinds import DictKind
 
 
 class _Module(ObjectKind):

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from portarr import device_of, fmap
+from portarr.dispatch.nodes import Blank, Mark
 from portarr.plugin import OPAQUE, NodeKind, ObjectKind
-from portarr.tree.kinds import Mark, Sealed, TupleKind
+from portarr.tree.kinds import Sealed, TupleKind
 from portarr_ext.torch import private
 
 
@@ -93,9 +95,45 @@ class _Optimizer(_Stateful):
             for name in ("step", "mu_product", "eta", "mu"):
                 yield state.get(name), "counter"
 
+    def expecting(self, node: Any, saved: Any) -> Any:
+        """The optimiser with the file's state: its own is made only by a step."""
+        parameters = _same_parameters(node, saved)
+        if parameters is None:
+            return node
+        state, records = copy.copy(node.state), dict(saved["state"])
+        state.clear()
+        for label in saved["state"]:
+            # A file lists a key that is an array as `key0`, and its value as `value0`.
+            key = records.get(str(label).replace("value", "key", 1))
+            if (parameter := parameters.get(id(key))) is not None and label.startswith("value"):
+                record = _beside(records.pop(label), parameter)
+                state[parameter] = getattr(node, "_named", lambda r, _: r)(record, parameter)
+        state.update((k, v) for k, v in records.items() if id(v) not in parameters)
+        new = object.__new__(self.cls)
+        vars(new).update(vars(node), state=state)
+        return new
+
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         super().fill(node, aux, keys, children)
         private.own_step(node)
+
+
+def _same_parameters(optimizer: Any, saved: Any) -> dict[int, Any] | None:
+    """Each parameter by the `id` of its saved twin; None if that is not such an optimiser."""
+    try:
+        # A file does not name the class, so it is known by its hyperparameters.
+        names = (set(saved["defaults"]) ^ set(optimizer.defaults)) - {"differentiable"}
+        groups = zip(saved["param_groups"], optimizer.param_groups, strict=True)
+        pairs = [pair for a, b in groups for pair in zip(a["params"], b["params"], strict=True)]
+        fits = not names and isinstance(saved["state"], dict)
+    except (TypeError, KeyError, ValueError):
+        return None
+    return {id(twin): parameter for twin, parameter in pairs} if fits else None
+
+
+def _beside(record: Any, parameter: Any) -> Any:
+    device = device_of(parameter)
+    return fmap(lambda x: Blank(x.shape, device), record, is_leaf=lambda x: type(x) is Blank)
 
 
 def kind_of(cls: type) -> NodeKind | None:

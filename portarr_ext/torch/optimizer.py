@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from portarr import ArgumentError, fmap, optim
+from portarr import ArgumentError, fmap, leaves, optim
 from portarr.optim.foreign import Stepping, hyperparameters, with_hyperparameters
 from portarr_ext.torch import backend
 
@@ -54,6 +54,12 @@ class RuleOptimizer(torch.optim.Optimizer):
                 if index in state_dict["state"]:
                     beside = functools.partial(torch.Tensor.to, device=x.device, copy=True)
                     self.state[x] = fmap(beside, state_dict["state"][index])
+
+    def _named(self, record: dict[str, Any], x: Any) -> dict[str, Any]:
+        """A checkpoint's record for `x`, in which the rule's named tuples have become dicts."""
+        if not leaves(record.get("state"), is_leaf=lambda part: isinstance(part, dict)):
+            return record
+        return record | {"state": optim.setup(self.rule, x.detach()).leaves[""]["state"]}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None

@@ -68,6 +68,41 @@ def test_wrong_paths(tmp_path):
         pa.load(tmp_path / "missing")
 
 
+def test_a_pipe_is_neither_replaced_nor_read(tmp_path):
+    pipe, link = tmp_path / "pipe", tmp_path / "link"
+    os.mkfifo(pipe)
+    link.symlink_to(pipe)
+    for wrong in (pipe, link):
+        for call in (pa.save, pa.load):
+            with pytest.raises(pa.CheckpointError, match="not a regular file"):
+                call(wrong, [np.ones(1)])
+    assert pipe.is_fifo()
+
+
+@pytest.mark.parametrize("name", ["模" * 80 + ".safetensors", "x" * 255, "saved.json"])
+def test_any_valid_name(tmp_path, name):
+    pa.save(tmp_path / name, [1])
+    assert pa.load(tmp_path / name) == [1]
+
+
+def test_saving_and_loading_as_python_exits(tmp_path):
+    script = """
+import atexit, threading, numpy
+
+def save(name):
+    import portarr
+    portarr.save(name, [numpy.arange(10**6)])
+    portarr.save(name, portarr.load(name))
+
+atexit.register(save, "atexit")
+threading.Thread(target=lambda: (threading.main_thread().join(), save("thread"))).start()
+"""
+    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True)
+    assert run.stderr == b""
+    for name in ("atexit", "thread"):
+        assert np.array_equal(pa.load(tmp_path / name)[0], np.arange(10**6))
+
+
 def test_a_pickle_is_named_as_one(path):
     torch.save({"w": torch.ones(1)}, path)
     with pytest.raises(pa.CheckpointError, match=rf"{path.name}.*pickle.*not a safetensors"):
@@ -75,8 +110,8 @@ def test_a_pickle_is_named_as_one(path):
 
 
 def test_a_newer_version(path):
-    path.write_bytes(path.read_bytes().replace(b'version":"1"', b'version":"2"'))
-    with pytest.raises(pa.CheckpointError, match=rf"{path.name}.*version 2.*upgrade"):
+    path.write_bytes(path.read_bytes().replace(b'version":"1"', b'version":"3"'))
+    with pytest.raises(pa.CheckpointError, match=rf"{path.name}.*version 3.*upgrade"):
         pa.load(path)
 
 
@@ -90,7 +125,8 @@ def test_every_cut_is_noticed(path):
 
 def test_a_flipped_bit_anywhere_is_noticed(path):
     whole, rng = path.read_bytes(), random.Random(0)
-    for position in range(len(whole)):
+    label = whole.index(b'"format":"pt"')  # which is for other tools, and is not read
+    for position in (*range(label), *range(label + 13, len(whole))):
         damaged = bytearray(whole)
         damaged[position] ^= 1 << rng.randrange(8)
         path.write_bytes(damaged)

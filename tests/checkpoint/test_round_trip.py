@@ -13,6 +13,7 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 from huggingface_hub import hf_hub_download
+from sklearn.ensemble import RandomForestClassifier
 
 import portarr as pa
 from portarr_conformance import assert_close
@@ -153,6 +154,8 @@ def test_other_tools_read_it(path):
     theirs = safetensors.torch.load_file(path)
     assert torch.equal(theirs["layers.0.w"], tree["layers"][0]["w"])
     assert theirs["n"].tolist() == [0, 1, 2]
+    with safetensors.safe_open(path, "pt") as file:
+        assert file.metadata()["format"] == "pt"  # without which transformers 4 refuses it
 
 
 def test_a_value_that_cannot_be_stored_draws_one_warning(path):
@@ -161,7 +164,48 @@ def test_a_value_that_cannot_be_stored_draws_one_warning(path):
         pa.save(path, tree)
     assert len(caught) == 1
     assert "'f'" not in str(caught[0].message)
-    assert pa.load(path, tree)["lock"] is tree["lock"]
+    with pytest.warns(pa.LeftBehindWarning, match=r"left out 'lock' \S+ 'other' \S+ so each"):
+        assert pa.load(path, tree)["lock"] is tree["lock"]
+
+
+def test_a_forest_that_keeps_likes_trees_says_so(path):
+    x = np.arange(8.0)[:, None]
+    saved, like = (RandomForestClassifier(2).fit(x, y) for y in (x[:, 0] > 3, x[:, 0] < 4))
+    with pytest.warns(pa.LeftBehindWarning):
+        pa.save(path, saved)
+    with pytest.warns(pa.LeftBehindWarning, match=r"'estimators_\.0\.tree_'.*\.1\.tree_'"):
+        pa.load(path, like)
+    with pa.strict(), pytest.raises(pa.PortarrError, match="tree_"):
+        pa.load(path, like)
+
+
+def test_heavy_sharing_is_not_unfolded(path):
+    def doubled(x):
+        for _ in range(40):
+            x = [x, x]
+        return x
+
+    out = round_trip(path, doubled({"w": np.ones(1), "n": 1}), doubled({"w": np.zeros(1), "n": 0}))
+    for _ in range(40):
+        assert out[0] is out[1]
+        out = out[1]
+    assert out == {"w": 1, "n": 1}
+    with pytest.raises(pa.CheckpointError, match="not in the file"):
+        round_trip(path, [1], doubled(np.ones(1)))
+
+
+def test_a_table_too_long_for_the_header_becomes_a_tensor(path, monkeypatch):
+    monkeypatch.setattr("portarr.checkpoint.file.HEADER_LIMIT", 5000)
+    tree = {"portarr.0": np.ones(2), "losses": [i / 7 for i in range(1000)]}
+    assert_close(round_trip(path, tree, {"portarr.0": np.zeros(2), "losses": []}), tree, rtol=0)
+    with safetensors.safe_open(path, "numpy") as theirs:
+        assert theirs.metadata()["portarr.version"] == "2"
+        assert theirs.get_tensor("portarr.0").tolist() == [1, 1]
+    with pytest.raises(pa.CheckpointError, match=r"its 100 arrays.*separate files"):
+        pa.save(path, [np.ones(1) for _ in range(100)])
+    path.write_bytes(path.read_bytes().replace(b"0.14285", b"0.14286"))
+    with pytest.raises(pa.CheckpointError, match="damaged"):
+        pa.load(path)
 
 
 def test_a_mismatch_lists_every_path(path):
