@@ -4,10 +4,12 @@ import functools
 import hashlib
 import importlib.util
 import linecache
+import logging
 import os
 import re
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterable
 from types import ModuleType
@@ -23,6 +25,8 @@ from portarr_ext.host.private import LEAN, kernel
 """
 _IMPORT = re.compile(r"^ *(?:from|import) (portarr(?:_ext)?\b[\w.]*)( \w+ \([^)]*|.*)", re.M)
 _LARGE = 1 << 18  # elements in a call, from which the want of a kernel is worth a warning
+# No later than portarr's import: the core imports `logging`, which counts time from its own.
+_STARTED = time.time() - logging.makeLogRecord({}).relativeCreated / 1000
 
 _lock = threading.RLock()
 _locks: list[Any] = [_lock]
@@ -88,7 +92,10 @@ def _text(module: str) -> tuple[str, bool]:
     spec: Any = importlib.util.find_spec(module)
     if spec is None:
         return "", False
-    return spec.loader.get_data(spec.origin).decode("latin-1"), spec.parent == module
+    text = spec.loader.get_data(spec.origin).decode("latin-1")
+    if os.path.isfile(spec.origin) and _STARTED < os.path.getctime(spec.origin) <= time.time():
+        text += f"# {_STARTED}"  # after an upgrade this process runs other code than the file's
+    return text, spec.parent == module
 
 
 def _digest(source: str) -> str:

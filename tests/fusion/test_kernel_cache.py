@@ -76,6 +76,21 @@ print(compilations())
         assert finish(start(script, folder)) > [0]
 
 
+def test_a_process_that_outlives_an_upgrade_leaves_no_kernel_of_the_old_code(tmp_path):
+    for package in ("portarr", "portarr_ext"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    (shaper := tmp_path / "portarr" / "shaper.py").write_text("FACTOR = 2")
+    script = """
+import pathlib, portarr.shaper
+{}
+from portarr_ext.host import jit
+print(jit.load("from portarr.shaper import FACTOR\\nrun = kernel(lambda x: FACTOR * x)").run(1))
+"""
+    upgrade = f"pathlib.Path({str(shaper)!r}).write_text('FACTOR = 30')"
+    assert finish(start(script.format(upgrade), tmp_path / "cache")) == [2]
+    assert finish(start(script.format(""), tmp_path / "cache")) == [30]
+
+
 @pytest.fixture
 def double(tmp_path, monkeypatch):
     """Loads a kernel as a new process would, checks it, and says whether it had to be compiled."""
@@ -177,3 +192,17 @@ with warnings.catch_warnings(record=True) as caught, pa.record() as calls:
 assert warning.category is pa.PortarrWarning and {remedy!r} in str(warning.message)
 """
     finish(start(script, tmp_path / "cache"))
+
+
+@pytest.mark.parametrize(("setting", "remedy"), [("TMPDIR", "set TMPDIR"), ("PATH", "g++")])
+def test_mlx_steps_where_it_cannot_build_a_kernel(tmp_path, setting, remedy):
+    script = f"""
+import mlx.core as mx
+mx.set_default_device(mx.cpu)
+x = mx.ones(1 << 18)
+with pa.record() as calls:
+    assert mx.all(optim.update(optim.setup(optim.SGD(0.25), x), x, 2 * x)[1] == 0.5)
+assert calls[0].kind == "native" and {remedy!r} in calls[0].reason
+"""
+    (file := tmp_path / "file").touch()
+    finish(start(script, tmp_path / "cache", **{setting: str(file)}))

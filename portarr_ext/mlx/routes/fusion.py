@@ -3,7 +3,11 @@
 import contextlib
 import functools
 import math
+import os
+import shutil
+import tempfile
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Literal
 
 import mlx.core as mx
@@ -12,10 +16,24 @@ from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_
 from portarr.fusion.compiler import exclusive
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.mlx import backend
+from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import safely_laid_out
 
 # On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.
 _WORTH_COMPILING = 1 << 18
+
+
+@functools.cache
+def _cannot_build() -> str | None:
+    """What MLX lacks to build a kernel for the CPU. It would raise only as it evaluates."""
+    # As `compile` in mlx/backend/cpu/compiled.cpp names it.
+    folder = Path(os.environ.get("TMPDIR", "/tmp"), "mlx", mx.__version__, "cpu")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return f"MLX cannot write its kernels to {folder}; set TMPDIR to a folder that it can"
+    return None if shutil.which("g++") else "MLX builds kernels for the CPU with g++; install it"
 
 
 class Lazy(Compiler):
@@ -57,10 +75,11 @@ class Compiled(Lazy):
         self._functions: dict[Graph, Callable[..., list[Array]]] = {}
 
     def declines(self, launch: Launch) -> str | None:
-        on_cpu = mx.default_device().type == mx.cpu
-        if on_cpu and sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
+        if on_gpu():
+            return None
+        if sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
             return "so few elements would never repay the compiler's time on a CPU"
-        return None
+        return _cannot_build()
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
         if graph not in self._functions:
