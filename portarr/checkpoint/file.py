@@ -132,7 +132,13 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        try:
+            os.replace(temporary, path)
+        except PermissionError as error:
+            raise CheckpointError(
+                f"cannot save {path}: it may not be replaced ({error.strerror}), as on Windows "
+                "while a program has it open; close it there, or save under another name"
+            ) from error
     finally:
         temporary.unlink(missing_ok=True)
 

@@ -67,7 +67,8 @@ operation_of(pa.batched_matmul).add_shortcut("torch", _shortcut)
 
 def _extent(x: Array) -> tuple[int, int]:
     storage = x.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+    start = storage.data_ptr()  # on MPS, of an object that stands for the memory
+    return start, start + (storage.nbytes() if x.is_cpu or x.is_cuda else 1)
 
 
 def _fills_directly(out: Array, *inputs: Array) -> bool:
