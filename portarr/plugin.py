@@ -2,7 +2,7 @@
 
 from portarr.dispatch.arrays import astype, constant, dtype_of
 from portarr.dispatch.backend import Array, Backend, Host
-from portarr.dispatch.dtypes import DTYPES, FLOATING, HALF, INEXACT, host_dtype, promote
+from portarr.dispatch.dtypes import DTYPES, FLOAT8, FLOATING, HALF, INEXACT, host_dtype, promote
 from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.op import operation_of, route
 from portarr.dispatch.registry import backend_of
@@ -17,6 +17,7 @@ from portarr.tree.objects import ObjectKind
 
 __all__ = [
     "DTYPES",
+    "FLOAT8",
     "FLOATING",
     "HALF",
     "INEXACT",

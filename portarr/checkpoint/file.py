@@ -18,6 +18,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, BinaryIO, NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from portarr.dispatch.backend import Host
@@ -41,9 +42,11 @@ CODES = {
     "float8_e8m0fnu": "F8_E8M0",
 }
 """The dtypes that are written."""
-_NIBBLES = "float4_e2m1fn"  # two to a byte, the first in the low bits, as torch packs them
-_DTYPES = {code: name for name, code in CODES.items()} | {"F4": _NIBBLES}
-_BITS = {name: 8 * host_dtype(name).itemsize for name in CODES} | {_NIBBLES: 4}
+_PACKED = {"float4_e2m1fn": "F4", "float6_e2m3fn": "F6_E2M3", "float6_e3m2fn": "F6_E3M2"}
+"""The dtypes that are only read, whose values do not fill a byte."""
+_DTYPES = {code: name for name, code in (CODES | _PACKED).items()}
+_BITS = {name: ml_dtypes.finfo(host_dtype(name)).bits for name in _PACKED}
+_BITS |= {name: 8 * host_dtype(name).itemsize for name in CODES}
 HEADER_LIMIT = 100_000_000
 _PIECE = 4 << 20
 
@@ -117,6 +120,18 @@ def _through(host: Host, transfer: Callable[[Any], Any]) -> str:
         pieces.put(None)
     finish()
     return f"{crc:08x}"
+
+
+def _unpack(packed: Host, bits: int, out: Host) -> None:
+    """Give each value a byte. The first is in the lowest bits, as torch packs float4."""
+    period = math.lcm(bits, 8)
+    rows, values = packed.reshape(-1, period // 8), out.reshape(-1, period // bits)
+    for i in range(period // bits):
+        byte, shift = divmod(i * bits, 8)
+        values[:, i] = rows[:, byte] >> shift
+        if shift + bits > 8:
+            values[:, i] |= rows[:, byte + 1] << (8 - shift)
+    out &= 2**bits - 1
 
 
 @contextlib.contextmanager
@@ -284,9 +299,9 @@ class Reader:
         host = aligned_empty(tensor.shape, tensor.dtype)
         data = host.reshape(-1).view(np.uint8)
         self._file.seek(self._offsets[tensor.name])
-        if tensor.dtype == _NIBBLES:
-            fill((pairs := np.empty(tensor.bits // 8, np.uint8)).data)
-            np.divmod(pairs, 16, out=(data[1::2], data[::2]))
+        if tensor.dtype in _PACKED:
+            fill((packed := np.empty(tensor.bits // 8, np.uint8)).data)
+            _unpack(packed, _BITS[tensor.dtype], data)
         elif not self._crcs:
             fill(data.data)
         elif _through(data, fill) != self._crcs[tensor.name]:

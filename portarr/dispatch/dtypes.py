@@ -15,6 +15,8 @@ COMPLEX = frozenset({"complex64", "complex128"})
 INEXACT = FLOATING | COMPLEX
 INTEGER = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = INEXACT | INTEGER | {"bool"}
+# These are stored and cast, and never computed with.
+FLOAT8 = frozenset(f"float8_{s}" for s in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"))
 
 
 def spell(dtype: Any) -> str:

@@ -146,4 +146,4 @@ class Warmup(_Schedule):
     def _rate(self, xp: Any, done: Any) -> Any:
         later = (done - self.steps) * (done > self.steps) + 1
         lr = self.lr(later) if callable(self.lr) else self.lr
-        return lr * xp.minimum((done + 1) / max(self.steps, 1), 1.0)
+        return lr * xp.minimum((done + 1) / self.steps, 1.0) if self.steps else lr

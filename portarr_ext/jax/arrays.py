@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
+from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.jax import gpu, nodes, pytree
 
 _Tracer = jax.core.Tracer
@@ -108,7 +108,7 @@ class JaxBackend(Backend):
         return 3 if place.startswith("cpu") else 20
 
     def dtypes(self, place: str) -> frozenset[str]:
-        dtypes = DTYPES | {"float8_e4m3fn", "float8_e5m2"}
+        dtypes = DTYPES | FLOAT8
         return dtypes if jax.config.jax_enable_x64 else dtypes - _WIDE
 
     def dtype(self, name: str) -> Any:

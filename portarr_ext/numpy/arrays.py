@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat.numpy as xp
 import numpy as np
 
-from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
+from portarr.plugin import DTYPES, FLOAT8, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
 
 
 def _holds_numbers(x: Array) -> bool:
@@ -59,7 +59,7 @@ class NumpyBackend(Backend):
         return 2
 
     def dtypes(self, place: str) -> frozenset[str]:
-        return DTYPES | {"float8_e4m3fn", "float8_e5m2"}
+        return DTYPES | FLOAT8 | {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"}
 
     def dtype(self, name: str) -> Any:
         return host_dtype(name)

@@ -8,12 +8,12 @@ import array_api_compat.torch as xp
 import torch
 
 from portarr import DeviceError
-from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
+from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.torch import gpu, nodes, private
 from portarr_ext.torch.distributed import is_distributed
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
-_AS_INTEGERS = {"bfloat16": "int16", "float8_e4m3fn": "int8", "float8_e5m2": "int8"}
+_AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 inside = ContextVar("portarr_torch_gradient", default=False)

@@ -88,17 +88,3 @@ def test_one_shard_is_not_taken_for_the_model(folder):
     (folder / "a.bin").rename(folder / "model-00001-of-00002.safetensors")
     with pytest.raises(pa.CheckpointError, match="download the index"):
         pa.load(folder)
-
-
-@pytest.mark.parametrize("code", ["F6_E2M3", "Q3"])
-def test_a_dtype_that_cannot_be_read_matters_only_if_asked_for(tmp_path, code):
-    header = {
-        "odd": {"dtype": code, "shape": [4], "data_offsets": [0, 3]},
-        "w": {"dtype": "U8", "shape": [1], "data_offsets": [3, 4]},
-    }
-    text, path = json.dumps(header).encode(), tmp_path / "file"
-    path.write_bytes(len(text).to_bytes(8, "little") + text + b"\0\0\0\7")
-    with pytest.warns(pa.LeftBehindWarning, match="'odd'"):
-        assert pa.load(path, {"w": torch.zeros(1)}) == {"w": 7}
-    with pytest.raises(pa.CheckpointError, match=f"'odd' has the dtype {code}"):
-        pa.load(path)

@@ -226,7 +226,7 @@ def test_a_state_keeps_up_with_parameters_that_were_stepped_in_place():
 
 
 def test_a_warmup_of_no_steps_is_its_rate():
-    assert [optim.Warmup(0.1, 0)(t) for t in (1, 2)] == [0.1, 0.1]
+    assert [optim.Warmup(0.1, 0)(t) for t in (0, 1, 2)] == [0.1] * 3
     assert [optim.Warmup(optim.Linear(1.0, 2), 0)(t) for t in (1, 2, 3)] == [1, 0.5, 0]
 
 
