@@ -3,13 +3,28 @@
 import os
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
 import portarr as pa
-from benchmarks.harness import Row, compare, peak, show
+from benchmarks.harness import Row, compare, peak, quickest, show
+from portarr import optim
+
+
+def many_arrays() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = []
+        for count in (1000, 10_000):
+            params = {f"layer{i}": {"weight": np.ones(2, np.float32)} for i in range(count)}
+            run = optim.setup(optim.AdamW(), params), params
+            arguments.append((Path(folder, str(count)), run))
+        for f in (pa.save, pa.load):
+            small, large = (partial(f, *own) for own in arguments)
+            work = f"{f.__name__} 10,000 small parameters with AdamW's state"
+            yield quickest(work, large, {"itself, on 1,000": small}, 15, rounds=3)
 
 
 def rows() -> Iterator[Row]:
@@ -36,6 +51,7 @@ def rows() -> Iterator[Row]:
         bound = "data plus largest array", data + largest, 1.0, "B"
         yield Row("peak memory, save", data + peak(save), *bound)
         yield Row("peak memory, load", peak(lambda: pa.load(ours)), *bound)
+    yield from many_arrays()
 
 
 if __name__ == "__main__":

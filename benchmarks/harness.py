@@ -1,9 +1,11 @@
 """Timing portarr beside its peers. Each benchmark module yields `Row`s from `rows()`."""
 
+import gc
 import importlib
 import statistics
 import sys
 import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -70,6 +72,17 @@ def compare(
         for samples, contender in zip(times, contenders, strict=True):
             samples += _burst(contender, 0.1)
     mine, *theirs = map(statistics.median, times)
+    best, peer = min(zip(theirs, peers, strict=True))
+    return Row(work, mine, peer, best, target)
+
+
+def quickest(
+    work: str, ours: Work, peers: Mapping[str, Work], target: float | None = None, rounds: int = 30
+) -> Row:
+    """For work on one thread: each contender's least CPU time, over rounds of one call each."""
+    timers = [timeit.Timer(f, gc.enable, time.thread_time) for f in (ours, *peers.values())]
+    times = [[timer.timeit(1) for timer in timers] for _ in range(rounds)]
+    mine, *theirs = map(min, zip(*times, strict=True))
     best, peer = min(zip(theirs, peers, strict=True))
     return Row(work, mine, peer, best, target)
 

@@ -1,4 +1,4 @@
-"""Pooling an array twice the size of a Dask cluster's memory."""
+"""Pooling an array four times the size of a Dask cluster's memory."""
 
 import threading
 import time
@@ -13,14 +13,14 @@ from distributed import Client, LocalCluster
 import portarr as pa
 from benchmarks.harness import Row, show
 
-WORKERS, LIMIT = 2, 800_000_000
-SHAPE = 1, 1, 80_000, 10_000  # 3.2 GB of float32
-CHUNK = 2000
+WORKERS, LIMIT = 2, 600_000_000
+SHAPE = 1, 1, 36_000, 36_000  # 5.2 GB of float32
+CHUNKS = {"strips": (160, 36_000), "squares": (2400, 2400)}  # 23 MB each
 
 
-def image() -> Any:
+def image(chunk: tuple[int, int]) -> Any:
     """The array, made in the workers. Making it is part of every contender's time."""
-    return da.random.default_rng(0).random(SHAPE, dtype=np.float32, chunks=(1, 1, CHUNK, CHUNK))
+    return da.random.default_rng(0).random(SHAPE, dtype=np.float32, chunks=(1, 1, *chunk))
 
 
 def _strided_maximum(x: Any) -> Any:
@@ -32,7 +32,8 @@ def _strided_maximum(x: Any) -> Any:
 def by_hand(x: Any) -> Any:
     """The same pool in Dask alone. It needs chunks whose sizes the stride divides."""
     bordered = da.overlap.overlap(x, depth={2: 2, 3: 2}, boundary={2: -np.inf, 3: -np.inf})
-    return bordered.map_blocks(_strided_maximum, chunks=(1, 1, CHUNK // 2, CHUNK // 2), meta=x)
+    halves = (1, 1, *(size // 2 for size in x.chunksize[2:]))
+    return bordered.map_blocks(_strided_maximum, chunks=halves, meta=x)
 
 
 def with_portarr(x: Any) -> Any:
@@ -60,7 +61,7 @@ def _measure(client: Client, pool: Callable[[Any], Any], x: Any) -> tuple[float,
         watcher.join()
 
 
-def rows() -> Iterator[Row]:
+def _rows(layout: str) -> Iterator[Row]:
     cluster = LocalCluster(
         n_workers=WORKERS,
         threads_per_worker=1,
@@ -70,15 +71,20 @@ def rows() -> Iterator[Row]:
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
     )
     with cluster, Client(cluster) as client:
-        x = image()
+        x = image(CHUNKS[layout])
         for pool in (with_portarr, by_hand):
-            pool(x[..., : 2 * CHUNK, : 2 * CHUNK]).sum().compute()
+            pool(x.blocks[:, :, :2, :2]).sum().compute()
         ours, peak, total = _measure(client, with_portarr, x)
         theirs, _, expected = _measure(client, by_hand, x)
     np.testing.assert_allclose(total, expected, rtol=1e-12)
-    work = f"max_pool 3×3, stride 2, of {x.nbytes / 1e9:.1f} GB on {WORKERS} Dask workers"
+    work = f"max_pool 3×3, stride 2, of {x.nbytes / 1e9:.1f} GB in {layout}"
     yield Row(work, ours, "Dask's overlap and NumPy", theirs)
     yield Row(f"{work}: a worker's peak memory", peak, "its limit", LIMIT, target=1, unit="B")
+
+
+def rows() -> Iterator[Row]:
+    for layout in CHUNKS:
+        yield from _rows(layout)
 
 
 if __name__ == "__main__":

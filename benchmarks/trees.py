@@ -11,7 +11,7 @@ import optree
 import torch
 
 import portarr as pa
-from benchmarks.harness import Row, compare, show
+from benchmarks.harness import Row, quickest, show
 
 
 class Named(NamedTuple):
@@ -55,9 +55,9 @@ def containers() -> Iterator[Row]:
         small, large = ([pair(np.ones(2), np.ones(2)) for _ in range(n)] for n in (5000, 50_000))
         ours = partial(pa.fmap, same, small)
         peer = {"optree": partial(optree.tree_map, same, small, namespace="layers")}
-        yield compare(f"fmap, 5,000 {name} of two arrays", ours, peer, 4)
+        yield quickest(f"fmap, 5,000 {name} of two arrays", ours, peer, 4)
         tenth = {"itself, on 5,000": ours}
-        yield compare(f"fmap, 50,000 {name}", partial(pa.fmap, same, large), tenth, 15)
+        yield quickest(f"fmap, 50,000 {name}", partial(pa.fmap, same, large), tenth, 15, rounds=15)
 
 
 def rows() -> Iterator[Row]:
@@ -69,7 +69,7 @@ def rows() -> Iterator[Row]:
     ]:
         peers = {"optree": optree.tree_map, "jax.tree.map": jax.tree.map}
         timed = {name: partial(peer, same, tree) for name, peer in peers.items()}
-        yield compare(f"fmap, {work}", partial(pa.fmap, same, tree), timed, 2.5)
+        yield quickest(f"fmap, {work}", partial(pa.fmap, same, tree), timed, 2.5)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from dask.callbacks import Callback
 
 import portarr as pa
 from portarr.dispatch.op import built_in
@@ -132,6 +133,19 @@ def test_a_bad_id_raises_when_it_is_computed(lazily):
     y = lazily(pa.embedding, da.ones((3, 2)), da.from_array(np.array([0, -1]), chunks=1))
     with pytest.raises(pa.ArgumentError, match="-1"):
         y.compute()
+
+
+@pytest.mark.parametrize(("chunk", "most"), [((16, -1), 6), ((80, 80), 2.5 * 12)])
+def test_a_pool_holds_a_few_strips_or_two_rows_of_squares(chunk, most):
+    x = da.random.default_rng(0).random((1, 1, 960, 960), chunks=(1, 1, *chunk))
+    held = []
+
+    def count(key, result, graph, state, worker):
+        held.append(sum(getattr(part, "nbytes", 0) for part in state["cache"].values()))
+
+    with Callback(posttask=count):
+        pa.max_pool(x, 3, stride=2, padding=1).sum().compute(scheduler="sync")
+    assert 1 <= max(held) / x.blocks[0, 0, 0, 0].nbytes <= most
 
 
 def test_huge_arrays_stay_in_chunks(lazily):
