@@ -6,6 +6,7 @@ import sys
 from contextlib import nullcontext
 
 import cupy
+import cupyx.scipy.sparse
 import numpy as np
 import pytest
 import torch
@@ -51,6 +52,11 @@ def test_trees_and_checks_know_cupy_arrays():
         pa.matmul(w, over(np.ones((3, 2), w.dtype)))
     with pytest.raises(pa.PortarrError, match="memory"):
         optim.setup(optim.SGD(), {"w": w, "t": w.T})
+
+
+def test_sparse_classes_are_known_with_or_without_sparray(monkeypatch):
+    monkeypatch.delattr(cupyx.scipy.sparse, "sparray", raising=False)  # as before CuPy 14.2
+    assert backend.owns(cupyx.scipy.sparse.csr_matrix) and not backend.owns(np.ndarray)
 
 
 @pytest.fixture
