@@ -1,12 +1,15 @@
 """Dask's arrays, whose chunks are NumPy's."""
 
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dask.array as da
+import dask.threaded
 import numpy as np
 from dask.array.utils import meta_from_array
+from dask.base import get_scheduler
 
 from portarr.plugin import DTYPES, Array, Backend, Host, host_dtype
 from portarr_ext.dask import namespace
@@ -60,7 +63,10 @@ class DaskBackend(Backend):
         return False  # `compute` and `from_array` both copy
 
     def to_host(self, x: Array) -> Host:
-        return np.asarray(x.compute())
+        # Once Python is exiting, the pool of Dask's default scheduler takes no work.
+        exiting = not threading.main_thread().is_alive()
+        inline = exiting and get_scheduler(collections=[x]) is dask.threaded.get
+        return np.asarray(x.compute(scheduler="sync" if inline else None))
 
     def from_host(self, host: Host, place: str) -> Array:
         # With no name, Dask would hash the data to make one.

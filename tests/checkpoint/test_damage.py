@@ -85,13 +85,14 @@ def test_any_valid_name(tmp_path, name):
     assert pa.load(tmp_path / name) == [1]
 
 
-def test_saving_and_loading_as_python_exits(tmp_path):
-    script = """
-import atexit, threading, numpy
+@pytest.mark.parametrize("library", ["numpy", "dask.array"])
+def test_saving_and_loading_as_python_exits(tmp_path, library):
+    script = f"""
+import atexit, threading, {library} as xp
 
 def save(name):
     import portarr
-    portarr.save(name, [numpy.arange(10**6)])
+    portarr.save(name, [xp.arange(10**6)])
     portarr.save(name, portarr.load(name))
 
 atexit.register(save, "atexit")
