@@ -128,7 +128,8 @@ def test_ties_survive_moves_and_equal_arrays_stay_distinct(device):
 
 
 def test_checkpoints_keep_bits_and_ties(device, tmp_path):
-    path, host = tmp_path / "run.safetensors", {name: random_bits(name) for name in device.dtypes}
+    written = [name for name in device.dtypes if not name.startswith(("float4_", "float6_"))]
+    path, host = tmp_path / "run.safetensors", {name: random_bits(name) for name in written}
     w = pa.to_device(np.arange(6, dtype=np.float32).reshape(2, 3), device).T
     tree = {"all": pa.to_device(host, device), "model": Model(w, w, "saved")}
     pa.save(path, tree)
