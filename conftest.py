@@ -8,3 +8,4 @@ os.environ.setdefault(
 # Idle threads would spin on the cores that other test processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.setdefault("SCIPY_ARRAY_API", "1")

@@ -20,6 +20,7 @@ from portarr.errors import (
     PortarrWarning,
     PrecisionWarning,
     TieError,
+    TraceError,
     TreeError,
 )
 from portarr.fusion.fuse import fuse
@@ -65,6 +66,7 @@ __all__ = [
     "PrecisionWarning",
     "Route",
     "TieError",
+    "TraceError",
     "TreeError",
     "adapt",
     "adaptive_avg_pool",

@@ -45,6 +45,10 @@ class GradientError(PortarrError, TypeError, ValueError):
     """A gradient cannot be taken, or would be silently wrong."""
 
 
+class TraceError(PortarrError, TypeError):
+    """A function does something that `compile` or `vmap` cannot follow."""
+
+
 class CheckpointError(PortarrError, ValueError):
     """A checkpoint cannot be read, or does not fit the tree that it should fill."""
 

@@ -6,7 +6,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "numba", "optax", "portarr_ext"}
-LAYERS = ["errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "fusion", "optim", "grad"]
+LAYERS = [
+    *("errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "primitives", "standard"),
+    *("grad", "fusion", "optim"),
+]
 
 
 def imports(folder):
@@ -47,6 +50,12 @@ def test_examples_use_only_public_names():
 
 
 def test_extensions_share_only_these_helpers():
-    ops = "ops.activations ops.attention ops.conv_generic ops.pool_generic"
-    others = "dispatch.nodes fusion.compiler fusion.table grad.autodiff optim.foreign tree.kinds"
-    assert unlisted("portarr_ext") == {f"portarr.{name}" for name in f"{ops} {others}".split()}
+    shared = {
+        "dispatch": "autodiff backend dtypes namespace nodes registry",
+        "ops": "activations attention conv_generic lookup pool_generic",
+        "fusion": "compiler graph table",
+        "optim": "foreign",
+        "tree": "kinds",
+    }
+    modules = {f"portarr.{part}.{name}" for part in shared for name in shared[part].split()}
+    assert unlisted("portarr_ext") == modules | {"portarr.primitives"}

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.backend import Array, Backend, Wrapper
-from portarr.dispatch.device import array_device, whereabouts
+from portarr.dispatch.backend import Array, Backend, Host, Wrapper
+from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.namespace import namespace_of
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentTypeError, DeviceError
 
@@ -54,7 +55,7 @@ def namespace(*arrays: Any) -> Any:
     >>> namespace(x).concat([x, x])
     array([1., 1., 1., 1.])
     """
-    return common_backend("namespace", arrays).xp
+    return namespace_of(common_backend("namespace", arrays))
 
 
 def dtype_of(x: Array) -> str:
@@ -76,7 +77,14 @@ def astype(x: Array, dtype: str) -> Array:
 def constant(values: Any, like: Array, dtype: str) -> Array:
     """Values computed on the host, such as indices or a mask, as an array beside `like`."""
     host = np.array(values, dtype=host_dtype(dtype), order="C")
-    backend, place = whereabouts(like)
+    backend = backend_of(like)
+    if isinstance(backend, Wrapper):
+        return backend.constant(host, like)
+    return from_host(host, backend, backend.place(like))
+
+
+def from_host(host: Host, backend: Backend, place: str | None) -> Array:
+    """`Backend.from_host`, which also serves inside the library's own jit."""
     if place is None:
         return backend.xp.asarray(host)
     return backend.from_host(host, place)

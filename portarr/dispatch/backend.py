@@ -6,8 +6,8 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +21,12 @@ Array: TypeAlias = Any
 Host: TypeAlias = np.ndarray[Any, Any]
 
 PROTOCOL = 1
+
+ACCUMULATING = (
+    *("sum", "prod", "mean", "var", "std", "cumulative_sum", "cumulative_prod"),
+    *("linalg.trace", "linalg.vector_norm", "linalg.matrix_norm"),
+)
+"""The standard's functions that must accumulate half precision in float32."""
 
 # A fork waits for routes that are being imported, or the child would wait for them for ever.
 _importing = threading.RLock()
@@ -44,8 +50,15 @@ class Backend:
     array_types: tuple[type, ...]
     xp: Any
     """The array-API namespace."""
+    composed: Collection[str] = ()
+    """The functions that `xp` gets wrong, such as "linalg.vector_norm". `portarr.namespace` makes
+    these, and any that `xp` lacks, out of simpler ones."""
+    composed_for_half: Collection[str] = ACCUMULATING
+    """The same, for calls in half precision alone."""
     routes: str | None = None
     """A module that registers routes, or a package of them; imported on the first operation."""
+    integer = "int64"
+    """The dtype of indices, and of integers that are given no other; int32 where it is not held."""
     mutable = True
     """Whether arrays can be written in place."""
     is_array: Callable[[Array], bool] | None = None
@@ -123,6 +136,14 @@ class Backend:
     def device_argument(self, x: Array) -> Any:
         """What to give `xp`'s creation functions as `device=`, for an array beside `x`."""
         return x.device
+
+    def native_device(self, place: str | None) -> Any:
+        """What to give `xp`'s creation functions as `device=`, for an array at `place`."""
+        if place is None:
+            return None
+        if place in (listed := self.devices()):
+            return listed[place]
+        return self.device_argument(self.from_host(np.zeros((), bool), place))
 
     def speed(self, place: str) -> int:
         """Rank for `best_device`: 0 is never chosen, 1 to 9 are CPUs, 10 and up accelerators."""
@@ -215,6 +236,19 @@ class Backend:
     def synchronize(self, arrays: Sequence[Array]) -> None:
         """Wait until these arrays are computed."""
 
+    # Tracing
+
+    def giving_way(self, stand_in: type) -> AbstractContextManager[Any]:
+        """A context in which `array + x` leaves the work to `x`, if that is a `stand_in`.
+
+        Only a compiled array class whose operators raise for an unknown operand needs one.
+        """
+        return nullcontext()
+
+    def follows_python(self) -> bool:
+        """Whether a compiler of the library's own is tracing portarr's Python just now."""
+        return False
+
     @settled
     def load_routes(self) -> None:
         """Import `routes`, once."""
@@ -232,18 +266,20 @@ class Backend:
 
 
 class Wrapper(Backend):
-    """A backend whose arrays stand in for another's, and which sees each operation on them."""
+    """The backend of the stand-ins for another's arrays."""
 
-    def unwrap(self, x: Array) -> Array:
-        """The array that `x` stands for."""
-        raise NotImplementedError
-
-    def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Run `op` on arguments of which some are stand-ins."""
-        raise NotImplementedError
+    inner: Backend
 
     def transfer(self, x: Array, target: Backend, place: str, dtype: str, copy: bool | None) -> Any:
         """Move a stand-in."""
+        raise NotImplementedError
+
+    def lift(self, x: Array) -> Array:
+        """`x` as a stand-in: a constant one, if it is a real array."""
+        raise NotImplementedError
+
+    def constant(self, host: Host, like: Array) -> Array:
+        """Values from the host, as an array that can meet the stand-in `like`."""
         raise NotImplementedError
 
 

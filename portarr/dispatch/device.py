@@ -56,9 +56,7 @@ def device_at(backend: Backend, place: str | None) -> Device:
 def whereabouts(x: Array) -> tuple[Backend, str | None]:
     """The backend and place of an array, or of the one that it stands in for."""
     backend = backend_of(x)
-    if isinstance(backend, Wrapper):
-        return whereabouts(backend.unwrap(x))
-    return backend, backend.place(x)
+    return backend.inner if isinstance(backend, Wrapper) else backend, backend.place(x)
 
 
 def array_device(x: Array) -> Device:

@@ -17,6 +17,8 @@ INTEGER = frozenset(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16,
 DTYPES = INEXACT | INTEGER | {"bool"}
 # These are stored and cast, and never computed with.
 FLOAT8 = frozenset(f"float8_{s}" for s in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"))
+NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
+"""What takes a dtype's place on a device that lacks it."""
 
 
 def spell(dtype: Any) -> str:
@@ -52,3 +54,13 @@ def _promoted(names: tuple[str, ...]) -> str:
     if len(kept) > 1:  # float16 and bfloat16 meet only in float32
         kept = {"float32" if name in HALF else name for name in kept}
     return str(np.result_type(*map(host_dtype, kept)).name)
+
+
+def real_part(dtype: str) -> str:
+    """The dtype of the parts of a complex dtype; any other is its own."""
+    return {"complex64": "float32", "complex128": "float64"}.get(dtype, dtype)
+
+
+def complex_of(dtype: str) -> str:
+    """The complex dtype that holds this floating one."""
+    return "complex128" if dtype in ("float64", "complex128") else "complex64"

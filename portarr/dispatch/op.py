@@ -1,13 +1,16 @@
 """Operations: one generic body, and the faster routes that extensions register."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, ParamSpec, TypeAlias, TypeVar
 
-from portarr.dispatch import routes
+from portarr.dispatch import autodiff, routes
 from portarr.dispatch.arrays import common_backend, spread
 from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.calls import Layout, is_flat, ruled, with_rule
+from portarr.dispatch.interpreter import arrays_in, refilled
+from portarr.dispatch.primitive import Primitive, Pull, as_arrays, bind
 from portarr.dispatch.registry import find_backend, ships
 from portarr.dispatch.routes import Kind, explainable
 from portarr.errors import ArgumentError, ArgumentTypeError
@@ -29,19 +32,23 @@ class Candidate:
     """Whether it came with the backend, and not from a user."""
 
 
-class Op(Generic[P, R]):
-    """A function that picks a route by the backend of its array arguments; made by `op`."""
+class Op(Primitive, Generic[P, R]):
+    """A primitive that picks a route by the backend of its array arguments; made by `op`.
+
+    The rules that it lacks come from its generic body.
+    """
 
     explainable = True
     __qualname__: str
 
     def __init__(self, generic: Callable[P, R]) -> None:
         functools.update_wrapper(self, generic)
-        self.name = generic.__name__.lstrip("_")
+        super().__init__(generic.__name__.lstrip("_"))
         self.generic = generic
+        self.ours = str(generic.__module__).startswith("portarr.")
+        """Whether it is portarr's own, whose rule agrees with the derivative of each route."""
         self.candidates: dict[str, list[Candidate]] = {}
         self.shortcuts: dict[str, Callable[..., Any]] = {}
-        self.gradient_rule: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<portarr operation {self.name}>"
@@ -53,12 +60,23 @@ class Op(Generic[P, R]):
         values = (*args, *kwargs.values()) if kwargs else args
         backend = common_backend(self.name, values)
         if isinstance(backend, Wrapper):
-            return backend.call(self, args, kwargs)
-        run = self._choose(backend, args, kwargs)
+            if is_flat(args, kwargs):
+                return bind(self, args)
+            layout, flat = Layout.of(self.generic, args, kwargs)
+            return bind(Packed(self, layout), flat)
+        return self.take(self.choose(backend, args, kwargs), backend, args, kwargs)
+
+    def take(self, run: Callable[..., Any], backend: Backend, args: Any, kwargs: Any) -> Any:
+        """The result by a route that has been chosen."""
+        if self.gradient_rule and not self.ours and backend.name in autodiff.registered:
+            own = autodiff.registered[backend.name]
+            run = functools.partial(_by_rule, own, self, run)
         if backend.scope is None:
             result = run(*args, **kwargs)
         else:
-            with backend.scope(next(x for x in spread(values) if find_backend(x))):
+            with backend.scope(
+                next(x for x in spread([*args, *kwargs.values()]) if find_backend(x))
+            ):
                 result = run(*args, **kwargs)
         if result is NotImplemented:
             raise ArgumentTypeError(
@@ -67,7 +85,15 @@ class Op(Generic[P, R]):
             )
         return result
 
-    def _choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+    def compute(self, *args: Any) -> Any:
+        call: Any = self
+        return as_arrays(call(*args))
+
+    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
+        return _linearised(self, self, Layout((None,) * len(args)), args, wanted)
+
+    def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+        """The first route that accepts these real arguments. The watchers are told of it."""
         backend.load_routes()
         declined: list[str] = []
         for candidate in self.candidates.get(backend.name, ()):
@@ -121,14 +147,58 @@ class Op(Generic[P, R]):
             self.shortcuts[backend] = run
 
     def gradient(self, rule: F) -> F:
-        """Give the operation a gradient rule, for backends with no autodiff of their own.
+        """Give the operation a gradient rule, which holds on every backend.
 
         `rule(dy, y, *args, **kwargs)` gets the gradient of the result, the result and the call's
         arguments. It returns a tuple with an entry for each positional argument, or for the first
         few: its gradient, None, or a function of no arguments that is called only if needed.
         """
-        self.gradient_rule = rule
+        self.gradient_rule, self.linearises = rule, True
         return rule
+
+
+def _by_rule(own: autodiff.Autodiff, op: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return with_rule(own, op, run, args, kwargs)
+
+
+def _linearised(
+    primitive: Primitive, op: Any, layout: Layout, args: Sequence[Any], wanted: Sequence[int]
+) -> tuple[Any, Pull]:
+    y = bind(primitive, args)
+
+    def pull(dy: Any) -> Iterator[Any]:
+        if isinstance(y, tuple | list):  # a rule is given zeros for the results that went unused
+            results = arrays_in(y)
+            dy = refilled(results[1], iter(autodiff.or_zeros(dy, results[0])))
+        return ruled(op, layout, dy, y, args, wanted)
+
+    return y, pull
+
+
+class Packed(Op[..., Any]):
+    """An operation's call with keywords or lists of arrays, as one with positional arguments."""
+
+    def __init__(self, whole: Op[..., Any], layout: Layout) -> None:
+        Primitive.__init__(self, whole.name, holomorphic=whole.holomorphic)
+        self.whole, self.layout, self.ours = whole, layout, whole.ours
+        self.generic = lambda *values: layout.call(whole.generic, values)
+        self.candidates, self.gradient_rule = whole.candidates, whole.gradient_rule
+        self.linearises = whole.linearises
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Packed and (self.whole, self.layout) == (other.whole, other.layout)
+
+    def __hash__(self) -> int:
+        return hash((self.whole, self.layout))
+
+    def take(self, run: Callable[..., Any], backend: Backend, args: Any, kwargs: Any) -> Any:
+        return self.layout.call(lambda *a, **k: self.whole.take(run, backend, a, k), args)
+
+    def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+        return self.layout.call(lambda *a, **k: self.whole.choose(backend, a, k), args)
+
+    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
+        return _linearised(self, self.whole, self.layout, args, wanted)
 
 
 def op(generic: Callable[P, R]) -> Op[P, R]:

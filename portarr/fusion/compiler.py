@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentTypeError
-from portarr.fusion.graph import Graph
+from portarr.fusion.graph import OPERATIONS, Graph
 
 Columns: TypeAlias = list[Sequence[Array]]
 """For each input or output of a graph, its array in each row."""
@@ -40,6 +40,8 @@ class Compiler:
     kind: Kind = "kernel"
     broadcasts = False
     """Whether `run` takes arrays that only broadcast to their row's shape, as `declines` must."""
+    operations = OPERATIONS - {"remainder"}
+    """What the nodes of its graphs may be. The default never grows, though graphs may."""
 
     def declines(self, launch: Launch) -> str | None:
         """A reason to pass the launch on to the next compiler, and at last to eager code."""
@@ -84,7 +86,8 @@ def choose(backend: Backend, launch: Launch) -> tuple[Compiler | None, str]:
     backend.load_routes()
     declined: list[str] = []
     for compiler in compilers.get(backend.name, ()):
-        reason = compiler.declines(launch)
+        unknown = {node.op for node in launch.graph.nodes} - compiler.operations
+        reason = f"it has no {min(unknown)}" if unknown else compiler.declines(launch)
         if not reason:
             return compiler, "; ".join([compiler.name, *declined])
         if reason is not NOT_MINE:

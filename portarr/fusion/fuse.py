@@ -3,21 +3,26 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from portarr.dispatch import autodiff
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, scope_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, promote
+from portarr.dispatch.interpreter import Traced, site_of, staging
+from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import announce, explainable
-from portarr.errors import ArgumentError, ArgumentTypeError
-from portarr.fusion.compiler import Launch, choose
-from portarr.fusion.eager import Eager, copy_of
-from portarr.fusion.graph import REDUCTIONS, Graph
-from portarr.fusion.trace import Overwritten, Symbol, Tracer, Untraceable, excuse
+from portarr.errors import ArgumentTypeError
+from portarr.fusion.launched import Launched
+from portarr.fusion.namespace import RuleNamespace
+from portarr.fusion.trace import Overwritten, Tracer, Untraceable, excuse
+from portarr.primitives.elementwise import broadcast_shape
+from portarr.standard.backend import stand_ins_of
+from portarr.standard.operands import copy
 
 
 def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,9 +43,6 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(f)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        for value in (*args, *kwargs.values()):
-            if type(value) is Symbol:  # inside a rule or another fused function: join its kernel
-                return f(value.tracer, *map(_own, args), **{k: _own(v) for k, v in kwargs.items()})
         return _Call(name, f, args, kwargs).run()
 
     with contextlib.suppress(ValueError):  # a callable that has no signature
@@ -51,8 +53,8 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
     return explainable(fused)
 
 
-def _own(value: Any) -> Any:
-    return value.twin() if type(value) is Symbol else value
+def _fused(name: str, f: Callable[..., Any], *arrays: Array) -> Any:
+    return _Call(name, f, arrays, {}).run()
 
 
 class _Call:
@@ -68,7 +70,6 @@ class _Call:
         self.dtypes = [*map(dtype_of, self.arrays)]
         self.dtype = promote(*self.dtypes)
         self.wide = "float32" if self.dtype in HALF else self.dtype
-        self.may_write = True
 
     def _call(self, xp: Any, arrays: list[Any]) -> Any:
         values = self.values.copy()
@@ -79,86 +80,75 @@ class _Call:
 
     def run(self) -> Any:
         backend, arrays = self.backend, self.arrays
-        shapes = [tuple(x.shape) for x in arrays]
-        shape = self._common(shapes)
+        traced = isinstance(backend, Wrapper)
+        if backend.follows_python() or (traced and staging() is not None):
+            return self._eager()  # what is being traced already is fused with its neighbours
+        shape = broadcast_shape(self.name, [tuple(x.shape) for x in arrays])
         try:
-            graph, scalars, container = self._trace(shapes, shape)
+            launched, container = self._trace(shape)
         except Overwritten:
             raise
         except Exception as error:
-            if not isinstance(backend, Wrapper):
-                announce(self.name, backend.name, "generic", excuse(self.name, error))
-            return self._eager(None)
-        if isinstance(backend, Wrapper):
-            return self._eager(graph)
-        if 0 in shape:
-            announce(self.name, backend.name, "native", "there are no elements")
-            return self._eager(graph)
-        launch = Launch(
-            graph, [[x] for x in arrays], [shape], scalars, (None,) * len(graph.outputs)
-        )
-        compiler, reason = choose(backend, launch)
-        announce(self.name, backend.name, compiler.kind if compiler else "generic", reason)
-        if compiler is None:
-            return self._eager(graph)
-        if not compiler.broadcasts:
-            for i, given in enumerate(graph.inputs):
-                if not given.uniform and shapes[i] != shape:
-                    launch.columns[i] = [backend.xp.broadcast_to(arrays[i], shape)]
-        return _like(container, [column[0] for column in compiler.run([launch])[0]])
+            name = site_of(arrays[0]).backend.name
+            announce(self.name, name, "generic", excuse(self.name, error))
+            return self._eager()
+        if traced:
+            return _like(container, bind(launched, arrays))
+        if compiler := launched.compiler(backend, arrays):
+            return _like(container, launched.by(compiler, *arrays))
+        return self._eager([dtype for _, dtype in launched.graph.outputs])
 
-    def _common(self, shapes: list[tuple[int, ...]]) -> tuple[int, ...]:
-        if shapes.count(shapes[0]) == len(shapes):
-            return shapes[0]
-        try:
-            return np.broadcast_shapes(*shapes)
-        except ValueError:
-            listed = " and ".join(map(str, shapes))
-            raise ArgumentError(f"{self.name} cannot broadcast shapes {listed} together") from None
-
-    def _trace(self, shapes: list[Any], shape: tuple[int, ...]) -> tuple[Graph, list[float], Any]:
+    def _trace(self, shape: tuple[int, ...]) -> tuple[Launched, Any]:
         for dtype in self.dtypes:
             if dtype not in FLOATING and (dtype != "bool" or self.dtype == "bool"):
                 raise Untraceable(f"kernels do no {dtype} arithmetic")
-        tracer = Tracer(self.wide, shapes)
-        uniform = [bool(shape) and not own for own in shapes]
-        result = self._call(tracer, [*map(tracer.input, self.dtypes, uniform)])
-        self.may_write = tracer.writes
-        outputs = result if isinstance(result, tuple | list) else (result,)
-        if not outputs or not all(type(y) is Symbol for y in outputs):
-            raise Untraceable("it returns something other than arrays")
-        if any(own not in (shape, ()) for own in shapes):
-            if any(node.op in REDUCTIONS for node in tracer.nodes):
-                raise Untraceable("it both reduces and broadcasts")
-            if any(y.spans and y.shape != shape for y in outputs):
-                raise Untraceable("its results differ in shape from its broadcast arguments")
-        stored = [(y, "bool" if y.dtype == "bool" else self.dtype) for y in outputs]
-        return tracer.graph(stored), tracer.scalars, result
+        backend, place = site_of(self.arrays[0])
+        with Tracer(backend, place, self.wide, shape) as tracer:
+            inputs = [*map(tracer.input, self.dtypes, (tuple(x.shape) for x in self.arrays))]
+            result = self._call(RuleNamespace(inputs[0].twin(), self.wide), inputs)
+            outputs = result if isinstance(result, tuple | list) else (result,)
+            if not outputs or not all(isinstance(y, Traced) for y in outputs):
+                raise Untraceable("it returns something other than arrays")
+            stored = [
+                (
+                    tracer.output(y, y.shape and shape),
+                    "bool" if dtype_of(y) == "bool" else self.dtype,
+                )
+                for y in outputs
+            ]
+        if tracer.ruled and (backend is not self.backend or backend.name in autodiff.registered):
+            raise Untraceable("a kernel would lose a stop_gradient or an operation's gradient rule")
+        return Launched(self.name, tracer.graph(stored), tracer.scalars, shape, _fused), result
 
-    def _eager(self, graph: Graph | None) -> Any:
+    def _eager(self, dtypes: list[str] | None = None) -> Any:
         backend = self.backend
-        wide = [astype(x, self.wide) if dtype_of(x) in INEXACT else x for x in self.arrays]
-        if self.may_write:  # as `x *= 2`, which leaves the caller's array alone in a kernel
-            wide = [copy_of(x) if backend_of(x).mutable else x for x in wide]
+        # Copies, since `x *= 2` leaves the caller's array alone in a kernel.
+        wide = [self._private(x) for x in self.arrays]
         results = {self.wide}
+        if isinstance(backend, Wrapper):
+            wide = [stand_ins_of(backend).lift(x).twin().borrowed(False) for x in wide]
         if self.dtype in INEXACT and not INEXACT.issuperset(self.dtypes):
             results.add(promote(self.wide, "float64"))  # NumPy's integers widen floating arrays
-        like = next((x for x in wide if isinstance(find_backend(x), Wrapper)), wide[0])
+        like = wide[0].twin() if isinstance(backend, Wrapper) else wide[0]
         # A kernel gives no warning of overflow. torch.compile could not follow the switch.
-        quiet = np.errstate(all="ignore") if backend.concrete(like) else contextlib.nullcontext()
+        quiet = contextlib.nullcontext() if backend.follows_python() else np.errstate(all="ignore")
         with scope_of(like), quiet:
-            result = self._call(Eager(backend, like, self.wide), wide)
+            result = self._call(RuleNamespace(like, self.wide), wide)
             outputs: list[Array] = list(result) if isinstance(result, tuple | list) else [result]
             for i, y in enumerate(outputs):
                 y = outputs[i] = as_array(y)
-                if graph is not None:
-                    outputs[i] = astype(y, graph.outputs[i].dtype)
+                if dtypes is not None:
+                    outputs[i] = astype(y, dtypes[i])
                 elif find_backend(y) and dtype_of(y) in results:
                     outputs[i] = astype(y, self.dtype)
         return _like(result, outputs)
 
+    def _private(self, x: Array) -> Array:
+        y = astype(x, self.wide) if dtype_of(x) in INEXACT else x
+        return copy(x) if y is x and backend_of(x).mutable else y
 
-def _like(result: Any, outputs: list[Array]) -> Any:
+
+def _like(result: Any, outputs: Sequence[Array]) -> Any:
     """`outputs` in the container that the function returned, if any."""
     if not isinstance(result, tuple | list):
         return outputs[0]

@@ -21,11 +21,13 @@ UNARY = frozenset(
 )
 BINARY = frozenset(
     {"add", "subtract", "multiply", "divide", "pow", "maximum", "minimum"}
-    | {"atan2", "hypot", "copysign"}
+    | {"atan2", "hypot", "copysign", "remainder"}
 )
 COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 LOGICAL = frozenset({"logical_and", "logical_or", "logical_xor", "logical_not"})
 REDUCTIONS = frozenset({"sum", "max", "min"})
+ELEMENTWISE = UNARY | BINARY | COMPARISONS | LOGICAL | {"where"}
+OPERATIONS = ELEMENTWISE | REDUCTIONS | {"input", "scalar", "broadcast"}
 
 
 class Node(NamedTuple):

@@ -13,7 +13,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.fusion.compiler import Columns, Compiler, Launch
-from portarr.fusion.graph import REDUCTIONS, Graph, Input, live, needed
+from portarr.fusion.graph import OPERATIONS, REDUCTIONS, Graph, Input, live, needed
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -68,6 +68,8 @@ class Table:
 
 class TableCompiler(Compiler):
     """Copies untidy arrays, makes outputs and rules out aliasing. A subclass runs the tables."""
+
+    operations = OPERATIONS
 
     def addresses(self, arrays: Sequence[Array], written: bool) -> Integers:
         """The address of each array; 0 where it is not contiguous, or not writable if `written`."""

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import as_array, dtype_of
+from portarr.dispatch.autodiff import Autodiff, or_zeros, registered
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import FLOATING, INEXACT
+from portarr.dispatch.interpreter import Traced, current
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import (
     ArgumentTypeError,
@@ -17,8 +19,7 @@ from portarr.errors import (
     PortarrWarning,
     warn,
 )
-from portarr.grad.autodiff import Autodiff, registered
-from portarr.grad.tape import Tape
+from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
 from portarr.tree.flat import Flat
 from portarr.tree.maps import fmap
@@ -30,11 +31,12 @@ T = TypeVar("T")
 _stops = 0  # calls of stop_gradient so far: a loss cut off by one was cut off on purpose
 
 
-def _autodiff_of(backend: Backend) -> Autodiff:
+def autodiff_of(backend: Backend) -> Autodiff:
+    """The library's own autodiff, unless it has none or may meet a stand-in."""
     backend.load_routes()
-    if backend.name not in registered:
-        registered.setdefault(backend.name, Tape(backend))
-    return registered[backend.name]
+    innermost = current.get()
+    inside = innermost is not None and innermost.backend is backend
+    return TAPED if inside else registered.get(backend.name, TAPED)
 
 
 def value_and_grad(
@@ -90,17 +92,14 @@ def value_and_grad(
 
         stops = _stops
         arrays = [leaves[i] for i in chosen]
-        loss, others, found = _autodiff_of(backend).value_and_grad(on_arrays, arrays)
+        loss, others, found = autodiff_of(backend).value_and_grad(on_arrays, arrays)
         if stops == _stops and all(grad is None for grad in found):
             message = (
                 "the loss does not depend on f's first argument, so every gradient is zero; "
                 "compute it from that argument and not from an outer variable"
             )
             warn(PortarrWarning(message))
-        grads = [
-            backend.full(x, tuple(x.shape), dtype_of(x), 0) if grad is None else grad
-            for x, grad in zip(arrays, found, strict=True)
-        ]
+        grads = or_zeros(found, arrays)
         tree = gradient_tree(flat, _with([None] * len(leaves), chosen, grads))
         aux, replaced = finish[0](others) if finish else (None, {})
         for i, value in replaced.items():
@@ -180,7 +179,8 @@ def stop_gradient(x: T) -> T:
     _stops += 1
 
     def stop(array: Array) -> Array:
-        return _autodiff_of(whereabouts(array)[0]).stop_gradient(array)
+        own = TAPED if isinstance(array, Traced) else autodiff_of(backend_of(array))
+        return own.stop_gradient(array)
 
     return stop(x) if find_backend(x) else fmap(stop, x)
 
@@ -203,7 +203,7 @@ def grads_of(tree: Any) -> Any:
     for slot, trains in zip(flat.leaf_slots, flat.trainable(), strict=True):
         x = flat.objects[slot]
         try:
-            stored = _autodiff_of(whereabouts(x)[0]).stored_grad if trains else lambda _: None
+            stored = autodiff_of(whereabouts(x)[0]).stored_grad if trains else lambda _: None
             parts = [g for g in map(stored, (x, *twins.get(slot, ()))) if g is not None]
         except PortarrError as error:
             raise type(error)(f"the array at {quoted(flat.path(slot))} {error}") from None

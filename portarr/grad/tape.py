@@ -1,76 +1,272 @@
-"""The tape: reverse-mode differentiation for backends that have none of their own."""
+"""The tape: reverse-mode differentiation of whatever is made of primitives."""
 
-import operator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from portarr.dispatch import routes
 from portarr.dispatch.arrays import scope_of
-from portarr.dispatch.backend import Array, Backend
-from portarr.grad.autodiff import Autodiff, Differentiable, Differentiated
-from portarr.grad.graph import Node, backward
-from portarr.grad.namespace import Namespace, apply, from_numpy
-from portarr.grad.operations import call_operation
-from portarr.grad.recorder import Recorder, primal, recording_of
-from portarr.grad.recording import recording
-from portarr.grad.rules.indexing import getitem
-from portarr.grad.standin import StandIn
+from portarr.dispatch.autodiff import Autodiff, Differentiable, Differentiated, or_zeros
+from portarr.dispatch.backend import Array, Host
+from portarr.dispatch.calls import ON_PURPOSE
+from portarr.dispatch.dtypes import COMPLEX, INEXACT
+from portarr.dispatch.interpreter import (
+    Interpreter,
+    Traced,
+    arrays_in,
+    refilled,
+    site_of,
+    type_of,
+)
+from portarr.dispatch.op import Op
+from portarr.dispatch.primitive import Primitive, Pull, bind
+from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import GradientError, PortarrError
+from portarr.grad.backward import Backward, Node
+from portarr.primitives import elementwise, shapes
+from portarr.standard.backend import stand_ins_of
+from portarr.standard.constants import real
+from portarr.standard.operands import copy
+from portarr.tree.kinds import ATOMS
+
+SMALL = 2**16
+"""The most elements of a constant that is copied."""
 
 
-class Tape(Recorder, Autodiff):
-    """The autodiff of one backend, and the backend of its stand-ins."""
+class Tape(Interpreter):
+    """Computes each primitive at once, and notes how its gradient passes back."""
 
-    def __init__(self, inner: Backend) -> None:
-        super().__init__(inner)
-        self.xp = Namespace(self, inner.xp)
+    name = "value_and_grad"
+    lenient = True
 
-    def call(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return call_operation(self, op, args, kwargs)
+    def __init__(self, like: Array) -> None:
+        backend, place = site_of(like)
+        self.stand_ins = stand_ins_of(backend)
+        super().__init__(self.stand_ins, place)
+        self.error = GradientError if self.lenient else self.outer.error
+        self.locked: list[Host] = []
 
-    def index(self, x: StandIn, key: Any) -> Any:
-        return apply(self, "indexing", operator.getitem, getitem, (x, key), {})
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        for host in self.locked:
+            host.flags.writeable = True
+        super().__exit__(kind, error, traceback)
+        if self.locked and type(error) is ValueError and "read-only" in str(error):
+            raise GradientError(
+                "changing an array after the tape has used it is an in-place write, which the "
+                "tape cannot follow; write to a copy"
+            ) from error
 
-    def from_numpy(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        return from_numpy(self.xp, function, args, kwargs)
+    def input(self, x: Array) -> Any:
+        """The stand-in for an array that is differentiated."""
+        x = real(x)
+        if not isinstance(x, Traced):
+            self.check_constant(x, self)
+        elif not x.interpreter.open:
+            raise x.interpreter.escaped()
+        made = type_of(x)
+        return self.wrap(_apart(x), made, Node((), None, made)).borrowed()
 
-    def stop_gradient(self, x: Array) -> Array:
-        if not isinstance(x, StandIn):
-            return x
-        return x.tape_run.keep(x.primal) if x.tape_run.open else x.primal
+    def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
+        if primitive.pullbacks is None and not primitive.linearises:
+            if isinstance(primitive, Op):
+                return self._without_a_rule(primitive, args)
+            values = [self.lowered(x, primitive) for x in args]
+            return self._results(primitive, bind(primitive, values), (), None)
+        values, wanted, parents = list(args), [], []
+        for i, x in enumerate(args):
+            if type(x) is self.cls and x.interpreter is self:
+                values[i] = x.held
+                wanted.append(i)
+                parents.append(x.node)
+            elif type(x) not in ATOMS:
+                values[i] = self.keep(self.lowered(x, primitive))
+        y, pull = primitive.linearise(values, wanted)
+        return self._results(primitive, y, tuple(parents), pull)
+
+    def _without_a_rule(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
+        reason = "it has no gradient rule, so the tape follows its generic body"
+        routes.announce(op.name, self.backend.name, "generic", reason)
+        return op.generic(*(self.stand_ins.lift(x) if find_backend(x) else x for x in args))
+
+    def _results(self, primitive: Primitive, y: Any, parents: tuple[Node, ...], pull: Any) -> Any:
+        if find_backend(y):
+            return self._result(primitive, y, parents, pull)
+        if not isinstance(y, tuple | list | int | str | None):
+            raise GradientError(
+                f"{primitive.name} returned a {type(y).__name__}, which the tape cannot follow; "
+                "return an array or a tuple of them"
+            )
+        arrays, skeleton = arrays_in(y)
+        count = len(arrays)
+        joint = Node(parents, lambda found: pull([*map(found.get, range(count))]), None)
+        results = (
+            self._result(primitive, x, (joint,), pull and _labelling(i))
+            for i, x in enumerate(arrays)
+        )
+        return refilled(skeleton, results)
+
+    def _result(self, primitive: Primitive, y: Array, parents: Any, pull: Pull | None) -> Any:
+        if isinstance(y, Traced) and y.interpreter.level >= self.level:
+            raise GradientError(
+                f"{primitive.name} used an array on the tape that was not its argument"
+            )
+        made = type_of(y)
+        if pull is None or made.dtype not in INEXACT:
+            return _apart(y) if isinstance(y, Traced) else self.stand_ins.lift(y)
+        if primitive.holomorphic and made.dtype in COMPLEX:
+            pull = _conjugated(pull)
+        return self.wrap(y, made, Node(parents, pull, made))
+
+    def keep(self, x: Any) -> Any:
+        """A value that the function can reach too, made safe to read in the backward pass.
+
+        A small array is copied. A large one would cost too much, so it is read-only for now.
+        """
+        if type(x) is list:
+            return x.copy()
+        backend = find_backend(x)
+        if backend is None or not backend.mutable:
+            return _apart(x)
+        if math.prod(x.shape) <= SMALL:
+            return x.copy("K") if isinstance(x, np.ndarray) else copy(x)
+        if isinstance(x, np.ndarray):
+            for host in (x.base, x):
+                # NumPy makes an array writable again only if it can tell that its memory is.
+                if isinstance(host, np.ndarray) and host.flags.writeable and _owned(host):
+                    host.flags.writeable = False
+                    self.locked.append(host)
+        return x
+
+    def value(self, y: Any) -> Any:
+        """A result of the function, as its caller gets it."""
+        if isinstance(y, Traced) and not (y.interpreter is self or y.interpreter.open):
+            raise y.interpreter.escaped()
+        return _apart(y.held) if isinstance(y, Traced) and y.interpreter is self else real(y)
+
+    def gradients(
+        self, inputs: Sequence[Node], seeds: Sequence[tuple[Node, Array]], again: bool = False
+    ) -> list[Array | None]:
+        """The gradient of each input, as an array of its own; None if it has no part."""
+        if not seeds:
+            return [None] * len(inputs)
+        with scope_of(seeds[0][1]):
+            done = Backward(seeds, again)
+        seen: set[int] = set()
+        return [_own(done.grads.get(node), node in done.owned, seen) for node in inputs]
+
+    def node_of(self, y: Any) -> Node | None:
+        """How a result of the function was made, if it depends on the inputs."""
+        return y.node if isinstance(y, Traced) and y.interpreter is self else None
+
+    def place(self, x: Traced) -> str | None:
+        return site_of(x.held).place
+
+    def read(self, x: Traced, how: str) -> Array:
+        if isinstance(x.held, Traced) and not x.held.interpreter.lenient:
+            return x.held.interpreter.read(x.held, how)
+        raise GradientError(
+            f"{how} would take an array off the tape and lose its gradient; compute with "
+            f"portarr.namespace(x), return it with has_aux=True, or {ON_PURPOSE}"
+        )
+
+    def refusal(self, what: str) -> PortarrError:
+        return GradientError(what) if self.lenient else self.outer.refusal(what)
+
+    def foreign(self, what: str) -> PortarrError:
+        if not self.lenient:
+            return self.outer.foreign(what)
+        return GradientError(
+            f"{what} has no gradient rule on the tape; wrap it in a @portarr.op that has one, or "
+            f"{ON_PURPOSE}"
+        )
+
+    def overwritten(self, what: str) -> PortarrError:
+        return GradientError(what) if self.lenient else self.outer.overwritten(what)
+
+    def escaped(self) -> PortarrError:
+        return GradientError(
+            "an array from another call of value_and_grad has escaped its tape; return it with "
+            "has_aux=True, or keep portarr.stop_gradient(x) instead"
+        )
+
+    def stranded(self, device: str) -> str:
+        return f"is on the tape, and would lose its gradient on {device}; {ON_PURPOSE}"
+
+
+def _apart(x: Any) -> Any:
+    """`x`, as an object that no write of the function's can reach."""
+    return x.twin() if isinstance(x, Traced) else x
+
+
+def _labelling(i: int) -> Pull:
+    return lambda grad: [{i: grad}]
+
+
+def _conjugated(pull: Pull) -> Pull:
+    def conjugate(g: Array) -> Iterator[Array]:
+        return map(elementwise.conjugate, pull(elementwise.conjugate(g)))
+
+    return conjugate
+
+
+def _owned(host: Any) -> bool:
+    root = host if host.base is None else host.base
+    return isinstance(root, np.ndarray) and root.flags.owndata
+
+
+def _own(grad: Array | None, owned: bool, seen: set[int]) -> Array | None:
+    """A gradient, copied if it may be a view of, or the same as, another array."""
+    if isinstance(grad, np.ndarray):
+        root = grad if grad.base is None else grad.base
+        whole = isinstance(root, np.ndarray) and root.size == grad.size
+        if not (whole and grad.flags.carray and id(root) not in seen):
+            return grad.copy()
+        seen.add(id(root))
+        return grad
+    if isinstance(grad, Traced):
+        return copy(grad) if grad.interpreter.lenient else grad.twin()
+    if grad is None or owned:
+        return grad
+    backend = backend_of(grad)
+    return backend.move(grad, backend.place(grad) or "", backend.dtype_name(grad))
+
+
+class Taped(Autodiff):
+    """The tape as an autodiff: for backends that have none, and for every stand-in."""
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
-        inner = self.inner
-        with recording() as current:
-            inputs = [self._input(x) for x in arrays]
-            pairs = zip(arrays, inputs, strict=True)
-            loss, others = f([self.wrap(x, node, current) for x, node in pairs])
-            followed = isinstance(loss, StandIn)
-            if followed and loss.tape_run is not current:
-                recording_of([loss])
-        value, others = primal(loss), primal(others)
-        if followed:
-            with scope_of(value):
-                backward(inner, loss.tape_node, inner.full(value, (), loss.tape_node.dtype, 1))
-        seen: set[int] = set()
-        return value, others, [self._own(node, seen) for node in inputs]
+        with Tape(arrays[0]) as tape:
+            inputs = [*map(tape.input, arrays)]
+            nodes = [x.node for x in inputs]
+            loss, others = f(inputs)
+            root, value, others = tape.node_of(loss), tape.value(loss), [*map(tape.value, others)]
+        del inputs, loss
+        seeds = [] if root is None else [(root, shapes.beside(value, type_of(value), 1))]
+        return value, others, tape.gradients(nodes, seeds)
 
-    def _input(self, x: Array) -> Node:
-        if isinstance(x, StandIn):
-            recording_of([x])
-        return Node((), None, x.shape, self.followed_dtype(x, "f's first argument"))
+    def vjp(
+        self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
+    ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
+        with Tape(arrays[0]) as tape:
+            inputs = [*map(tape.input, arrays)]
+            nodes, results = [x.node for x in inputs], f(inputs)
+            roots, values = [*map(tape.node_of, results)], [*map(tape.value, results)]
 
-    def _own(self, node: Node, seen: set[int]) -> Array | None:
-        """The node's gradient, copied if it may be a view of, or the same as, another array."""
-        grad, node.grad = node.grad, None
-        if grad is None:
-            return None
-        if isinstance(grad, np.ndarray):
-            root = grad if grad.base is None else grad.base
-            whole = isinstance(root, np.ndarray) and root.size == grad.size
-            if not (whole and grad.flags.carray and id(root) not in seen):
-                return grad.copy()
-            seen.add(id(root))
-            return grad
-        if node.owned:
-            return grad
-        return self.inner.move(grad, self.inner.place(grad) or "", node.dtype)
+        def pull(dys: list[Array]) -> list[Array]:
+            pairs = zip(roots, map(real, dys), strict=True)
+            seeds = [(root, _apart(dy)) for root, dy in pairs if root and dy is not None]
+            return or_zeros(tape.gradients(nodes, seeds, again=True), arrays)
+
+        return values, pull
+
+    def stop_gradient(self, x: Array) -> Array:
+        tape = x.interpreter if isinstance(x, Traced) else None
+        if isinstance(tape, Tape) and not isinstance(x.held, Traced):
+            # The real array, so that any code can read it.
+            return elementwise.stop_gradient(tape.keep(x.held) if tape.open else x.held)
+        return real(elementwise.stop_gradient(x))
+
+
+TAPED = Taped()

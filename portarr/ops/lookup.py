@@ -1,12 +1,15 @@
 """Operations on ids. A route's ids are int32 or int64, and in range if they could be read."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Literal, TypeVar
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import DTYPES, FLOATING, INTEGER
+from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.primitive import Primitive, entry
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.ops.normalise import _log_softmax
@@ -23,23 +26,46 @@ from portarr.ops.operands import (
 A = TypeVar("A")
 
 
-def _check_range(name: str, what: str, ids: Array, count: int) -> None:
+class OutOfRange(ArgumentError, IndexError):
+    """An index lies outside its axis."""
+
+
+def _check_range(xp: Any, ids: Array, allowed: range, what: str) -> Array:
     backend = backend_of(ids)
-    if isinstance(backend, Wrapper):
-        return _check_range(name, what, backend.unwrap(ids), count)
     if not backend.concrete(ids):
-        return
+        return ids
     try:
         host = backend.to_host(ids)
     except ValueError:  # a lazy backend finds that an array is traced only by trying to read it
-        return
-    if host.size and not 0 <= int(host.min()) <= int(host.max()) < count:
-        wrong = int(host.min() if host.min() < 0 else host.max())
-        raise ArgumentError(f"{name}: {what} holds the id {wrong}, outside 0 <= id < {count}")
+        return ids
+    for found in (int(host.min()), int(host.max())) if host.size else ():
+        if found not in allowed:
+            noun = what.rpartition(" ")[2]
+            raise OutOfRange(f"{what} {found}, outside {allowed.start} <= {noun} < {allowed.stop}")
+    return ids
 
 
-def _indices(name: str, what: str, ids: Array, count: int) -> Array:
-    _check_range(name, what, ids, count)
+in_range: Primitive = entry(
+    Primitive(
+        "in_range",
+        run=_check_range,
+        infer=lambda ids, allowed, what: type_of(ids),
+        batch=lambda size, mapped, *args: in_range(*args),
+    )
+)
+"""`in_range(ids, allowed, what)` is `ids`. If they can be read, it raises for a wrong one."""
+
+
+def into_one_table(ids: Array, count: int) -> Array:
+    """A batch of ids, each for a table of its own, as ids for all the tables end to end."""
+    xp, size = namespace(ids), ids.shape[0]
+    starts = reshaped(_positions(size, ids) * count, (size, *(1,) * (ids.ndim - 1)))
+    return xp.where((ids >= 0) & (ids < count), ids + starts, xp.full_like(ids, size * count))
+
+
+def checked_ids(name: str, what: str, ids: Array, count: int) -> Array:
+    """`ids` as routes get them."""
+    ids = in_range(ids, range(count), f"{name}: {what} holds the id")
     dtype = dtype_of(ids)
     if dtype in ("int32", "int64"):
         return ids
@@ -81,26 +107,40 @@ def _last_up_to(ids: Array, wanted: Array) -> Array:
     return at
 
 
+def by_id(
+    rows: Array, ids: Array, count: int, combine: Callable[[Array, Array], Array] | None
+) -> tuple[Array, Array]:
+    """For each id below `count`, its rows combined, or else its last; and whether it has any.
+
+    The array API cannot scatter. So: sort, combine each run of one id by doubling, take the ends.
+    """
+    xp, size = namespace(rows), rows.shape[0]
+    ids = ids if size < 2**30 else astype(ids, "int64")
+    order = _order(ids, count)
+    ids, rows = xp.take(ids, order), xp.take(rows, order, axis=0)
+    step = 1
+    while combine is not None and step < size:
+        same = (ids[step:] == ids[:-step])[:, None]
+        later = xp.where(same, combine(rows[step:, :], rows[:-step, :]), rows[step:, :])
+        rows, step = xp.concat([rows[:step, :], later]), 2 * step
+    wanted = _positions(count, ids)
+    ends = _last_up_to(ids, wanted)
+    return xp.take(rows, ends, axis=0), (xp.take(ids, ends) == wanted)[:, None]
+
+
 @op
 def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
     """A table of `count` rows, each the sum of the rows of `dy` that have its id."""
-    # The array API cannot scatter. So: sort, sum each run of one id by doubling, gather the ends.
     xp, size, width = namespace(dy), math.prod(ids.shape), dy.shape[-1]
     if size == 0:
         return backend_of(dy).full(dy, (count, width), dtype_of(dy), 0)
-    ids = reshaped(ids if size < 2**30 else astype(ids, "int64"), (size,))
-    order = _order(ids, count)
-    ids, sums = xp.take(ids, order), xp.take(widened(reshaped(dy, (size, width))), order, axis=0)
-    step = 1
-    while step < size:
-        same = (ids[step:] == ids[:-step])[:, None]
-        later = xp.where(same, sums[step:, :] + sums[:-step, :], sums[step:, :])
-        sums, step = xp.concat([sums[:step, :], later]), 2 * step
-    wanted = _positions(count, ids)
-    ends = _last_up_to(ids, wanted)
-    table = xp.take(sums, ends, axis=0)
-    found = (xp.take(ids, ends) == wanted)[:, None]
+    table, found = by_id(
+        widened(reshaped(dy, (size, width))), reshaped(ids, (size,)), count, xp.add
+    )
     return narrowed(xp.where(found, table, xp.zeros_like(table)), dy)
+
+
+embedding_grad.gradient(lambda g, table, dy, ids, count: (_embedding(g, ids),))
 
 
 @_embedding.gradient
@@ -123,7 +163,7 @@ def embedding(table: A, ids: A) -> A:
     common_backend("embedding", (table, ids))
     if rows.ndim != 2:
         raise misfit("embedding", "table must be (rows, width)", table=table, ids=ids)
-    return _embedding(rows, _indices("embedding", "ids", ids, rows.shape[0]))
+    return _embedding(rows, checked_ids("embedding", "ids", ids, rows.shape[0]))
 
 
 def _chosen(logits: Array, ids: Array) -> Array:
@@ -197,7 +237,7 @@ def cross_entropy(logits: A, target: A, *, reduction: Literal["mean", "sum", "no
     if soft:
         scores, wanted = promoted(name, FLOATING, {"logits": logits, "target": target})
     else:
-        wanted = _indices(name, "target", target, shape[-1])
+        wanted = checked_ids(name, "target", target, shape[-1])
     if len(shape) > 1:
         return _cross_entropy(scores, wanted, reduction)
     return _cross_entropy(

@@ -9,7 +9,9 @@ import numpy as np
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.batches import aligned
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
+from portarr.dispatch.interpreter import Type
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import by_type
 from portarr.dispatch.settled import settled
@@ -58,6 +60,11 @@ def _matmul_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
         return _matmul(_transposed(a), dy)
 
     return lambda: _matmul(dy, _transposed(b)), of_b
+
+
+# On stand-ins the generic body is this operation again, so it has every rule of its own.
+_matmul.infer = lambda a, b: Type(_product_shape(a, b) or (), dtype_of(a))
+_matmul.batch = lambda size, mapped, a, b: _matmul(*aligned(mapped, (a, b)))
 
 
 @settled
@@ -218,6 +225,9 @@ def _linear_rule(dy: Array, y: Array, x: Array, w: Array, bias: Array) -> tuple[
         lambda: _linear(_transposed(rows), _transposed(_rows(x)), None),
         lambda: rows,
     )
+
+
+_matmul.holomorphic = _batched_matmul.holomorphic = _linear.holomorphic = True
 
 
 @checks_for(_linear)

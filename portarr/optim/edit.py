@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.fusion.eager import Eager
+from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.rule import Rule, checked, map_rules, rules_in
 from portarr.optim.state import Entry, Layout, State, check_state, unnest
 from portarr.optim.where import Where, select
@@ -50,7 +49,7 @@ def check_state_suffices(entry: Entry, rule: Rule) -> None:
 
     def suffices(shape: tuple[int, ...]) -> bool:
         x = np.zeros(shape, np.float32)
-        state = rule._at(1).init(Eager(backend_of(x), x, "float32"), x)
+        state = rule._at(1).init(RuleNamespace(x, "float32"), x)
         return _covers(entry.form, unnest(state, []))
 
     # One element is enough to tell, unless `init` depends on the size.

@@ -10,20 +10,22 @@ from typing import Any
 import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of
-from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
-from portarr.fusion.eager import NUMBERS, Eager, copy_of
 from portarr.fusion.graph import Graph
-from portarr.fusion.trace import NeedsShape, Overwritten, Symbol, Tracer, Untraceable, excuse
+from portarr.fusion.namespace import RuleNamespace
+from portarr.fusion.trace import Overwritten, Tracer, Untraceable, excuse
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
 from portarr.optim.state import nest, sketch, unnest
 from portarr.optim.stepper import computing, stepper_of
+from portarr.standard.operands import SCALARS, as_operand, copy, filled
+from portarr.standard.standin import UNKNOWN, NeedsShape
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
 
@@ -56,16 +58,6 @@ def beside(total: Array, like: Array) -> Array:
     return move(total, backend, place, dtype, None)
 
 
-class _Tracer(Tracer):
-    def __init__(self, dtype: str, shapes: Any) -> None:
-        super().__init__(dtype, shapes)
-        self.shares: list[Graph] = []
-
-    def tree_sum(self, x: Any) -> Symbol:
-        self.shares.append(self.graph([(self.sum(x), self.dtype)], total=True))
-        return self.input(self.dtype, uniform=True)
-
-
 class KernelJob:
     """A traced step. With `delta` its first output is the change, and not the new parameter."""
 
@@ -82,23 +74,28 @@ class KernelJob:
                 raise Untraceable(f"it keeps a state of {dtype}")
             if own not in (shape, ()):
                 raise Untraceable("its state is neither 0-d nor of the parameter's shape")
-        tracer = _Tracer(working_dtype(dtypes[0]), shapes if shaped else None)
-        inputs = [*map(tracer.input, dtypes, (own != shape for own in shapes))]
-        step, state = _advance(group, rule, tracer, [inputs[0].twin(), *inputs[1:]])
-
+        self.shares: list[Graph] = []
         self.changed, outputs, into = [], [], []
-        values = [-step if delta else inputs[0] - step, *state]
-        for slot, value in zip([0, *range(2, len(row))], values, strict=True):
-            dtype = _stored(row[slot]) if slot else dtypes[0]
-            if type(value) is not Symbol or value.index != slot or dtype != dtypes[slot]:
-                value = tracer.full_like(inputs[slot], value)
-                if value.spans and not inputs[slot].spans:
-                    raise Untraceable("its state changes shape")
-                self.changed.append(slot)
-                outputs.append((value, dtype))
-                into.append(slot if inplace and dtype == dtypes[slot] else None)
-        self.shares, self.scalars = tracer.shares, tracer.scalars
-        self.graph, self.into = tracer.graph(outputs), tuple(into)
+        wide, place = working_dtype(dtypes[0]), group.backend.place(row[0])
+
+        def tree_sum(x: Any) -> Any:
+            self.shares.append(tracer.graph([(tracer.total(as_operand(x)), wide)], total=True))
+            return tracer.input(wide, (), total=True)
+
+        with Tracer(group.backend, place, wide, shape if shaped else UNKNOWN) as tracer:
+            owns = [tracer.shape if own == shape else () for own in shapes]
+            inputs = [*map(tracer.input, dtypes, owns)]
+            x = inputs[0].twin()
+            step, state = _advance(group, rule, RuleNamespace(x, wide, tree_sum), inputs)
+            values = [-step if delta else x - step, *state]
+            for slot, value in zip([0, *range(2, len(row))], values, strict=True):
+                dtype = _stored(row[slot]) if slot else dtypes[0]
+                node = tracer.output(tracer.number(as_operand(value)), owns[slot])
+                if node != slot or dtype != dtypes[slot]:
+                    self.changed.append(slot)
+                    outputs.append((node, dtype))
+                    into.append(slot if inplace and dtype == dtypes[slot] else None)
+        self.scalars, self.graph, self.into = tracer.scalars, tracer.graph(outputs), tuple(into)
 
     def launch(self, totals: Sequence[Array], graph: Graph | None = None) -> Launch:
         """The launch of the step itself, or of one of its shares."""
@@ -123,17 +120,6 @@ class KernelJob:
 
 class _Pending(BaseException):
     """Carries one array's share of a sum that is not yet known."""
-
-
-class _Eager(Eager):
-    def __init__(self, backend: Backend, like: Array, totals: Sequence[Array]) -> None:
-        super().__init__(backend, like, working_dtype(dtype_of(like)))
-        self._totals = iter(totals)
-
-    def tree_sum(self, x: Any) -> Array:
-        for total in self._totals:
-            return beside(total, self._like)
-        raise _Pending(self._backend.xp.sum(x) if find_backend(x) else x)
 
 
 class EagerJob:
@@ -168,12 +154,19 @@ class EagerJob:
 
     def _step(self, row: Sequence[Array], totals: Sequence[Array]) -> list[Array]:
         backend, x = self.group.backend, row[0]
-        dtype = working_dtype(dtype_of(x))
+        dtype, known = working_dtype(dtype_of(x)), iter(totals)
+
+        def tree_sum(term: Any) -> Array:
+            for total in known:
+                return beside(total, x)
+            raise _Pending(backend.xp.sum(term) if find_backend(term) else term)
+
         inputs = [astype(a, dtype) if dtype_of(a) in FLOATING else a for a in row]
         start = inputs[0]
-        if backend.mutable and not self.trusted:  # it may write `dx += ...`, as it can when traced
-            inputs = [*map(copy_of, inputs)]
-        step, state = _advance(self.group, self.rule, _Eager(backend, x, totals), inputs)
+        # It may write `dx += ...`, as it can when traced.
+        if not self.trusted and (backend.mutable or isinstance(backend, Wrapper)):
+            inputs = [*map(copy, inputs)]
+        step, state = _advance(self.group, self.rule, RuleNamespace(x, dtype, tree_sum), inputs)
         step = self._conform(step, x, x.shape, dtype)
         new = [
             self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x)),
@@ -182,14 +175,14 @@ class EagerJob:
         for old, value in zip(row[2:], state, strict=True):
             value = self._conform(value, old, old.shape, _stored(old))
             shared = value is not old and any(value is other for other in (*row, *new))
-            new.append(copy_of(value) if shared else value)
+            new.append(copy(value) if shared else value)
         return new
 
     def _conform(self, value: Any, like: Array, shape: Any, dtype: str) -> Array:
         """A result of the rule as an array of that shape and dtype."""
         backend, shape = self.group.backend, tuple(shape)
-        if isinstance(value, NUMBERS):
-            return backend.full(like, shape, dtype, np.asarray(value).item())
+        if type(value) in SCALARS or isinstance(value, np.generic):
+            return filled(like, shape, dtype, as_operand(value))
         name = f"{type(self.rule).__name__}.apply"
         if find_backend(value) is not backend:
             raise ArgumentTypeError(f"{name} returned a {type(value).__name__}, not an xp array")
@@ -199,14 +192,14 @@ class EagerJob:
                     f"{name} returned shape {tuple(value.shape)} in place of {shape}, at "
                     f"{quoted(self.group.entry.path)} or a parameter like it"
                 )
-            value = copy_of(backend.xp.broadcast_to(value, shape))
+            value = copy(backend.xp.broadcast_to(value, shape))
         return astype(value, dtype)
 
 
 def plan(group: Group, inplace: bool, delta: bool) -> Iterator[KernelJob | EagerJob]:
     """How a group will take its step. Nothing is computed yet."""
     rule = group.entry.rule._at(group.t)
-    if not isinstance(group.t, int):
+    if not isinstance(group.t, int) or group.backend.follows_python():
         yield EagerJob(group, rule, delta, "native", "the enclosing jit fuses the rule")
         return
     try:
@@ -219,6 +212,8 @@ def plan(group: Group, inplace: bool, delta: bool) -> Iterator[KernelJob | Eager
 def _job(
     group: Group, rule: Rule, inplace: bool, delta: bool, shaped: bool
 ) -> KernelJob | EagerJob:
+    if isinstance(group.backend, Wrapper):
+        return EagerJob(group, rule, delta, "generic", "the step is itself being followed")
     try:
         job = KernelJob(group, rule, inplace, delta, shaped)
     except (NeedsShape, Overwritten):

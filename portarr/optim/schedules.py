@@ -5,11 +5,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.fusion.eager import NUMBERS, Namespace
 from portarr.optim.hyperparameters import COUNT, NOT_NEGATIVE, plain, require
 from portarr.optim.rule import Rate, attributes
+from portarr.standard import elementwise as xp
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,9 @@ class _Schedule:
         require(what, value, COUNT if name == "steps" else NOT_NEGATIVE)
 
     def __call__(self, t: Any) -> Any:
-        return self._rate(Namespace() if isinstance(t, NUMBERS) else backend_of(t, "t").xp, t - 1)
+        return self._rate(t - 1)
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         """The rate after `done` steps."""
         raise NotImplementedError
 
@@ -42,7 +41,7 @@ class Constant(_Schedule):
 
     lr: float
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         return self.lr
 
 
@@ -58,7 +57,7 @@ class Linear(_Schedule):
     steps: int
     end: float = 0.0
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         return self.end + (self.lr - self.end) * xp.maximum(1 - done / self.steps, 0.0)
 
 
@@ -74,7 +73,7 @@ class Cosine(_Schedule):
     steps: int
     end: float = 0.0
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         angle = math.pi * xp.minimum(done / self.steps, 1.0)
         return self.end + (self.lr - self.end) * (1 + xp.cos(angle)) / 2
 
@@ -91,7 +90,7 @@ class Exponential(_Schedule):
     gamma: float
     steps: int = 1
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         return self.lr * self.gamma ** (done / self.steps)
 
 
@@ -119,7 +118,7 @@ class Piecewise(_Schedule):
         for item in value:
             require(f"each of {what}", item, COUNT if name == "boundaries" else NOT_NEGATIVE)
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         lr = self.values[0]
         for boundary, value in zip(self.boundaries, self.values[1:], strict=True):
             lr = xp.where(done >= boundary, value, lr)
@@ -143,7 +142,7 @@ class Warmup(_Schedule):
         elif not callable(value):
             super()._check(name, what, value)
 
-    def _rate(self, xp: Any, done: Any) -> Any:
+    def _rate(self, done: Any) -> Any:
         later = (done - self.steps) * (done > self.steps) + 1
         lr = self.lr(later) if callable(self.lr) else self.lr
         return lr * xp.minimum((done + 1) / self.steps, 1.0) if self.steps else lr

@@ -8,7 +8,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
-from portarr.fusion.eager import Eager
+from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.memory import check_apart
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
@@ -97,7 +97,7 @@ def initial(rule: Rule, x: Array) -> tuple[Form, tuple[Array, ...]]:
     made: list[Any] = []
     with computing(backend, x):
         like = as_working(x)
-        form = unnest(rule._at(1).init(Eager(backend, like, dtype_of(like)), like), made)
+        form = unnest(rule._at(1).init(RuleNamespace(like, dtype_of(like)), like), made)
         for i, value in enumerate(made):
             value = as_array(value)
             if find_backend(value) is not backend:

@@ -7,12 +7,11 @@ import numpy as np
 
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
-from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, host_dtype
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.errors import DeviceError
 
 _ALIGNMENT = 64  # JAX takes over memory aligned to this, and copies any other a second time
-_NARROWER = {"float64": "float32", "complex128": "complex64", "int64": "int32", "uint64": "uint32"}
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> Host:
@@ -38,7 +37,7 @@ def at_precision(dtype: str, precision: str | None) -> str:
 
 def held_as(dtype: str, held: frozenset[str]) -> str | None:
     """`dtype`, or its narrower twin if a device holds only that; None if it holds neither."""
-    return next((name for name in (dtype, _NARROWER.get(dtype)) if name in held), None)
+    return next((name for name in (dtype, NARROWER.get(dtype)) if name in held), None)
 
 
 def move(

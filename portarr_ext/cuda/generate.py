@@ -24,6 +24,7 @@ _FORMS = {
     "divide": "{0} / {1}",
     "maximum": "larger({0}, {1})",
     "minimum": "smaller({0}, {1})",
+    "remainder": "modulo({0}, {1})",
     "equal": "{0} == {1}",
     "not_equal": "{0} != {1}",
     "less": "{0} < {1}",

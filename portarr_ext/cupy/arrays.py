@@ -12,6 +12,7 @@ from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_
 from portarr_ext.cuda import exchange
 from portarr_ext.cupy import namespace
 from portarr_ext.floors import older
+from portarr_ext.standard import WITH_NUMPYS_HALVES
 
 _DTYPES = DTYPES - {"bfloat16"} if older(cupy, "14") else DTYPES
 
@@ -26,6 +27,7 @@ class CupyBackend(Backend):
     name = "cupy"
     array_types = (cupy.ndarray,)
     xp = namespace
+    composed_for_half = WITH_NUMPYS_HALVES
     routes = "portarr_ext.cupy.routes"
 
     def owns(self, cls: type) -> bool:

@@ -10,9 +10,12 @@ from typing import Any
 
 import array_api_compat.cupy as compat
 import cupy
+import cupyx
 from cupy.cuda import Device
 
+from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
+from portarr_ext.standard import checking, knowing_bfloat16
 
 from_dlpack = cupy.from_dlpack  # it finds the device itself, and refuses any other
 
@@ -21,8 +24,11 @@ def __getattr__(name: str) -> Any:
     if name.startswith("__") and not name.startswith("__array_"):
         raise AttributeError(name)
     found = getattr(compat, name)
-    is_function = callable(found) and not isinstance(found, type)
-    return globals().setdefault(name, _placed(found) if is_function else found)
+    return globals().setdefault(name, _placed(found) if _is_function(found) else found)
+
+
+def _is_function(found: Any) -> bool:
+    return callable(found) and not isinstance(found, type)
 
 
 def _first_device(args: Iterable[Any]) -> Any:
@@ -52,3 +58,27 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
     with x.device:
         cast = x.astype(dtype, copy=copy)
     return cast if device is None else _placed(cupy.asarray)(cast, device=device)
+
+
+def _extension(module: Any, **own: Callable[..., Any]) -> Any:
+    found = vars(module) | own
+    return amended(module, {name: _placed(f) for name, f in found.items() if _is_function(f)})
+
+
+def _checked(name: str) -> Callable[..., Any]:
+    """CuPy looks at whether a factorisation succeeded only if it is told to."""
+
+    def checked(*args: Any, **options: Any) -> Any:
+        with cupyx.errstate(linalg="raise"):
+            return getattr(compat.linalg, name)(*args, **options)
+
+    return checked
+
+
+linalg = _extension(compat.linalg, **{n: _checked(n) for n in ("cholesky", "inv", "solve")})
+fft = _extension(compat.fft)
+
+# CuPy wraps an index that is out of range.
+take = checking(_placed(compat.take), None)
+take_along_axis = checking(_placed(compat.take_along_axis), -1)
+globals().update(knowing_bfloat16(compat))

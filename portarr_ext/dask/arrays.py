@@ -13,6 +13,7 @@ from dask.base import get_scheduler
 
 from portarr.plugin import DTYPES, Array, Backend, Host, host_dtype
 from portarr_ext.dask import namespace
+from portarr_ext.standard import WITH_NUMPYS_HALVES
 
 
 def _holds_numbers(x: Array) -> bool:
@@ -24,6 +25,8 @@ class DaskBackend(Backend):
     name = "dask"
     array_types = (da.Array,)
     xp = namespace
+    composed = namespace.COMPOSED
+    composed_for_half = WITH_NUMPYS_HALVES
     routes = "portarr_ext.dask.routes"
     mutable = False
     is_array = staticmethod(_holds_numbers)

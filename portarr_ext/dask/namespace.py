@@ -8,8 +8,16 @@ import numpy as np
 
 from portarr.plugin import Array
 from portarr_ext.dask.blocks import meta, solid
+from portarr_ext.dask.linalg import fft, linalg  # noqa: F401
+from portarr_ext.standard import knowing_bfloat16
 
 broadcast_shapes = np.broadcast_shapes
+globals().update(knowing_bfloat16(compat))
+
+COMPOSED = (
+    *("linalg.matrix_norm", "linalg.matrix_power", "linalg.matrix_rank", "linalg.pinv"),
+    *("repeat", "unique_all", "unique_counts", "unique_inverse", "unique_values"),
+)
 
 
 def __getattr__(name: str) -> Any:
@@ -20,6 +28,19 @@ def __getattr__(name: str) -> Any:
 
 def max(x: Array, /, **options: Any) -> Array:
     return da.max(solid(x) if x.size > 0 else x, **options)  # an unknown size is NaN
+
+
+def eye(
+    n_rows: int, n_cols: Any = None, /, *, k: int = 0, dtype: Any = None, device: Any = None
+) -> Array:
+    # Dask's own loses chunks unless it is square.
+    columns = da.arange(n_rows if n_cols is None else n_cols)
+    return (columns - da.arange(n_rows)[:, None] == k).astype(dtype or np.float64)
+
+
+def nonzero(x: Array, /) -> tuple[Array, ...]:
+    """The standard needs the results' shapes, so the elements of `x` are counted now."""
+    return tuple(solid(index.compute_chunk_sizes()) for index in compat.nonzero(x))
 
 
 def reshape(x: Array, /, shape: tuple[int, ...], *, copy: bool | None = None) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.jax import gpu, nodes, pytree
+from portarr_ext.jax import gpu, namespace, nodes, pytree
 
 _Tracer = jax.core.Tracer
 _WIDE = {"float64", "complex128", "int64", "uint64"}
@@ -40,7 +40,8 @@ class JaxBackend(Backend):
     protocol = 1
     name = "jax"
     array_types = (jax.Array, _Tracer)
-    xp = jnp
+    xp = namespace.xp
+    composed = namespace.COMPOSED
     routes = "portarr_ext.jax.routes"
     lend = staticmethod(gpu.lend)
     receive = gpu.receive

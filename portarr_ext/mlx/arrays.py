@@ -2,13 +2,14 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.mlx import namespace, nodes
+from portarr_ext.mlx import namespace, nodes, operators
 
 
 def on_gpu() -> bool:
@@ -28,6 +29,8 @@ class MlxBackend(Backend):
     name = "mlx"
     array_types = (mx.array,)
     xp = namespace
+    integer = "int32"
+    composed = namespace.COMPOSED
     routes = "portarr_ext.mlx.routes"
 
     def node_kind(self, cls: type) -> NodeKind | None:
@@ -83,6 +86,9 @@ class MlxBackend(Backend):
             return _started(x.astype(self.dtype(dtype), stream=mx.cpu))
         # A new handle is a copy: MLX never writes to memory that another handle can see.
         return _started(mx.array(x).astype(self.dtype(dtype)))
+
+    def giving_way(self, stand_in: type) -> AbstractContextManager[Any]:
+        return operators.giving_way(stand_in)
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         mx.eval(*arrays)

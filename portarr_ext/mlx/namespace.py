@@ -2,15 +2,16 @@
 
 import builtins
 import math
-from collections import namedtuple
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
 from portarr_ext.mlx import core as mx
+from portarr_ext.mlx.linalg import linalg  # noqa: F401
+from portarr_ext.standard import FACTORISATIONS
 
 bool = mx.bool_
 
@@ -21,15 +22,62 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, getattr(mx, name))
 
 
-def _taking_device(create: Callable[..., Array]) -> Callable[..., Array]:
-    # MLX's arrays have no device: its CPU and GPU share one memory.
-    return lambda *args, device=None, **kwargs: create(*args, **kwargs)
+# MLX's arrays have no device: its CPU and GPU share one memory. Other options are MLX's own.
 
 
-arange, eye, from_dlpack = map(_taking_device, (mx.arange, mx.eye, mx.from_dlpack))
-empty, ones, zeros = map(_taking_device, (mx.empty, mx.ones, mx.zeros))
-empty_like, ones_like = map(_taking_device, (mx.empty_like, mx.ones_like))
-zeros_like, linspace = map(_taking_device, (mx.zeros_like, mx.linspace))
+def arange(
+    start: Any,
+    /,
+    stop: Any = None,
+    step: Any = 1,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+    **own: Any,
+) -> Array:
+    return mx.arange(*((0, start) if stop is None else (start, stop)), step, dtype, **own)
+
+
+def linspace(
+    start: Any, stop: Any, /, num: int = 50, *args: Any, device: Any = None, **own: Any
+) -> Array:
+    return mx.linspace(start, stop, num, *args, **own)
+
+
+def eye(
+    n_rows: int,
+    n_cols: Any = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Any = None,
+    **own: Any,
+) -> Array:
+    shape, dtype = (n_rows, n_rows if n_cols is None else n_cols), dtype or mx.float32
+    return (mx.arange(shape[1]) - mx.arange(shape[0])[:, None] == k).astype(dtype, **own)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: Any = None) -> Array:
+    return mx.from_dlpack(x, copy=copy)
+
+
+def _filled_with(value: int) -> tuple[Callable[..., Array], Callable[..., Array]]:
+    def new(shape: Any, dtype: Any = None, *, device: Any = None, **own: Any) -> Array:
+        return mx.full(shape, value, dtype or mx.float32, **own)
+
+    def like(x: Array, /, dtype: Any = None, *, device: Any = None, **own: Any) -> Array:
+        return mx.full(x.shape, value, dtype or x.dtype, **own)
+
+    return new, like
+
+
+(zeros, zeros_like), (ones, ones_like) = _filled_with(0), _filled_with(1)
+empty, empty_like, broadcast_shapes = zeros, zeros_like, np.broadcast_shapes
+
+
+def permute_dims(x: Array, /, axes: Any = None, **own: Any) -> Array:
+    return mx.permute_dims(x, axes, **own)
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Array:
@@ -57,14 +105,12 @@ def reshape(x: Array, /, shape: Any, *, copy: Any = None) -> Array:
     return mx.reshape(x, shape)
 
 
-def clip(x: Array, /, min: Any = None, max: Any = None) -> Array:
-    return x if min is None and max is None else mx.clip(x, min, max).astype(x.dtype)
-
-
 def _reducing(reduce: Callable[..., Array]) -> Callable[..., Array]:
     def reduction(
         x: Array, /, *, axis: Any = None, dtype: Any = None, keepdims: Any = False
     ) -> Any:
+        if dtype is None and x.itemsize < 4 and not mx.issubdtype(x.dtype, mx.inexact):
+            dtype = mx.uint32 if mx.issubdtype(x.dtype, mx.unsignedinteger) else mx.int32
         result = reduce(x if dtype is None else x.astype(dtype), axis, keepdims)
         return result if dtype is None else result.astype(dtype)
 
@@ -74,48 +120,38 @@ def _reducing(reduce: Callable[..., Array]) -> Callable[..., Array]:
 sum, prod = _reducing(mx.sum), _reducing(mx.prod)
 
 
-def _accumulating(scan: Callable[..., Array], initial: int) -> Callable[..., Array]:
-    def cumulative(
-        x: Array, /, *, axis: Any = None, dtype: Any = None, include_initial: Any = False
-    ) -> Array:
-        axis = axis or 0
-        result = scan(x if dtype is None else x.astype(dtype), axis)
-        if not include_initial:
-            return result
-        widths = [(int(i == axis % x.ndim), 0) for i in range(x.ndim)]
-        return mx.pad(result, widths, constant_values=initial)
-
-    return cumulative
+def cumulative_sum(x: Array, /, *, axis: int, dtype: Any) -> Array:
+    return mx.cumsum(x, axis).astype(dtype)
 
 
-cumulative_sum, cumulative_prod = _accumulating(mx.cumsum, 0), _accumulating(mx.cumprod, 1)
+def cumulative_prod(x: Array, /, *, axis: int, dtype: Any) -> Array:
+    return mx.cumprod(x, axis).astype(dtype)
 
 
-def diff(
-    x: Array, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
-) -> Any:
-    return mx.diff(mx.concat([p for p in (prepend, x, append) if p is not None], axis), n, axis)
+def argsort(x: Array, /, axis: Any = -1, *, stable: Any = True) -> Array:
+    return mx.argsort(x, axis).astype(mx.int32)
 
 
-def argsort(x: Array, /, *, axis: int = -1, descending: Any = False, stable: Any = True) -> Array:
-    if not descending:
-        return mx.argsort(x, axis).astype(mx.int32)
-    return x.shape[axis] - 1 - mx.flip(argsort(mx.flip(x, axis), axis=axis), axis)
-
-
-def sort(x: Array, /, *, axis: int = -1, descending: Any = False, stable: Any = True) -> Array:
-    return mx.flip(mx.sort(x, axis), axis) if descending else mx.sort(x, axis)
-
-
-def searchsorted(x1: Array, x2: Array, /, *, side: str = "left", sorter: Any = None) -> Array:
-    return mx.searchsorted(x1 if sorter is None else x1[sorter], x2, side)
+def take(x: Array, indices: Any, /, axis: Any = None, **options: Any) -> Array:
+    """A wrong index gives NaN or the largest integer. MLX would read whatever lies there."""
+    length = x.size if axis is None else x.shape[axis]
+    if not isinstance(indices, mx.array) or not length:
+        return mx.take(x, indices, axis, **options)
+    safe = mx.stop_gradient(
+        mx.clip(indices, -length if "uint" not in str(indices.dtype) else 0, length - 1)
+    )
+    after = 0 if axis is None else x.ndim - 1 - axis % x.ndim
+    valid = (safe == indices).reshape(*indices.shape, *(1,) * after)
+    integer = mx.issubdtype(x.dtype, mx.integer)
+    wrong = full((), mx.iinfo(x.dtype).max if integer else math.nan, dtype=x.dtype)
+    return mx.where(valid, mx.take(x, safe, axis, **options), wrong)
 
 
 def sign(x: Array, /) -> Array:
-    return mx.where(mx.isnan(x), x, mx.sign(x))  # MLX's sign of NaN is 0
+    return mx.where(mx.isnan(x), x, mx.sign(x) + 0)  # MLX's sign of NaN is 0
 
 
-def signbit(x: Array, /) -> Array:
+def _signbit(x: Array) -> Array:
     return mx.stop_gradient(x).view(getattr(mx, f"int{8 * x.itemsize}")) < 0
 
 
@@ -126,7 +162,7 @@ def _pair(x1: Any, x2: Any) -> tuple[Array, Array]:
 
 def copysign(x1: Any, x2: Any, /) -> Array:
     x1, x2 = _pair(x1, x2)
-    return mx.where(signbit(x1) == signbit(x2), x1, -x1)
+    return mx.where(_signbit(x1) == _signbit(x2), x1, -x1)
 
 
 def hypot(x1: Any, x2: Any, /) -> Array:
@@ -140,13 +176,8 @@ def nextafter(x1: Any, x2: Any, /) -> Array:
     x1, x2 = _pair(x1, x2)
     start = mx.where(x1 == 0, copysign(x1, x2), x1)
     bits = start.view(getattr(mx, f"int{8 * x1.itemsize}"))
-    stepped = mx.where((x2 > x1) != signbit(start), bits + 1, bits - 1).view(x1.dtype)
+    stepped = mx.where((x2 > x1) != _signbit(start), bits + 1, bits - 1).view(x1.dtype)
     return mx.where(mx.isnan(x1) | mx.isnan(x2), math.nan, mx.where(x1 == x2, x2, stepped))
-
-
-def isin(x1: Any, x2: Any, /, *, invert: Any = False) -> Array:
-    found = mx.any(mx.asarray(x1)[..., None] == mx.asarray(x2).reshape(-1), axis=-1)
-    return ~found if invert else found
 
 
 def matmul(x1: Array, x2: Array, /) -> Array:
@@ -165,63 +196,56 @@ def matmul(x1: Array, x2: Array, /) -> Array:
     return mx.squeeze(total, [axis for axis, x in ((-2, x1), (-1, x2)) if x.ndim == 1])
 
 
-# The size of these results depends on the values, which MLX's graphs cannot express, so the
-# positions are found by NumPy, which reads MLX's memory where it is.
-
-UniqueAll = namedtuple("UniqueAll", "values indices inverse_indices counts")
-UniqueCounts = namedtuple("UniqueCounts", "values counts")
-UniqueInverse = namedtuple("UniqueInverse", "values inverse_indices")
-
-
 def nonzero(x: Array, /) -> tuple[Array, ...]:
+    # The size depends on the values, which MLX's graphs cannot express.
     return tuple(mx.array(index) for index in np.nonzero(np.asarray(x != 0)))
 
 
-def repeat(x: Array, repeats: Any, /, *, axis: Any = None) -> Array:
-    if not isinstance(repeats, mx.array):
-        return mx.repeat(x, repeats, axis)
-    positions = np.arange(x.size if axis is None else x.shape[axis]).repeat(np.asarray(repeats))
-    return mx.take(x, mx.array(positions), axis)
+def expm1(x: Array, /, **options: Any) -> Array:
+    if x.dtype != mx.complex64:
+        return mx.expm1(x, **options)
+    a, b = mx.real(x), mx.imag(x)
+    small = mx.expm1(a) * mx.cos(b) - 2 * mx.sin(b / 2) ** 2 + 1j * (mx.exp(a) * mx.sin(b))
+    return mx.where(mx.abs(x) < 1, small, mx.exp(x) - 1)
 
 
-def unique_all(x: Array, /) -> UniqueAll:
-    host = np.asarray(x.astype(mx.float32) if x.dtype == mx.bfloat16 else x)
-    indices, inverse, counts = map(mx.array, np.unique_all(host)[1:])
-    return UniqueAll(x.reshape(-1)[indices], indices, inverse, counts)
+def remainder(x1: Any, x2: Any, /, **options: Any) -> Array:
+    y = mx.remainder(x1, x2, **options)
+    if not mx.issubdtype(y.dtype, mx.floating):
+        return y
+    return mx.where(x2 < 0, -(0 - y), y + 0)  # a zero has the divisor's sign too
 
 
-def unique_counts(x: Array, /) -> UniqueCounts:
-    found = unique_all(x)
-    return UniqueCounts(found.values, found.counts)
+def _frequencies(of_numpy: Callable[..., Any]) -> Callable[..., Array]:
+    def frequencies(n: int, /, d: float = 1.0, *, dtype: Any = None, device: Any = None) -> Array:
+        return mx.array(of_numpy(n, d), mx.float32 if dtype is None else dtype)
+
+    return frequencies
 
 
-def unique_inverse(x: Array, /) -> UniqueInverse:
-    found = unique_all(x)
-    return UniqueInverse(found.values, found.inverse_indices)
+def result_type(*values: Any) -> Any:
+    typed = [v for v in values if type(v) not in (builtins.bool, int, float, complex)]
+    x = mx.zeros(0, mx.result_type(*typed))
+    for kind in {builtins.bool, int, float, complex}.intersection(map(type, values)):
+        x = x * kind(1)
+    return x.dtype
 
 
-def unique_values(x: Array, /) -> Array:
-    return unique_all(x).values
+fft = amended(
+    mx.fft,
+    {name: _frequencies(getattr(np.fft, name)) for name in ("fftfreq", "rfftfreq")},
+)
 
+OVERRULED = (
+    *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
+    *("prod", "cumulative_prod"),
+)
+"""The functions whose gradient differs from portarr's at a kink, or for complex numbers."""
 
-def _vector_norm(x: Array, /, *, axis: Any = None, keepdims: Any = False, ord: Any = 2) -> Array:
-    size = mx.abs(x)
-    if math.isinf(ord):
-        return (mx.max if ord > 0 else mx.min)(size, axis, keepdims)
-    if ord == 0:
-        return mx.sum(size != 0, axis, keepdims).astype(size.dtype)
-    return mx.sum(size**ord, axis, keepdims) ** (1 / ord)
-
-
-linalg = SimpleNamespace(
-    **{name: value for name, value in vars(mx.linalg).items() if not name.startswith("_")},
-    **{name: getattr(mx, name) for name in ("matrix_transpose", "outer", "tensordot", "vecdot")},
-    matmul=matmul,
-    vector_norm=_vector_norm,
-    matrix_norm=lambda x, /, *, keepdims=False, ord="fro": mx.linalg.norm(
-        x, ord, [-2, -1], keepdims
-    ),
-    diagonal=lambda x, /, *, offset=0: mx.diagonal(x, offset, -2, -1),
-    trace=lambda x, /, *, offset=0, dtype=None: mx.trace(x, offset, -2, -1, dtype),
-    svdvals=lambda x, /: mx.linalg.svd(x, compute_uv=False),
+COMPOSED = (
+    *("argmax", "argmin", "argsort", "clip", "cumulative_sum", "diff", "moveaxis", "repeat"),
+    *("searchsorted", "sort", "std", "take", "take_along_axis", "var", "vecdot", "linalg.cross"),
+    *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
+    *OVERRULED,
+    *FACTORISATIONS,
 )

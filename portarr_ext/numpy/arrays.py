@@ -4,10 +4,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import array_api_compat.numpy as xp
 import numpy as np
 
 from portarr.plugin import DTYPES, FLOAT8, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.numpy.namespace import xp
+from portarr_ext.standard import WITH_NUMPYS_HALVES
 
 
 def _holds_numbers(x: Array) -> bool:
@@ -21,6 +22,7 @@ class NumpyBackend(Backend):
     name = "numpy"
     array_types = (np.ndarray,)
     xp = xp
+    composed_for_half = WITH_NUMPYS_HALVES
     routes = "portarr_ext.numpy.routes"
     is_array = staticmethod(_holds_numbers)
 

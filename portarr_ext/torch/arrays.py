@@ -4,20 +4,19 @@ from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-import array_api_compat.torch as xp
 import torch
 
 from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.torch import gpu, nodes, private
+from portarr_ext.torch import gpu, namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
-inside = ContextVar("portarr_torch_gradient", default=False)
-"""Whether a function is being differentiated by `value_and_grad`."""
+inside = ContextVar("portarr_torch_gradient", default=0)
+"""How many of portarr's derivatives are being taken by autograd, one inside another."""
 
 
 def _address(x: Array) -> int:
@@ -39,7 +38,9 @@ class TorchBackend(Backend):
     protocol = 1
     name = "torch"
     array_types = (torch.Tensor,)
-    xp = xp
+    xp = namespace.xp
+    composed = namespace.COMPOSED
+    composed_for_half = ()
     routes = "portarr_ext.torch.routes"
     lend = staticmethod(gpu.lend)
     receive = gpu.receive
@@ -178,6 +179,9 @@ class TorchBackend(Backend):
         x = self.as_parameter(like, x) if learns else x
         x.grad = None
         return x
+
+    def follows_python(self) -> bool:
+        return torch.compiler.is_compiling()
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:

@@ -198,8 +198,8 @@ def test_a_product_is_rounded_alike_wherever_it_is_used(target, emulator):
 @EMULATED
 def test_an_array_past_32_bits_is_written_to_its_end(target, emulator):
     x = np.zeros(2**32 + 7, np.float16)  # its pages stay untouched, bar the last
-    tracer = Tracer("float32")
-    result = tracer.input("float16") + 1.0
+    with Tracer(backend_of(x), "", "float32", x.shape) as tracer:
+        result = tracer.output(tracer.input("float16", x.shape) + 1.0, x.shape)
     launch = Launch(tracer.graph([(result, "float16")]), [[x]], [x.shape], tracer.scalars, (0,))
     emulator.last_blocks = 1
     compilers["numpy"][0].run([launch])

@@ -132,7 +132,7 @@ TABLE = np.float32([1, 2])
         (lambda xp, x: x * TABLE, "ndarray that is not one of its arguments", [3, 8]),
         (lambda xp, x: x[::-1], "indexes", [4, 3]),
         (lambda xp, x: xp.cumulative_sum(x), "xp.cumulative_sum", [3, 7]),
-        (lambda xp, x: np.square(x), "TypeError", [9, 16]),
+        (lambda xp, x: np.square(x), "numpy.square", [9, 16]),
     ],
 )
 def test_what_cannot_be_traced_runs_eagerly(f, reason, expected):

@@ -1,6 +1,5 @@
 """The tape's rules against torch's autograd, kinks and awkward shapes included."""
 
-import math
 import random
 
 import numpy as np
@@ -8,10 +7,11 @@ import pytest
 import torch
 
 import portarr as pa
-from portarr.grad.namespace import COMPOSITES, RULES
 from portarr.plugin import backend_of
 from portarr_conformance import assert_close
-from portarr_conformance.oracles_grad import CASES, as_loss, inputs
+from portarr_conformance.cases_edges import KINKS, TIES
+from portarr_conformance.cases_standard import CASES
+from portarr_conformance.gradients import as_loss, inputs
 
 
 def by_torch(loss, arrays):
@@ -25,48 +25,10 @@ def agree(function, *arrays, note=""):
     assert_close(pa.value_and_grad(loss)(arrays), by_torch(loss, arrays), note=note)
 
 
-def test_every_rule_has_a_case():
-    assert {*RULES, *COMPOSITES} <= {case.split()[0] for case in CASES}
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_each_rule(case):
     function, shapes = CASES[case]
-    if case == "floor_divide":  # torch has no derivative for it
-        grads = pa.value_and_grad(as_loss(function))(inputs(shapes))[1]
-        assert not any(grad.any() for grad in grads)
-    else:
-        agree(function, *inputs(shapes, seed=1))
-
-
-FILLED = ("hypot", "copysign", "clip", "sign", "cumulative", "diff", "sort", "linalg.vector_norm")
-
-
-@pytest.mark.parametrize(
-    "case",
-    [case for case in CASES if case.startswith(FILLED)],
-)
-def test_what_mlxs_namespace_fills_in_is_differentiable(case):
-    function, shapes = CASES[case]
-    loss, arrays = as_loss(function), inputs(shapes)
-    found = pa.value_and_grad(loss)(pa.to_device(arrays, "mlx", dtype="float32"))
-    assert_close(found, by_torch(loss, arrays))
-
-
-TIES = [[1.0, 3.0, 3.0], [0.0, 0.0, 2.0], [0.0, -2.0, 2.0], [0.0, 0.0, 0.0]]
-KINKS = {
-    "abs": lambda xp, x: abs(x),
-    "max": lambda xp, x: (xp.max(x), xp.max(x, axis=1), xp.min(x, axis=0)),
-    "maximum": lambda xp, x: (xp.maximum(x, x[:1, :]), xp.minimum(x, xp.zeros_like(x))),
-    "clip": lambda xp, x: (xp.clip(x, 0.0, 2.0), xp.clip(x, min=0.0), xp.clip(x, max=2.0)),
-    "pow": lambda xp, x: (x**0, x**1, x**2, abs(x) ** abs(x[:1, :]), x[1, :] ** x[3, :]),
-    "prod": lambda xp, x: (xp.prod(x), xp.prod(x, axis=1), xp.prod(x, axis=0)),
-    "cumulative_prod": lambda xp, x: [xp.cumulative_prod(x, axis=i) for i in (0, 1)],
-    "norm": lambda xp, x: [xp.linalg.vector_norm(x, axis=1, ord=p) for p in (1, 2, 3, math.inf)],
-    "std": lambda xp, x: xp.std(x, axis=1),
-    "sort": lambda xp, x: xp.sort(x),
-    "logaddexp": lambda xp, x: xp.logaddexp(x * 500, x[:1, :] * 500),
-}
+    agree(function, *inputs(shapes, seed=1))
 
 
 @pytest.mark.parametrize("case", KINKS)

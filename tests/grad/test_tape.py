@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import portarr as pa
-from portarr.grad.recording import SMALL
+from portarr.grad.tape import SMALL
 from portarr_conformance import assert_close
 
 W = np.array([1.0, 2.0])
@@ -34,23 +34,16 @@ def add_to(target, value):
 
 
 REFUSED = [
-    (lambda x: pa.namespace(x).linalg.det(x * x[:, None]), "linalg.det has no gradient rule"),
-    (lambda x: pa.namespace(x).fft.fft(x), "fft.fft has no gradient rule"),
-    (lambda x: pa.namespace(x).full(2, x[0]), "full has no gradient rule"),
-    (lambda x: pa.namespace(x).full_like(x, x[0]), "full_like has no gradient rule"),
-    (lambda x: pa.namespace(x).where(x, 1.0, 2.0), "where, for this argument"),
     (lambda x: np.einsum("i,i", x, x), "numpy.einsum has no gradient rule"),
     (lambda x: np.add.reduce(x), "numpy.add.reduce has no gradient rule"),
     (lambda x: np.sum(x, where=W > 1), "sum, with arguments beyond the standard's"),
     (lambda x: np.reshape(x, (2, 1), order="F"), "reshape, with arguments beyond"),
     (lambda x: x.cumsum(), "no attribute 'cumsum'"),
-    (lambda x: x * 1j, "complex128.*real dtypes"),
     (lambda x: x * np.ma.array(W, mask=[1, 0]), "masked array|off the tape"),
     (lambda x: x * np.eye(2).view(np.matrix), "np.matrix"),
     (lambda x: assign(x, 0), "in-place"),
-    (lambda x: assign(2 * x, 0), "in-place"),
     (lambda x: assign(np.zeros(2), x[0]), "in-place"),
-    (lambda x: add_to(x, 1), r"x \+= y is an in-place"),
+    (lambda x: add_to(x, 1), "in-place write.*the caller's array"),
     (lambda x: add_to(np.zeros(2), x), "in-place"),
     (lambda x: np.exp(x, out=np.zeros(2)), "in-place"),
     (np.asarray, r"np.asarray\(x\) would take an array off the tape"),
@@ -60,8 +53,6 @@ REFUSED = [
     (lambda x: x[0].item(), "item"),
     (lambda x: x.tolist(), "tolist"),
     (pickle.dumps, "pickling"),
-    (lambda x: grad(np.sum, x), "nested"),
-    (lambda x: grad(lambda y: np.sum(x * y)), "nested"),
 ]
 
 
@@ -92,11 +83,6 @@ def test_a_move_within_a_backend_is_differentiable():
         lambda x: (pa.to_device(x, "array_api_strict:device1", dtype="float32") ** 2).sum(), x
     )
     assert_close(found, 2 * x, check_dtype=True, check_device=True)
-
-
-def test_complex_parameters_raise():
-    with pytest.raises(pa.GradientError, match=r"first argument gave complex128.*real dtypes"):
-        grad(np.sum, W + 1j)
 
 
 def test_an_escaped_stand_in_raises():

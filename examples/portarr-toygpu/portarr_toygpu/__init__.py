@@ -11,6 +11,7 @@ class ToyBackend(Backend):
     name = "toygpu"
     array_types = (toygpu.Array,)
     xp = toygpu
+    composed = ("sort", "argsort")  # not the standard's in toygpu
     routes: str | None = "portarr_toygpu.routes"
 
     def devices(self) -> Mapping[str, toygpu.Device]:

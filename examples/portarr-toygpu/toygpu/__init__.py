@@ -5,8 +5,10 @@ array-API namespace: each function is NumPy's of that name, run as a `kernel`.
 """
 
 import functools
+from types import SimpleNamespace
 from typing import Any
 
+import array_api_compat.numpy as host
 import numpy as np
 
 from toygpu.array import DEVICES, DTYPES, Array, Device, download, kernel, upload
@@ -23,6 +25,14 @@ def gemm(a: Array, b: Array) -> Array:
     return kernel(np.dot)(a, b)
 
 
+def _kernels(module: Any) -> dict[str, Any]:
+    public = {name: f for name, f in vars(module).items() if not name.startswith("_")}
+    return {n: kernel(f) for n, f in public.items() if callable(f) and not isinstance(f, type)}
+
+
+_FUNCTIONS = _kernels(np)
+
+
 @functools.cache
 def __getattr__(name: str) -> Any:
     if name in DTYPES:
@@ -31,7 +41,8 @@ def __getattr__(name: str) -> Any:
         return getattr(np, name)
     if name in ("finfo", "iinfo"):
         return lambda x: getattr(np, name)(getattr(x, "dtype", x))
-    function = None if name.startswith("_") else vars(np).get(name)
-    if not callable(function) or isinstance(function, type):
+    if name in ("linalg", "fft"):
+        return SimpleNamespace(**_kernels(getattr(host, name)))
+    if name not in _FUNCTIONS:
         raise AttributeError(f"toygpu has no {name}")
-    return kernel(function)
+    return _FUNCTIONS[name]

@@ -78,7 +78,7 @@ def _result(value: Any, device: Device) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return Array(np.asarray(value, _NARROWER.get(value.dtype.name)), device)
     if isinstance(value, list | tuple):
-        return tuple(_result(item, device) for item in value)
+        return getattr(type(value), "_make", tuple)(_result(item, device) for item in value)
     return value
 
 

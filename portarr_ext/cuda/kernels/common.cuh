@@ -16,6 +16,12 @@ __device__ inline float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
 template <class V> __device__ inline V larger(V a, V b) { return a > b || a != a ? a : b; }
 template <class V> __device__ inline V smaller(V a, V b) { return a < b || a != a ? a : b; }
 
+// Python's remainder, which has the sign of b. C's has that of a.
+template <class V> __device__ inline V modulo(V a, V b) {
+  const V rest = fmod(a, b);
+  return rest == 0 ? copysign(V(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 struct Sum {
   template <class V> __device__ V operator()(V a, V b) const { return a + b; }
 };

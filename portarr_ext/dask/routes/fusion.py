@@ -21,6 +21,7 @@ from portarr.fusion import (
     register_compiler,
 )
 from portarr.fusion.compiler import choose
+from portarr.fusion.graph import OPERATIONS
 from portarr.fusion.table import stages
 from portarr.plugin import Array, Host, backend_of
 from portarr_ext.dask.blocks import from_tasks, key
@@ -89,6 +90,7 @@ def _run(graph: Graph, scalars: Sequence[float], arrays: Sequence[Array]) -> lis
 
 class InChunks(Compiler):
     name = "the host's fused kernel in each chunk"
+    operations = OPERATIONS
 
     def declines(self, launch: Launch) -> str | None:
         backend = backend_of(launch.columns[0][0])

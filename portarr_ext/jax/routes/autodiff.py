@@ -1,14 +1,21 @@
 """Gradients by `jax.value_and_grad`."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
 from portarr.grad import Autodiff, register_autodiff
-from portarr.grad.autodiff import Differentiable, Differentiated
 from portarr.plugin import Array
+from portarr_ext.jax import namespace
 
 
 class JaxAutodiff(Autodiff):
+    overruled = namespace.OVERRULED
+
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         followed = []
 
@@ -23,13 +30,73 @@ class JaxAutodiff(Autodiff):
         seen: set[int] = set()
         return loss, others, [_own(g, x, seen) for g, x in zip(grads, arrays, strict=True)]
 
+    def vjp(
+        self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
+    ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
+        ys, pullback = jax.vjp(f, arrays)
+
+        def pull(dys: list[Array]) -> list[Array]:
+            (grads,), seen = pullback([*map(_tangent, ys, dys)]), set[int]()
+            return [_own(g, x, seen) for g, x in zip(grads, arrays, strict=True)]
+
+        return ys, pull
+
+    def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
+        if not any(isinstance(x, jax.core.Tracer) for x in arrays):
+            return None
+        return _ruled(f, rule, arrays)(*arrays)
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
 
+def _inexact(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def _tangent(x: Array, g: Array) -> Array:
+    """A gradient of `x` in JAX's convention, which is the conjugate of the direction of ascent."""
+    return jnp.conj(g) if _inexact(x) else np.zeros(x.shape, jax.dtypes.float0)
+
+
+def _ruled(f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Callable[..., Any]:
+    """`f` with that gradient. If the rule is linear in `dy`, forward mode follows it too."""
+    wanted = [i for i, x in enumerate(arrays) if _inexact(x)]
+
+    def pull(xs: Any, ys: list[Array], dys: list[Array]) -> list[Array]:
+        pairs = zip(ys, dys, strict=True)
+        uphill = [jnp.conj(dy) if _inexact(y) else jnp.zeros_like(y) for y, dy in pairs]
+        return [*map(jnp.conj, rule(uphill, ys, list(xs), wanted))]
+
+    def push(xs: Any, dxs: Any) -> tuple[list[Array], list[Array]]:
+        ys = both_ways(*xs)
+        smooth = [i for i, y in enumerate(ys) if _inexact(y)]
+
+        def of_smooth(*dys: Array) -> list[Array]:
+            given = dict(zip(smooth, dys, strict=True))
+            return pull(xs, ys, [given.get(i, y) for i, y in enumerate(ys)])
+
+        transposed = jax.linear_transpose(of_smooth, *(ys[i] for i in smooth))
+        found = dict(zip(smooth, transposed([dxs[i] for i in wanted]), strict=True))
+        return ys, [found[i] if i in found else _tangent(y, y) for i, y in enumerate(ys)]
+
+    def backward(saved: Any, dys: list[Array]) -> tuple[Array, ...]:
+        found = dict(zip(wanted, pull(saved[0], saved[1], dys), strict=True))
+        return tuple(map(found.get, range(len(arrays))))
+
+    both_ways, backwards = jax.custom_jvp(f), jax.custom_vjp(f)
+    both_ways.defjvp(push)
+    backwards.defvjp(lambda *xs: (ys := backwards(*xs), (xs, ys)), backward)
+    try:
+        jax.eval_shape(push, arrays, arrays)
+    except Exception:  # as for a rule that clips; a fault of its own comes again when it runs
+        return backwards
+    return both_ways
+
+
 def _own(grad: Array, x: Array, seen: set[int]) -> Array:
     if jnp.iscomplexobj(grad):
-        grad = jnp.conj(grad)  # JAX's convention is the conjugate of the direction of ascent
+        grad = _tangent(x, grad)
     if id(grad) in seen:  # both sides of a sum get one array, which a tree would take for a tie
         grad = jnp.copy(grad)
     seen.add(id(grad))

@@ -11,6 +11,7 @@ import numpy as np
 
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import exclusive
+from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.jax import backend, pytree
 from portarr_ext.jax.transformation import transformation
@@ -30,6 +31,7 @@ def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
 
 class JaxCompiler(Compiler):
     name = "jax.jit"
+    operations = OPERATIONS
     broadcasts = True
 
     def declines(self, launch: Launch) -> str | None:

@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import exclusive
+from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.mlx import backend
 from portarr_ext.mlx.arrays import on_gpu
@@ -40,6 +41,7 @@ class Lazy(Compiler):
     """The graph as MLX's own operations, one by one."""
 
     name = "MLX's own operations"
+    operations = OPERATIONS
     kind: Literal["native", "kernel"] = "native"
     broadcasts = True
 

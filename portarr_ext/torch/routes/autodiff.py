@@ -1,34 +1,115 @@
 """Gradients by torch's autograd."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
 import torch
 
 from portarr import GradientError
+from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_zeros
 from portarr.grad import Autodiff, register_autodiff
-from portarr.grad.autodiff import Differentiable, Differentiated
 from portarr.plugin import Array
 from portarr_ext.torch.arrays import inside
+from portarr_ext.torch.views import opaque
+
+
+@contextmanager
+def _recording() -> Iterator[bool]:
+    """Autograd is on inside the block. It gives whether this is inside another such.
+
+    There the results stay differentiable, or the outer call would see zeros.
+    """
+    depth = inside.get()
+    token = inside.set(depth + 1)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield bool(depth)
+    finally:
+        inside.reset(token)
+
+
+def _pulled(ys: list[Array], dys: list[Array], inputs: list[Array], **options: bool) -> list[Any]:
+    pairs = [(y, dy) for y, dy in zip(ys, dys, strict=True) if y.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    outputs, seeds = zip(*pairs, strict=True)
+    grads = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
+    seen = {id(dy) for dy in dys if dy is not None}
+    return [_own(g, x, seen) for g, x in zip(grads, inputs, strict=True)]
+
+
+def _detached(ys: list[Array]) -> list[Array]:
+    return [y.detach() if y.requires_grad else y for y in ys]
+
+
+class _Ruled(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(f: Callable[..., list[Array]], rule: Rule, *arrays: Array) -> tuple[Array, ...]:
+        # An input that is returned as it is could not be saved.
+        return tuple(y.view_as(y) if any(y is x for x in arrays) else y for y in f(*arrays))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: Any, outputs: Any) -> None:
+        context.rule, context.count = inputs[1], len(outputs)
+        context.save_for_backward(*outputs, *inputs[2:])
+        context.save_for_forward(*outputs, *inputs[2:])
+
+    @staticmethod
+    def backward(context: Any, *dys: Array) -> tuple[Array, ...]:
+        needs, saved = context.needs_input_grad[2:], list(context.saved_tensors)
+        wanted, ys = [i for i, need in enumerate(needs) if need], saved[: context.count]
+        grads = iter(context.rule(list(dys), ys, saved[context.count :], wanted))
+        return None, None, *(next(grads) if need else None for need in needs)
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
+        # The rule is linear in the results' gradients, so its own gradient runs it forwards.
+        saved, dxs = list(context.saved_tensors), tangents[2:]
+        ys, xs = saved[: context.count], saved[context.count :]
+        wanted = [i for i, dx in enumerate(dxs) if dx is not None and _inexact(xs[i])]
+        zeros = [*map(torch.zeros_like, ys)]
+
+        def pull(*dys: Array) -> list[Array]:
+            given = iter(dys)
+            return context.rule([next(given) if _inexact(z) else z for z in zeros], ys, xs, wanted)
+
+        found = iter(torch.func.vjp(pull, *filter(_inexact, zeros))[1]([dxs[i] for i in wanted]))
+        return tuple(next(found) if _inexact(y) else None for y in ys)
+
+
+def _inexact(x: Array) -> bool:
+    return x.is_floating_point() or x.is_complex()
 
 
 class TorchAutodiff(Autodiff):
+    overruled = frozenset({"det", "floor_divide", "hypot"})
+
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
-        # Inside another call the results stay differentiable, or that one would see zeros.
-        nested = inside.get()
-        token = inside.set(True)
-        try:
-            with torch.inference_mode(False), torch.enable_grad():
-                inputs = [_input(x, nested) for x in arrays]
-                loss, others = f(inputs)
-                grads = [None] * len(inputs)
-                if loss.requires_grad:
-                    grads = torch.autograd.grad(
-                        loss, inputs, allow_unused=True, create_graph=nested
-                    )
-        finally:
-            inside.reset(token)
-        if not nested:
-            loss, others = loss.detach(), [x.detach() if x.requires_grad else x for x in others]
-        seen: set[int] = set()
-        return loss, others, [_own(g, x, seen) for g, x in zip(grads, inputs, strict=True)]
+        with _recording() as nested:
+            inputs = [_input(x, nested) for x in arrays]
+            loss, others = f(inputs)
+            grads = _pulled([loss], [None], inputs, create_graph=nested)
+        return (loss, others, grads) if nested else (loss.detach(), _detached(others), grads)
+
+    def vjp(
+        self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
+    ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
+        with _recording() as nested:
+            inputs = [_input(x, nested) for x in arrays]
+            ys = f(inputs)
+
+        def pull(dys: list[Array]) -> list[Array]:
+            with _recording() as followed:
+                grads = _pulled(ys, dys, inputs, create_graph=followed, retain_graph=True)
+            return or_zeros(grads, arrays)
+
+        return ys if nested else _detached(ys), pull
+
+    def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
+        return _Ruled.apply(f, rule, *arrays) if opaque(*arrays) else None
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

@@ -8,6 +8,7 @@ import torch
 
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import NOT_MINE, choose
+from portarr.fusion.graph import OPERATIONS
 from portarr.fusion.table import stages
 from portarr.plugin import Array
 from portarr_ext.torch import backend
@@ -42,6 +43,7 @@ def _total(terms: Sequence[Array]) -> Array:
 
 class Collective(Compiler):
     name = "DTensor's own functions and collectives"
+    operations = OPERATIONS
     kind: Literal["native", "kernel"] = "native"
 
     def declines(self, launch: Launch) -> str | None:

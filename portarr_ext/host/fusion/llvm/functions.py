@@ -15,6 +15,12 @@ def minimum(a: Lanes, b: Lanes) -> Lanes:
     return ((a < b) | (a != a)).select(a, b)
 
 
+def _remainder(a: Lanes, b: Lanes) -> Lanes:
+    rest = a.libm("fmod", b)  # which has the sign of a, and not of b
+    rest = ((rest != 0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+    return (rest == 0).select(rest.intrinsic("copysign", b), rest)
+
+
 _EXACT: dict[str, Callable[..., Lanes]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -35,6 +41,7 @@ _EXACT: dict[str, Callable[..., Lanes]] = {
     "broadcast": lambda x: x,
     "maximum": maximum,
     "minimum": minimum,
+    "remainder": _remainder,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x + 0)),
 }
 _INTRINSICS = {"abs": "fabs", "round": "rint"}

@@ -1,0 +1,48 @@
+"""The line of the user's code that a primitive, or an error, comes from."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import FrameType, TracebackType
+from typing import NamedTuple
+
+from portarr.errors import user_frame
+
+
+class Line(NamedTuple):
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number}"
+
+
+blamed: ContextVar[Line | None] = ContextVar("portarr_line", default=None)
+"""The line that answers for what is being done, where that is not on the stack."""
+
+
+def user_line() -> Line:
+    """The innermost line outside portarr."""
+    if (line := blamed.get()) is not None:
+        return line
+    frame = user_frame()[0]
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def _is_installed(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package in ("portarr", "portarr_ext") or "site-packages" in frame.f_code.co_filename
+
+
+@contextmanager
+def blaming(line: Line | TracebackType | None) -> Iterator[None]:
+    """Inside the block, that line is the user's. Of a traceback, the last that is in no library."""
+    if isinstance(line, TracebackType):
+        own = [(f, n) for f, n in traceback.walk_tb(line) if not _is_installed(f)]
+        line = Line(own[-1][0].f_code.co_filename, own[-1][1]) if own else None
+    token = blamed.set(line)
+    try:
+        yield
+    finally:
+        blamed.reset(token)

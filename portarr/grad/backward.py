@@ -1,0 +1,89 @@
+"""The graph that the tape records, and the backward pass over it."""
+
+import heapq
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.backend import Array
+from portarr.dispatch.calls import fitted
+from portarr.dispatch.interpreter import Traced, Type
+from portarr.dispatch.primitive import Pull
+from portarr.dispatch.registry import backend_of
+from portarr.primitives import elementwise, shapes
+from portarr.primitives.shapes import Patch
+from portarr.standard.constants import real
+
+_clock = itertools.count()
+
+
+class Node:
+    """How one array was made. It holds what its rule needs, and not the array.
+
+    A call with several results has a node with no type, whose gradient is a dict by position.
+    """
+
+    __slots__ = ("parents", "pull", "time", "type")
+
+    def __init__(self, parents: tuple["Node", ...], pull: Pull | None, type: Type | None) -> None:
+        self.parents, self.pull, self.type, self.time = parents, pull, type, next(_clock)
+
+
+class Backward:
+    """One pass, from some nodes' gradients to those of the inputs that they depend on."""
+
+    def __init__(self, seeds: Iterable[tuple[Node, Array]], again: bool) -> None:
+        """Unless the graph is needed `again`, each value is freed once it has been used."""
+        self.grads: dict[Node, Any] = {}
+        self.owned: set[Node] = set()
+        """The nodes whose gradient nothing else can see, so that it may be added to."""
+        # Latest first: a node is then reached only after everything that was made from it.
+        self._waiting: list[tuple[int, Node]] = []
+        for node, seed in seeds:
+            self._add(node, seed)
+        while self._waiting:
+            self._pass_back(heapq.heappop(self._waiting)[1], again)
+
+    def _pass_back(self, node: Node, again: bool) -> None:
+        parents, pull = node.parents, node.pull
+        if pull is None:
+            return
+        self.owned.discard(node)
+        if not again:
+            node.parents, node.pull = (), None
+        for parent, part in zip(parents, pull(self.grads.pop(node)), strict=True):
+            self._add(parent, part)
+
+    def _add(self, node: Node, part: Any) -> None:
+        total = self.grads.get(node)
+        if total is None:
+            heapq.heappush(self._waiting, (-node.time, node))
+        if node.type is None:
+            self.grads[node] = (total or {}) | part
+        elif type(part) is Patch:
+            self._add_patch(node, node.type, part.spans, real(part.values))
+        else:
+            part = real(fitted(part, node.type))
+            if total is None:
+                self.grads[node] = part
+            elif node in self.owned and not isinstance(part, Traced):
+                total += part
+            else:
+                self._keep(node, elementwise.add(total, part))
+
+    def _keep(self, node: Node, total: Array) -> None:
+        """Make a new array the node's gradient."""
+        self.grads[node] = total = as_array(total)
+        (self.owned.add if backend_of(total).mutable else self.owned.discard)(node)
+
+    def _add_patch(self, node: Node, whole: Type, spans: shapes.Spans, values: Array) -> None:
+        total = self.grads.get(node)
+        if total is None:
+            self._keep(node, total := shapes.beside(values, whole, 0))
+        else:
+            values = elementwise.add(shapes.part(total, spans), values)
+        if node in self.owned and not isinstance(values, Traced):
+            total[shapes.key_of(spans)] = values
+        else:
+            self._keep(node, shapes.replace(total, values, spans))

@@ -1,0 +1,155 @@
+"""The array-API namespace of stand-ins."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.backend import Wrapper
+from portarr.dispatch.dtypes import DTYPES
+from portarr.dispatch.interpreter import Site, Traced, current, each_array, site_of
+from portarr.dispatch.namespace import namespace_of, place_on
+from portarr.dispatch.registry import find_backend
+from portarr.errors import PortarrError
+from portarr.standard import fft, linalg, sorting  # noqa: F401  (they list their functions)
+from portarr.standard.constants import is_constant, real
+from portarr.standard.creation import ON_A_SITE, Dtypes
+from portarr.standard.elementwise import ELEMENTWISE
+from portarr.standard.manipulation import broadcast_shapes
+from portarr.standard.operands import FUNCTIONS, default_dtype
+
+VERSION = "2025.12"
+_CONSTANTS = {"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi, "newaxis": None}
+
+
+def _lenient() -> bool:
+    innermost = current.get()
+    return innermost is None or innermost.lenient
+
+
+class Namespace:
+    """The standard's functions, for the stand-ins of one backend. Every result is a stand-in.
+
+    On the tape it also has the library's other names, which take constants.
+    """
+
+    __array_api_version__ = VERSION
+
+    def __init__(self, stand_ins: Wrapper, prefix: str = "") -> None:
+        self._stand_ins, self._prefix = stand_ins, prefix
+        self.__name__ = f"portarr.stand_ins.{stand_ins.inner.name}.{prefix}".rstrip(".")
+        for functions, adapt in ((FUNCTIONS, self._lifting), (ON_A_SITE, self._siting)):
+            for name, function in functions.items():
+                if name.startswith(prefix) and "." not in (own := name.removeprefix(prefix)):
+                    setattr(self, own, adapt(name, function))
+        if prefix:
+            return
+        self.linalg, self.fft = Namespace(stand_ins, "linalg."), Namespace(stand_ins, "fft.")
+        questions = Dtypes(stand_ins.inner)
+        for name in ("result_type", "can_cast", "isdtype", "finfo", "iinfo"):
+            setattr(self, name, getattr(questions, name))
+        vars(self).update(_CONSTANTS, broadcast_shapes=broadcast_shapes)
+
+    def __repr__(self) -> str:
+        return f"<namespace of the stand-ins for {self._stand_ins.inner.name}>"
+
+    def __array_namespace_info__(self) -> "Info":
+        return Info(self._stand_ins)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in DTYPES and not self._prefix:
+            return self._stand_ins.dtype(name)
+        if name.startswith("_") or not _lenient():
+            raise AttributeError(f"the array API standard has no {self._prefix}{name}")
+        found = self._library(name)
+        is_function = callable(found) and not isinstance(found, type)
+        return functools.partial(self._beyond, name) if is_function else found
+
+    def _library(self, name: str) -> Any:
+        xp = namespace_of(self._stand_ins.inner)
+        return getattr(getattr(xp, self._prefix[:-1]) if self._prefix else xp, name)
+
+    def _beyond(self, name: str, /, *args: Any, **options: Any) -> Any:
+        """A call that only the library can answer."""
+        if not is_constant([args, *options.values()]):
+            innermost: Any = current.get()
+            raise innermost.foreign(self._prefix + name)
+        return self._library(name)(*real(args), **{k: real(v) for k, v in options.items()})
+
+    def _lifting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        lift, numbers = self._stand_ins.lift, name in (*ELEMENTWISE, *ON_A_SITE, "clip")
+
+        @functools.wraps(function)
+        def lifted(*args: Any, **options: Any) -> Any:
+            try:
+                given = args if numbers or not args else (as_array(args[0]), *args[1:])
+                # A real array is lifted, so that a view of it is known for the caller's.
+                if given and find_backend(given[0]) is self._stand_ins.inner:
+                    given = (lift(given[0]).borrowed(), *given[1:])
+                y = function(*given, **options)
+            except (TypeError, AttributeError) as error:
+                return self._not_standard(name, function, args, options, error)
+            return y if isinstance(y, Traced) else each_array(lift, y)
+
+        return lifted
+
+    def _not_standard(self, name: str, function: Any, args: Any, options: Any, error: Any) -> Any:
+        """On the tape, constants may be given any arguments that their library takes."""
+        if _lenient() and is_constant([args, *options.values()]):
+            return self._beyond(name.removeprefix(self._prefix), *args, **options)
+        innermost = current.get()
+        if innermost is not None and not isinstance(error, PortarrError):
+            try:
+                inspect.signature(function).bind(*args, **options)
+            except TypeError:
+                raise innermost.foreign(f"{name}, with arguments beyond the standard's,") from error
+        raise error
+
+    def _siting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        def sited(*args: Any, device: Any = None, **options: Any) -> Any:
+            first = args[0] if args and name == "asarray" and find_backend(args[0]) else None
+            return function(self._site(device, first), *args, **options)
+
+        own, *parameters = inspect.signature(function).parameters.values()
+        device = own.replace(name="device", kind=own.KEYWORD_ONLY, default=None, annotation=Any)
+        vars(sited)["__signature__"] = inspect.Signature([*parameters, device])
+        sited.__name__ = function.__name__
+        return self._lifting(name, sited)
+
+    def _site(self, device: Any, beside: Any = None) -> Site:
+        backend, innermost = self._stand_ins.inner, current.get()
+        if device is None and beside is not None and site_of(beside).backend is backend:
+            return site_of(beside)
+        inside = innermost is not None and innermost.backend is backend
+        if innermost and inside and device in (None, backend.native_device(innermost.site.place)):
+            return innermost.site
+        return Site(backend, place_on(backend, "" if device is None else device))
+
+
+class Info:
+    """The standard's inspection functions."""
+
+    def __init__(self, stand_ins: Wrapper) -> None:
+        self._backend, self._xp = stand_ins.inner, stand_ins.xp
+
+    def capabilities(self) -> dict[str, Any]:
+        known = _lenient()
+        return {"boolean indexing": known, "data-dependent shapes": known, "max dimensions": 32}
+
+    def default_device(self) -> Any:
+        return self._backend.native_device(self._xp._site(None).place)
+
+    def devices(self) -> tuple[Any, ...]:
+        return tuple(self._backend.devices().values())
+
+    def default_dtypes(self, *, device: Any = None) -> dict[str, Any]:
+        kinds = {"real floating": 2, "complex floating": 3, "integral": 1, "indexing": 1}
+        site = self._xp._site(device)
+        return {key: self._backend.dtype(default_dtype(site, kind)) for key, kind in kinds.items()}
+
+    def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Any]:
+        names = sorted(self._xp._site(device).dtypes & DTYPES - {"float16", "bfloat16"})
+        dtypes = {name: self._backend.dtype(name) for name in names}
+        return {k: v for k, v in dtypes.items() if kind is None or self._xp.isdtype(v, kind)}

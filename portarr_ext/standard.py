@@ -1,0 +1,70 @@
+"""Corrections that several libraries' namespaces share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from portarr.dispatch.backend import ACCUMULATING
+from portarr.dispatch.dtypes import INTEGER, promote, spell
+from portarr.dispatch.registry import find_backend
+from portarr.ops.lookup import in_range
+from portarr.plugin import Array, dtype_of, host_dtype
+
+PRODUCTS = tuple(
+    prefix + name for prefix in ("", "linalg.") for name in ("matmul", "vecdot", "tensordot")
+)
+FACTORISATIONS = tuple(
+    f"linalg.{name}"
+    for name in (
+        *("cholesky", "det", "eig", "eigh", "eigvals", "eigvalsh", "inv", "matrix_power"),
+        *("matrix_rank", "pinv", "qr", "slogdet", "solve", "svd", "svdvals"),
+    )
+)
+WITH_NUMPYS_HALVES = (*ACCUMULATING, *PRODUCTS, *FACTORISATIONS, "clip")
+"""What a library gets wrong in half precision if its dtypes are NumPy's."""
+
+
+def _is_bfloat16(x: Any) -> bool:
+    dtype = x if isinstance(x, type) else getattr(x, "dtype", x)
+    return isinstance(dtype, np.dtype | type) and dtype == ml_dtypes.bfloat16
+
+
+def knowing_bfloat16(xp: Any) -> dict[str, Callable[..., Any]]:
+    """The questions about dtypes, for a library to which bfloat16 is a stranger."""
+
+    def isdtype(dtype: Any, kind: Any) -> bool:
+        if isinstance(kind, tuple):
+            return any(isdtype(dtype, one) for one in kind)
+        if _is_bfloat16(dtype) or _is_bfloat16(kind):
+            return xp.isdtype(xp.float32, kind) if isinstance(kind, str) else dtype == kind
+        return xp.isdtype(dtype, kind)
+
+    def finfo(type: Any, /) -> Any:
+        return ml_dtypes.finfo(ml_dtypes.bfloat16) if _is_bfloat16(type) else xp.finfo(type)
+
+    def result_type(*values: Any) -> Any:
+        if not any(map(_is_bfloat16, values)):
+            return xp.result_type(*values)
+        typed = (v for v in values if type(v) not in (bool, int, float))
+        names = ("complex64" if type(v) is complex else spell(xp.result_type(v)) for v in typed)
+        return host_dtype(promote(*names))
+
+    return {"isdtype": isdtype, "finfo": finfo, "result_type": result_type}
+
+
+def checking(take: Callable[..., Array], default_axis: int | None) -> Callable[..., Array]:
+    """`take` or `take_along_axis`, which raises for a wrong index if the indices can be read."""
+
+    @functools.wraps(take)
+    def checked(*args: Any, **options: Any) -> Array:
+        if len(args) in (2, 3) and options.keys() <= {"axis"} and all(map(find_backend, args[:2])):
+            (x, indices), axis = args[:2], (*args[2:], options.get("axis", default_axis))[0]
+            if dtype_of(indices) in INTEGER:
+                length = x.size if axis is None else x.shape[axis]
+                in_range(indices, range(-length, length), "an array holds the index")
+        return take(*args, **options)
+
+    return checked

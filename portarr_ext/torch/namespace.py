@@ -1,0 +1,37 @@
+"""The array API standard on torch: array-api-compat's, with portarr's meaning where it differs.
+
+These are plain functions, so that `torch.compile` can follow them.
+"""
+
+from typing import Any
+
+import array_api_compat.torch as compat
+import torch
+
+from portarr.dispatch.namespace import amended
+from portarr.plugin import HALF, Array
+
+
+def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+    # `take_along_dim` wraps an index that is out of range, and `gather` raises.
+    indices = torch.where(indices < 0, indices.long() + x.shape[axis], indices.long())
+    axis %= x.ndim
+    sizes = list(torch.broadcast_shapes(*(_without(y.shape, axis) for y in (x, indices))))
+    x, indices = (y.expand(*sizes[:axis], -1, *sizes[axis + 1 :]) for y in (x, indices))
+    return torch.gather(x, axis, indices)
+
+
+def _without(shape: Any, axis: int) -> tuple[int, ...]:
+    return (*shape[:axis], 1, *shape[axis + 1 :])
+
+
+def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
+    narrow = x.dtype if dtype is None else dtype
+    if str(narrow).removeprefix("torch.") in HALF:
+        return compat.prod(x.to(narrow).float(), **options).to(narrow)
+    return compat.prod(x, dtype=dtype, **options)
+
+
+xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod})
+
+COMPOSED = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
