@@ -1,6 +1,7 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
 from portarr import optim
+from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
 from portarr.dispatch.arrays import namespace
@@ -24,6 +25,7 @@ from portarr.errors import (
     TreeError,
 )
 from portarr.fusion.fuse import fuse
+from portarr.grad.derivatives import jacobian, jvp, vjp
 from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
 from portarr.ops.activations import gelu, relu
 from portarr.ops.attention import attention
@@ -43,6 +45,8 @@ from portarr.ops.pool import (
     max_pool_grad,
 )
 from portarr.ops.products import batched_matmul, linear, matmul
+from portarr.program.compile import compile
+from portarr.program.control import cond, scan, while_loop
 from portarr.transfer.similar import similar
 from portarr.transfer.tree import adapt, to_device
 from portarr.tree.classify import register_leaf, register_node
@@ -78,6 +82,8 @@ __all__ = [
     "avg_pool_grad",
     "batched_matmul",
     "best_device",
+    "compile",
+    "cond",
     "conv",
     "conv_grad",
     "cross_entropy",
@@ -91,6 +97,8 @@ __all__ = [
     "fuse",
     "gelu",
     "grads_of",
+    "jacobian",
+    "jvp",
     "layer_norm",
     "leaves",
     "linear",
@@ -110,6 +118,7 @@ __all__ = [
     "register_node",
     "relu",
     "save",
+    "scan",
     "similar",
     "softmax",
     "stop_gradient",
@@ -119,4 +128,7 @@ __all__ = [
     "to_device",
     "unflatten",
     "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
 ]

@@ -49,6 +49,25 @@ class Autodiff:
 
         return f(arrays), pull
 
+    def jvp(
+        self, f: Callable[[list[Array]], list[Array]], arrays: list[Array], dxs: list[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
+        """`f(arrays)`, and how each result changes along `dxs`; None for one that is not smooth.
+
+        A pullback is linear, so its own pullback runs the gradient rules forwards.
+        """
+        ys, pull = self.vjp(f, arrays)
+        smooth = [i for i, y in enumerate(ys) if dtype_of(y) in INEXACT]
+        # Not zeros, for which a rule may skip a division that has no answer.
+        ones = [backend_of(y).full(y, tuple(y.shape), dtype_of(y), 1) for y in ys]
+
+        def pulled(dys: list[Array]) -> list[Array]:
+            given = dict(zip(smooth, dys, strict=True))
+            return pull([given.get(i, one) for i, one in enumerate(ones)])
+
+        found = self.vjp(pulled, [ones[i] for i in smooth])[1](dxs) if smooth else []
+        return ys, [*map(dict(zip(smooth, found, strict=True)).get, range(len(ys)))]
+
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         """`f(*arrays)`, a list of arrays, with `rule` as its gradient.
 

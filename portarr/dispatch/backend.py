@@ -6,6 +6,7 @@ import os
 import pkgutil
 import sys
 import threading
+import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
@@ -244,6 +245,20 @@ class Backend:
         Only a compiled array class whose operators raise for an unknown operand needs one.
         """
         return nullcontext()
+
+    def revision(self, x: Array) -> Hashable:
+        """What changes whenever `x` is written to. By default, a checksum of its values."""
+        if not self.mutable or not self.concrete(x):
+            return None
+        host = np.ascontiguousarray(self.to_host(x))
+        return host.shape, host.dtype, zlib.crc32(host.reshape(-1).view(np.uint8).data)
+
+    def random_state(self, generator: Any = None) -> Hashable:
+        """What changes with each draw from that object, or else from the library's own state.
+
+        None for an object that is none of the library's random generators.
+        """
+        return None
 
     def follows_python(self) -> bool:
         """Whether a compiler of the library's own is tracing portarr's Python just now."""

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ def _operator(f: Callable[..., Any], reflected: bool = False) -> Any:
             return Late.apply(f, *args)
         if isinstance(others[0], Traced) or not find_backend(others[0]):
             return NotImplemented
-        return f(*(x if x is self else self.numbers.lift(x) for x in args))
+        return f(*(x if x is self else self.numbers.owner.lift(x) for x in args))
 
     return method
 
@@ -31,7 +31,7 @@ def _both_ways(f: Callable[..., Any]) -> tuple[Any, Any]:
 
 
 def _reading(f: Callable[..., Any]) -> Any:
-    return lambda self, *args: self.numbers.relied_on(Late.apply(f, self, *args))
+    return lambda self, *args: Late.read(Late.apply(f, self, *args))
 
 
 class Late:
@@ -43,7 +43,7 @@ class Late:
 
     __slots__ = ("numbers", "position", "value")
 
-    def __init__(self, numbers: Any, position: int, value: Any) -> None:
+    def __init__(self, numbers: "Numbers", position: int, value: Any) -> None:
         self.numbers, self.position, self.value = numbers, position, value
 
     @staticmethod
@@ -53,6 +53,11 @@ class Late:
             if type(x) is Late:
                 return x.numbers.computed(f, args)
         return f(*args)
+
+    @staticmethod
+    def read(x: Any) -> Any:
+        """The present value of `x`, if it is late. The program holds only while that stays."""
+        return x.numbers.relied_on(x) if type(x) is Late else x
 
     @property
     def kind(self) -> type:
@@ -64,7 +69,7 @@ class Late:
 
     def as_array(self, made: Type) -> Array:
         """An array that is full of this number."""
-        x = self.numbers.array_of(self, made.dtype)
+        x = self.numbers.owner.array_of(self, made.dtype)
         xp = backend_of(x).xp
         return xp.astype(xp.broadcast_to(x, made.shape), x.dtype) if made.shape else x
 
@@ -108,6 +113,83 @@ class Late:
             return NotImplemented
         if all(isinstance(x, _PLAIN) for x in args):
             return Late.apply(ufunc, *args)
-        lifted = [self.numbers.lift(x) if find_backend(x) else x for x in args]
+        lifted = [self.numbers.owner.lift(x) if find_backend(x) else x for x in args]
         first = next(x for x in lifted if isinstance(x, Traced))
         return first.__array_ufunc__(ufunc, method, *lifted)  # type: ignore[attr-defined]
+
+
+class Count(int):
+    """An integer that is an input of a program as a float is, such as an optimiser's step."""
+
+
+def _token(x: Any) -> Hashable:
+    if type(x) is Late:
+        return x.position
+    return (type(x), repr(x)) if isinstance(x, _PLAIN) or type(x) is str else (id(x),)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and (repr(a) == repr(b) if type(a) is float else a == b))
+
+
+class Numbers:
+    """The arithmetic that a function did on its late numbers, and the values that it relied on."""
+
+    def __init__(self, given: Sequence[Any], owner: Any) -> None:
+        """`owner` has `array_of(late, dtype)`, and `lift(array)`, which both give stand-ins."""
+        self.owner = owner
+        self.given = [Late(self, i, value) for i, value in enumerate(given)]
+        self._all = list(self.given)
+        self.relied: dict[int, Any] = {}
+        self._steps: list[tuple[Callable[..., Any], Sequence[Any]]] = []
+        self._made: dict[Hashable, Late] = {}
+
+    def computed(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if self.owner is None:
+            return f(*[x.value if type(x) is Late else x for x in args])
+        key = f, *map(_token, args)
+        if key not in self._made:
+            value = f(*[x.value if type(x) is Late else x for x in args])
+            self._made[key] = Late(self, len(self._all), value)
+            self._all.append(self._made[key])
+            self._steps.append((f, args))
+        return self._made[key]
+
+    def relied_on(self, late: Late) -> Any:
+        if self.owner is not None:
+            self.relied[late.position] = late.value
+        return late.value
+
+    @property
+    def values(self) -> list[Any]:
+        """The value at each position, as it was when the function was followed."""
+        return [x.value for x in self._all]
+
+    @property
+    def read(self) -> set[int]:
+        """The positions that something which was relied on depends on."""
+        found = set(self.relied)
+        for position, (_, args) in reversed([*enumerate(self._steps, len(self.given))]):
+            if position in found:
+                found.update(x.position for x in args if type(x) is Late)
+        return found
+
+    def close(self) -> None:
+        """From now on, a late number that was kept is just its value."""
+        self.owner, self._made = None, {}
+
+    def again(self, given: Sequence[Any]) -> list[Any] | None:
+        """The value at each position for other inputs; None if the function might go otherwise."""
+        values, relied = list(given), self.relied
+        for position, value in enumerate(values) if relied else ():
+            if position in relied and not _same(value, relied[position]):
+                return None
+        for f, args in self._steps:
+            try:
+                value = f(*[values[x.position] if type(x) is Late else x for x in args])
+            except Exception:  # it comes again, from the user's line, when the function is called
+                return None
+            if len(values) in relied and not _same(value, relied[len(values)]):
+                return None
+            values.append(value)
+        return values

@@ -32,6 +32,9 @@ class NodeKind:
     host: str | None = None
     """The device, such as "torch:cpu", of what the node marks as staying on the host."""
 
+    brief: "NodeKind | None" = None
+    """A quicker kind for a program's arguments, whose children are only arrays and numbers."""
+
     def __init__(self, cls: type[Any]) -> None:
         self.cls = cls
 

@@ -39,6 +39,8 @@ class Op(Primitive, Generic[P, R]):
     """
 
     explainable = True
+    announced = True
+    """Whether to follow its generic body is a route that watchers are told of."""
     __qualname__: str
 
     def __init__(self, generic: Callable[P, R]) -> None:
@@ -90,7 +92,25 @@ class Op(Primitive, Generic[P, R]):
         return as_arrays(call(*args))
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
-        return _linearised(self, self, Layout((None,) * len(args)), args, wanted)
+        y = bind(self, args)
+        return y, self.pull(y, args, wanted)
+
+    def ruling(self, count: int) -> tuple["Op[..., Any]", Layout]:
+        """The operation whose rule holds for a call with so many arguments, and their layout."""
+        return self, Layout((None,) * count)
+
+    def pull(self, y: Any, args: Sequence[Any], wanted: Sequence[int]) -> Pull:
+        """From the gradient of the result `y` to those of the `wanted` arguments, by the rule."""
+
+        def pull(dy: Any) -> Iterator[Any]:
+            if isinstance(
+                y, tuple | list
+            ):  # a rule is given zeros for the results that went unused
+                results = arrays_in(y)
+                dy = refilled(results[1], iter(autodiff.or_zeros(dy, results[0])))
+            return ruled(*self.ruling(len(args)), dy, y, args, wanted)
+
+        return pull
 
     def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
         """The first route that accepts these real arguments. The watchers are told of it."""
@@ -134,6 +154,7 @@ class Op(Primitive, Generic[P, R]):
             listed.insert(ahead, Candidate(run, kind, declines, own))
             if not own:
                 self.shortcuts.pop(name, None)
+                routes.revision += 1
             return run
 
         return add
@@ -154,25 +175,12 @@ class Op(Primitive, Generic[P, R]):
         few: its gradient, None, or a function of no arguments that is called only if needed.
         """
         self.gradient_rule, self.linearises = rule, True
+        routes.revision += 1
         return rule
 
 
 def _by_rule(own: autodiff.Autodiff, op: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
     return with_rule(own, op, run, args, kwargs)
-
-
-def _linearised(
-    primitive: Primitive, op: Any, layout: Layout, args: Sequence[Any], wanted: Sequence[int]
-) -> tuple[Any, Pull]:
-    y = bind(primitive, args)
-
-    def pull(dy: Any) -> Iterator[Any]:
-        if isinstance(y, tuple | list):  # a rule is given zeros for the results that went unused
-            results = arrays_in(y)
-            dy = refilled(results[1], iter(autodiff.or_zeros(dy, results[0])))
-        return ruled(op, layout, dy, y, args, wanted)
-
-    return y, pull
 
 
 class Packed(Op[..., Any]):
@@ -197,8 +205,8 @@ class Packed(Op[..., Any]):
     def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
         return self.layout.call(lambda *a, **k: self.whole.choose(backend, a, k), args)
 
-    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
-        return _linearised(self, self.whole, self.layout, args, wanted)
+    def ruling(self, count: int) -> tuple[Op[..., Any], Layout]:
+        return self.whole, self.layout
 
 
 def op(generic: Callable[P, R]) -> Op[P, R]:

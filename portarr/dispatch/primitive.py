@@ -42,6 +42,13 @@ class Primitive:
     elementwise = False
     linearises = False
     """Whether it has a gradient by a `linearise` of its own, in place of `pullbacks`."""
+    raises = False
+    """Whether it may raise for some values."""
+    overwriting: "tuple[Primitive, Sequence[int | None]] | None" = None
+    """A twin that may write each result over an argument, and for each that argument's position.
+
+    A program runs the twin where those arrays are its own or donated, and have no further use.
+    """
 
     def __init__(
         self,

@@ -1,18 +1,18 @@
 """Seeing which route a call takes: `explain`, `record` and `strict`."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from portarr.dispatch.lines import user_line
 from portarr.errors import (
     ArgumentTypeError,
     FallbackError,
     LeftBehindError,
     LeftBehindWarning,
-    user_frame,
     warn,
 )
 
@@ -43,6 +43,9 @@ class Route:
 class _Watch:
     logs: tuple[list[Route], ...] = ()
     strict: bool = False
+    """Whether a generic route raises."""
+    whole: bool = False
+    """Whether an array left behind raises."""
     explain: bool = False
 
 
@@ -56,6 +59,9 @@ _count_lock = threading.Lock()
 # How many watches are open in any thread. Calls test this before the context variable: it is
 # quicker, and tracing compilers can follow it.
 watchers = 0
+
+revision = 0
+"""Goes up when a user adds a route or a rule, which ends what programs have chosen."""
 
 
 @contextmanager
@@ -74,23 +80,35 @@ def _watching(**changes: Any) -> Iterator[None]:
 
 def announce(op: str, backend: str, kind: Kind, reason: str) -> None:
     """Tell the watchers of a route, after all checks and before anything runs or is written."""
-    if not watchers:
-        return
-    watch, frame = _watch.get(), user_frame()[0]
-    route = Route(op, backend, kind, reason, frame.f_code.co_filename, frame.f_lineno)
+    if watchers:
+        tell([Route(op, backend, kind, reason, *user_line())])
+
+
+def tell(taken: Sequence[Route]) -> None:
+    """`announce`, for the routes of a whole program. `explain` gets a generic one, or the first."""
+    watch, generic = _watch.get(), [route for route in taken if route.kind == "generic"]
     if watch.explain:
-        raise _Explained(route)
+        raise _Explained((generic or taken)[0])
     for log in watch.logs:
-        log.append(route)
-    if watch.strict and kind == "generic":
+        log.extend(taken)
+    for route in generic if watch.strict else ():
         raise FallbackError(
-            f"{op} would take its generic route on {backend} inside strict(): {reason}"
+            f"{route.op} would take its generic route on {route.backend} inside strict(): "
+            f"{route.reason}"
         )
+
+
+@contextmanager
+def withheld() -> Iterator[list[Route]]:
+    """List the routes announced inside the block, and keep them from all other watchers."""
+    taken: list[Route] = []
+    with _watching(logs=(taken,), explain=False, strict=False):
+        yield taken
 
 
 def left_behind(message: str) -> None:
     """Warn that part of a tree was passed over, or raise inside `strict()`."""
-    if _watch.get().strict:
+    if _watch.get().whole:
         raise LeftBehindError(message)
     warn(LeftBehindWarning(message))
 
@@ -144,5 +162,5 @@ def strict() -> Iterator[None]:
     >>> with strict():
     ...     y = pa.matmul(np.eye(64), np.eye(64))
     """
-    with _watching(strict=True):
+    with _watching(strict=True, whole=True):
         yield

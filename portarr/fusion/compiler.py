@@ -40,6 +40,8 @@ class Compiler:
     kind: Kind = "kernel"
     broadcasts = False
     """Whether `run` takes arrays that only broadcast to their row's shape, as `declines` must."""
+    repays: float = 1
+    """How many elements of temporary arrays a kernel must spare a program to be worth a launch."""
     operations = OPERATIONS - {"remainder"}
     """What the nodes of its graphs may be. The default never grows, though graphs may."""
 

@@ -53,7 +53,8 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
     return explainable(fused)
 
 
-def _fused(name: str, f: Callable[..., Any], *arrays: Array) -> Any:
+def fused_call(name: str, f: Callable[..., Any], *arrays: Array) -> Any:
+    """`fuse(f)(*arrays)`, under that name."""
     return _Call(name, f, arrays, {}).run()
 
 
@@ -118,7 +119,7 @@ class _Call:
             ]
         if tracer.ruled and (backend is not self.backend or backend.name in autodiff.registered):
             raise Untraceable("a kernel would lose a stop_gradient or an operation's gradient rule")
-        return Launched(self.name, tracer.graph(stored), tracer.scalars, shape, _fused), result
+        return Launched(self.name, tracer.graph(stored), tracer.scalars, shape, fused_call), result
 
     def _eager(self, dtypes: list[str] | None = None) -> Any:
         backend = self.backend

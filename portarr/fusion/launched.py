@@ -22,6 +22,7 @@ class Launched(Op[..., tuple[Array, ...]]):
     """`graph` with these scalars, as a function of its inputs, which broadcast to `shape`."""
 
     linearises = True
+    announced = False
 
     def __init__(
         self,
@@ -35,6 +36,7 @@ class Launched(Op[..., tuple[Array, ...]]):
         Primitive.__init__(self, name)
         self.graph, self.scalars, self.shape, self.fuse = graph, scalars, shape, fuse
         self.generic, self.gradient_rule, self.ours = self._evaluated, None, True
+        self.candidates = {}
         uniform = any(graph.nodes[node].uniform for node, _ in graph.outputs)
         if not uniform and len(stages(graph)) == 1:
             self.batch = self._batch

@@ -21,7 +21,7 @@ from portarr.errors import (
 )
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
-from portarr.tree.flat import Flat
+from portarr.tree.flat import Flat, replaced_at
 from portarr.tree.maps import fmap
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
@@ -61,16 +61,13 @@ def value_and_grad(
     @functools.wraps(f, updated=())
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
         flat = walk(params)
-        leaves = flat.leaves
-        chosen = [i for i, trains in enumerate(flat.trainable()) if trains]
-        flat.report_untrained()
-        backend = _one_backend(flat, chosen)
+        leaves, (chosen, backend) = flat.leaves, differentiable(flat)
         finish: list[Callable[[list[Array]], Any]] = []
         running = [(flat.objects[slot], kind) for slot, kind in flat.defining("current").items()]
         structure = (walk((params, [node for node, _ in running])) if running else flat).structure
 
         def on_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
-            copy = structure.fill(_with(leaves, chosen, arrays))
+            copy = structure.fill(replaced_at(leaves, chosen, arrays))
             copy, nodes = copy if running else (copy, ())
             result, aux = f(copy, *args, **kwargs), None
             if has_aux:
@@ -100,7 +97,7 @@ def value_and_grad(
             )
             warn(PortarrWarning(message))
         grads = or_zeros(found, arrays)
-        tree = gradient_tree(flat, _with([None] * len(leaves), chosen, grads))
+        tree = gradient_tree(flat, replaced_at([None] * len(leaves), chosen, grads))
         aux, replaced = finish[0](others) if finish else (None, {})
         for i, value in replaced.items():
             node, kind = running[i]
@@ -110,15 +107,10 @@ def value_and_grad(
     return differentiated
 
 
-def _with(values: list[Any], places: list[int], replacements: list[Any]) -> list[Any]:
-    result = values.copy()
-    for i, value in zip(places, replacements, strict=True):
-        result[i] = value
-    return result
-
-
-def _one_backend(flat: Flat, chosen: list[int]) -> Backend:
-    leaves = flat.leaves
+def differentiable(flat: Flat) -> tuple[list[int], Backend]:
+    """The indices of the leaves that train, and their one backend."""
+    leaves, chosen = flat.leaves, [i for i, trains in enumerate(flat.trainable()) if trains]
+    flat.report_untrained()
     if not chosen:
         raise GradientError(
             f"f's first argument, {_describe(flat.objects[0])}, has nothing to differentiate; it "
@@ -134,7 +126,7 @@ def _one_backend(flat: Flat, chosen: list[int]) -> Backend:
                 f"f's first argument is on several backends: {' and '.join(where)}; move it with "
                 "to_device"
             )
-    return backend
+    return chosen, backend
 
 
 def _scalar(result: Any, backend: Backend) -> Array:
@@ -165,7 +157,7 @@ def _split_aux(aux: Any, backend: Backend) -> tuple[list[Array], Callable[[list[
     flat = walk(aux)
     leaves = flat.leaves
     own = [i for i, x in enumerate(leaves) if whereabouts(x)[0] is backend]
-    return [leaves[i] for i in own], lambda arrays: flat.replace(_with(leaves, own, arrays))
+    return [leaves[i] for i in own], lambda arrays: flat.replace(replaced_at(leaves, own, arrays))
 
 
 def stop_gradient(x: T) -> T:

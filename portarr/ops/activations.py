@@ -9,6 +9,7 @@ import numpy as np
 
 from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.ops.operands import REAL, checked_dtype, flag, narrowed, reshaped, widened
@@ -114,3 +115,7 @@ def relu(x: A) -> A:
     """
     checked_dtype("relu", "x", x, REAL)
     return _with_an_axis(_relu, x)
+
+
+for _operation in (_gelu, gelu_grad, _relu, relu_grad):
+    _operation.batch = leading(_operation)

@@ -6,11 +6,12 @@ divides `heads`. `mask` is None or has their rank, and is bool or of their dtype
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
@@ -206,3 +207,20 @@ def attention(
     scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
     y = _attention(queries, keys, values, term, flag(name, "causal", causal), scale)
     return reshaped(y, y.shape[-rank:])
+
+
+def _folding(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def rule(size: int, mapped: Sequence[bool], *args: Any) -> Any:
+        *arrays, mask, causal, scale = args
+        count = arrays[0].shape[mapped[0]]
+        if mask is not None and (mapped[-3] or mask.shape[0] > 1):
+            rest = mask.shape[1 + mapped[-3] :]
+            mask = merged(namespace(mask).broadcast_to(mask, (size, count, *rest)))
+        fold = folding(lambda *arrays: operation(*arrays, mask, causal, scale))
+        return fold(size, mapped[:-3], *arrays)
+
+    return rule
+
+
+for _operation in (_attention, attention_grad, _attention_mask_grad):
+    _operation.batch = _folding(_operation)

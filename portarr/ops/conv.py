@@ -1,9 +1,11 @@
 """`conv` and its gradient."""
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import folding, merged, parted, spread_over
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError
@@ -128,3 +130,36 @@ def conv_grad(
     window, groups = _geometry("conv_grad", x, w, stride, padding, dilation, groups, channels_last)
     check_dy("conv_grad", dy, x, window, filters.shape[0])
     return _conv_grad(dy, x, w, window, groups, (True, True))
+
+
+# Examples that share a weight join the batch. Those with their own each become groups.
+
+
+def _channels(x: Array, window: Window) -> int:
+    """The axis of an example's channels."""
+    return x.ndim - 2 if window.channels_last else 1
+
+
+def _conv_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
+    if not any(mapped[1:]):
+        return folding(lambda x: _conv(x, *args[1:]))(size, mapped[:1], args[0])
+    x, w, bias, window, groups = spread_over(size, mapped, args)
+    axis, bias = _channels(x, window), None if bias is None else merged(bias)
+    y = _conv(merged(x, axis), merged(w), bias, window, groups * size)
+    return parted(y, size, w.shape[1], axis)
+
+
+def _conv_grad_batch(size: int, mapped: Sequence[bool], *args: Any) -> tuple[Array, Array]:
+    dy, x, w, window, groups, needs = spread_over(size, mapped, args)
+    if not (mapped[2] or needs[1]):
+        dx = _conv_grad(merged(dy), merged(x), args[2], window, groups, needs)[0]
+        return parted(dx, size, x.shape[1]), None
+    axis = _channels(x, window)
+    dx, dw = _conv_grad(merged(dy, axis), merged(x, axis), merged(w), window, groups * size, needs)
+    return (
+        parted(dx, size, x.shape[axis + 1], axis) if needs[0] else None,
+        parted(dw, size, w.shape[1]) if needs[1] else None,
+    )
+
+
+_conv.batch, _conv_grad.batch = _conv_batch, _conv_grad_batch

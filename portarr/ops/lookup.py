@@ -1,11 +1,12 @@
 """Operations on ids. A route's ids are int32 or int64, and in range if they could be read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import leading, merged, parted, spread_over
 from portarr.dispatch.dtypes import DTYPES, FLOATING, INTEGER
 from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import checks_for, op
@@ -54,6 +55,7 @@ in_range: Primitive = entry(
     )
 )
 """`in_range(ids, allowed, what)` is `ids`. If they can be read, it raises for a wrong one."""
+in_range.raises = True
 
 
 def into_one_table(ids: Array, count: int) -> Array:
@@ -243,3 +245,29 @@ def cross_entropy(logits: A, target: A, *, reduction: Literal["mean", "sum", "no
     return _cross_entropy(
         reshaped(scores, (1, *shape)), reshaped(wanted, (1, *wanted.shape)), "sum"
     )
+
+
+def _embedding_batch(size: int, mapped: Sequence[bool], *args: Array) -> Array:
+    if not mapped[0]:
+        return _embedding(*args)
+    table, ids = spread_over(size, mapped, args)
+    return _embedding(merged(table), into_one_table(ids, table.shape[1]))
+
+
+def _embedding_grad_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
+    dy, ids, count = spread_over(size, mapped, args)
+    return parted(embedding_grad(dy, into_one_table(ids, count), size * count), size, count)
+
+
+def _cross_entropy_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
+    logits, target, reduction = spread_over(size, mapped, args)
+    losses = _cross_entropy(widened(logits), widened(target), "none")
+    if reduction != "none":
+        count = math.prod(losses.shape[1:])
+        losses = namespace(losses).sum(reshaped(losses, (size, count)), axis=1)
+        losses = losses / (count or math.nan) if reduction == "mean" else losses
+    return narrowed(losses, logits)
+
+
+_embedding.batch, embedding_grad.batch = _embedding_batch, _embedding_grad_batch
+_cross_entropy.batch, cross_entropy_grad.batch = _cross_entropy_batch, leading(cross_entropy_grad)

@@ -1,13 +1,14 @@
 """Normalising along an axis. A route's `axis` is not negative, and its arrays have one dtype."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import aligned, leading, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError, ArgumentTypeError
@@ -155,3 +156,31 @@ def layer_norm(x: A, weight: A | None = None, bias: A | None = None, *, eps: flo
     if not eps >= 0:
         raise ArgumentError(f"layer_norm: eps must be 0 or more, not {eps}")
     return _layer_norm(rows, gain, shift, eps)
+
+
+def _along_the_next(operation: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda size, mapped, *args: leading(operation)(size, mapped, *args[:-1], args[-1] + 1)
+
+
+def _layer_norm_batch(
+    size: int, mapped: Sequence[bool], x: Array, weight: Array, bias: Array, eps: float
+) -> Array:
+    if not any(mapped[1:]):
+        return _layer_norm(x, weight, bias, eps)
+    y, weight, bias = aligned(mapped[:3], [_layer_norm(widened(x), None, None, eps), weight, bias])
+    y = y if weight is None else y * widened(weight)
+    return narrowed(y if bias is None else y + widened(bias), x)
+
+
+def _layer_norm_grad_batch(size: int, mapped: Sequence[bool], *args: Any) -> tuple[Array, ...]:
+    dy, x, weight, eps = spread_over(size, mapped, args)
+    xp, rows, dy, wide = namespace(x), tuple(range(1, x.ndim - 1)), widened(dy), widened(x)
+    scaled = dy if weight is None else dy * widened(with_rank(weight, x.ndim - 1))
+    terms = dy * _layer_norm(wide, None, None, eps), dy
+    sums = (xp.sum(term, axis=rows) if rows else term for term in terms)
+    return tuple(narrowed(y, x) for y in (layer_norm_grad(scaled, wide, None, eps)[0], *sums))
+
+
+for _operation in (_softmax, softmax_grad, _log_softmax, log_softmax_grad):
+    _operation.batch = _along_the_next(_operation)
+_layer_norm.batch, layer_norm_grad.batch = _layer_norm_batch, _layer_norm_grad_batch

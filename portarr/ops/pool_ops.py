@@ -5,6 +5,7 @@ from typing import Any
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import folding
 from portarr.dispatch.op import op
 from portarr.ops import pool_generic as generic
 from portarr.ops.operands import widened
@@ -102,3 +103,10 @@ def _lp_grad_rule(
         direct = avg_pool_grad(weights * slope, wide, window, True)
         of_x = of_x + (p - 1) * g * wide ** (p - 2) * direct
     return astype(seen * slope, dtype_of(dy)), astype(of_x, dtype_of(x))
+
+
+for _operation in (
+    *(max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool, lp_pool),
+    *(max_pool_grad, avg_pool_grad, adaptive_max_pool_grad, adaptive_avg_pool_grad, lp_pool_grad),
+):
+    _operation.batch = folding(_operation)

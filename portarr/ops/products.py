@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -244,3 +245,19 @@ def linear(x: A, w: A, bias: A | None = None) -> A:
     if rows.ndim == 1:
         return reshaped(_linear(_rows(rows), weight, term), weight.shape[:1])
     return _linear(rows, weight, term)
+
+
+def _batched_matmul_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
+    a, b, c = aligned(mapped[:3], args[:3])
+    if not any(mapped[:2]):  # `c` never widens the product
+        a = namespace(a).broadcast_to(a, (size, *(1,) * (c.ndim - 1 - a.ndim), *a.shape))
+    return _batched_matmul(a, b, c, *args[3:])
+
+
+def _linear_batch(size: int, mapped: Sequence[bool], x: Array, w: Array, bias: Array) -> Array:
+    if not any(mapped[1:]):
+        return _linear(x, w, bias)
+    return _batched_matmul_batch(size, mapped, x, _transposed(w), bias, 1, 1, None)
+
+
+_batched_matmul.batch, _linear.batch = _batched_matmul_batch, _linear_batch

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.interrupts import Uninterrupted
 from portarr.errors import ArgumentError
 from portarr.fusion.graph import live
 from portarr.optim.edit import adjusted, check_state_suffices
 from portarr.optim.groups import gather
-from portarr.optim.interrupts import Uninterrupted
 from portarr.optim.jobs import KernelJob
 from portarr.optim.match import Match
 from portarr.optim.rule import Rule, rules_in

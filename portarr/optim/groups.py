@@ -13,6 +13,7 @@ from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
+from portarr.dispatch.late import Late
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
 from portarr.fusion.compiler import Columns
@@ -81,7 +82,10 @@ def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
             columns[1] = [_check(layout.entries[i], *row) for i, *row in numbered]
             traits = [[*map(_trait, column, shapes)] for column in columns]
         # Traced counts cannot be compared.
-        traits = [*traits, _pick(steps, indices) if type(steps) is tuple else indices]
+        counts = _pick(steps, indices) if type(steps) is tuple else indices
+        if type(counts[0]) is Late:  # which a hash would read
+            counts = [*map(counts.index, counts)]
+        traits = [*traits, counts]
         whole = Group(indices, layout, 0, backend_of(xs[indices[0]]), columns, shapes, notes)
         varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
         for group in whole.split([*zip(*varying, strict=True)]) if varying else [whole]:

@@ -5,55 +5,38 @@ not yet known, until all are; only then is anything written.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Wrapper
-from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.interpreter import staging
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
-from portarr.fusion.trace import Overwritten, Tracer, Untraceable, excuse
+from portarr.fusion.trace import Overwritten, excuse
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
-from portarr.optim.state import nest, sketch, unnest
+from portarr.optim.staged import StagedJob, whole_program
 from portarr.optim.stepper import computing, stepper_of
+from portarr.optim.trace import Row, Trace, applied, stored, traced
 from portarr.standard.operands import SCALARS, as_operand, copy, filled
-from portarr.standard.standin import UNKNOWN, NeedsShape
+from portarr.standard.standin import NeedsShape
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
-
-
-def _advance(group: Group, rule: Rule, xp: Any, row: Sequence[Any]) -> tuple[Any, list[Any]]:
-    """The step, and the new state's arrays."""
-    form, name = group.entry.form, type(rule).__name__
-    result = rule.apply(xp, nest(form, iter(row[2:])), row[0], row[1], group.t)
-    if not isinstance(result, tuple) or len(result) != 2 or result[1] is None:
-        raise ArgumentTypeError(f"{name}.apply must return (new state, step)")
-    state: list[Any] = []
-    if (new := unnest(result[0], state)) != form and sketch(new) != sketch(form):
-        raise ArgumentTypeError(
-            f"{name}.apply returned a state of the form {sketch(new)}, but init gave "
-            f"{sketch(form)}; a state keeps its form"
-        )
-    return result[1], state
-
-
-def _stored(x: Array) -> str:
-    return "float32" if dtype_of(x) in HALF else dtype_of(x)
 
 
 def beside(total: Array, like: Array) -> Array:
     """A sum over the tree, on the device of a parameter and in the dtype of its step."""
     backend = backend_of(like)
     place, dtype = backend.place(like), working_dtype(dtype_of(like))
-    if place is None:
+    if place is None or isinstance(backend, Wrapper):
         return astype(total, dtype)
     return move(total, backend, place, dtype, None)
 
@@ -65,37 +48,9 @@ class KernelJob:
     kind: Kind
     reason: str
 
-    def __init__(self, group: Group, rule: Rule, inplace: bool, delta: bool, shaped: bool) -> None:
-        self.group = group
-        row, shape = [column[0] for column in group.columns], group.shapes[0]
-        dtypes, shapes = [*map(dtype_of, row)], [tuple(x.shape) for x in row]
-        for dtype, own in zip(dtypes, shapes, strict=True):
-            if dtype not in FLOATING:
-                raise Untraceable(f"it keeps a state of {dtype}")
-            if own not in (shape, ()):
-                raise Untraceable("its state is neither 0-d nor of the parameter's shape")
-        self.shares: list[Graph] = []
-        self.changed, outputs, into = [], [], []
-        wide, place = working_dtype(dtypes[0]), group.backend.place(row[0])
-
-        def tree_sum(x: Any) -> Any:
-            self.shares.append(tracer.graph([(tracer.total(as_operand(x)), wide)], total=True))
-            return tracer.input(wide, (), total=True)
-
-        with Tracer(group.backend, place, wide, shape if shaped else UNKNOWN) as tracer:
-            owns = [tracer.shape if own == shape else () for own in shapes]
-            inputs = [*map(tracer.input, dtypes, owns)]
-            x = inputs[0].twin()
-            step, state = _advance(group, rule, RuleNamespace(x, wide, tree_sum), inputs)
-            values = [-step if delta else x - step, *state]
-            for slot, value in zip([0, *range(2, len(row))], values, strict=True):
-                dtype = _stored(row[slot]) if slot else dtypes[0]
-                node = tracer.output(tracer.number(as_operand(value)), owns[slot])
-                if node != slot or dtype != dtypes[slot]:
-                    self.changed.append(slot)
-                    outputs.append((node, dtype))
-                    into.append(slot if inplace and dtype == dtypes[slot] else None)
-        self.scalars, self.graph, self.into = tracer.scalars, tracer.graph(outputs), tuple(into)
+    def __init__(self, group: Group, trace: Trace, inplace: bool) -> None:
+        self.group, (self.graph, self.shares, self.changed, into, self.scalars) = group, trace
+        self.into = into if inplace else (None,) * len(into)
 
     def launch(self, totals: Sequence[Array], graph: Graph | None = None) -> Launch:
         """The launch of the step itself, or of one of its shares."""
@@ -166,14 +121,15 @@ class EagerJob:
         # It may write `dx += ...`, as it can when traced.
         if not self.trusted and (backend.mutable or isinstance(backend, Wrapper)):
             inputs = [*map(copy, inputs)]
-        step, state = _advance(self.group, self.rule, RuleNamespace(x, dtype, tree_sum), inputs)
+        xp = RuleNamespace(x, dtype, tree_sum)
+        step, state = applied(self.rule, self.group.entry.form, self.group.t, xp, inputs)
         step = self._conform(step, x, x.shape, dtype)
         new = [
             self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x)),
             row[1],
         ]
         for old, value in zip(row[2:], state, strict=True):
-            value = self._conform(value, old, old.shape, _stored(old))
+            value = self._conform(value, old, old.shape, stored(dtype_of(old)))
             shared = value is not old and any(value is other for other in (*row, *new))
             new.append(copy(value) if shared else value)
         return new
@@ -196,26 +152,32 @@ class EagerJob:
         return astype(value, dtype)
 
 
-def plan(group: Group, inplace: bool, delta: bool) -> Iterator[KernelJob | EagerJob]:
+Job: TypeAlias = KernelJob | EagerJob | StagedJob
+
+
+def plan(group: Group, inplace: bool, delta: bool) -> Iterator[Job]:
     """How a group will take its step. Nothing is computed yet."""
-    rule = group.entry.rule._at(group.t)
     if not isinstance(group.t, int) or group.backend.follows_python():
+        rule = group.entry.rule._at(group.t)
         yield EagerJob(group, rule, delta, "native", "the enclosing jit fuses the rule")
         return
     try:
-        yield _job(group, rule, inplace, delta, shaped=False)
+        yield _job(group, inplace, delta, shaped=False)
     except NeedsShape:
         for part in group.split(group.shapes):
-            yield _job(part, rule, inplace, delta, shaped=True)
+            yield _job(part, inplace, delta, shaped=True)
 
 
-def _job(
-    group: Group, rule: Rule, inplace: bool, delta: bool, shaped: bool
-) -> KernelJob | EagerJob:
-    if isinstance(group.backend, Wrapper):
-        return EagerJob(group, rule, delta, "generic", "the step is itself being followed")
+def _job(group: Group, inplace: bool, delta: bool, shaped: bool) -> Job:
+    rule, capture = group.entry.rule._at(group.t), whole_program()
+    if isinstance(group.backend, Wrapper) and capture is None:
+        kind: Kind = "generic" if staging() is None else "native"
+        return EagerJob(group, rule, delta, kind, "the step is itself being followed")
     try:
-        job = KernelJob(group, rule, inplace, delta, shaped)
+        row = Row.of(group, shaped, delta)
+        if capture and isinstance(group.backend, Wrapper):
+            return StagedJob(group, row, capture)
+        job = KernelJob(group, traced(rule, group.t, row), inplace)
     except (NeedsShape, Overwritten):
         raise
     except Exception as error:

@@ -2,11 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.late import Late
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.hyperparameters import NOT_NEGATIVE, plain, require, scheduled
@@ -55,7 +56,7 @@ class Rule:
         changes = {}
         for name, value in attributes(self).items():
             if name == "lr" and callable(value):
-                changes[name] = scheduled(value, t)
+                changes[name] = Late.apply(scheduled, value, t)
             elif (new := map_rules(lambda rule: rule._at(t), value)) is not value:
                 changes[name] = new
         return with_attributes(self, changes) if changes else self
@@ -89,6 +90,31 @@ def map_rules(f: Callable[[Rule], Rule], value: Any) -> Any:
     return value
 
 
+def _map_floats(f: Callable[[Any], Any], value: Any) -> Any:
+    if value is float or isinstance(value, float):
+        return f(value)
+    if isinstance(value, Rule):
+        return with_attributes(value, {k: _map_floats(f, v) for k, v in attributes(value).items()})
+    return tuple(_map_floats(f, item) for item in value) if type(value) is tuple else value
+
+
+def floats_of(rule: Rule) -> list[float]:
+    """The hyperparameters that are floats, those of the rules in it too. A schedule has none."""
+    found: list[float] = []
+    _map_floats(found.append, rule)
+    return found
+
+
+def without_floats(rule: Rule) -> Rule:
+    """The rule with a mark in place of each of its `floats_of`."""
+    return _map_floats(lambda _: float, rule)
+
+
+def with_floats(rule: Rule, floats: Iterator[float]) -> Rule:
+    """The inverse of `without_floats`."""
+    return _map_floats(lambda _: next(floats), rule)
+
+
 def rules_in(value: Any) -> list[Rule]:
     """The rules that a field holds, alone or in a tuple."""
     items = value if type(value) is tuple else (value,)
@@ -109,6 +135,8 @@ def duplicate(value: Any) -> Any:
 
 def fingerprint(value: Any) -> Hashable:
     """Equal for rules that do the same."""
+    if type(value) is Late:
+        return Late, value.position
     if _is_record(value):
         return type(value), *((k, fingerprint(v)) for k, v in sorted(attributes(value).items()))
     if type(value) is tuple:

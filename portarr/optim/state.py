@@ -1,15 +1,17 @@
 """An optimiser's state, and how trees see it."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.late import Count, Late
 from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentTypeError
-from portarr.optim.rule import Rule, duplicate, fingerprint
+from portarr.optim.rule import Rule, duplicate, fingerprint, floats_of, with_floats, without_floats
 from portarr.tree.classify import register_kind
 
 Form: TypeAlias = Any
@@ -83,6 +85,16 @@ class Layout:
         return Layout, (self.entries, self.ties)
 
     @cached_property
+    def apart_from_floats(self) -> tuple["Blueprint", list[float]]:
+        """The layout as a program's signature has it, and the floats of its distinct rules."""
+        distinct = dict(zip(self._rules, (entry.rule for entry in self.entries), strict=True))
+        floats = [value for rule in distinct.values() for value in floats_of(rule)]
+        numbers = {fingerprint: n for n, fingerprint in enumerate(distinct)}
+        pairs = zip(self.entries, self._rules, strict=True)
+        entries = [entry._replace(rule=numbers[own]) for entry, own in pairs]  # type: ignore[arg-type]
+        return Blueprint(entries, [*map(without_floats, distinct.values())], self, floats), floats
+
+    @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
         return [entry.shape for entry in self.entries]
 
@@ -94,6 +106,48 @@ class Layout:
             if not entry.frozen:
                 found.setdefault((rule, entry.form, 0 in entry.shape), []).append(i)
         return list(found.values())
+
+
+class Blueprint:
+    """A layout without the floats of its rules. Each entry has its rule's number for a rule."""
+
+    def __init__(
+        self, entries: list[Any], rules: list[Rule], of: Layout, floats: list[Any]
+    ) -> None:
+        self.entries, self.rules, self.ties, self.home = entries, rules, of.ties, of.home
+        self._key = of.ties, entries, [*map(fingerprint, rules)]
+        self._last = floats, of
+        self.sizes = [sketch(entry.form).count(ARRAY) for entry in entries]
+        self.keys = (
+            *(f"hyperparameter {n}" for n in range(len(floats))),
+            *(
+                f"{e.path}.state.{i}"
+                for e, n in zip(entries, self.sizes, strict=True)
+                for i in range(n)
+            ),
+        )
+        self.step_keys = (*self.keys, *(f"{entry.path}.step" for entry in entries))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Blueprint) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return len(self.entries)
+
+    def filled(self, floats: list[Any]) -> Layout:
+        """The layout that has these floats. It is the last one again, if they are the same."""
+        known, layout = self._last
+        if Late not in map(type, (*floats, *known)) and floats == known:
+            return layout
+        given = iter(floats)
+        rules = [with_floats(rule, given) for rule in self.rules]
+        layout = Layout(
+            [e._replace(rule=rules[e.rule]) for e in self.entries], self.ties, self.home
+        )
+        vars(layout)["apart_from_floats"] = self, floats
+        if Late not in map(type, floats):
+            self._last = floats, layout
+        return layout
 
 
 class State:
@@ -173,9 +227,37 @@ def from_leaves(leaves: dict[str, dict[str, Any]], ties: bool) -> State:
     return State(Layout(entries, ties), counts, arrays)
 
 
+class _BriefKind(NodeKind):
+    """A state as its rules' floats, its arrays and its step counts, for a program."""
+
+    rebuilds = "always"
+
+    def split(self, node: State) -> Parts:
+        (blueprint, floats), steps = node._layout.apart_from_floats, node._counts()
+        children = [*floats, *itertools.chain.from_iterable(node._arrays)]
+        if type(steps) is not tuple:
+            return (blueprint, False), (*blueprint.keys, "steps"), [*children, steps]
+        children += [Count(t) if type(t) is int else t for t in steps]
+        return (blueprint, True), blueprint.step_keys, children
+
+    def shell(self, aux: Any) -> Any:
+        return State.__new__(State)
+
+    def fill(self, node: State, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
+        (blueprint, counted), source = aux, iter(children)
+        node._layout = blueprint.filled(
+            [*itertools.islice(source, len(blueprint.keys) - sum(blueprint.sizes))]
+        )
+        node._arrays = [(*itertools.islice(source, n),) for n in blueprint.sizes]
+        node._steps = (
+            (*(int(t) if type(t) is Count else t for t in source),) if counted else next(source)
+        )
+
+
 class _StateKind(NodeKind):
     rebuilds = "always"
     mutable = False
+    brief = _BriefKind(State)
 
     def split(self, node: State) -> Parts:
         return None, ("ties", "leaves"), (node._layout.ties, node.leaves)

@@ -11,15 +11,18 @@ from typing import Any, Literal, TypeVar
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.device import whereabouts
 from portarr.dispatch.dtypes import COMPLEX
+from portarr.dispatch.interpreter import staging
+from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
 from portarr.optim.groups import Group, check_state_shapes, gather
-from portarr.optim.interrupts import Uninterrupted
-from portarr.optim.jobs import EagerJob, KernelJob, beside, plan
+from portarr.optim.jobs import Job, KernelJob, beside, plan
 from portarr.optim.match import Match
 from portarr.optim.pairs import from_pairs
+from portarr.optim.staged import StagedJob, donated, lifted
 from portarr.optim.state import State, check_state
 from portarr.optim.stepper import computing, stepper_of
 
@@ -53,7 +56,11 @@ def update(
     check_state(state, "update(state, params, grads)")
     if tied_grads not in (None, "once", "sum"):
         raise ArgumentError(f"tied_grads must be 'once', 'sum' or None, not {tied_grads!r}")
-    return advance(state, params, grads, bool(inplace), tied_grads)
+    if staging() is None:
+        return advance(state, params, grads, bool(inplace), tied_grads)
+    state, params, grads = lifted((state, params, grads), bool(inplace))
+    new = advance(state, params, grads, False, tied_grads)
+    return donated((state, params), new) if inplace else new
 
 
 def advance(
@@ -103,16 +110,20 @@ def advance(
     return new, params
 
 
-def _announce(jobs: Sequence[KernelJob | EagerJob], backend: Backend) -> None:
+def _announce(jobs: Sequence[Job], backend: Backend) -> None:
     """Each distinct route once; the generic ones first, for `explain` to show."""
-    taken = dict.fromkeys((job.group.backend.name, job.kind, job.reason) for job in jobs)
+    taken = dict.fromkeys(
+        (whereabouts(job.group.columns[0][0])[0].name, job.kind, job.reason)
+        for job in jobs
+        if not isinstance(job, StagedJob)  # whose route is chosen with the rest of its program's
+    )
     for name, kind, reason in sorted(taken, key=lambda route: route[1] != "generic"):
         routes.announce(_NAME, name, kind, reason)
-    if not taken:
+    if not jobs:
         routes.announce(_NAME, backend.name, "native", "there is nothing to step")
 
 
-def _totals(jobs: Sequence[KernelJob | EagerJob], xs: list[Array]) -> list[Array]:
+def _totals(jobs: Sequence[Job], xs: list[Array]) -> list[Array]:
     """The sums over the tree. All eager code, which may raise, runs here: before any write."""
     totals: list[Array] = []
     while shares := [share for job in jobs for share in _shares(job, totals, xs)]:
@@ -124,7 +135,7 @@ def _totals(jobs: Sequence[KernelJob | EagerJob], xs: list[Array]) -> list[Array
     return totals
 
 
-def _shares(job: KernelJob | EagerJob, totals: list[Array], xs: list[Array]) -> list[Array]:
+def _shares(job: Job, totals: list[Array], xs: list[Array]) -> list[Array]:
     try:
         return job.share(totals)
     except Exception:
@@ -133,9 +144,9 @@ def _shares(job: KernelJob | EagerJob, totals: list[Array], xs: list[Array]) -> 
         raise
 
 
-def _run(jobs: Sequence[KernelJob | EagerJob], totals: list[Array]) -> list[tuple[Group, Columns]]:
+def _run(jobs: Sequence[Job], totals: list[Array]) -> list[tuple[Group, Columns]]:
     """Each group with its new columns."""
-    done = [(job.group, job.results()) for job in jobs if isinstance(job, EagerJob)]
+    done = [(job.group, job.results()) for job in jobs if not isinstance(job, KernelJob)]
     kernels: dict[Compiler, list[KernelJob]] = {}
     for job in jobs:
         if isinstance(job, KernelJob):

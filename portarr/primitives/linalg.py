@@ -34,7 +34,7 @@ def _entry(name: str, infer: Any, pullbacks: Any, run: Any = None) -> Primitive:
         return tuple(result) if isinstance(result, tuple | list) else result
 
     primitive = Primitive(name, run=run or by_name, infer=infer, pullbacks=pullbacks)
-    primitive.batch = leading(primitive)
+    primitive.batch, primitive.raises = leading(primitive), name != "fft"
     return entry(primitive)
 
 

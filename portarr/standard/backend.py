@@ -1,6 +1,6 @@
 """The backend of the stand-ins, which answers for them as their own library's would."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -55,6 +55,12 @@ class StandIns(Wrapper):
 
     def concrete(self, x: Array) -> bool:
         return is_constant(x) and self.inner.concrete(x.held)
+
+    def trains(self, x: Array) -> bool:
+        return not x.frozen
+
+    def revision(self, x: Array) -> Hashable:
+        return self.inner.revision(x.held) if is_constant(x) else id(x.held)
 
     def devices(self) -> Mapping[str, Any]:
         return self.inner.devices()

@@ -1,6 +1,5 @@
 """The standard's elementwise functions. Given only numbers, each returns a number."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -41,7 +40,7 @@ def _is_number(x: Any) -> bool:
 
 
 def _of_numbers(name: str, *args: Any) -> Any:
-    return Late.apply(functools.partial(on_numbers, name), *args)
+    return Late.apply(on_numbers, name, *args)
 
 
 def _listed(name: str, count: int, body: Callable[..., Any]) -> Callable[..., Any]:

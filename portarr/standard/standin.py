@@ -86,6 +86,8 @@ class StandIn(Traced):
     source: tuple["StandIn", Any] | None = None
     """The array and the key, if it came of indexing."""
     spoilt_by: Interpreter | None = None
+    frozen = False
+    """Whether it stands for an array that says of itself that it does not train."""
 
     __setattr__ = object.__setattr__  # the library's class, a second base, may be frozen
     __array_priority__ = 1000
@@ -174,6 +176,12 @@ class StandIn(Traced):
             if (other := reference()) is not None and other is not self:
                 other._spoil(_follower(new))
         self.memory = None
+
+    def overwritten_by(self, new: "StandIn") -> None:
+        """Take the value of `new`, as the caller has allowed."""
+        self.borrowed(False)._claim(new)
+        self.held = new.held
+        self.borrowed()
 
     def _spoil(self, by: Interpreter) -> None:
         if self.spoilt_by is None:

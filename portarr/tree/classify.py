@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from portarr.dispatch.backend import Backend
+from portarr.dispatch.late import Late
 from portarr.dispatch.nodes import NodeKind, Parts
 from portarr.dispatch.registry import backends_near, loaded, type_backend
 from portarr.errors import ArgumentTypeError
@@ -26,7 +27,17 @@ from portarr.tree.objects import ObjectKind, RecordKind
 
 # Values, and the machinery of a program, from which all of its data can often be reached.
 _NEVER_ENTERED = (
-    *(str, bytes, bytearray, range, numbers.Number, enum.Enum, pathlib.PurePath, random.Random),
+    *(
+        Late,
+        str,
+        bytes,
+        bytearray,
+        range,
+        numbers.Number,
+        enum.Enum,
+        pathlib.PurePath,
+        random.Random,
+    ),
     *(type, types.ModuleType, types.CodeType, types.FrameType, BaseException),
     *(logging.Filterer, logging.LoggerAdapter, io.IOBase, threading.Thread),
 )

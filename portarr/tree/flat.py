@@ -255,10 +255,16 @@ class Flat:
         """The same tree with these leaves."""
         return rebuild(self.filled(leaves), self.rebuilt, self.cyclic(self.rebuilt))
 
-    def overwrite(self, leaves: Sequence[Any]) -> bool:
-        """Put these leaves in the tree itself. False if its root would have to be a new one."""
+    def overwrite(self, leaves: Sequence[Any], others: Iterable[tuple[int, Any]] = ()) -> bool:
+        """Put these leaves, and `others` by slot, in the tree itself.
+
+        False if its root would have to be a new one.
+        """
         values = self.filled(leaves)
         new = {slot for slot in self.leaf_slots if values[slot] is not self.objects[slot]}
+        for slot, value in others:
+            values[slot] = value
+            new.add(slot)
         for slot, kind, aux, keys, refs in self.nodes:
             if not new.isdisjoint(refs):
                 children = [values[ref] for ref in refs]
@@ -280,16 +286,31 @@ class Flat:
     @cached_property
     def structure(self) -> Structure:
         """The tree without its leaves. It keeps no array alive."""
-        template = self.objects.copy()
-        for slot in (*self.leaf_slots, *map(itemgetter(0), self.rebuilt)):
+        return self.without(())
+
+    def without(self, slots: Sequence[int]) -> Structure:
+        """`structure`, in which these other slots count as leaves too, after the true ones."""
+        rebuilt, template = self.rebuilt, self.objects.copy()
+        if slots:
+            made = self.above(slots).union(map(itemgetter(0), rebuilt))
+            rebuilt = [node for node in self.nodes if node[0] in made]
+        for slot in (*self.leaf_slots, *slots, *map(itemgetter(0), rebuilt)):
             template[slot] = None
-        cyclic = self.cyclic(self.rebuilt)
-        return Structure(template, self.leaf_slots, self.nodes, self.rebuilt, cyclic)
+        holes = [*self.leaf_slots, *slots] if slots else self.leaf_slots
+        return Structure(template, holes, self.nodes, rebuilt, self.cyclic(rebuilt))
 
 
 def pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
     """The values at these indices."""
     return [*itemgetter(*indices)(values)] if len(indices) > 1 else [values[i] for i in indices]
+
+
+def replaced_at(values: Sequence[Any], indices: Iterable[int], new: Iterable[Any]) -> list[Any]:
+    """`values`, with new ones at these indices."""
+    result = list(values)
+    for i, value in zip(indices, new, strict=True):
+        result[i] = value
+    return result
 
 
 def is_floating_scalar(cls: type) -> bool:

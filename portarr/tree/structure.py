@@ -59,15 +59,15 @@ def _rebuild_cycles(values: list[Any], nodes: Sequence[Node]) -> Any:
     return values[0]
 
 
-def _token(value: Any) -> object:
+def token(value: Any) -> object:
     """Equal for values that mean the same. 1 is not True, and 0.0 is not -0.0."""
     cls = type(value)
     if cls is float:
         return cls, value.hex()
     if cls in (tuple, list):
-        return cls, *map(_token, value)
+        return cls, *map(token, value)
     if cls is dict:
-        return cls, _token(list(value.items()))
+        return cls, token(list(value.items()))
     try:
         hash(value)
     except TypeError:
@@ -97,7 +97,7 @@ class Structure:
         """Each value that is neither a leaf nor a container nor None, with its slot."""
         kept = {node[0] for node in self._nodes} if self._rebuilt is not self._nodes else ()
         pairs = enumerate(self._template)
-        return tuple([(slot, _token(x)) for slot, x in pairs if x is not None and slot not in kept])
+        return tuple([(slot, token(x)) for slot, x in pairs if x is not None and slot not in kept])
 
     @cached_property
     def _key(self) -> object:
@@ -105,7 +105,7 @@ class Structure:
         kinds, auxes = columns[1:3]
         # Another kind's `aux` may be anything, such as a 1 that is not True.
         if loose := {kind for kind in set(kinds) if not isinstance(kind, _EXACT)}:
-            columns[2] = [_token(a) if k in loose else a for k, a in zip(kinds, auxes, strict=True)]
+            columns[2] = [token(a) if k in loose else a for k, a in zip(kinds, auxes, strict=True)]
         columns[1] = [*map(attrgetter("cls"), kinds)]
         return self._values, self._leaf_slots, columns
 

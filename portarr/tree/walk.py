@@ -18,20 +18,20 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 
 @uncollected
-def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True) -> Flat:
+def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True, brief: bool = False) -> Flat:
     """Give each value in `tree` a slot, depth first. An object met again keeps its first slot."""
-    flat = _visit(tree, is_leaf, ties, unfold=False)
+    flat = _visit(tree, is_leaf, ties, brief, unfold=False)
     if reclassify():
-        flat = _visit(tree, is_leaf, ties, unfold=False)
+        flat = _visit(tree, is_leaf, ties, brief, unfold=False)
     if ties:
         link_weak_references(flat)
     elif flat.shared:
         flat.check_paths(flat.node_at)
-        flat = _visit(tree, is_leaf, ties, unfold=True)
+        flat = _visit(tree, is_leaf, ties, brief, unfold=True)
     return flat
 
 
-def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, unfold: bool) -> Flat:
+def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, brief: bool, unfold: bool) -> Flat:
     """With `unfold`, a container that is met again is entered again, unless it closes a cycle."""
     flat = Flat([tree], [], [])
     objects, leaf_slots, nodes = flat.objects, flat.leaf_slots, flat.nodes
@@ -61,6 +61,8 @@ def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, unfold: bool) -> Flat:
                 )
             else:
                 kind = containers[cls]
+                if brief and kind.brief:
+                    kind = kind.brief
                 aux, keys, children = kind.split(x)
                 start, found = len(objects), len(leaf_slots)
                 objects.extend(children)

@@ -1,7 +1,7 @@
 """MLX's arrays. Its CPU and GPU share one memory, so it has one device."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -86,6 +86,20 @@ class MlxBackend(Backend):
             return _started(x.astype(self.dtype(dtype), stream=mx.cpu))
         # A new handle is a copy: MLX never writes to memory that another handle can see.
         return _started(mx.array(x).astype(self.dtype(dtype)))
+
+    def revision(self, x: Array) -> Hashable:
+        try:
+            return super().revision(x)
+        except ValueError:  # it is being traced, and is like no other
+            return object()
+
+    def random_state(self, generator: Any = None) -> Hashable:
+        if generator is not None:
+            return None
+        try:
+            return tuple(mx.random.state[0].tolist())
+        except ValueError:  # inside an mx.compile that follows it
+            return None
 
     def giving_way(self, stand_in: type) -> AbstractContextManager[Any]:
         return operators.giving_way(stand_in)

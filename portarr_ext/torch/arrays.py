@@ -1,6 +1,6 @@
 """PyTorch's tensors and devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -179,6 +179,19 @@ class TorchBackend(Backend):
         x = self.as_parameter(like, x) if learns else x
         x.grad = None
         return x
+
+    def revision(self, x: Array) -> Hashable:
+        # A write through NumPy or `.data` leaves the version alone, so host memory is read.
+        readable = x.is_cpu and self.concrete(x) and not self.special(x)
+        return super().revision(x) if readable or x.is_inference() else x._version
+
+    def random_state(self, generator: Any = None) -> Hashable:
+        if generator is None:
+            cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+            return tuple(map(self.random_state, (torch.default_generator, *cuda)))
+        return (
+            generator.get_state().numpy().tobytes() if type(generator) is torch.Generator else None
+        )
 
     def follows_python(self) -> bool:
         return torch.compiler.is_compiling()

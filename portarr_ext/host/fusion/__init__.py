@@ -59,6 +59,7 @@ class HostCompiler(TableCompiler):
     """A backend adds how to find its arrays' addresses, and how to copy one."""
 
     name = "a numba kernel"
+    repays = 1 << 17
 
     def declines(self, launch: Launch) -> str | None:
         return jit.declines(map(math.prod, launch.shapes))

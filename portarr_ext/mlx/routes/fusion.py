@@ -44,6 +44,7 @@ class Lazy(Compiler):
     operations = OPERATIONS
     kind: Literal["native", "kernel"] = "native"
     broadcasts = True
+    repays = math.inf  # a program is compiled whole
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
         return functools.partial(evaluate, graph, backend)

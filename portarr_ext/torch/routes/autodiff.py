@@ -40,7 +40,7 @@ def _pulled(ys: list[Array], dys: list[Array], inputs: list[Array], **options: b
 
 
 def _detached(ys: list[Array]) -> list[Array]:
-    return [y.detach() if y.requires_grad else y for y in ys]
+    return [y.detach() if y is not None and y.requires_grad else y for y in ys]
 
 
 class _Ruled(torch.autograd.Function):
@@ -107,6 +107,13 @@ class TorchAutodiff(Autodiff):
             return or_zeros(grads, arrays)
 
         return ys if nested else _detached(ys), pull
+
+    def jvp(
+        self, f: Callable[[list[Array]], list[Array]], arrays: list[Array], dxs: list[Array]
+    ) -> tuple[list[Array], list[Array | None]]:
+        with _recording() as nested:  # so that `f` takes routes that can be differentiated twice
+            ys, dys = super().jvp(f, arrays, dxs)
+        return (ys, dys) if nested else (_detached(ys), _detached(dys))
 
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         return _Ruled.apply(f, rule, *arrays) if opaque(*arrays) else None

@@ -10,6 +10,7 @@ from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
 from portarr_ext.floors import older
 from portarr_ext.host.network import activations, normalise
+from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.views import views
 
@@ -81,6 +82,8 @@ def _attention_declines(
 ) -> str | None:
     if reason := declines_dtensor(q):
         return reason
+    if not torch.compiler.is_compiling() and inside.get() > 1:
+        return "torch's fused attention has no second derivative"
     if 0 in (q.numel(), k.numel(), v.numel()):
         return "torch's attention needs arrays that are not empty"
     if q.is_mps and _OLD_MPS and (q.ndim != 4 or q.shape[-3] != k.shape[-3]):

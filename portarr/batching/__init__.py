@@ -1,0 +1,1 @@
+"""`vmap`: running code that was written for one example on a batch of them."""

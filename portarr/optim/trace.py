@@ -1,0 +1,97 @@
+"""A rule's step for one parameter, as graphs."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.device import whereabouts
+from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.interpreter import Site
+from portarr.errors import ArgumentTypeError
+from portarr.fusion.graph import Graph
+from portarr.fusion.namespace import RuleNamespace
+from portarr.fusion.trace import Tracer, Untraceable
+from portarr.optim.groups import Group
+from portarr.optim.pairs import working_dtype
+from portarr.optim.rule import Rule
+from portarr.optim.state import Form, nest, sketch, unnest
+from portarr.standard.operands import as_operand
+from portarr.standard.standin import UNKNOWN
+
+
+def applied(rule: Rule, form: Form, t: Any, xp: Any, row: Sequence[Any]) -> tuple[Any, list[Any]]:
+    """The step for a row of a parameter, its gradient and its state; and the new state's arrays."""
+    name = type(rule).__name__
+    result = rule.apply(xp, nest(form, iter(row[2:])), row[0], row[1], t)
+    if not isinstance(result, tuple) or len(result) != 2 or result[1] is None:
+        raise ArgumentTypeError(f"{name}.apply must return (new state, step)")
+    state: list[Any] = []
+    if (new := unnest(result[0], state)) != form and sketch(new) != sketch(form):
+        raise ArgumentTypeError(
+            f"{name}.apply returned a state of the form {sketch(new)}, but init gave "
+            f"{sketch(form)}; a state keeps its form"
+        )
+    return result[1], state
+
+
+def stored(dtype: str) -> str:
+    """The dtype in which a state array of this one is kept after a step."""
+    return "float32" if dtype in HALF else dtype
+
+
+class Row(NamedTuple):
+    """All that a trace depends on, but for the rule and the step count."""
+
+    site: Site
+    form: Form
+    dtypes: tuple[str, ...]
+    shapes: tuple[tuple[int, ...], ...]
+    """Each is the parameter's, which may be `UNKNOWN`, or that of a 0-d state."""
+    delta: bool
+    """Whether the first output is the change, and not the new parameter."""
+
+    @classmethod
+    def of(cls, group: Group, shaped: bool, delta: bool) -> "Row":
+        arrays, shape = [column[0] for column in group.columns], group.shapes[0]
+        dtypes, shapes = (*map(dtype_of, arrays),), [tuple(x.shape) for x in arrays]
+        for dtype, own in zip(dtypes, shapes, strict=True):
+            if dtype not in FLOATING:
+                raise Untraceable(f"it keeps a state of {dtype}")
+            if own not in (shape, ()):
+                raise Untraceable("its state is neither 0-d nor of the parameter's shape")
+        shapes = [(shape if shaped else UNKNOWN) if own == shape else () for own in shapes]
+        return cls(Site(*whereabouts(arrays[0])), group.entry.form, dtypes, (*shapes,), delta)
+
+
+class Trace(NamedTuple):
+    graph: Graph
+    shares: tuple[Graph, ...]
+    """For each sum over the tree that the rule asks for, one row's share."""
+    changed: tuple[int, ...]
+    """The column that each output replaces."""
+    into: tuple[int | None, ...]
+    """The same, where the output has that column's dtype and so can be written over it."""
+    scalars: Any
+
+
+def traced(rule: Rule, t: int, row: Row) -> Trace:
+    wide, shares = working_dtype(row.dtypes[0]), []
+    changed, outputs, into = [], [], []
+
+    def tree_sum(x: Any) -> Any:
+        shares.append(tracer.graph([(tracer.total(as_operand(x)), wide)], total=True))
+        return tracer.input(wide, (), total=True)
+
+    with Tracer(*row.site, wide, row.shapes[0]) as tracer:
+        inputs = [*map(tracer.input, row.dtypes, row.shapes)]
+        x = inputs[0].twin()
+        step, state = applied(rule, row.form, t, RuleNamespace(x, wide, tree_sum), inputs)
+        values = [-step if row.delta else x - step, *state]
+        for slot, value in zip([0, *range(2, len(inputs))], values, strict=True):
+            dtype = stored(row.dtypes[slot]) if slot else row.dtypes[0]
+            node = tracer.output(tracer.number(as_operand(value)), row.shapes[slot])
+            if node != slot or dtype != row.dtypes[slot]:
+                changed.append(slot)
+                outputs.append((node, dtype))
+                into.append(slot if dtype == row.dtypes[slot] else None)
+    return Trace(tracer.graph(outputs), (*shares,), (*changed,), (*into,), tracer.scalars)

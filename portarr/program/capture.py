@@ -1,0 +1,228 @@
+"""The interpreter that computes nothing, and writes each primitive into a program."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from portarr.dispatch import routes
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.calls import Layout
+from portarr.dispatch.interpreter import (
+    Interpreter,
+    Site,
+    Slot,
+    Traced,
+    Type,
+    arrays_in,
+    refilled,
+    site_of,
+    type_of,
+)
+from portarr.dispatch.late import Late
+from portarr.dispatch.lines import user_line
+from portarr.dispatch.op import Op
+from portarr.dispatch.primitive import Primitive
+from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import DeviceError
+from portarr.primitives import elementwise, shapes
+from portarr.program.program import Node, Program, Value
+from portarr.program.runner import runner_of
+from portarr.program.simplify import pruned
+from portarr.standard.backend import stand_ins_of
+from portarr.standard.constants import real
+from portarr.standard.operands import copy
+from portarr.tree.structure import token
+
+_SHAPED = {shapes.reshape, shapes.broadcast_to, shapes.part, elementwise.astype}
+"""What does nothing if its result has the type of its argument."""
+
+
+class Capture(Interpreter):
+    """A stand-in holds a `Value`. The same call on the same values is written down only once."""
+
+    name = "compile"
+    stages = True
+
+    def __init__(self, site: Site, floating: str | None = None) -> None:
+        self.stand_ins = stand_ins_of(site.backend)
+        super().__init__(self.stand_ins, site.place, floating)
+        self.inputs: list[Value] = []
+        self.nodes: list[Node] = []
+        self.closed: dict[Value, Array] = {}
+        """The arrays from outside that the function has used, as they were then."""
+        self.late: list[tuple[Late, Value]] = []
+        """The inputs that are made of late numbers."""
+        self._known: dict[Hashable, Any] = {}
+        self._kept: list[Any] = []  # what is known by its `id`
+
+    def input(self, made: Type) -> Any:
+        """The stand-in for the next input."""
+        self.inputs.append(Value(made))
+        return self.wrap(self.inputs[-1], made).borrowed()
+
+    def array_of(self, late: Late, dtype: str, count: int | None = None) -> Any:
+        """The stand-in for a late number, or for a `count` of late `Scalars`."""
+        made, key = Type(() if count is None else (count,), dtype), (late.position, dtype)
+        if key not in self._known:
+            self._known[key] = Value(made, on_host=count is not None)
+            self.late.append((late, self._known[key]))
+        return self.wrap(self._known[key], made)
+
+    def lift(self, x: Array) -> Any:
+        return self.stand_ins.lift(x).borrowed()
+
+    def donate(self, old: Any, new: Any) -> Any:
+        """`new`, which the program may write over `old`. Every name of `old` then has it."""
+        own = isinstance(old, Traced) and old.interpreter is self and self.outer is None
+        if not (own and isinstance(new, Traced) and new.interpreter is self):
+            return new
+        if old.type != new.type or not (old.held.donated or old.held in self.inputs):
+            return new
+        old.held.donated = True
+        old.overwritten_by(new)
+        return old
+
+    def value_of(self, x: Array, user: Any = None) -> Value:
+        """The value that an array has in the program."""
+        if isinstance(x, Traced) and x.interpreter is self:
+            return x.held
+        x = self.lowered(x, user or self)
+        if isinstance(x, Traced):
+            key: Hashable = id(x.interpreter), id(x.held)
+        else:
+            place, backend = site_of(x).place, backend_of(x)
+            if place != self.site.place and None not in (place, self.site.place):
+                raise DeviceError(
+                    f"{user_line()}: an array on {site_of(x)} is used in a function that is "
+                    f"compiled for {self.site}; bring them together with to_device"
+                )
+            key = id(x), backend.revision(x), None
+        if key not in self._known:
+            self._kept.append(x.held if isinstance(x, Traced) else x)
+            self._known[key] = value = Value(type_of(x))
+            self.closed[value] = x.twin() if isinstance(x, Traced) else _as_it_is(x)
+        return self._known[key]
+
+    def program(self, outputs: Sequence[Array]) -> Program:
+        """What has been captured, without what these results do not need."""
+        values = [self.value_of(as_array(y)) for y in outputs]
+        inputs = [*self.inputs, *(value for _, value in self.late)]
+        return pruned(Program(self.site, inputs, self.nodes, values, self.closed))
+
+    def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
+        if isinstance(primitive, Op) and primitive.infer is None:
+            return self._operation(primitive, args)
+        infer: Any = primitive.infer
+        return self._node(primitive, args, infer(*args))
+
+    def _node(self, primitive: Primitive, args: Sequence[Any], made: Any) -> Any:
+        values = tuple([self._argument(x, primitive) for x in args])
+        if primitive in _SHAPED and values[0].type == made:
+            return self.wrap(values[0], made)
+        key = primitive, *[x if type(x) is Value else token(x) for x in values]
+        if (node := self._known.get(key)) is None:
+            types: list[Type] = []
+            form = _form(made, types)
+            node = Node(primitive, values, tuple(map(Value, types)), form, user_line())
+            self._known[key] = node
+            self.nodes.append(node)
+        return refilled(node.form, (self.wrap(value, value.type) for value in node.results))
+
+    def _argument(self, x: Any, primitive: Primitive) -> Any:
+        if type(x) is Site and x.place not in (self.site.place, None):
+            raise self.refusal(f"an array cannot be made on {x} in a program for {self.site}")
+        return self.value_of(x, primitive) if find_backend(x) else Late.read(x)
+
+    def _operation(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
+        self.backend.load_routes()
+        if op.candidates.get(self.backend.name) or (op.gradient_rule and not op.ours):
+            args = [*map(Late.read, args)]
+            if op.ours:
+                return self._node(op, args, self._inferred(op, args))
+            body, closed, made = _of_generic(op, args, self.site)
+            if not any(isinstance(x, Traced) for x in closed):
+                return self._node(Captured(op, body, closed, made), args, made)
+        if op.announced:
+            jit = runner_of(self.backend).jit
+            reason = f"{self.backend.name} registers no route for it"
+            kind: Any = "native" if jit else "generic"
+            routes.announce(op.name, self.backend.name, kind, f"{jit} takes it" if jit else reason)
+        return op.generic(
+            *(self.lift(x) if find_backend(real(x)) is self.backend else x for x in args)
+        )
+
+    def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
+        key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]
+        if key not in self._known:
+            with routes.withheld():
+                self._known[key] = _of_generic(op, args, self.site)[2]
+        return self._known[key]
+
+
+def _as_it_is(x: Array) -> Array:
+    """`x`, out of the reach of later writes."""
+    return copy(x) if backend_of(x).mutable else x
+
+
+def _form(made: Any, types: list[Type]) -> Any:
+    if type(made) is Type:
+        types.append(made)
+        return Slot
+    if isinstance(made, tuple | list):
+        return getattr(type(made), "_make", type(made))([_form(own, types) for own in made])
+    return made
+
+
+def captured(
+    f: Callable[..., Sequence[Array]], site: Site, types: Sequence[Type]
+) -> tuple[Program, list[Array]]:
+    """`f` as a program, and the arrays from outside that it takes after those of these types."""
+    with Capture(site) as capture:
+        program = capture.program(f(*map(capture.input, types)))
+    closed = program.constants
+    return Program(site, [*program.inputs, *closed], program.nodes, program.outputs), [
+        *closed.values()
+    ]
+
+
+def _of_generic(op: Op[..., Any], args: Sequence[Any], site: Site) -> tuple[Program, Any, Any]:
+    """An operation's generic body as `captured` gives it, and the types of what it returns."""
+    forms = []
+
+    def body(*arrays: Array) -> list[Array]:
+        given = iter(arrays)
+        results, form = arrays_in(
+            op.generic(*(next(given) if find_backend(x) else x for x in args))
+        )
+        forms.append(refilled(form, map(type_of, results)))
+        return results
+
+    return *captured(body, site, [type_of(x) for x in args if find_backend(x)]), forms[0]
+
+
+class Captured(Op[..., Any]):
+    """A user's operation, with its routes and its rule, whose generic body is a program."""
+
+    def __init__(self, op: Op[..., Any], body: Program, closed: list[Array], made: Any) -> None:
+        Primitive.__init__(self, op.name, infer=lambda *args: made, holomorphic=op.holomorphic)
+        self.op, self.bodies, self.closed, self.form = op, (body,), closed, _form(made, [])
+        self.candidates, self.gradient_rule, self.ours = op.candidates, op.gradient_rule, False
+        self.generic, self.linearises, self.raises = self._generic, op.linearises, body.raises
+
+    def _generic(self, *args: Any, **kwargs: Any) -> Any:
+        values = Layout.of(self.ruling(0)[0].generic, args, kwargs)[1]
+        results = self.bodies[0](*filter(find_backend, values), *self.closed)
+        return refilled(self.form, iter(results))
+
+    def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+        run = self.op.choose(backend, args, kwargs)
+        return self.generic if run is self.ruling(0)[0].generic else run
+
+    def with_bodies(self, bodies: Sequence[Program]) -> "Captured":
+        return Captured(self.op, bodies[0], self.closed, self.infer and self.infer())
+
+    def take(self, run: Callable[..., Any], backend: Backend, args: Any, kwargs: Any) -> Any:
+        return self.op.take(run, backend, args, kwargs)
+
+    def ruling(self, count: int) -> tuple[Op[..., Any], Layout]:
+        return self.op.ruling(count)

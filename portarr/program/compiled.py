@@ -1,0 +1,178 @@
+"""A function that has been captured for one signature, and how a call is run by it."""
+
+import _thread
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from portarr.dispatch import routes
+from portarr.dispatch.backend import Array
+from portarr.dispatch.interpreter import Interpreter, Traced, current, site_of, type_of
+from portarr.dispatch.interrupts import Uninterrupted
+from portarr.dispatch.late import Count, Late, Numbers
+from portarr.dispatch.lines import user_line
+from portarr.dispatch.registry import backend_of
+from portarr.dispatch.routes import Route
+from portarr.errors import ArgumentTypeError, TieError, TraceError
+from portarr.program.capture import Capture
+from portarr.program.runner import Executable, Runner, runner_of
+from portarr.program.signature import Call, described, name_in, number_slots
+from portarr.program.simplify import with_new_outputs
+from portarr.program.surroundings import Surroundings
+from portarr.tree.flat import Flat, pick, replaced_at
+from portarr.tree.overlap import overlaps
+from portarr.tree.walk import walk
+
+
+class Compiled:
+    """A program, the conditions under which it is the function, and the trees around it."""
+
+    def __init__(self, name: str, call: Call, pinned: bool) -> None:
+        """With `pinned`, the function sees its floats as they are, and they join the signature."""
+        self.name, self.site, self.revision = name, call.site(), routes.revision
+        self.runner = runner_of(self.site.backend)
+        self.surroundings = Surroundings(call.flat, call.name)
+        wide = any(type_of(x).dtype in ("float64", "complex128") for x in call.arrays)
+        capture = Capture(self.site, "float64" if wide else "float32")
+        self.numbers = Numbers(call.numbers, capture)
+        states = self.surroundings.random_states()
+        try:
+            with routes.withheld() as self.routes, capture:
+                self._capture(capture, call, pinned)
+        finally:
+            self.numbers.close()
+        for source, state in self.surroundings.random_states().items():
+            if states.get(source, state) != state:
+                raise TraceError(
+                    f"{user_line()}: {name} drew from {source}, and its program would repeat those "
+                    "numbers at every call; use portarr.random with a key as an argument, or draw "
+                    "outside and pass the array"
+                )
+        self.revision = routes.revision
+        self._check_apart(call)
+        self._executable: tuple[Executable, list[Route]] | None = None
+
+    def _capture(self, capture: Capture, call: Call, pinned: bool) -> None:
+        inputs = [*map(functools.partial(_input, capture, call), call.flat.leaf_slots, call.arrays)]
+        values, counts = [x.held for x in inputs], pick(call.flat.objects, call.slots)
+        numbers = [
+            Late.read(x) if pinned and type(own) is not Count else x
+            for x, own in zip(self.numbers.given, counts, strict=True)
+        ]
+        tree = call.flat.without(call.slots).fill([*inputs, *numbers])
+        before = walk(tree, brief=True)
+        was = described(before, _identity)
+        made = walk(tree[0](*tree[1], **tree[2]), brief=True)
+        self.advanced = self._advanced(was, before, walk(tree, brief=True), counts)
+        self.written = [i for i, x in enumerate(inputs) if x.held is not values[i]]
+        """The arrays that the caller gave leave to overwrite, and that get a new value."""
+        late = [slot for slot in number_slots(made) if type(made.objects[slot]) is Late]
+        self.result, self.late = made.without(late), [x.position for x in pick(made.objects, late)]
+        outputs = {id(y): y for y in (*made.leaves, *pick(inputs, self.written))}
+        positions = {identity: n for n, identity in enumerate(outputs)}
+        self.returned = len(made.leaf_slots)
+        self.new = [positions[id(inputs[i])] for i in self.written]
+        self.program = capture.program([*outputs.values()])
+        self.fed = [(x.position, value) for x, value in capture.late]
+
+    def _advanced(
+        self, was: dict[Any, Any], before: Flat, after: Flat, counts: list[Any]
+    ) -> list[tuple[int, int]]:
+        """Each step count that has a new value, and that one's position. Any other change raises."""
+        now, found = described(after, _identity), []
+        for path, (slot, own) in was.items():
+            if now.get(path, (slot, None))[1] == own:
+                continue
+            old, new = before.objects[slot], after.objects[now[path][0]] if path in now else None
+            given = type(old) is Late is type(new) and old.position < len(counts)
+            if not (given and type(counts[old.position]) is Count):
+                raise TraceError(
+                    f"{user_line()}: {self.name} changed its argument {name_in(before, slot)}, "
+                    "which later calls of its program would not; return the new value instead"
+                )
+            found.append((old.position, new.position))
+        return found
+
+    def _check_apart(self, call: Call) -> None:
+        donated = [x.donated for x in self.program.inputs]
+        for i, j in overlaps(call.arrays) if any(donated) else ():
+            if donated[i] or donated[j]:
+                first, second = (call.name(call.flat.leaf_slots[n]) for n in (i, j))
+                raise TieError(
+                    f"{first} and {second} overlap in memory without being the same array, and "
+                    f"{self.name} writes to one of them; copy one"
+                )
+
+    @property
+    def lasts(self) -> bool:
+        """False if it holds an array that is valid only while something else is being traced."""
+        constants = self.program.constants.values()
+        return not any(isinstance(x, Traced) or site_of(x).place is None for x in constants)
+
+    def inputs(self, call: Call, numbers: Sequence[Any], runner: Runner) -> list[Any]:
+        return [*call.arrays, *[runner.number(self.site, x, numbers[at]) for at, x in self.fed]]
+
+    def executable(self, inputs: list[Any]) -> tuple[Executable, list[Route]]:
+        """The program made ready to run, and all of its routes."""
+        if self._executable is None:
+            with routes.withheld() as taken:
+                ready = self.runner.prepare(self.program, inputs)
+            self._executable = ready, [self._route(ready.how), *self.routes, *taken]
+        return self._executable
+
+    def _route(self, reason: str) -> Route:
+        return Route(self.name, self.site.backend.name, "native", reason, *user_line())
+
+    @functools.cached_property
+    def _replayed(self) -> Any:
+        return with_new_outputs(self.program)
+
+    def declined(self, call: Call) -> str | None:
+        """Why each primitive must be called as eager code would call it, if it must."""
+        outer: Interpreter | None = current.get()
+        if outer is not None and (
+            not self.lasts or any(isinstance(x, Traced) for x in call.arrays)
+        ):
+            return f"{outer.name} follows its program"
+        return self.runner.declines([*call.arrays, *self.program.constants.values()])
+
+    def __call__(self, call: Call, numbers: Sequence[Any]) -> Any:
+        if reason := self.declined(call):
+            inputs, run = self.inputs(call, numbers, Runner()), self._replayed
+            taken = [self._route(reason), *self.routes] if routes.watchers else []
+        else:
+            inputs = self.inputs(call, numbers, self.runner)
+            (_, run, _), taken = self._executable or self.executable(inputs)
+        if routes.watchers:
+            routes.tell(taken)
+        if not (self.written or self.advanced) or any(isinstance(x, Traced) for x in call.arrays):
+            return self._returned(run(*inputs), numbers)
+        # The caller's trees get the new values too, and never half of them.
+        with (hold := Uninterrupted()):
+            outputs = run(*inputs)
+            leaves = replaced_at(call.arrays, self.written, pick(outputs, self.new))
+            counts = [(call.slots[at], numbers[new]) for at, new in self.advanced]
+            call.flat.overwrite(leaves, counts)
+            result, hold.handles = self._returned(outputs, numbers), False
+        # Python looks for signals after a call, which this unpacking is not.
+        _ = [*map(_thread.interrupt_main, hold.waiting)]
+        return result
+
+    def _returned(self, outputs: Sequence[Array], numbers: Sequence[Any]) -> Any:
+        return self.result.fill([*outputs[: self.returned], *pick(numbers, self.late)])
+
+
+def _identity(x: Any) -> Any:
+    return repr(x) if type(x) is float else id(x)
+
+
+def _input(capture: Capture, call: Call, slot: int, x: Array) -> Any:
+    backend = backend_of(x)
+    odd = "a np.matrix" if type(x).__name__ == "matrix" else backend.special(x)
+    if odd or not all(type(n) is int for n in x.shape):
+        raise ArgumentTypeError(
+            f"compile takes plain arrays, and {call.name(slot)} is {odd or 'of unknown shape'}"
+        )
+    stand_in = capture.input(type_of(x))
+    stand_in.frozen = not backend.trains(x)
+    return stand_in

@@ -1,0 +1,196 @@
+"""A program as straight-line Python, in which all that can be decided ahead has been."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from portarr.dispatch import autodiff, routes
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.backend import Array
+from portarr.dispatch.interpreter import Slot, Type, type_of
+from portarr.dispatch.lines import blaming
+from portarr.dispatch.op import Op, Packed
+from portarr.dispatch.primitive import Primitive
+from portarr.dispatch.registry import ships
+from portarr.errors import ArgumentError
+from portarr.primitives import elementwise, shapes
+from portarr.primitives.elementwise import NUMBERS, Elementwise
+from portarr.program.program import Node, Program, Scalars, Value, in_slots
+from portarr.program.regions import fused
+from portarr.program.simplify import is_view, may_alias, owners, pruned, with_new_outputs
+
+_FOLDED = 1 << 16
+"""The most elements of an array that is made of constants once, and kept."""
+
+
+class Plan:
+    """Calling it runs the program on real arrays of the backend.
+
+    Constants are folded, regions fused and routes chosen. Each array is freed after its last use,
+    or overwritten by a primitive that can.
+    """
+
+    def __init__(self, program: Program, whole: bool = True) -> None:
+        """Unless it is the `whole` program, and so a body in one, its outputs may be any arrays."""
+        self.site, self.backend = program.site, program.site.backend
+        self.backend.load_routes()
+        program = _reusing(fused(_folded(program, whole), self._placeholder))
+        self._names: dict[Value, str] = {}
+        self._scope: dict[str, Any] = {"as_array": as_array, "in_slots": in_slots}
+        self._numbers: list[Array] = []
+        self._names.update((x, self._named(array)) for x, array in program.constants.items())
+        nodes, lines = [], [f"def run({self._declared(program.inputs)}):"]
+        for node, drops in zip(program.nodes, program.dropped, strict=True):
+            with blaming(node.line), routes.withheld() as taken:
+                call, args, node = self._prepared(node)
+            for route in taken:
+                routes.tell([route])
+            nodes.append(node._replace(route=taken[0] if taken and not may_alias(node) else None))
+            freed = [self._name(x) for x in drops if x not in program.constants]
+            lines.append(f" {self._statement(node, call, args)}; del ({', '.join(freed)})")
+        lines.append(f" return [{', '.join(map(self._name, program.outputs))}]")
+        # The source has only names that are made here, and nothing of the user's.
+        exec(compile("\n".join(lines), "<portarr program>", "exec"), self._scope)
+        self.program, self._run = dataclasses.replace(program, nodes=nodes), self._scope.pop("run")
+        # A lazy backend's pending arrays belong to the thread that made them.
+        with contextlib.suppress(ValueError):  # they are being traced
+            self.backend.synchronize([*program.constants.values(), *self._numbers])
+
+    def __call__(self, *inputs: Any) -> list[Array]:
+        try:
+            return self._run(*inputs)
+        except Exception as error:
+            at: Any = error.__traceback__
+            if at.tb_next and 2 <= at.tb_next.tb_lineno < len(self.program.nodes) + 2:
+                node = self.program.nodes[at.tb_next.tb_lineno - 2]
+                error.add_note(f"in the compiled {node.primitive.name} from {node.line}")
+            raise
+
+    def _named(self, value: Any) -> str:
+        self._scope[name := f"c{len(self._scope)}"] = value
+        return name
+
+    def _name(self, x: Value) -> str:
+        return self._names.get(x) or self._names.setdefault(x, f"v{len(self._names)}")
+
+    def _declared(self, values: Sequence[Value]) -> str:
+        return "".join(f"{self._name(x)}, " for x in values)
+
+    def _statement(self, node: Node, call: Callable[..., Any], args: Sequence[Any]) -> str:
+        given = ", ".join(self._name(x) if type(x) is Value else self._named(x) for x in args)
+        text, names = f"{self._named(call)}({given})", [*map(self._name, node.results)]
+        if node.form is Slot:
+            text = f"{names[0]} = {text}"
+        else:
+            text = f"[{', '.join(names)}] = in_slots({self._named(node.form)}, {text})"
+        scalars = (name for name, y in zip(names, node.results, strict=True) if not y.type.shape)
+        return "; ".join([text, *(f"{name} = as_array({name})" for name in scalars)])
+
+    def _placeholder(self, x: Any) -> Any:
+        """An array of a value's type, for a route to accept or decline."""
+        if type(x) is not Value:
+            return x
+        if x.on_host:
+            return Scalars([0.0] * x.type.shape[0])
+        return self.backend.full(self._like, *x.type, None)
+
+    @functools.cached_property
+    def _like(self) -> Array:
+        return shapes.full.compute(self.site, Type((), "bool"), False)
+
+    def _prepared(self, node: Node) -> tuple[Callable[..., Any], Sequence[Any], Node]:
+        """What computes the node, the arguments that it takes, and the node as it is planned."""
+        primitive: Any = node.primitive
+        backend, args = self.backend, node.args
+        if isinstance(primitive, Op):
+            run = primitive.choose(backend, [*map(self._placeholder, args)], {})
+            own_route = str(run.__module__).startswith("portarr.") or ships(backend.name, run)
+            if not (primitive.ours and own_route) or isinstance(primitive, Packed):
+                run = functools.partial(_checked, node, run, backend)
+            return run, args, node
+        if hasattr(primitive, "bodies"):
+            plans = [Plan(body, whole=False) for body in primitive.bodies]
+            node = node._replace(primitive=primitive.with_bodies([one.program for one in plans]))
+            return functools.partial(primitive.by, plans), args, node
+        own = autodiff.registered.get(backend.name)
+        if primitive is elementwise.pow and type(args[1]) is float and args[1] and _is_wide(node):
+            return operator.pow, args, node
+        if own is not None and primitive.name in own.overruled:
+            return primitive.compute, args, node
+        if isinstance(primitive, Elementwise):
+            if primitive.symbol and _is_wide(node):
+                return primitive.symbol, args, node
+            return getattr(backend.xp, primitive.name), [*self._arrays(node)], node
+        spelling = primitive.spellings.get(backend.name)
+        return spelling or functools.partial(primitive.run, backend.xp), args, node
+
+    def _arrays(self, node: Node) -> Iterator[Any]:
+        made = Type((), node.operands[-1].type.dtype)
+        for x in node.args:
+            if type(x) in NUMBERS:
+                self._numbers.append(x := shapes.full.compute(self.site, made, x))
+            yield x
+
+
+def _is_wide(node: Node) -> bool:
+    return node.operands[-1].type.dtype in ("float32", "float64")
+
+
+def _checked(node: Node, run: Callable[..., Any], backend: Any, *args: Any) -> Any:
+    """A user's route, held to the types that later kernels rely on."""
+    op: Any = node.primitive
+    result = op.take(run, backend, args, {})
+    for y, value in zip(in_slots(node.form, result), node.results, strict=True):
+        if type_of(y) != value.type:
+            raise ArgumentError(
+                f"a route of {op.name} on {backend.name} returned {type_of(y)} where its generic "
+                f"body gives {value.type}; make them agree"
+            )
+    return result
+
+
+def _folded(program: Program, whole: bool) -> Program:
+    """The program with each small array that depends on no input computed now."""
+    constants, nodes = dict(program.constants), []
+    for node in program.nodes:
+        plain = type(node.primitive) in (Primitive, Elementwise) and not node.primitive.raises
+        small = is_view(node) or all(math.prod(y.type.shape) <= _FOLDED for y in node.results)
+        if plain and small and all(x in constants for x in node.operands):
+            y = node.primitive.compute(
+                *[constants[x] if type(x) is Value else x for x in node.args]
+            )
+            constants.update(zip(node.results, in_slots(node.form, y), strict=True))
+        else:
+            nodes.append(node)
+    folded = dataclasses.replace(program, nodes=nodes, constants=constants)
+    return pruned(with_new_outputs(folded) if whole else folded)
+
+
+def _reusing(program: Program) -> Program:
+    """The program in which each primitive that can overwrites arrays that have no further use."""
+    # The last node that may read a value's memory, through any view.
+    last = dict.fromkeys(program.outputs, len(program.nodes))
+    for i, node in reversed([*enumerate(program.nodes)]):
+        shared = node.operands[:1] if is_view(node) else node.operands if may_alias(node) else ()
+        until = max([i, *(last.get(y, i) for y in node.results)])
+        for x in node.operands:
+            last[x] = max(last.get(x, i), until if x in shared else i)
+    owner, nodes = owners(program), []
+    base: dict[Value, Value] = {}
+    for i, node in enumerate(program.nodes):
+        if is_view(node):
+            base[node.results[0]] = base.get(node.args[0], node.args[0])
+        if node.primitive.overwriting:
+            twin, positions = node.primitive.overwriting
+            spent = [node.args[at] for at in positions if at is not None]
+            read = Counter(base.get(x, x) for x in node.operands)
+            mine = (x.donated or owner.get(x) is x for x in spent)
+            if all(mine) and all(last[x] == i and read[x] == 1 for x in spent):
+                node = node._replace(primitive=twin)
+        nodes.append(node)
+    return dataclasses.replace(program, nodes=nodes)

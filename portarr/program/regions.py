@@ -1,0 +1,127 @@
+"""Cutting a program's elementwise work into fused kernels."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.interpreter import Slot
+from portarr.fusion.compiler import choose, compilers
+from portarr.fusion.fuse import fused_call
+from portarr.fusion.graph import ELEMENTWISE
+from portarr.fusion.launched import Launched
+from portarr.fusion.trace import Tracer, Untraceable
+from portarr.primitives import elementwise, shapes
+from portarr.program.program import Node, Program, Value
+
+_MOST_NODES = 200
+_FILLING = {shapes.full, shapes.broadcast_to}
+
+
+@dataclass(eq=False)
+class _Region:
+    shape: tuple[int, ...]
+    dtype: str | None
+    """What it computes in; None while it has only booleans."""
+    nodes: list[tuple[int, Node]]
+
+
+def _computes_in(node: Node) -> set[str] | None:
+    """The floating dtypes of a node that a kernel can hold."""
+    primitive, dtypes = node.primitive, {x.type.dtype for x in (*node.operands, *node.results)}
+    if primitive is elementwise.astype:
+        if node.results[0].type.dtype in HALF:  # a kernel rounds only what it stores
+            return None
+    elif primitive not in _FILLING and not (
+        primitive.elementwise and primitive.name in ELEMENTWISE
+    ):
+        return None
+    wide = {"float32" if dtype in HALF else dtype for dtype in dtypes - {"bool"}}
+    return wide if wide <= FLOATING and len(wide) <= 1 else None
+
+
+def _grouped(nodes: list[Node]) -> Iterator[Node | _Region]:
+    """The nodes, with connected elementwise ones of one shape put off until they are needed."""
+    region_of: dict[Value, _Region] = {}
+    waiting: dict[_Region, None] = {}
+
+    def due(regions: Any) -> Iterator[_Region]:
+        for region in list(regions):
+            del waiting[region]
+            for _, node in region.nodes:
+                del region_of[node.results[0]]
+            yield region
+
+    for position, node in enumerate(nodes):
+        read = dict.fromkeys(region_of[x] for x in node.operands if x in region_of)
+        if (dtypes := _computes_in(node)) is None:
+            yield from due(waiting if node.primitive.overwriting else read)
+            yield node
+            continue
+        own = _Region(node.results[0].type.shape, next(iter(dtypes), None), [(position, node)])
+        for region in read:
+            agree = own.dtype is None or region.dtype in (own.dtype, None)
+            room = len(own.nodes) + len(region.nodes) <= _MOST_NODES
+            if agree and room and region.shape == own.shape:
+                del waiting[region]
+                small, own = sorted((region, own), key=lambda one: len(one.nodes))
+                own.dtype = own.dtype or small.dtype
+                own.nodes += small.nodes
+                region_of.update((other.results[0], own) for _, other in small.nodes)
+            else:
+                yield from due([region])
+        region_of[node.results[0]], waiting[own] = own, None
+    yield from due(waiting)
+
+
+def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
+    """The program with one node for each region that a compiler takes, and that is worth it."""
+    if not compilers.get(program.site.backend.name):
+        return program
+    uses: dict[Value, int] = dict.fromkeys(program.outputs, 1)
+    for node in program.nodes:
+        for x in node.operands:
+            uses[x] = uses.get(x, 0) + 1
+    nodes: list[Node] = []
+    for item in _grouped(program.nodes):
+        if isinstance(item, Node):
+            nodes.append(item)
+            continue
+        inside = [node for _, node in sorted(item.nodes, key=lambda pair: pair[0])]
+        kernel = _kernel(program, item, inside, uses, placeholder)
+        nodes += inside if kernel is None else [kernel]
+    return dataclasses.replace(program, nodes=nodes)
+
+
+def _kernel(
+    program: Program,
+    region: _Region,
+    nodes: list[Node],
+    uses: dict[Value, int],
+    placeholder: Callable[[Value], Any],
+) -> Node | None:
+    backend, shape = program.site.backend, region.shape
+    saved = (len(nodes) - 1) * math.prod(shape)
+    if region.dtype is None or saved < min(one.repays for one in compilers[backend.name]):
+        return None
+    made, read = [node.results[0] for node in nodes], [x for n in nodes for x in n.operands]
+    inputs = [x for x in dict.fromkeys(read) if x not in made]
+    outputs = [y for y in made if uses.get(y, 0) > read.count(y)]
+    if not shape or not any(x.type.shape for x in inputs):
+        return None
+    try:
+        with Tracer(backend, program.site.place, region.dtype, shape) as tracer:
+            given = [tracer.input(x.type.dtype, x.type.shape and shape) for x in inputs]
+            results = Program(program.site, inputs, nodes, outputs)(*given)
+            pairs = zip(results, outputs, strict=True)
+            graph = tracer.graph([(tracer.output(y, shape), own.type.dtype) for y, own in pairs])
+    except Untraceable:
+        return None
+    names = "_".join(dict.fromkeys(node.primitive.name for node in nodes))
+    launched = Launched(f"fused_{names}"[:60], graph, tracer.scalars, shape, fused_call)
+    compiler = choose(backend, launched.launch([*map(placeholder, inputs)]))[0]
+    if compiler is None or saved < compiler.repays:
+        return None
+    return Node(launched, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), nodes[-1].line)

@@ -1,0 +1,110 @@
+"""One call's function and arguments, as a signature and as the inputs of a program."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.device import array_device, whereabouts
+from portarr.dispatch.interpreter import Site, type_of
+from portarr.dispatch.late import Count, Late
+from portarr.dispatch.registry import by_type, type_backend
+from portarr.errors import DeviceError
+from portarr.tree.flat import Flat, pick
+from portarr.tree.structure import Structure, token
+from portarr.tree.walk import walk
+
+_LATE = frozenset({float, Count, Late, np.float64, np.float32, np.float16})
+
+
+def number_slots(flat: Flat) -> list[int]:
+    """The slots of the numbers that are inputs or outputs of a program."""
+    return [slot for slot, x in enumerate(flat.objects) if type(x) in _LATE]
+
+
+def outline(flat: Flat, numbers: Sequence[int] = ()) -> Structure:
+    """What is equal for trees that differ only in their leaves and in these numbers.
+
+    It keeps no container of the tree, so a later change to one cannot reach it.
+    """
+    template = flat.objects.copy()
+    for slot in flat.leaf_slots:
+        template[slot] = None
+    for node in flat.nodes:
+        template[node[0]] = None
+    for slot in numbers:
+        template[slot] = float
+    return Structure(template, flat.leaf_slots, flat.nodes, flat.nodes, False)
+
+
+def _of_array(x: Array) -> Hashable:
+    backend: Any = by_type.get(type(x)) or type_backend(x)
+    return type(x), x.shape, backend.dtype_name(x), backend.place(x), backend.trains(x)
+
+
+class Call:
+    """A call of `f`. A bound method's object, or a partial's arguments, count as arguments."""
+
+    def __init__(
+        self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.flat = flat = walk([f, [*args], kwargs], brief=True)
+        self.arrays, self.slots = flat.leaves, number_slots(flat)
+        self.numbers = [
+            int(x) if type(x) is Count else float(x) for x in pick(flat.objects, self.slots)
+        ]
+        self.signature = outline(flat, self.slots), *map(_of_array, self.arrays)
+
+    def site(self) -> Site:
+        """Where all of the arrays are."""
+        first = self.arrays[0]
+        site = Site(*whereabouts(first))
+        for slot, x in zip(self.flat.leaf_slots, self.arrays, strict=True):
+            backend, place = whereabouts(x)
+            if backend is not site.backend or len({place, site.place} - {None}) > 1:
+                raise DeviceError(
+                    f"a compiled function's arrays must be on one device, but "
+                    f"{self.name(self.flat.leaf_slots[0])} is on {array_device(first)} and "
+                    f"{self.name(slot)} is on {array_device(x)}; bring them together with to_device"
+                )
+            site = site if place is not None else Site(backend, None)
+        return site
+
+    def name(self, slot: int) -> str:
+        """What the user calls the value in a slot."""
+        return name_in(self.flat, slot)
+
+
+def name_in(flat: Flat, slot: int) -> str:
+    keys = flat.path(slot).keys
+    if not keys[1:]:
+        return "the function" if keys == (0,) else "the list of arguments"
+    if keys[0] == 1:
+        try:
+            parameters = [*inspect.signature(flat.objects[1]).parameters.values()]
+        except ValueError:  # a callable that has no signature
+            parameters = []
+        names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        keys = 1, names[keys[1]] if keys[1] < len(names) else f"args[{keys[1]}]", *keys[2:]
+    elif keys[0] == 0:
+        keys = (0, "self", *keys[2:]) if keys[1] == "__self__" else (0, "f", *keys[1:])
+    return repr(".".join(map(str, keys[1:])))
+
+
+def described(flat: Flat, of_variable: Callable[[Any], Any]) -> dict[tuple[Any, ...], Any]:
+    """By path, the slot of each value of a walked call and what tells it from others."""
+    variable, found = {*flat.leaf_slots, *number_slots(flat)}, {}
+    for slot, x in enumerate(flat.objects):
+        if node := flat.node_at.get(slot):
+            own = node[1].cls, token(node[2]), node[3], type(node[4]) is range or len(set(node[4]))
+        else:
+            own = of_variable(x) if slot in variable else token(x)
+        found[flat.path(slot).keys] = slot, own
+    return found
+
+
+def type_or_float(x: Any) -> Any:
+    """For `described`, as a signature sees a value."""
+    return float if type(x) in _LATE else (type_of(x), *_of_array(x))

@@ -1,0 +1,248 @@
+"""What a function can read besides its arguments, and whether that is still as it was."""
+
+import dis
+import functools
+import math
+import pickle
+import random
+import sys
+import sysconfig
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portarr.dispatch.op import Op
+from portarr.dispatch.registry import backend_of, loaded
+from portarr.program.signature import outline
+from portarr.tree.flat import Flat
+from portarr.tree.kinds import ATOMS
+from portarr.tree.structure import token
+from portarr.tree.walk import walk
+
+_INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")))
+_NEVER_THE_USERS = {"portarr", "portarr_ext", *sys.stdlib_module_names}
+_ABSENT = object()
+_NOTING = {"append", "extend", "add"}
+_AUGMENTING = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_ATTR", "COPY", "SWAP", "BINARY_", "EXTENDED_")
+
+
+class _Names(NamedTuple):
+    """What a function's code reads, and the code of the functions inside it."""
+
+    globals: frozenset[str]
+    cells: frozenset[str]
+    attributes: frozenset[str]
+
+
+@functools.lru_cache(1024)
+def _names(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+
+    def loaded_by(*kinds: str) -> frozenset[str]:
+        loads = (i for i, step in enumerate(steps) if step.opname in kinds)
+        return frozenset(steps[i].argval for i in loads if not _only_notes(steps, i))
+
+    own = _Names(
+        loaded_by("LOAD_GLOBAL", "LOAD_NAME"),
+        loaded_by("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"),
+        frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD"))),
+    )
+    inner = [_names(value) for value in code.co_consts if isinstance(value, types.CodeType)]
+    return _Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
+
+
+def _only_notes(steps: list[dis.Instruction], i: int) -> bool:
+    """Whether a variable is loaded only to be added to, as in `log.append(x)` or `calls += 1`."""
+    if steps[i + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") and steps[i + 1].argval in _NOTING:
+        return _is_a_statement(steps, i)
+    adds = False
+    for step in steps[i + 1 : i + 16]:
+        if not step.opname.startswith(_AUGMENTING):
+            own = step.argval == steps[i].argval or step.opname in ("STORE_SUBSCR", "STORE_ATTR")
+            return adds and own and step.opname.startswith("STORE_")
+        adds = adds or step.argrepr == "+="
+    return False
+
+
+def _is_a_statement(steps: list[dis.Instruction], i: int) -> bool:
+    """Whether the call that starts here has its result thrown away."""
+    start = steps[i].positions
+    for step, after in zip(steps[i:], steps[i + 1 :], strict=False):
+        at = step.positions
+        if step.opname == "CALL" and at and start and at.col_offset == start.col_offset:
+            return after.opname == "POP_TOP"
+    return False
+
+
+class _Snapshot(NamedTuple):
+    """A tree as it was."""
+
+    structure: Any
+    arrays: list[Any]
+    revisions: list[Hashable]
+
+    @classmethod
+    def of(cls, flat: Flat) -> "_Snapshot":
+        structure, arrays = outline(flat), flat.leaves
+        hash(structure)
+        return cls(structure, arrays, [backend_of(x).revision(x) for x in arrays])
+
+    def holds(self, tree: Any) -> bool:
+        now = _Snapshot.of(walk(tree, brief=True))
+        same = now.structure == self.structure and now.revisions == self.revisions
+        return same and all(a is b for a, b in zip(now.arrays, self.arrays, strict=True))
+
+
+def _in_cell(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # an empty one
+        return _ABSENT
+
+
+def _random_state(x: Any) -> Hashable:
+    if isinstance(x, random.Random):
+        return None if isinstance(x, random.SystemRandom) else x.getstate()
+    if isinstance(x, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
+        return pickle.dumps(x)
+    states = (backend.random_state(x) for backend in list(loaded.values()))
+    return next((state for state in states if state is not None), None)
+
+
+class Surroundings:
+    """The closure cells and globals that a call's functions name, and all that those hold.
+
+    It follows the user's own functions, classes and modules, and stops at installed libraries'.
+    """
+
+    def __init__(self, call: Flat, name: Callable[[int], str]) -> None:
+        self._bindings: list[tuple[str, Callable[[], Any], Any]] = []
+        self._trees: list[tuple[str, Any, _Snapshot]] = []
+        self._generators: list[tuple[str, Any]] = []
+        self._seen: dict[Any, Any] = {}
+        self._holders: list[tuple[str, Any]] = []
+        self._attributes = {"__call__", "__init__", "__post_init__", "__getitem__", "__getattr__"}
+        self._waiting: list[tuple[str, Any]] = []
+        self._packages = {_package(f) for f in _unwrapped(call.objects[1])} - _NEVER_THE_USERS
+        self._look_into(call, name)
+        while self._waiting:
+            while self._waiting:
+                self._follow(*self._waiting.pop())
+            for owner, holder in self._holders:
+                for attribute in self._attributes & vars(holder).keys():
+                    self._bind(f"{owner}.{attribute}", holder, attribute)
+        del self._seen, self._holders, self._attributes
+
+    @property
+    def checksummed(self) -> dict[str, int]:
+        """For each variable, how many elements are read at each call to see if they changed."""
+        return {
+            name: sum(
+                math.prod(x.shape) for x, own in zip(*tree[1:], strict=True) if type(own) is tuple
+            )
+            for name, _, tree in self._trees
+        }
+
+    def changed(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        for name, read, value in self._bindings:
+            if (now := read()) is not value and not (
+                type(now) in ATOMS and token(now) == token(value)
+            ):
+                return name
+        return next((name for name, tree, was in self._trees if not was.holds(tree)), None)
+
+    def random_states(self) -> dict[str, Hashable]:
+        """By name, what changes when a stateful random generator is drawn from."""
+        return {
+            "Python's random module": random.getstate(),
+            "np.random": pickle.dumps(np.random.get_state()),
+            **{f"{name}'s generator": own.random_state() for name, own in list(loaded.items())},
+            **{name: _random_state(x) for name, x in self._generators},
+        }
+
+    def _is_new(self, key: Any, kept: Any) -> bool:
+        return key not in self._seen and self._seen.setdefault(key, [kept]) is not None
+
+    def _bind(self, name: str, holder: Any, key: str) -> None:
+        if self._is_new((id(holder), key), holder):
+            names = holder if type(holder) is dict else vars(holder)
+            self._note(name, functools.partial(names.get, key, _ABSENT))
+
+    def _note(self, name: str, read: Callable[[], Any]) -> None:
+        self._bindings.append((repr(name), read, value := read()))
+        self._waiting.append((name, value))
+
+    def _is_users(self, x: Any) -> bool:
+        """Whether a function, class or module is from no library but that of the compiled one."""
+        package = _package(x)
+        if package in self._packages:
+            return True
+        module = x if isinstance(x, types.ModuleType) else sys.modules.get(str(x.__module__))
+        installed = str(getattr(module, "__file__", "")).startswith(_INSTALLED)
+        return not (installed or package in _NEVER_THE_USERS)
+
+    def _follow(self, name: str, x: Any) -> None:
+        if type(x) in ATOMS or x is _ABSENT or not self._is_new(id(x), x):
+            return
+        if isinstance(x, Op):
+            self._waiting += [] if x.ours else [(name, x.generic), (name, x.gradient_rule)]
+        elif isinstance(x, types.FunctionType):
+            self._follow_function(x)
+        elif isinstance(x, types.ModuleType | type):
+            bases = x.__mro__ if isinstance(x, type) else [x]
+            self._holders += [(own.__name__, own) for own in bases if self._is_users(own)]
+        elif isinstance(x, property | staticmethod | classmethod | functools.cached_property):
+            self._waiting += [(name, getattr(x, own, None)) for own in ("fget", "__func__", "func")]
+        else:
+            flat = walk(x, brief=True)
+            if flat.nodes or flat.leaf_slots:
+                self._trees.append((repr(name), x, _Snapshot.of(flat)))
+            self._look_into(
+                flat, lambda slot: repr(".".join(filter(None, (name, flat.path(slot)))))
+            )
+
+    def _look_into(self, flat: Flat, name: Callable[[int], str]) -> None:
+        """Follow the code that a tree holds, and note its generators."""
+        self._waiting += [(kind.cls.__name__, kind.cls) for kind in flat.kinds]
+        leaves = set(flat.leaf_slots)
+        for slot, x in enumerate(flat.objects):
+            if type(x) in ATOMS or slot in leaves:
+                continue
+            if _random_state(x) is not None:
+                self._generators.append((name(slot), x))
+            elif isinstance(x, types.FunctionType | types.ModuleType | type | Op):
+                self._waiting.append((getattr(x, "__name__", ""), x))
+            elif callable(x) and "__wrapped__" in getattr(x, "__dict__", ()):
+                self._waiting.append((getattr(x, "__name__", ""), x.__wrapped__))
+
+    def _follow_function(self, f: types.FunctionType) -> None:
+        cells = dict(zip(f.__code__.co_freevars, f.__closure__ or (), strict=True))
+        if not self._is_users(f):  # it may be a decorator's wrapper of one
+            held = [*map(_in_cell, cells.values()), vars(f).get("__wrapped__")]
+            self._waiting += [(getattr(x, "__name__", f.__name__), x) for x in held if callable(x)]
+            return
+        names = _names(f.__code__)
+        self._attributes |= names.attributes
+        for name in names.cells & cells.keys():
+            if self._is_new(id(cells[name]), cells[name]):
+                self._note(name, functools.partial(_in_cell, cells[name]))
+        for name in names.globals & f.__globals__.keys():
+            self._bind(name, f.__globals__, name)
+        defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
+        self._waiting += [(f"a default of {f.__name__}", x) for x in defaults]
+
+
+def _package(x: Any) -> str:
+    module = x.__name__ if isinstance(x, types.ModuleType) else getattr(x, "__module__", None)
+    return str(module).partition(".")[0]
+
+
+def _unwrapped(f: Any) -> Iterator[Any]:
+    """`f`, and the functions that it wraps."""
+    for _ in range(100):
+        yield f
+        if (f := getattr(f, "__wrapped__", None) or getattr(f, "func", None)) is None:
+            return

@@ -1,0 +1,71 @@
+"""Programs on MLX, each as one `mx.compile` where that can take it and repays its time."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from portarr.dispatch.interpreter import Site
+from portarr.plugin import Array
+from portarr.program.program import Program, Value
+from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
+from portarr_ext.mlx import backend, linalg
+from portarr_ext.mlx.core import safely_laid_out
+
+# On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
+_ELEMENTS, _CALLS = 1 << 20, 1000
+_MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
+_READING = {"while_loop", "cond", *linalg.PRIMITIVES}
+
+
+def _work(program: Program) -> tuple[int, int]:
+    """How many calls a run makes, and how many elements they give."""
+    calls = elements = 0
+    for node in program.nodes:
+        calls, elements = calls + 1, elements + sum(math.prod(y.type.shape) for y in node.results)
+        for body in getattr(node.primitive, "bodies", ()):
+            times, (own_calls, own_elements) = getattr(node.primitive, "length", 1), _work(body)
+            calls, elements = calls + times * own_calls, elements + times * own_elements
+    return calls, elements
+
+
+def _not_compiled(program: Program) -> str | None:
+    calls, elements = _work(program)
+    for node in program.everywhere():
+        if node.primitive.name in _READING:
+            return f"mx.compile cannot read values, as {node.primitive.name} must"
+    if mx.default_device().type == mx.cpu and calls < _CALLS and elements < _ELEMENTS:
+        return "so little work would never repay mx.compile's time on a CPU"
+    return "mx.compile would unroll too long a loop" if calls > _MOST_CALLS else None
+
+
+class MlxRunner(Runner):
+    jit = "MLX"
+
+    def prepare(self, program: Program, inputs: Arrays) -> Executable:
+        program, run, _ = super().prepare(program, inputs)
+        if not (reason := _not_compiled(program)):
+            jitted = mx.compile(run)
+            run = lambda *arrays: jitted(*map(safely_laid_out, arrays))  # noqa: E731
+        how = f"MLX's own operations; {reason}" if reason else "mx.compile"
+        return Executable(program, _evaluating(run), how)
+
+    def number(self, site: Site, value: Value, number: Any) -> Any:
+        return backend.from_host(on_host(value, number), "")
+
+
+def _evaluating(run: Callable[..., Arrays]) -> Callable[..., Arrays]:
+    """`run`, after which a loop of its calls holds nothing of the earlier ones."""
+
+    def evaluated(*arrays: Array) -> Arrays:
+        outputs = run(*arrays)
+        with contextlib.suppress(ValueError):  # inside the user's own mx.compile
+            mx.async_eval(outputs)
+        return outputs
+
+    return evaluated
+
+
+register_runner("mlx", MlxRunner())
