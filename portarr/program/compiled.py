@@ -78,7 +78,7 @@ class Compiled:
     def _advanced(
         self, was: dict[Any, Any], before: Flat, after: Flat, counts: list[Any]
     ) -> list[tuple[int, int]]:
-        """Each step count that has a new value, and that one's position. Any other change raises."""
+        """Each step count that has a new value, and that one's position. Other changes raise."""
         now, found = described(after, _identity), []
         for path, (slot, own) in was.items():
             if now.get(path, (slot, None))[1] == own:

@@ -95,7 +95,7 @@ def scan(
     length: int | None = None,
     reverse: bool = False,
 ) -> tuple[Any, Any]:
-    """Call `carry, y = f(carry, x)` for each slice `x` of `xs`; return `carry` and the `y`s stacked.
+    """Call `carry, y = f(carry, x)` for each slice `x` of `xs`; return `carry` and stacked `y`s.
 
     All are trees. Inside `compile` the body is captured once, whatever the length.
 
