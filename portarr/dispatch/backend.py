@@ -13,9 +13,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import spell
 from portarr.dispatch.nodes import NodeKind
-from portarr.dispatch.settled import settled
 from portarr.errors import PluginError
 
 Array: TypeAlias = Any
@@ -166,7 +166,7 @@ class Backend:
         """The name of the dtype of `x`."""
         return self._spelt(x.dtype)
 
-    @settled
+    @constant_result
     def _spelt(self, dtype: Any) -> str:
         if dtype not in self._dtype_names:
             self._dtype_names[dtype] = spell(dtype)
@@ -264,7 +264,7 @@ class Backend:
         """Whether a compiler of the library's own is tracing portarr's Python just now."""
         return False
 
-    @settled
+    @constant_result
     def load_routes(self) -> None:
         """Import `routes`, once."""
         if self._routes_loaded or self.routes is None:

@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from portarr.dispatch.settled import settled
+from portarr.dispatch.constant_result import constant_result
 from portarr.errors import ArgumentTypeError
 
 HALF = frozenset({"float16", "bfloat16"})
@@ -42,7 +42,7 @@ def host_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-@settled
+@constant_result
 def promote(*names: str) -> str:
     """The dtype in which arrays of these dtypes meet. Integers never widen a floating array."""
     return _promoted(names)

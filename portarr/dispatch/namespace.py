@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.device import Device, resolve
 from portarr.dispatch.dtypes import HALF, spell
 from portarr.dispatch.registry import find_backend, loaded
-from portarr.dispatch.settled import settled
 from portarr.errors import DeviceError
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -127,7 +127,7 @@ def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
 _built: dict[str, Any] = {}
 
 
-@settled
+@constant_result
 def _build(name: str) -> None:
     if name not in _built:
         _built.setdefault(name, _corrected(loaded[name], loaded[name].xp))

@@ -10,7 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from portarr.dispatch.backend import PROTOCOL, Backend, Standard
-from portarr.dispatch.settled import settled
+from portarr.dispatch.constant_result import constant_result
 from portarr.errors import ArgumentTypeError, DeviceError, PluginError
 
 GROUP = "portarr.backends"
@@ -110,7 +110,7 @@ def _can_judge(backend: Backend, cls: type) -> bool:
     return True
 
 
-@settled
+@constant_result
 def _owner(cls: type) -> int | None:
     """The key in `_owners` of the backend of a type, if any; 0 if only an instance can tell."""
     if cls not in by_type:

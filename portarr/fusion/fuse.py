@@ -19,7 +19,7 @@ from portarr.dispatch.routes import announce, explainable
 from portarr.errors import ArgumentTypeError
 from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
-from portarr.fusion.trace import Overwritten, Tracer, Untraceable, excuse
+from portarr.fusion.trace import Overwritten, Tracer, Untraceable, why_untraceable
 from portarr.primitives.elementwise import broadcast_shape
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.operands import copy
@@ -91,7 +91,7 @@ class _Call:
             raise
         except Exception as error:
             name = site_of(arrays[0]).backend.name
-            announce(self.name, name, "generic", excuse(self.name, error))
+            announce(self.name, name, "generic", why_untraceable(self.name, error))
             return self._eager()
         if traced:
             return _like(container, bind(launched, arrays))

@@ -231,7 +231,7 @@ _DOINGS = {
 }
 
 
-def excuse(name: str, error: Exception) -> str:
+def why_untraceable(name: str, error: Exception) -> str:
     """Why code that raised `error` while it was traced runs eagerly.
 
     Any error counts: one that is the code's own fault comes again from the eager run.

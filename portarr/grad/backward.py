@@ -80,7 +80,7 @@ class Backward:
     def _add_patch(self, node: Node, whole: Type, spans: shapes.Spans, values: Array) -> None:
         total = self.grads.get(node)
         if total is None:
-            self._keep(node, total := shapes.beside(values, whole, 0))
+            self._keep(node, total := shapes.full_on_device_of(values, whole, 0))
         else:
             values = elementwise.add(shapes.part(total, spans), values)
         if node in self.owned and not isinstance(values, Traced):

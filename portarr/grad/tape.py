@@ -66,7 +66,7 @@ class Tape(Interpreter):
         elif not x.interpreter.open:
             raise x.interpreter.escaped()
         made = type_of(x)
-        return self.wrap(_apart(x), made, Node((), None, made)).borrowed()
+        return self.wrap(_unshared(x), made, Node((), None, made)).borrowed()
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if primitive.pullbacks is None and not primitive.linearises:
@@ -114,7 +114,7 @@ class Tape(Interpreter):
             )
         made = type_of(y)
         if pull is None or made.dtype not in INEXACT:
-            return _apart(y) if isinstance(y, Traced) else self.stand_ins.lift(y)
+            return _unshared(y) if isinstance(y, Traced) else self.stand_ins.lift(y)
         if primitive.holomorphic and made.dtype in COMPLEX:
             pull = _conjugated(pull)
         return self.wrap(y, made, Node(parents, pull, made))
@@ -128,7 +128,7 @@ class Tape(Interpreter):
             return x.copy()
         backend = find_backend(x)
         if backend is None or not backend.mutable:
-            return _apart(x)
+            return _unshared(x)
         if math.prod(x.shape) <= SMALL:
             return x.copy("K") if isinstance(x, np.ndarray) else copy(x)
         if isinstance(x, np.ndarray):
@@ -143,7 +143,7 @@ class Tape(Interpreter):
         """A result of the function, as its caller gets it."""
         if isinstance(y, Traced) and not (y.interpreter is self or y.interpreter.open):
             raise y.interpreter.escaped()
-        return _apart(y.held) if isinstance(y, Traced) and y.interpreter is self else real(y)
+        return _unshared(y.held) if isinstance(y, Traced) and y.interpreter is self else real(y)
 
     def gradients(
         self, inputs: Sequence[Node], seeds: Sequence[tuple[Node, Array]], again: bool = False
@@ -195,7 +195,7 @@ class Tape(Interpreter):
         return f"is on the tape, and would lose its gradient on {device}; {ON_PURPOSE}"
 
 
-def _apart(x: Any) -> Any:
+def _unshared(x: Any) -> Any:
     """`x`, as an object that no write of the function's can reach."""
     return x.twin() if isinstance(x, Traced) else x
 
@@ -243,7 +243,7 @@ class Taped(Autodiff):
             loss, others = f(inputs)
             root, value, others = tape.node_of(loss), tape.value(loss), [*map(tape.value, others)]
         del inputs, loss
-        seeds = [] if root is None else [(root, shapes.beside(value, type_of(value), 1))]
+        seeds = [] if root is None else [(root, shapes.full_on_device_of(value, type_of(value), 1))]
         return value, others, tape.gradients(nodes, seeds)
 
     def vjp(
@@ -256,7 +256,7 @@ class Taped(Autodiff):
 
         def pull(dys: list[Array]) -> list[Array]:
             pairs = zip(roots, map(real, dys), strict=True)
-            seeds = [(root, _apart(dy)) for root, dy in pairs if root and dy is not None]
+            seeds = [(root, _unshared(dy)) for root, dy in pairs if root and dy is not None]
             return or_zeros(tape.gradients(nodes, seeds, again=True), arrays)
 
         return values, pull

@@ -11,11 +11,11 @@ from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.batches import aligned
+from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
 from portarr.dispatch.interpreter import Type
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import by_type
-from portarr.dispatch.settled import settled
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import (
     NUMERIC,
@@ -68,7 +68,7 @@ _matmul.infer = lambda a, b: Type(_product_shape(a, b) or (), dtype_of(a))
 _matmul.batch = lambda size, mapped, a, b: _matmul(*aligned(mapped, (a, b)))
 
 
-@settled
+@constant_result
 def _shortcut_key(cls: type, batched: bool) -> str | None:
     backend, operation = by_type.get(cls), _batched_matmul if batched else _matmul
     return backend.name if backend is not None and backend.name in operation.shortcuts else None

@@ -22,7 +22,7 @@ def _chosen(state: State, where: Where, usage: str) -> list[bool]:
 
 def _with_entries(state: State, entries: list[Entry]) -> State:
     return State(
-        Layout(entries, state._layout.ties, state._layout.home), state._steps, state._arrays
+        Layout(entries, state._layout.ties, state._layout.counts_place), state._steps, state._arrays
     )
 
 

@@ -19,7 +19,7 @@ from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
-from portarr.fusion.trace import Overwritten, excuse
+from portarr.fusion.trace import Overwritten, why_untraceable
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, built_in
@@ -32,7 +32,7 @@ from portarr.transfer.array import move
 from portarr.tree.path import quoted
 
 
-def beside(total: Array, like: Array) -> Array:
+def total_for(total: Array, like: Array) -> Array:
     """A sum over the tree, on the device of a parameter and in the dtype of its step."""
     backend = backend_of(like)
     place, dtype = backend.place(like), working_dtype(dtype_of(like))
@@ -57,7 +57,7 @@ class KernelJob:
         group, into = self.group, self.into if graph is None else (None,)
         graph = graph or self.graph
         known = totals[: len(graph.inputs) - len(group.columns)]
-        sums = [[beside(total, group.columns[0][0])] * len(group.shapes) for total in known]
+        sums = [[total_for(total, group.columns[0][0])] * len(group.shapes) for total in known]
         return Launch(graph, [*group.columns, *sums], group.shapes, self.scalars, into, group.notes)
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
@@ -113,7 +113,7 @@ class EagerJob:
 
         def tree_sum(term: Any) -> Array:
             for total in known:
-                return beside(total, x)
+                return total_for(total, x)
             raise _Pending(backend.xp.sum(term) if find_backend(term) else term)
 
         inputs = [astype(a, dtype) if dtype_of(a) in FLOATING else a for a in row]
@@ -181,7 +181,7 @@ def _job(group: Group, inplace: bool, delta: bool, shaped: bool) -> Job:
     except (NeedsShape, Overwritten):
         raise
     except Exception as error:
-        return EagerJob(group, rule, delta, "generic", excuse(type(rule).__name__, error))
+        return EagerJob(group, rule, delta, "generic", why_untraceable(type(rule).__name__, error))
     # The sums are not known yet; a compiler looks only at what sort of arrays it is given.
     columns = [*group.columns, *[group.columns[0]] * len(job.shares)]
     compiler, reason = choose(

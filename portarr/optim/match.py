@@ -7,7 +7,7 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError, TreeError
-from portarr.optim.memory import Footprint, check_apart
+from portarr.optim.memory import Footprint, check_no_overlap
 from portarr.optim.outline import Outline
 from portarr.optim.state import Layout
 from portarr.optim.ties import check_still_tied, total_gradient
@@ -25,13 +25,13 @@ class _Plan:
 
     outlines: tuple[Outline, Outline]
     """Of the parameters and of the gradients."""
-    apart: bool
+    unties: bool
     """Whether one array stands at the paths of several entries, and must be taken apart."""
     leaves: list[int]
     slots: list[int]
     tied: dict[int, tuple[list[int], list[int]]]
     """For an entry with several paths, the leaf and the gradient's slot at each."""
-    dormant: list[int]
+    self_frozen: list[int]
     """The leaves that have no state or no gradient, and say of themselves that they are frozen."""
     surveys: dict[int, Any] = field(default_factory=dict)
     """What the checks of the last step found."""
@@ -41,8 +41,8 @@ class _Plan:
     def holds(self, flat: Flat, given: Flat) -> bool:
         if not (self.outlines[0].fits(flat) and self.outlines[1].fits(given)):
             return False
-        dormant = (flat.objects[flat.leaf_slots[leaf]] for leaf in self.dormant)
-        return not any(backend_of(x).trains(x) for x in dormant)
+        self_frozen = (flat.objects[flat.leaf_slots[leaf]] for leaf in self.self_frozen)
+        return not any(backend_of(x).trains(x) for x in self_frozen)
 
 
 class Match:
@@ -60,10 +60,10 @@ class Match:
         if plan is None or not plan.holds(flat, given):
             plan, known = _plan(layout, flat, given), False
         if not known:
-            check_apart(flat)
+            check_no_overlap(flat)
         layout.plan, plan.footprints = plan, [footprint]
         self.plan: _Plan = plan
-        self.flat = walk(params, ties=False) if plan.apart else flat
+        self.flat = walk(params, ties=False) if plan.unties else flat
         self.leaves = found if self.flat is refilled else self.flat.leaves
         values = [*given.objects, None]
         self.xs, self.dxs = pick(self.leaves, plan.leaves), pick(values, plan.slots)
@@ -139,13 +139,18 @@ def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
                 )
             idle.add(leaf_at[entry.path])
     leaves = flat.leaves
-    dormant = [leaf for leaf in idle if not backend_of(leaves[leaf]).trains(leaves[leaf])]
-    if apart := _shared(layout, paths, leaf_at, flat):
+    self_frozen = [leaf for leaf in idle if not backend_of(leaves[leaf]).trains(leaves[leaf])]
+    if unties := _shared(layout, paths, leaf_at, flat):
         leaf_at = _leaves_by_path(walk(flat.objects[0], ties=False))
     tied = {i: ([leaf_at[p] for p in own], slots[i]) for i, own in enumerate(paths) if own[1:]}
     outlines = Outline(flat), Outline(given)
     return _Plan(
-        outlines, apart, [leaf_at[own[0]] for own in paths], [s[0] for s in slots], tied, dormant
+        outlines,
+        unties,
+        [leaf_at[own[0]] for own in paths],
+        [s[0] for s in slots],
+        tied,
+        self_frozen,
     )
 
 

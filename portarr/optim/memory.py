@@ -12,7 +12,7 @@ from portarr.tree.overlap import overlaps
 from portarr.tree.path import quoted
 
 
-def check_apart(flat: Flat) -> None:
+def check_no_overlap(flat: Flat) -> None:
     """Raise if an array that trains overlaps another."""
     trains: list[bool] = []
     for i, j in overlaps(flat.leaves):
@@ -28,7 +28,7 @@ def check_apart(flat: Flat) -> None:
 class Footprint:
     """Equal for two lists of arrays only if they share memory alike. It keeps no array alive.
 
-    It is far quicker to take than `check_apart` is to run.
+    It is far quicker to take than `check_no_overlap` is to run.
     """
 
     def __init__(self, arrays: list[Array]) -> None:

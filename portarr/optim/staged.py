@@ -96,7 +96,9 @@ class Stepping(Op[..., tuple[Array, ...]]):
             if self.graph.total:
                 return (stepper.whole(made[0]),)
             old = [x for slot in self.slots for x in args[1 + slot * rows : 1 + (slot + 1) * rows]]
-            return tuple(made if all(map(operator.is_, old, made)) else stepper.renew(old, made))
+            return tuple(
+                made if all(map(operator.is_, old, made)) else stepper.fit_to_replace(old, made)
+            )
 
 
 def _trace_at(row: Row, template: Rule, t: int, *floats: float) -> Trace:

@@ -9,7 +9,7 @@ from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
 from portarr.fusion.namespace import RuleNamespace
-from portarr.optim.memory import check_apart
+from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, unnest
@@ -50,8 +50,8 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
         entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), own, form))
         arrays.append(state)
     first = leaves[parameters[0][0]]
-    home = stepper_of(backend_of(first)).home(first)
-    return State(Layout(entries, bool(ties), home), (0,) * len(entries), arrays)
+    counts_place = stepper_of(backend_of(first)).place_for_counts(first)
+    return State(Layout(entries, bool(ties), counts_place), (0,) * len(entries), arrays)
 
 
 def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
@@ -66,7 +66,7 @@ def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
     for i, x in enumerate(leaves):
         if trains[i] and (special := backend_of(x).special(x)):
             raise ArgumentTypeError(f"the parameter at {quoted(flat.paths[i])} is {special}")
-    check_apart(flat)
+    check_no_overlap(flat)
     found: dict[Any, tuple[int, list[str]]] = {}
     places = list(flat.occurrences())
     for name, (_, leaf) in zip(names(path for path, _ in places), places, strict=True):

@@ -57,10 +57,10 @@ class Entry(NamedTuple):
 class Layout:
     """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
 
-    def __init__(self, entries: Sequence[Entry], ties: bool, home: Any = None) -> None:
+    def __init__(self, entries: Sequence[Entry], ties: bool, counts_place: Any = None) -> None:
         self.entries, self.ties = tuple(entries), ties
-        self.home = home
-        """See `Stepper.home`."""
+        self.counts_place = counts_place
+        """See `Stepper.place_for_counts`."""
         self.plan: Any = None
         """How the last trees were matched to the entries."""
 
@@ -85,7 +85,7 @@ class Layout:
         return Layout, (self.entries, self.ties)
 
     @cached_property
-    def apart_from_floats(self) -> tuple["Blueprint", list[float]]:
+    def blueprint_and_floats(self) -> tuple["Blueprint", list[float]]:
         """The layout as a program's signature has it, and the floats of its distinct rules."""
         distinct = dict(zip(self._rules, (entry.rule for entry in self.entries), strict=True))
         floats = [value for rule in distinct.values() for value in floats_of(rule)]
@@ -114,7 +114,12 @@ class Blueprint:
     def __init__(
         self, entries: list[Any], rules: list[Rule], of: Layout, floats: list[Any]
     ) -> None:
-        self.entries, self.rules, self.ties, self.home = entries, rules, of.ties, of.home
+        self.entries, self.rules, self.ties, self.counts_place = (
+            entries,
+            rules,
+            of.ties,
+            of.counts_place,
+        )
         self._key = of.ties, entries, [*map(fingerprint, rules)]
         self._last = floats, of
         self.sizes = [sketch(entry.form).count(ARRAY) for entry in entries]
@@ -142,9 +147,9 @@ class Blueprint:
         given = iter(floats)
         rules = [with_floats(rule, given) for rule in self.rules]
         layout = Layout(
-            [e._replace(rule=rules[e.rule]) for e in self.entries], self.ties, self.home
+            [e._replace(rule=rules[e.rule]) for e in self.entries], self.ties, self.counts_place
         )
-        vars(layout)["apart_from_floats"] = self, floats
+        vars(layout)["blueprint_and_floats"] = self, floats
         if Late not in map(type, floats):
             self._last = floats, layout
         return layout
@@ -233,7 +238,7 @@ class _BriefKind(NodeKind):
     rebuilds = "always"
 
     def split(self, node: State) -> Parts:
-        (blueprint, floats), steps = node._layout.apart_from_floats, node._counts()
+        (blueprint, floats), steps = node._layout.blueprint_and_floats, node._counts()
         children = [*floats, *itertools.chain.from_iterable(node._arrays)]
         if type(steps) is not tuple:
             return (blueprint, False), (*blueprint.keys, "steps"), [*children, steps]

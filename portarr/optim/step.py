@@ -19,7 +19,7 @@ from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
 from portarr.optim.groups import Group, check_state_shapes, gather
-from portarr.optim.jobs import Job, KernelJob, beside, plan
+from portarr.optim.jobs import Job, KernelJob, plan, total_for
 from portarr.optim.match import Match
 from portarr.optim.pairs import from_pairs
 from portarr.optim.staged import StagedJob, donated, lifted
@@ -73,7 +73,7 @@ def advance(
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
     match, steps = Match(state._layout, params, grads, tied_grads), state._counts()
-    inplace = inplace and not match.plan.apart
+    inplace = inplace and not match.plan.unties
     groups = list(gather(state, steps, match))
     xs, arrays = match.xs.copy(), list(state._arrays)
     backends = {group.backend: group.columns[0][0] for group in groups}
@@ -129,7 +129,7 @@ def _totals(jobs: Sequence[Job], xs: list[Array]) -> list[Array]:
     while shares := [share for job in jobs for share in _shares(job, totals, xs)]:
         like = next((share for share in shares if dtype_of(share) == "float64"), shares[0])
         with computing(backend_of(like), like):
-            first, *rest = (beside(share, like) for share in shares)
+            first, *rest = (total_for(share, like) for share in shares)
             total = sum(rest, first)
         totals.append(as_array(total))
     return totals
@@ -179,12 +179,12 @@ def _store(
                     x if y is x else stepper.overwrite(x, y) for x, y in zip(old, new, strict=True)
                 ]
         pairs = zip([old, *group.columns[2:]], [new, *state], strict=True)
-        made.append([b if b is a else stepper.renew(a, b) for a, b in pairs])
+        made.append([b if b is a else stepper.fit_to_replace(a, b) for a, b in pairs])
     everything: list[Array] = functools.reduce(operator.iadd, itertools.chain(*made), [])
-    settled = stepper.settle(everything)
-    source = iter(settled)
+    final = stepper.settle(everything)
+    source = iter(final)
     for (group, _), columns in zip(done, made, strict=True):
-        if settled is not everything:
+        if final is not everything:
             columns = [[*itertools.islice(source, len(column))] for column in columns]
         if not all(map(operator.is_, columns, [group.columns[0], *group.columns[2:]])):
             for i, row in zip(group.indices, zip(*columns, strict=True), strict=True):

@@ -33,9 +33,9 @@ class Stepper:
         x[...] = new
         return x
 
-    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
-        """New parameters or state arrays, made fit to replace the old ones."""
-        return new
+    def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        """New parameters or state arrays, sharded and flagged as the old ones are."""
+        return self.renew(old, new)
 
     def whole(self, share: Array) -> Array:
         """One array's 0-d share of a sum over the tree, fit to be added to any other's."""
@@ -45,13 +45,21 @@ class Stepper:
         """All that a step made, once it is over: where a lazy backend cuts its history short."""
         return arrays
 
-    def home(self, x: Array) -> Any:
-        """Where to put step counts beside `x`, if the library's jit takes them as an array."""
-        return None
+    def place_for_counts(self, x: Array) -> Any:
+        """Where to put the step counts of `x`, if the library's jit takes them as an array."""
+        return self.home(x)
 
     def adapt(self, *args: Any) -> Any:
         """A rule in the form that the library's own training loops take."""
         raise ArgumentError("this backend has no optimiser interface of its own")
+
+    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        """The former name of `fit_to_replace`, which a plugin may still override."""
+        return new
+
+    def home(self, x: Array) -> Any:
+        """The former name of `place_for_counts`, which a plugin may still override."""
+        return None
 
 
 _steppers: dict[str, Stepper] = {}

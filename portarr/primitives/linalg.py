@@ -19,9 +19,9 @@ from portarr.primitives import reductions
 from portarr.primitives.shapes import (
     along,
     arange,
-    beside,
     broadcast_to,
     concat,
+    full_on_device_of,
     part,
     permute_dims,
     reshape,
@@ -89,7 +89,7 @@ def _from_the_right(b: Array, a: Array) -> Array:
 
 
 def _or_zeros(g: Array | None, y: Array) -> Array:
-    return beside(y, type_of(y), 0) if g is None else g
+    return full_on_device_of(y, type_of(y), 0) if g is None else g
 
 
 def _over(numerator: Array, gaps: Array, g: Array) -> Array:
@@ -306,7 +306,7 @@ def _pinv(p: Array, a: Array, rtol: Array) -> Pullbacks:
         beyond = left - _product(a, p, left) + right - _product(right, p, a)
         return beyond - _product(back, g, back)
 
-    return pull, lambda g: beside(rtol, type_of(rtol), 0)
+    return pull, lambda g: full_on_device_of(rtol, type_of(rtol), 0)
 
 
 pinv = _entry("pinv", lambda a, rtol: _sized(a, a.shape[-1], a.shape[-2]), _pinv, _run_pinv)

@@ -15,10 +15,10 @@ from portarr.primitives import elementwise as each
 from portarr.primitives.shapes import (
     Shape,
     along,
-    beside,
     broadcast_to,
     concat,
     flip,
+    full_on_device_of,
     inverse,
     part,
     permute_dims,
@@ -76,7 +76,7 @@ def _before(x: Array, axis: int, step: int, fill: float) -> Array:
     """For each element, the one that lies `step` before it along the axis, or else `fill`."""
     shape, dtype = type_of(x)
     step = builtins.min(step, shape[axis])
-    front = beside(x, Type((*shape[:axis], step, *shape[axis + 1 :]), dtype), fill)
+    front = full_on_device_of(x, Type((*shape[:axis], step, *shape[axis + 1 :]), dtype), fill)
     return concat(axis, front, part(x, along(shape, axis, range(shape[axis] - step))))
 
 

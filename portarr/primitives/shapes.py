@@ -64,7 +64,7 @@ literal = entry(
 )
 
 
-def beside(like: Array, made: Type, fill: Any) -> Array:
+def full_on_device_of(like: Array, made: Type, fill: Any) -> Array:
     """`full` on the device of `like`; chunked or sharded as that is, if it is computed now."""
     if isinstance(like, Traced) and staging() is not None:
         return full(site_of(like), made, fill)
@@ -202,7 +202,7 @@ def _replace(xp: Any, x: Array, values: Array, spans: Spans) -> Array:
 
 def _replace_pullbacks(y: Array, x: Array, values: Array, spans: Spans) -> Pullbacks:
     made = type_of(values)
-    return (lambda g: replace(g, beside(g, made, 0), spans)), (lambda g: part(g, spans))
+    return (lambda g: replace(g, full_on_device_of(g, made, 0), spans)), (lambda g: part(g, spans))
 
 
 replace: Primitive = entry(

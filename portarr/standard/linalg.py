@@ -161,7 +161,7 @@ def _tolerance(x: Array, rtol: Any) -> Array:
     """For each matrix, the share of its largest singular value that counts as 0."""
     dtype = real_part(type_of(x).dtype)
     rtol = max(x.shape[-2:]) * float(np.finfo(dtype).eps) if rtol is None else rtol
-    like = shapes.beside(x, type_of(x)._replace(shape=(), dtype=dtype), 0)
+    like = shapes.full_on_device_of(x, type_of(x)._replace(shape=(), dtype=dtype), 0)
     return broadcast_to(cast(together([like, rtol])[1], dtype), x.shape[:-2])
 
 

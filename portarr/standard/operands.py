@@ -134,7 +134,7 @@ def filled(like: Array, shape: tuple[int, ...], dtype: str, number: Any) -> Arra
     """An array of one number, beside `like`."""
     if type(number) is Late:
         return number.as_array(Type(shape, dtype))
-    return shapes.beside(like, Type(shape, dtype), as_number(number, dtype))
+    return shapes.full_on_device_of(like, Type(shape, dtype), as_number(number, dtype))
 
 
 def from_python(site: Site, value: Any, dtype: str | None = None, traced: bool = True) -> Array:

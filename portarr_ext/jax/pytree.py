@@ -10,7 +10,7 @@ from portarr.optim.foreign import parts
 from portarr.plugin import Array
 
 
-def home(x: Array) -> Any:
+def place_for_counts(x: Array) -> Any:
     """The sharding of a whole copy on each of the devices to which `x` is committed, if any."""
     if isinstance(x, jax.core.Tracer) or not isinstance(x, jax.Array) or not x.committed:
         return None
@@ -23,7 +23,7 @@ def _flatten(state: State) -> tuple[Any, Any]:
     if type(steps) is tuple:
         # Placed as a jit will return them, or its second call would compile again.
         first = next((x for own in arrays for x in own), None)
-        where = layout.home if first is None else home(first)
+        where = layout.counts_place if first is None else place_for_counts(first)
         steps = jax.device_put(np.array(steps, np.int32), where)
     # A child for each parameter, so that JAX's messages and sharding rules see its path.
     keys = (jax.tree_util.DictKey(entry.path) for entry in layout.entries)

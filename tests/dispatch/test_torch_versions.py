@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 import portarr as pa
 from portarr import optim
-from portarr.dispatch.settled import settled
+from portarr.dispatch.constant_result import constant_result
 from portarr_conformance import assert_close
 from portarr_ext.torch import private
 
@@ -72,7 +72,9 @@ def test_this_torch_has_all_that_makes_a_step_quick():
     assert not (private.transforms_active() or private.modes_active())
     assert not private.may_have_tangents()
     assert private.guard([x])(x + 1) and not private.guard([x])(x.double())
-    assert vars(settled(lambda: 0)) == vars(torch.compiler.assume_constant_result(lambda: 0))
+    assert vars(constant_result(lambda: 0)) == vars(
+        torch.compiler.assume_constant_result(lambda: 0)
+    )
 
 
 @pytest.mark.parametrize("name", ["_are_functorch_transforms_active", "_len_torch_dispatch_stack"])

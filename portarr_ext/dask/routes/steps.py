@@ -12,7 +12,7 @@ _MARK = "portarr-step"
 
 
 class DaskStepper(Stepper):
-    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+    def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         # Gradients that are chunked otherwise would split the parameters a little more each step.
         return [
             y if y.chunks == x.chunks else y.rechunk(x.chunks)

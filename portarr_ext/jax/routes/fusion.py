@@ -52,11 +52,11 @@ class JaxCompiler(Compiler):
 
 
 class JaxStepper(Stepper):
-    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+    def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         return [*map(_sharded_as, old, new)]
 
-    def home(self, x: Array) -> Any:
-        return pytree.home(x)
+    def place_for_counts(self, x: Array) -> Any:
+        return pytree.place_for_counts(x)
 
     def adapt(self, *args: Any) -> Any:
         return transformation(*args)

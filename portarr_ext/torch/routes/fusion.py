@@ -39,8 +39,8 @@ class TorchStepper(Stepper):
         locked = x.is_inference() and not torch.is_inference_mode_enabled()
         return new if repeats or locked or new.grad_fn is not None else x.copy_(placed(new, x))
 
-    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
-        return [*map(_renewed, old, new)]
+    def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        return [*map(_fit_to_replace, old, new)]
 
     def whole(self, share: Array) -> Array:
         return gathered(share)
@@ -49,7 +49,7 @@ class TorchStepper(Stepper):
         return RuleOptimizer(*args)
 
 
-def _renewed(old: Array, new: Array) -> Array:
+def _fit_to_replace(old: Array, new: Array) -> Array:
     if is_distributed(old):
         new = placed(new, old)
     if new is old or not old.requires_grad or new.grad_fn is not None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def settled(function: F) -> F:
+def constant_result(function: F) -> F:
     """Mark a function that a tracer should call, not follow. It must return a name or a number."""
     # All that torch.compiler.assume_constant_result does, without importing torch.
     vars(function)["_dynamo_marked_constant"] = True
