@@ -10,12 +10,12 @@ from portarr.errors import ArgumentError
 from portarr.fusion.graph import live
 from portarr.optim.edit import adjusted, check_state_suffices
 from portarr.optim.groups import gather
-from portarr.optim.jobs import KernelJob
 from portarr.optim.match import Match
 from portarr.optim.rule import Rule, rules_in
 from portarr.optim.start import setup
 from portarr.optim.state import Entry, Layout, State, nest, unnest
 from portarr.optim.step import advance
+from portarr.optim.trace import Row, traced
 
 
 def _settings(rule: Rule) -> Iterator[tuple[str, Any]]:
@@ -63,10 +63,10 @@ def reads_parameters(state: State, grads: Any) -> bool:
     layout = state._layout
     for group in gather(state, (0,) * len(layout.entries), Match(layout, grads, grads, None)):
         try:
-            job = KernelJob(group, group.entry.rule._at(1), False, delta=True, shaped=True)
+            trace = traced(group.entry.rule._at(1), 1, Row.of(group, shaped=True, delta=True))
         except Exception:
             return True
-        for graph in (job.graph, *job.shares):
+        for graph in (trace.graph, *trace.shares):
             if any(graph.nodes[i][:2] == ("input", (0,)) for i in live(graph)):
                 return True
     return False

@@ -61,7 +61,7 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
 
 
 def _extension(module: Any, **own: Callable[..., Any]) -> Any:
-    found = vars(module) | own
+    found = {name: f for name, f in vars(module).items() if not name.startswith("_")} | own
     return amended(module, {name: _placed(f) for name, f in found.items() if _is_function(f)})
 
 
