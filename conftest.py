@@ -3,7 +3,9 @@ import os
 # These must be set before the libraries start.
 # Two JAX devices on the CPU, to test placement and sharding. Compiling is most of JAX's time here.
 os.environ.setdefault(
-    "XLA_FLAGS", "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0"
+    "XLA_FLAGS",
+    "--xla_force_host_platform_device_count=2 --xla_backend_optimization_level=0 "
+    "--xla_cpu_use_fusion_emitters=false",
 )
 # Idle threads would spin on the cores that other test processes need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")

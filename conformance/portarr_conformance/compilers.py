@@ -1,6 +1,7 @@
-"""Taking each of a backend's fusion compilers in turn."""
+"""Taking each of a backend's fusion compilers in turn, and sparing a library's own compiler."""
 
-from collections.abc import Iterator
+import importlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from portarr.dispatch.device import resolve
@@ -23,3 +24,12 @@ def each_compiler(device: Any) -> Iterator[str]:
         yield "eager code"
     finally:
         compilers[backend.name] = registered
+
+
+def in_one_piece(f: Callable[..., Any], device: Any) -> Callable[..., Any]:
+    """`f`, compiled once for a library that would compile each of its steps for each shape.
+
+    The library's own functions and gradient rules run either way, which `portarr.compile` would
+    replace with portarr's.
+    """
+    return importlib.import_module("jax").jit(f) if resolve(device)[0].name == "jax" else f

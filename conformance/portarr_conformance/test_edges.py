@@ -9,6 +9,7 @@ from portarr.plugin import HALF, astype, constant, dtype_of
 from portarr_conformance import assert_close
 from portarr_conformance.cases_edges import KINKS, TIES
 from portarr_conformance.cases_standard import ids
+from portarr_conformance.compilers import in_one_piece
 from portarr_conformance.gradients import as_loss, finite_differences, results
 
 
@@ -29,7 +30,8 @@ def both_ways(f, x):
 @pytest.mark.parametrize("name", KINKS)
 def test_gradients_at_kinks_are_the_tapes(device, name):
     gradient = pa.value_and_grad(as_loss(KINKS[name]))
-    assert_close(gradient([floats(device, TIES)]), gradient([np.array(TIES)]), rtol=1e-4, atol=1e-4)
+    found = in_one_piece(gradient, device)([floats(device, TIES)])
+    assert_close(found, gradient([np.array(TIES)]), rtol=1e-4, atol=1e-4)
 
 
 def test_gradients_at_kinks_that_users_meet(device):

@@ -15,6 +15,7 @@ from portarr.standard.operands import FUNCTIONS
 from portarr_conformance import assert_close
 from portarr_conformance.cases_operations import OPERATIONS
 from portarr_conformance.cases_standard import CASES, SIZED_BY_VALUES
+from portarr_conformance.compilers import in_one_piece
 from portarr_conformance.gradients import (
     as_loss,
     check_gradient,
@@ -74,7 +75,10 @@ def test_values(device, name):
 @pytest.mark.parametrize("name", EVERYTHING)
 def test_gradients(device, name):
     def gradient(loss):
-        return lambda arrays: pa.value_and_grad(loss)(arrays)[1]
+        def of_arrays(arrays):
+            return pa.value_and_grad(loss)(arrays)[1]
+
+        return of_arrays if name in SIZED_BY_VALUES else in_one_piece(of_arrays, device)
 
     check_gradient(gradient, gradients(name), EVERYTHING[name], device)
 

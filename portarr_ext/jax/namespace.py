@@ -30,17 +30,65 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any)
     return jnp.flip(jnp.sort(jnp.flip(x, axis), axis, **options), axis)
 
 
+def _or_nan(y: Array, axis: int) -> Array:
+    """Solutions along that axis. A singular matrix leaves infinities beside plausible numbers."""
+    return jnp.where(jnp.all(jnp.isfinite(y), axis, keepdims=True), y, jnp.nan)
+
+
+@jax.jit
+def solve(x1: Any, x2: Any, /) -> Array:
+    return _or_nan(jnp.linalg.solve(x1, x2), -min(jnp.ndim(x2), 2))
+
+
+@jax.jit
+def inv(x: Any, /) -> Array:
+    return _or_nan(jnp.linalg.inv(x), -2)
+
+
+@jax.custom_jvp
+def _full_svd(x: Array) -> Any:
+    return jnp.linalg.svd(x)
+
+
+def _completed(u: Array) -> Array:
+    """Orthonormal columns, and then the rest of a basis, which is arbitrary and so constant."""
+    basis = jnp.linalg.qr(jax.lax.stop_gradient(u), mode="complete")[0]
+    return jnp.concat([u, basis[..., u.shape[-1] :]], axis=-1)
+
+
+def _by_the_reduced_svd(x: Array) -> Any:
+    found = jnp.linalg.svd(x, full_matrices=False)
+    return found._replace(U=_completed(found.U), Vh=_completed(found.Vh.mT).mT)
+
+
+_full_svd.defjvp(lambda xs, dxs: jax.jvp(_by_the_reduced_svd, xs, dxs))
+
+
+def svd(x: Any, /, full_matrices: bool = True, *args: Any, **options: Any) -> Any:
+    traced = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+    if traced and full_matrices and not (args or options) and len({*x.shape[-2:]}) > 1:
+        return _full_svd(x)  # of which JAX has no derivative
+    return jnp.linalg.svd(x, full_matrices, *args, **options)
+
+
 xp = amended(
     jnp,
     {
         "abs": abs,
+        "linalg": amended(jnp.linalg, {"inv": inv, "solve": solve, "svd": svd}),
         "sort": sort,
         "take": checking(jnp.take, None),
         "take_along_axis": checking(jnp.take_along_axis, -1),
     },
 )
 
-OVERRULED = ("atan2", "copysign", "hypot", "pow")
-"""The functions whose gradient at 0 differs from portarr's."""
+_ELEMENTWISE = ("atan2", "copysign", "hypot", "nextafter", "pow", "sign")
 
-COMPOSED = (*OVERRULED, "clip", "std", "linalg.vector_norm", "linalg.matrix_norm")
+OVERRULED = (*_ELEMENTWISE, "eig")
+"""The primitives whose gradient JAX lacks, or has otherwise at 0 or for complex numbers."""
+
+COMPOSED = (
+    *_ELEMENTWISE,
+    *("clip", "std", "linalg.eig", "linalg.vector_norm", "linalg.matrix_norm"),
+    *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
+)
