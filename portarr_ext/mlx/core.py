@@ -64,28 +64,6 @@ def _flip(a: Array, /, axis: Any = None) -> Array:
     return a[tuple(slice(None, None, -1 if i in axes else 1) for i in range(a.ndim))]
 
 
-def _diff(a: Array, /, n: int = 1, axis: int = -1) -> Array:
-    a = mx.moveaxis(a, axis, 0)
-    for _ in range(n):
-        a = a[1:] - a[:-1]
-    return mx.moveaxis(a, 0, axis)
-
-
-def _searchsorted(ordered: Array, values: Any, /, side: str = "left") -> Array:
-    """By bisection, with NaN last."""
-    values = mx.array(values)
-    passed = mx.zeros(values.shape, mx.uint32)
-    for bit in reversed(range(ordered.size.bit_length())):
-        further = mx.minimum(passed + (1 << bit), ordered.size)
-        last = ordered[further - 1]
-        if side == "left":
-            before = (last < values) | (mx.isnan(values) & ~mx.isnan(last))
-        else:
-            before = (last <= values) | mx.isnan(values)
-        passed = mx.where(before, further, passed)
-    return passed
-
-
 def _dtypes(*, device: Any = None, kind: Any = None) -> dict[str, Any]:
     names = sorted(DTYPES - {"bfloat16", "float16", "complex128"})
     dtypes = {name: getattr(mx, "bool_" if name == "bool" else name) for name in names}
@@ -109,6 +87,7 @@ _INFO = SimpleNamespace(
     dtypes=_dtypes,
 )
 
+# Only what primitives need. `portarr.namespace` makes the other functions out of those.
 _FILLS: dict[str, Any] = {
     "__array_api_version__": "2024.12",
     "__array_namespace_info__": lambda: _INFO,
@@ -117,20 +96,11 @@ _FILLS: dict[str, Any] = {
     "bitwise_left_shift": mx.left_shift,
     "bitwise_right_shift": mx.right_shift,
     "can_cast": lambda from_, to: _result_type(from_, to) == to,
-    "count_nonzero": lambda a, axis=None, *, keepdims=False: mx.sum(a != 0, axis, keepdims),
-    "diff": _diff,
-    "empty": mx.zeros,
-    "empty_like": mx.zeros_like,
     "flip": _flip,
     "from_dlpack": _from_dlpack,
     "isdtype": _isdtype,
     "logical_xor": lambda a, b: mx.logical_not(a) != mx.logical_not(b),
-    "matrix_transpose": lambda a: mx.swapaxes(a, -1, -2),
-    "positive": mx.array,
     "pow": mx.power,
     "result_type": _result_type,
-    "searchsorted": _searchsorted,
     "trunc": lambda a: mx.where(a < 0, mx.ceil(a), mx.floor(a)),
-    "unstack": lambda x, *, axis=0: tuple(mx.moveaxis(x, axis, 0)),
-    "vecdot": lambda a, b, axis=-1: mx.sum(mx.conj(a) * b, axis),
 }

@@ -8,26 +8,15 @@ from portarr_conformance import assert_close
 from portarr_ext.mlx import core
 
 X = np.float32([[-0.5, 0.25, 0.0], [0.75, -0.125, 0.5]])
-ORDERED = np.float32([-1, 0, 0, 0.25, 3, np.nan])
 INTS = np.int32([1, 6])
 
 CALLS = [
     *((name, (X,), {}) for name in ("acos", "asin", "atan", "asinh", "atanh", "asarray", "flip")),
-    *((name, (X,), {}) for name in ("count_nonzero", "matrix_transpose", "positive", "diff")),
-    *((name, (X, X[::-1].copy()), {}) for name in ("atan2", "logical_xor", "vecdot")),
+    *((name, (X, X[::-1].copy()), {}) for name in ("atan2", "logical_xor")),
     *((name, (INTS, INTS), {}) for name in ("pow", "bitwise_left_shift", "bitwise_right_shift")),
     ("acosh", (X + 2,), {}),
     ("trunc", (3 * X,), {}),
     ("flip", (X,), {"axis": -1}),
-    ("diff", (X,), {"axis": 1, "n": 2}),
-    ("unstack", (X,), {"axis": 1}),
-    ("vecdot", (X * 1j, X + 1j), {"axis": 0}),
-    ("searchsorted", (ORDERED[:0], X), {}),
-    *(
-        ("searchsorted", (ORDERED, x), {"side": side})
-        for x in (X, ORDERED)
-        for side in ("left", "right")
-    ),
 ]
 
 
@@ -35,7 +24,7 @@ CALLS = [
 def test_a_function_of_arrays(name, args, options):
     found = core._FILLS[name](*map(mx.array, args), **options)
     expected = getattr(np, name)(*args, **options)
-    assert_close(found, expected if name == "unstack" else np.asarray(expected))
+    assert_close(found, expected)
 
 
 def test_dtypes():
