@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import portarr as pa
+from portarr.fusion import graph
 from portarr.plugin import dtype_of
 from portarr_conformance import assert_close
 from portarr_conformance.compilers import each_compiler
@@ -30,6 +31,26 @@ def test_arguments_broadcast(device, shapes):
         y, positive = gate(*pa.to_device(host, device), scale=np.float64(0.5))
         assert_close((y, positive), plain_gate(*host, 0.5), note=route)
         assert (dtype_of(y), dtype_of(positive), pa.device_of(y)) == ("float32", "bool", device)
+
+
+def every_node(xp, a, b):
+    p, q = a > 0.5, b > 0.5
+    return (
+        *(getattr(xp, name)(a + 1 if name == "acosh" else a) for name in sorted(graph.UNARY)),
+        *(getattr(xp, name)(a, -b if name != "pow" else b) for name in sorted(graph.BINARY)),
+        *(getattr(xp, name)(a, b) for name in sorted(graph.COMPARISONS)),
+        *(getattr(xp, name)(p, q) for name in sorted(graph.LOGICAL - {"logical_not"})),
+        *(getattr(xp, name)(a) * b for name in sorted(graph.REDUCTIONS)),
+        xp.where(xp.logical_not(p), a, b),
+        xp.full_like(a, 2.0),
+    )
+
+
+def test_each_compiler_spells_every_node(device):
+    host = np.float32([[0.125, 0.75, 0.375, 0.875], [0.75, 0.75, 0.25, 0.125]])
+    for route in each_compiler(device):
+        found = pa.fuse(every_node)(*pa.to_device([*host], device))
+        assert_close(found, every_node(np, *host.astype(np.float64)), note=route)
 
 
 def test_half_precision_is_computed_in_float32(device):

@@ -297,6 +297,14 @@ def test_dask_gradients_stay_lazy_and_chunked():
     assert_close(found, 2 * x[1:].T @ (x @ x.T)[1:])
 
 
+@pytest.mark.parametrize("shape", [(6,), (2, 3)])
+def test_a_mask_on_dask(shape):
+    x = np.array([1.0, -2.0, 3.0, -4.0, 0.0, 6.0]).reshape(shape)
+    value, found = pa.value_and_grad(lambda x: x[x > 0].sum())(da.from_array(x, chunks=2))
+    assert_close((value, found), (10, (x > 0) * 1.0))
+    assert pa.device_of(found) == "dask"
+
+
 def test_an_optimiser_step_inside_f_is_followed():
     def f(x):
         return pa.optim.update(pa.optim.setup(pa.optim.SGD(lr=0.25), x), x, x * x)[1].sum()

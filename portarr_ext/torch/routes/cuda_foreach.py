@@ -8,6 +8,7 @@ import torch
 
 from portarr.fusion import Columns, Compiler, Launch
 from portarr.fusion.compiler import NOT_MINE, exclusive
+from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array
 from portarr_ext.torch import backend, private
 from portarr_ext.torch.views import opaque
@@ -28,6 +29,7 @@ def elsewhere(launch: Launch, device_type: str) -> str | None:
 class ForeachCompiler(Compiler):
     name = "torch._foreach calls"
     kind = "native"
+    operations = OPERATIONS
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
