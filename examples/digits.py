@@ -39,9 +39,15 @@ def loss(params: Any, images: Any, labels: Any) -> Any:
     return pa.cross_entropy(forward(params, images), labels)
 
 
+@pa.compile
+def descend(params: Any, state: Any, images: Any, labels: Any) -> tuple[Any, Any, Any]:
+    value, grads = pa.value_and_grad(loss)(params, images, labels)
+    state, params = optim.update(state, params, grads, inplace=True)
+    return params, state, value
+
+
 def step(run: Run, images: Any, labels: Any) -> Any:
-    value, grads = pa.value_and_grad(loss)(run.params, images, labels)
-    run.state, run.params = optim.update(run.state, run.params, grads, inplace=True)
+    run.params, run.state, value = descend(run.params, run.state, images, labels)
     return value
 
 

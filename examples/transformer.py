@@ -74,9 +74,15 @@ def loss(params: Any, inputs: Any, targets: Any) -> Any:
     return pa.cross_entropy(pa.linear(pa.layer_norm(x, *params["norm"]), params["head"]), targets)
 
 
+@pa.compile
+def descend(params: Any, state: Any, inputs: Any, targets: Any) -> tuple[Any, Any, Any]:
+    value, grads = pa.value_and_grad(loss)(params, inputs, targets)
+    state, params = optim.update(state, params, grads, inplace=True)
+    return params, state, value
+
+
 def step(run: Run, inputs: Any, targets: Any) -> Any:
-    value, grads = pa.value_and_grad(loss)(run.params, inputs, targets)
-    run.state, run.params = optim.update(run.state, run.params, grads, inplace=True)
+    run.params, run.state, value = descend(run.params, run.state, inputs, targets)
     return value
 
 

@@ -264,6 +264,10 @@ class Backend:
         """Whether a compiler of the library's own is tracing portarr's Python just now."""
         return False
 
+    def unfollowed(self, f: Callable[..., Any]) -> Callable[..., Any]:
+        """`f`, which that compiler leaves to run as Python."""
+        return f
+
     @constant_result
     def load_routes(self) -> None:
         """Import `routes`, once."""

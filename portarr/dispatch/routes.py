@@ -87,7 +87,7 @@ def announce(op: str, backend: str, kind: Kind, reason: str) -> None:
 def tell(taken: Sequence[Route]) -> None:
     """`announce`, for the routes of a whole program. `explain` gets a generic one, or the first."""
     watch, generic = _watch.get(), [route for route in taken if route.kind == "generic"]
-    if watch.explain:
+    if watch.explain and taken:
         raise _Explained((generic or taken)[0])
     for log in watch.logs:
         log.extend(taken)

@@ -123,9 +123,11 @@ class CompiledFunction(Generic[P, R]):
         return CompiledFunction(types.MethodType(self.__wrapped__, instance), self._captures)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        for backend in list(loaded.values()):
+            if backend.follows_python():  # it would give the function its own library's meaning
+                return backend.unfollowed(self.__call__)(*args, **kwargs)
         f = self.__wrapped__
-        # What is being traced already takes the function in with the rest.
-        if any(own.follows_python() for own in list(loaded.values())) or staging() is not None:
+        if staging() is not None:  # which takes the function in with the rest
             return f(*args, **kwargs)
         call = Call(f, args, kwargs)
         if not call.arrays:

@@ -23,6 +23,7 @@ from portarr.primitives.elementwise import NUMBERS, Elementwise
 from portarr.program.program import Node, Program, Scalars, Value, in_slots
 from portarr.program.regions import fused
 from portarr.program.simplify import is_view, may_alias, owners, pruned, with_new_outputs
+from portarr.tree.collector import uncollected
 
 _FOLDED = 1 << 16
 """The most elements of an array that is made of constants once, and kept."""
@@ -35,6 +36,7 @@ class Plan:
     or overwritten by a primitive that can.
     """
 
+    @uncollected
     def __init__(self, program: Program, whole: bool = True) -> None:
         """Unless it is the `whole` program, and so a body in one, its outputs may be any arrays."""
         self.site, self.backend = program.site, program.site.backend
@@ -46,11 +48,8 @@ class Plan:
         self._names.update((x, self._named(array)) for x, array in program.constants.items())
         nodes, lines = [], [f"def run({self._declared(program.inputs)}):"]
         for node, drops in zip(program.nodes, program.dropped, strict=True):
-            with blaming(node.line), routes.withheld() as taken:
-                call, args, node = self._prepared(node)
-            for route in taken:
-                routes.tell([route])
-            nodes.append(node._replace(route=taken[0] if taken and not may_alias(node) else None))
+            call, args, node = self._routed(node)
+            nodes.append(node)
             freed = [self._name(x) for x in drops if x not in program.constants]
             lines.append(f" {self._statement(node, call, args)}; del ({', '.join(freed)})")
         lines.append(f" return [{', '.join(map(self._name, program.outputs))}]")
@@ -102,6 +101,15 @@ class Plan:
     @functools.cached_property
     def _like(self) -> Array:
         return shapes.full.compute(self.site, Type((), "bool"), False)
+
+    def _routed(self, node: Node) -> tuple[Callable[..., Any], Sequence[Any], Node]:
+        """`_prepared`, with the route that the node takes noted on it."""
+        if not isinstance(node.primitive, Op):
+            return self._prepared(node)
+        with blaming(node.line), routes.withheld() as taken:
+            call, args, node = self._prepared(node)
+        routes.tell(taken)
+        return call, args, node._replace(route=taken[0] if taken else None)
 
     def _prepared(self, node: Node) -> tuple[Callable[..., Any], Sequence[Any], Node]:
         """What computes the node, the arguments that it takes, and the node as it is planned."""

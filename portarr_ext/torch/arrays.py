@@ -193,6 +193,9 @@ class TorchBackend(Backend):
             generator.get_state().numpy().tobytes() if type(generator) is torch.Generator else None
         )
 
+    def unfollowed(self, f: Any) -> Any:
+        return torch.compiler.disable(f)
+
     def follows_python(self) -> bool:
         return torch.compiler.is_compiling()
 

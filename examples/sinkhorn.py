@@ -1,0 +1,115 @@
+"""Optimal transport between two point clouds, and its gradient, on any backend.
+
+python examples/sinkhorn.py --device jax:cpu:0 --plot transport.png
+
+Sinkhorn's iteration runs in the log domain until it converges. The gradient does not go back
+through that loop: at the fixed point, the cost's derivative by the distances is the plan itself
+(Peyré and Cuturi, "Computational Optimal Transport", section 9.1).
+"""
+
+import argparse
+import math
+from typing import Any
+
+import numpy as np
+
+import portarr as pa
+
+STRENGTHS = 0.05, 0.2, 1.0
+TOLERANCE, MOST_STEPS = 1e-5, 1000
+
+
+def sweep(scores: Any, columns: Any) -> tuple[Any, Any]:
+    """The logarithms of the scales that give each row, and then each column, its share of mass."""
+    n, m = scores.shape
+    rows = -math.log(n) - pa.logsumexp(scores + columns, axis=1, keepdims=True)
+    return rows, -math.log(m) - pa.logsumexp(scores + rows, axis=0, keepdims=True)
+
+
+def scales(scores: Any) -> tuple[Any, Any]:
+    """`sweep`, until nothing moves."""
+    xp = pa.namespace(scores)
+
+    def step(carry: Any) -> Any:
+        rows, columns = sweep(scores, carry[1])
+        return rows, columns, xp.max(xp.abs(columns - carry[1]))
+
+    start = *sweep(scores, xp.zeros_like(scores[:1, :])), math.inf
+    return pa.while_loop(lambda carry: carry[2] > TOLERANCE, step, start, max_steps=MOST_STEPS)[:2]
+
+
+def cost_of(rows: Any, columns: Any) -> Any:
+    """The plan's cost plus its relative entropy, in units of the strength."""
+    xp = pa.namespace(rows)
+    return xp.mean(rows) + xp.mean(columns) + math.log(rows.shape[0] * columns.shape[1])
+
+
+@pa.op
+def transport(scores: Any) -> tuple[Any, Any]:
+    """The cost, and the plan as a constant, for these distances over minus the strength."""
+    rows, columns = scales(scores)
+    return cost_of(rows, columns), pa.namespace(scores).exp(scores + rows + columns)
+
+
+@transport.gradient
+def _(gradients: Any, results: Any, scores: Any) -> tuple[Any]:
+    return (-gradients[0] * results[1],)
+
+
+def distances(x: Any, y: Any) -> Any:
+    return pa.namespace(x).sum((x[:, None, :] - y[None, :, :]) ** 2, axis=-1)
+
+
+def loss(x: Any, y: Any, strength: Any) -> tuple[Any, Any]:
+    cost, plan = transport(-distances(x, y) / strength)
+    return strength * cost, plan
+
+
+solve = pa.compile(pa.vmap(pa.value_and_grad(loss, has_aux=True), in_axes=(None, None, 0)))
+"""For each strength: the cost and the plan, and the cost's gradient by the first cloud."""
+
+
+def clouds(n: int = 40, m: int = 50) -> tuple[Any, Any]:
+    """A blob, and an arc around it."""
+    rng = np.random.default_rng(0)
+    angles = rng.uniform(0, math.pi, m)
+    arc = np.stack([np.cos(angles), np.sin(angles)], axis=1) + rng.normal(0, 0.04, (m, 2))
+    return rng.normal(0, 0.2, (n, 2)), arc
+
+
+def draw(path: str, x: Any, y: Any, plans: Any, gradients: Any) -> None:
+    from matplotlib.collections import LineCollection
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4 * len(STRENGTHS), 3.2), layout="constrained")
+    pairs = np.stack(np.broadcast_arrays(x[:, None], y[None]), axis=2).reshape(-1, 2, 2)
+    panels = figure.subplots(1, len(STRENGTHS))
+    for axes, strength, plan, gradient in zip(panels, STRENGTHS, plans, gradients, strict=True):
+        shades = (plan / plans.max()).ravel()
+        axes.add_collection(LineCollection(pairs, colors="grey", alpha=shades, linewidths=0.7))
+        axes.scatter(*x.T, s=12, zorder=2)
+        axes.scatter(*y.T, s=12, zorder=2)
+        axes.quiver(*x.T, *-gradient.T, color="C0", width=0.004, zorder=3)
+        axes.set(title=f"strength {strength}: plan, and descent", aspect="equal")
+    figure.savefig(path)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", default="numpy", help="such as torch:cpu, mlx or jax:cpu:0")
+    parser.add_argument("--plot", metavar="FILE", help="draw the plans and the gradients")
+    args = parser.parse_args(argv)
+    x, y = clouds()
+    try:
+        given = pa.to_device((x, y, np.array(STRENGTHS)), args.device, dtype="float32")
+        (costs, plans), gradients = pa.to_device(solve(*given), "numpy")
+        for strength, cost, gradient in zip(STRENGTHS, costs, gradients, strict=True):
+            print(f"strength {strength}: cost {cost:.4f}, slope {np.linalg.norm(gradient):.4f}")
+        if args.plot:
+            draw(args.plot, x, y, plans, gradients)
+    except (pa.PortarrError, OSError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
