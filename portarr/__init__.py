@@ -4,6 +4,18 @@ from portarr import optim
 from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
+from portarr.composites.activations import (
+    elu,
+    erf,
+    hardswish,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    sigmoid,
+    silu,
+    softplus,
+)
+from portarr.composites.channel_norms import batch_norm, batch_norm_train, group_norm
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
 from portarr.dispatch.op import op
@@ -31,7 +43,7 @@ from portarr.ops.activations import gelu, relu
 from portarr.ops.attention import attention
 from portarr.ops.conv import conv, conv_grad
 from portarr.ops.lookup import cross_entropy, embedding
-from portarr.ops.normalise import layer_norm, log_softmax, softmax
+from portarr.ops.normalise import layer_norm, log_softmax, rms_norm, softmax
 from portarr.ops.pool import (
     adaptive_avg_pool,
     adaptive_avg_pool_grad,
@@ -45,6 +57,8 @@ from portarr.ops.pool import (
     max_pool_grad,
 )
 from portarr.ops.products import batched_matmul, linear, matmul
+from portarr.ops.scatter import scatter
+from portarr.ops.top_k import top_k
 from portarr.program.compile import compile
 from portarr.program.control import cond, scan, while_loop
 from portarr.transfer.similar import similar
@@ -80,6 +94,8 @@ __all__ = [
     "attention",
     "avg_pool",
     "avg_pool_grad",
+    "batch_norm",
+    "batch_norm_train",
     "batched_matmul",
     "best_device",
     "compile",
@@ -89,7 +105,9 @@ __all__ = [
     "cross_entropy",
     "device_of",
     "devices",
+    "elu",
     "embedding",
+    "erf",
     "explain",
     "flatten",
     "fmap",
@@ -97,18 +115,23 @@ __all__ = [
     "fuse",
     "gelu",
     "grads_of",
+    "group_norm",
+    "hardswish",
     "jacobian",
     "jvp",
     "layer_norm",
+    "leaky_relu",
     "leaves",
     "linear",
     "load",
+    "log_sigmoid",
     "log_softmax",
     "lp_pool",
     "lp_pool_grad",
     "matmul",
     "max_pool",
     "max_pool_grad",
+    "mish",
     "namespace",
     "op",
     "optim",
@@ -117,15 +140,21 @@ __all__ = [
     "register_leaf",
     "register_node",
     "relu",
+    "rms_norm",
     "save",
     "scan",
+    "scatter",
+    "sigmoid",
+    "silu",
     "similar",
     "softmax",
+    "softplus",
     "stop_gradient",
     "strict",
     "summary",
     "synchronize",
     "to_device",
+    "top_k",
     "unflatten",
     "value_and_grad",
     "vjp",

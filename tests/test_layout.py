@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "numba", "optax", "portarr_ext"}
 LAYERS = [
     *("errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "primitives", "standard"),
-    *("batching", "grad", "fusion", "program", "optim"),
+    *("batching", "grad", "fusion", "composites", "program", "optim"),
 ]
 
 
@@ -52,7 +52,7 @@ def test_examples_use_only_public_names():
 def test_extensions_share_only_these_helpers():
     shared = {
         "dispatch": "autodiff backend dtypes namespace nodes registry",
-        "ops": "activations attention conv_generic lookup pool_generic",
+        "ops": "activations attention channels conv_generic lookup normalise pool_generic scatter",
         "fusion": "compiler graph table",
         "optim": "foreign",
         "tree": "kinds",

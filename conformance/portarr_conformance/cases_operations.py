@@ -1,11 +1,17 @@
-"""A small call of each of portarr's operations, to be run for its gradients and its batches."""
+"""Small calls of portarr's operations.
+
+`OPERATIONS` are run for their gradients and batches, and `CALLS` against the oracles.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import portarr as pa
-from portarr.plugin import Array, constant
+from portarr.plugin import Array, constant, dtype_of
 from portarr_conformance.cases_standard import ids
+from portarr_conformance.checks import normal
 from portarr_conformance.gradients import Case
 
 IMAGE, HEADS = (1, 2, 4, 3), (1, 2, 3, 2)
@@ -14,6 +20,32 @@ _SEEN = [[True, False, True], [False, False, False], [True, True, False]]
 
 def _on(function: Callable[..., Array], *args: Any, **options: Any) -> Callable[..., Array]:
     return lambda xp, *arrays: function(*arrays, *args, **options)
+
+
+ACTIVATIONS = "sigmoid,log_sigmoid,silu,softplus,mish,hardswish,erf,leaky_relu,elu"
+
+
+def _activations(xp: Any, x: Array) -> Array:
+    x = 9 * x - 4
+    return xp.stack([getattr(pa, name)(x) for name in ACTIVATIONS.split(",")])
+
+
+def _batch_norms(xp: Any, x: Array, weight: Array, bias: Array) -> list[Array]:
+    running = [constant(values, x, dtype_of(x)) for values in ([0.5, -1], [2, 0.25])]
+    return [norm(x, *running, weight, bias) for norm in (pa.batch_norm, _trained)]
+
+
+def _trained(*arrays: Array) -> Array:
+    return pa.batch_norm_train(*arrays)[0]
+
+
+def _scatters(xp: Any, x: Array, values: Array) -> Array:
+    index = ids(x, [2, 0, 2])
+    return xp.stack([pa.scatter(x, index, values, axis=1, reduce=r) for r in ("set", "sum", "max")])
+
+
+def _over_a_cache(xp: Any, q: Array, k: Array) -> Array:
+    return pa.attention(q, k, k, causal=True, offset=ids(q, -1))
 
 
 OPERATIONS: dict[str, Case] = {
@@ -39,6 +71,16 @@ OPERATIONS: dict[str, Case] = {
         lambda xp, q, k, v, mask: pa.attention(q, k, v, mask=mask, causal=True),
         [HEADS, (1, 1, 3, 2), (1, 1, 3, 2), (3, 3)],
     ),
+    "attention with an offset": (_over_a_cache, [HEADS, HEADS]),
+    ACTIVATIONS: (_activations, [(6,)]),
+    "rms_norm": (_on(pa.rms_norm), [(4, 3), (3,)]),
+    "group_norm": (
+        lambda xp, x, *affine: pa.group_norm(x, 2, *affine, channels_last=True),
+        [(2, 2, 4), (4,), (4,)],
+    ),
+    "batch_norm,batch_norm_train": (_batch_norms, [(2, 2, 3), (2,), (2,)]),
+    "scatter": (_scatters, [(4, 3), (4, 3)]),
+    "top_k": (_on(pa.top_k, 2, axis=0), [(4, 3)]),
     "conv": (_on(pa.conv, stride=(2, 1), padding=1), [IMAGE, (2, 2, 2, 2), (2,)]),
     "max_pool": (_on(pa.max_pool, 2, stride=1), [IMAGE]),
     "avg_pool": (_on(pa.avg_pool, 2, stride=1), [IMAGE]),
@@ -46,3 +88,68 @@ OPERATIONS: dict[str, Case] = {
     "adaptive_max_pool": (_on(pa.adaptive_max_pool, (2, 2)), [IMAGE]),
     "adaptive_avg_pool": (_on(pa.adaptive_avg_pool, (2, 2)), [IMAGE]),
 }
+
+
+class Call(NamedTuple):
+    """The arguments of the function of that name, as host arrays and plain values."""
+
+    name: str
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+    atol: float
+    """For float32, beside a relative tolerance."""
+
+
+def _call(name: str, *args: Any, atol: float = 1e-5, **options: Any) -> Call:
+    return Call(name, args, options, atol)
+
+
+INF, NAN = np.inf, np.nan
+_LINE = np.float32([*np.linspace(-8, 8, 65), 1e-20, -1e-3, -30, 30, -100, 100, -1e30, 1e30, NAN])
+_PLANES, _VECTOR, _SIZES = normal(3, 4, 2, 5), normal(4), np.abs(normal(4, seed=1)) + 0.1
+_AFFINE = normal(4, seed=2), normal(4, seed=3)
+_LAST = np.moveaxis(_PLANES, 1, -1)
+_TABLE, _INDEX = normal(4, 3), np.int32([2, 0, 2, 2])
+_TIED = np.float32([[1, 7, 3, 7, -INF, 7], [NAN, INF, 0, -NAN, -0.0, 0], [-0.0, 0, -1, -1, 0, -1]])
+_QKV = normal(1, 2, 3, 4), normal(1, 1, 6, 4), normal(1, 1, 6, 4, seed=1)
+
+CALLS = [
+    *(_call(name, _LINE, atol=1e-12) for name in ACTIVATIONS.split(",")),
+    _call("leaky_relu", _LINE, 2.0),
+    _call("elu", _LINE, 0.5),
+    _call("silu", np.array(1, np.float32)),
+    _call("silu", normal(0, 2)),
+    _call("rms_norm", normal(4, 37), normal(37), eps=0.1),
+    _call("rms_norm", np.float32([[0, 0], [1, NAN], [300, 400]])),
+    _call("rms_norm", normal(0, 3)),
+    _call("group_norm", _PLANES, 2, *_AFFINE, eps=0.1),
+    _call("group_norm", _LAST + 1000, 1, channels_last=True, atol=5e-4),
+    _call("group_norm", _PLANES[:, :, 0, 0], 2, _VECTOR, eps=0),
+    _call("group_norm", _PLANES[:0], 4),
+    _call("batch_norm", _PLANES, _VECTOR, _SIZES, *_AFFINE, eps=0.1),
+    _call("batch_norm", _LAST, _VECTOR, _SIZES, channels_last=True),
+    _call("batch_norm_train", _PLANES, _VECTOR, _SIZES, *_AFFINE, momentum=0.25, eps=0.1),
+    _call("batch_norm_train", _PLANES + 1000, _VECTOR, _SIZES, atol=5e-4),
+    _call("batch_norm_train", _LAST, _VECTOR, _SIZES, _AFFINE[0], channels_last=True),
+    _call("batch_norm_train", _PLANES[:, :, 0, 0], _VECTOR, _SIZES),
+    *(
+        _call("scatter", _TABLE, _INDEX, normal(4, 3, seed=1), reduce=r)
+        for r in ("set", "sum", "min")
+    ),
+    _call("scatter", _TIED.T[:4], _INDEX, _TIED.T[2:].copy(), reduce="max"),
+    _call("scatter", _PLANES, np.uint8([1]), normal(1, 5), axis=-2),
+    _call("scatter", _PLANES, _INDEX, _PLANES, axis=1, reduce="sum"),
+    _call("scatter", _INDEX + 2**24, _INDEX, np.array(1, np.int32), reduce="sum"),
+    _call("scatter", _INDEX > 1, _INDEX, _VECTOR > 9),
+    _call("scatter", _TABLE, _INDEX[:0], normal(0, 3)),
+    _call("top_k", _TIED, 5),
+    _call("top_k", _TIED, 1, axis=0),
+    _call("top_k", _TIED, 0),
+    _call("top_k", normal(2, 300), 20),
+    _call("top_k", np.int32([2**24, -(2**31), 2**24 + 1, 2**24]), 4),
+    _call("attention", *_QKV, causal=True, offset=np.array(2, np.int32)),
+    _call("attention", *_QKV, causal=True, offset=2, mask=normal(3, 6) > -1),
+    _call("attention", *_QKV, causal=True, offset=-1, mask=normal(2, 1, 6)),
+    _call("attention", *_QKV, causal=True, offset=2**40),
+    _call("attention", *_QKV, causal=True, offset=-3),
+]

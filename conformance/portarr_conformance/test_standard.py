@@ -84,9 +84,9 @@ def test_gradients(device, name):
 
 
 def test_every_function_and_operation_has_a_case():
-    named = {name.split()[0] for name in EVERYTHING}
-    assert {*FUNCTIONS, *ON_A_SITE} - named == {"from_dlpack"}
-    assert {f"portarr.{name}" for name in built_in if not name.endswith("_grad")} <= named
+    assert {*FUNCTIONS, *ON_A_SITE} - {name.split()[0] for name in STANDARD} == {"from_dlpack"}
+    named = {name for case in OPERATIONS for name in case.split()[0].split(",")}
+    assert {name for name in built_in if not name.endswith("_grad")} <= named
 
 
 def test_the_cases_reach_every_rule_of_the_table():

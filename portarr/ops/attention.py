@@ -6,15 +6,17 @@ divides `heads`. `mask` is None or has their rank, and is bool or of their dtype
 """
 
 import math
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import dtype_of, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.op import checks_for, op
-from portarr.dispatch.registry import backend_of
+from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import ArgumentError
 from portarr.ops.operands import (
     broadcast,
     checked_dtype,
@@ -26,6 +28,7 @@ from portarr.ops.operands import (
     reshaped,
     widened,
 )
+from portarr.ops.window_checks import integer
 
 A = TypeVar("A")
 SCORES = 2**23
@@ -168,20 +171,69 @@ def _batch(q: Array, k: Array, v: Array) -> tuple[int, ...] | None:
     return broadcast(batch, v.shape[:-3])
 
 
+def _checked_offset(offset: Any, q: Array, k: Array) -> Any:
+    """An int or a 0-d int32 array, no further out than makes a difference; None for 0."""
+    low, high = -q.shape[-2], k.shape[-2]
+    if not find_backend(offset):
+        number = integer("attention", q, "offset", offset, -sys.maxsize)
+        return max(low, min(number, high)) if number else None
+    dtype = checked_dtype("attention", "offset", offset, INTEGER)
+    common_backend("attention", (q, offset))
+    if offset.ndim:
+        raise misfit("attention", "offset must be an int or 0-d; use vmap or a mask", offset=offset)
+    if dtype == "int64":
+        offset = as_array(namespace(offset).clip(offset, low, high))
+    return astype(offset, "int32")
+
+
+def _from_offset(q: Array, k: Array, v: Array, mask: Array, scale: float, offset: Any) -> Array:
+    """Causal attention as a mask, which routes know; by blocks of queries, to keep that small."""
+    xp, device = namespace(q), backend_of(q).device_argument(q)
+    length, count, parts = q.shape[-2], k.shape[-2], []
+    step = max(32, SCORES // max(1, count * (1 if mask is None else math.prod(mask.shape[:-2]))))
+    for start in range(0, max(length, 1), step):
+        rows = slice(start, min(start + step, length))
+        reach = max(0, min(count, rows.stop + offset)) if type(offset) is int else count
+        queries, term = q if length <= step else q[..., rows, :], _rows(mask, rows, length)
+        keys, values = (x if reach == count else x[..., :reach, :] for x in (k, v))
+        term = term if term is None or term.shape[-1] != count else term[..., :reach]
+        if type(offset) is not int or start + offset + 1 < reach:
+            places = xp.arange(rows.start, rows.stop, dtype=xp.int32, device=device)
+            seen = xp.arange(reach, dtype=xp.int32, device=device) - places[:, None] <= offset
+            seen = reshaped(seen, (1,) * (q.ndim - 2) + tuple(seen.shape))
+            if term is None or dtype_of(term) == "bool":
+                term = seen if term is None else seen & term
+            else:
+                hidden = backend_of(term).full(term, (), dtype_of(term), -math.inf)
+                term = namespace(seen, term).where(seen, term, hidden)
+        parts.append(_attention(queries, keys, values, term, False, scale))
+    return _joined(parts)
+
+
 @checks_for(_attention)
 def attention(
-    q: A, k: A, v: A, *, mask: A | None = None, causal: bool = False, scale: float | None = None
+    q: A,
+    k: A,
+    v: A,
+    *,
+    mask: A | None = None,
+    causal: bool = False,
+    scale: float | None = None,
+    offset: int | A = 0,
 ) -> A:
     """`softmax(q @ k.mT * scale + mask) @ v`, on arrays of shape `(..., heads, length, dim)`.
 
-    In a boolean mask, True attends. `causal` lets query `i` see keys 0 to `i`. A query that sees
-    no key gives zeros. `k` and `v` may have fewer heads, each serving a run of those of `q`.
-    `scale` defaults to `1 / sqrt(dim)`.
+    In a boolean mask, True attends. `causal` lets query `i` see keys 0 to `i + offset`, so over
+    a cache `offset` is the number of earlier tokens: an int or a 0-d array. A query that sees no
+    key gives zeros. `k` and `v` may have fewer heads, each serving a run of those of `q`. `scale`
+    defaults to `1 / sqrt(dim)`.
 
     >>> import numpy as np
     >>> q, v = np.ones((1, 2, 4)), np.array([[[1.0], [3.0]]])
     >>> attention(q, q, v, causal=True).ravel()
     array([1., 2.])
+    >>> attention(q[:, 1:], q, v, causal=True, offset=1).ravel()
+    array([2.])
     """
     name = "attention"
     added = mask is not None and checked_dtype(name, "mask", mask, _MASKS) != "bool"
@@ -205,7 +257,13 @@ def attention(
         term = reshaped(term, (1,) * (len(scores) - term.ndim) + tuple(term.shape))
     dim = queries.shape[-1]
     scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
-    y = _attention(queries, keys, values, term, flag(name, "causal", causal), scale)
+    causal, shift = flag(name, "causal", causal), _checked_offset(offset, queries, keys)
+    if shift is None:
+        y = _attention(queries, keys, values, term, causal, scale)
+    elif causal:
+        y = _from_offset(queries, keys, values, term, scale, shift)
+    else:
+        raise ArgumentError(f"{name}: offset moves the causal mask, so it needs causal=True")
     return reshaped(y, y.shape[-rank:])
 
 

@@ -1,18 +1,17 @@
 """Normalising along an axis. A route's `axis` is not negative, and its arrays have one dtype."""
 
-import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
-
-import numpy as np
 
 from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import aligned, leading, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
-from portarr.dispatch.op import checks_for, op
-from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.dispatch.op import Op, checks_for, op
+from portarr.errors import ArgumentError
 from portarr.ops.operands import (
+    checked_axis,
     checked_dtype,
     misfit,
     narrowed,
@@ -32,14 +31,8 @@ def _shifted(x: Array, axis: int) -> Array:
 
 def _along(name: str, operation: Callable[..., Array], x: Array, axis: Any) -> Array:
     checked_dtype(name, "x", x, FLOATING)
-    if not isinstance(axis, (int, numbers.Integral)) or isinstance(axis, (bool, np.bool_)):
-        raise ArgumentTypeError(f"{name}: axis must be an int, not {axis!r}")
-    rank = max(x.ndim, 1)
-    if not -rank <= int(axis) < rank:
-        raise misfit(name, f"x has no axis {axis}", x=x)
-    if x.ndim == 0:
-        return reshaped(operation(reshaped(x, (1,)), 0), ())
-    return operation(x, int(axis) % rank)
+    axis = checked_axis(name, x, axis, 1)
+    return operation(x, axis) if x.ndim else reshaped(operation(reshaped(x, (1,)), 0), ())
 
 
 @op
@@ -147,40 +140,90 @@ def layer_norm(x: A, weight: A | None = None, bias: A | None = None, *, eps: flo
     >>> layer_norm(np.array([[1.0, 3.0]]), eps=0)
     array([[-1.,  1.]])
     """
-    rows, gain, shift = promoted("layer_norm", FLOATING, {"x": x}, weight=weight, bias=bias)
-    width = tuple(rows.shape[-1:])
-    if not width or any(p is not None and tuple(p.shape) != width for p in (gain, shift)):
-        rule = "need x (..., n), weight (n,) and bias (n,)"
-        raise misfit("layer_norm", rule, x=x, weight=weight, bias=bias)
-    eps = real_number("layer_norm", "eps", eps)
-    if not eps >= 0:
-        raise ArgumentError(f"layer_norm: eps must be 0 or more, not {eps}")
-    return _layer_norm(rows, gain, shift, eps)
+    return _layer_norm(
+        *_rows("layer_norm", x, weight=weight, bias=bias), checked_eps("layer_norm", eps)
+    )
+
+
+def _rows(name: str, x: Array, **vectors: Any) -> list[Array]:
+    arrays = promoted(name, FLOATING, {"x": x}, **vectors)
+    width = tuple(x.shape[-1:])
+    if not width or any(p is not None and tuple(p.shape) != width for p in arrays[1:]):
+        rule = f"need x (..., n), {' and '.join(f'{label} (n,)' for label in vectors)}"
+        raise misfit(name, rule, x=x, **vectors)
+    return arrays
+
+
+def checked_eps(name: str, eps: Any) -> float:
+    if not (number := real_number(name, "eps", eps)) >= 0:
+        raise ArgumentError(f"{name}: eps must be 0 or more, not {number}")
+    return number
+
+
+def _root_mean_square(x: Array, eps: float) -> Array:
+    return namespace(x).sqrt(_mean(x * x) + eps)
+
+
+@op
+def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    wide = widened(x)
+    y = wide / _root_mean_square(wide, eps)
+    return narrowed(y if weight is None else y * widened(weight), x)
+
+
+@op
+def rms_norm_grad(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
+    """The gradients of `rms_norm` with respect to `x` and a weight."""
+    dy, wide = widened(dy), widened(x)
+    size = _root_mean_square(wide, eps)
+    unit, scaled = wide / size, dy if weight is None else dy * widened(weight)
+    dweight = namespace(x).sum(dy * unit, axis=tuple(range(x.ndim - 1)))
+    return narrowed((scaled - unit * _mean(scaled * unit)) / size, x), narrowed(dweight, x)
+
+
+_rms_norm.gradient(lambda dy, y, x, weight, eps: rms_norm_grad(dy, x, weight, eps))
+
+
+@checks_for(_rms_norm)
+def rms_norm(x: A, weight: A | None = None, *, eps: float = 1e-6) -> A:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis.
+
+    >>> rms_norm(np.array([[1.0, -7.0]]), eps=0)
+    array([[ 0.2, -1.4]])
+    """
+    return _rms_norm(*_rows("rms_norm", x, weight=weight), checked_eps("rms_norm", eps))
 
 
 def _along_the_next(operation: Callable[..., Array]) -> Callable[..., Array]:
     return lambda size, mapped, *args: leading(operation)(size, mapped, *args[:-1], args[-1] + 1)
 
 
-def _layer_norm_batch(
-    size: int, mapped: Sequence[bool], x: Array, weight: Array, bias: Array, eps: float
-) -> Array:
-    if not any(mapped[1:]):
-        return _layer_norm(x, weight, bias, eps)
-    y, weight, bias = aligned(mapped[:3], [_layer_norm(widened(x), None, None, eps), weight, bias])
-    y = y if weight is None else y * widened(weight)
-    return narrowed(y if bias is None else y + widened(bias), x)
+def _batch_rules(norm: Op[..., Array], grad: Op[..., Any], vectors: int) -> None:
+    """For a norm that takes a weight and, if it has two `vectors`, a bias."""
 
+    def unit(x: Array, eps: float) -> Array:
+        return norm(widened(x), *[None] * vectors, eps)
 
-def _layer_norm_grad_batch(size: int, mapped: Sequence[bool], *args: Any) -> tuple[Array, ...]:
-    dy, x, weight, eps = spread_over(size, mapped, args)
-    xp, rows, dy, wide = namespace(x), tuple(range(1, x.ndim - 1)), widened(dy), widened(x)
-    scaled = dy if weight is None else dy * widened(with_rank(weight, x.ndim - 1))
-    terms = dy * _layer_norm(wide, None, None, eps), dy
-    sums = (xp.sum(term, axis=rows) if rows else term for term in terms)
-    return tuple(narrowed(y, x) for y in (layer_norm_grad(scaled, wide, None, eps)[0], *sums))
+    def forward(size: int, mapped: Sequence[bool], x: Array, *rest: Any) -> Array:
+        if not any(mapped[1:]):
+            return norm(x, *rest)
+        y, *affine = aligned(mapped[:-1], [unit(x, rest[-1]), *rest[:-1]])
+        for apply, vector in zip((operator.mul, operator.add), affine, strict=False):
+            y = y if vector is None else apply(y, widened(vector))
+        return narrowed(y, x)
+
+    def backward(size: int, mapped: Sequence[bool], *args: Any) -> tuple[Array, ...]:
+        dy, x, weight, eps = spread_over(size, mapped, args)
+        xp, rows, dy = namespace(x), tuple(range(1, x.ndim - 1)), widened(dy)
+        scaled = dy if weight is None else dy * widened(with_rank(weight, x.ndim - 1))
+        terms = (dy * unit(x, eps), dy)[:vectors]
+        sums = (xp.sum(term, axis=rows) if rows else term for term in terms)
+        return tuple(narrowed(y, x) for y in (grad(scaled, widened(x), None, eps)[0], *sums))
+
+    norm.batch, grad.batch = forward, backward
 
 
 for _operation in (_softmax, softmax_grad, _log_softmax, log_softmax_grad):
     _operation.batch = _along_the_next(_operation)
-_layer_norm.batch, layer_norm_grad.batch = _layer_norm_batch, _layer_norm_grad_batch
+_batch_rules(_layer_norm, layer_norm_grad, 2)
+_batch_rules(_rms_norm, rms_norm_grad, 1)

@@ -1,7 +1,7 @@
 """Checking an operation's arrays and numbers, and bringing them to one dtype."""
 
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,24 @@ def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, _FLAGS):
         raise ArgumentTypeError(f"{op}: {name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def one_of(op: str, name: str, value: Any, choices: Collection[str]) -> str:
+    """`value`, which must be one of the strings `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        *others, last = map(repr, choices)
+        raise ArgumentError(f"{op}: {name} must be {', '.join(others)} or {last}, not {value!r}")
+    return value
+
+
+def checked_axis(op: str, x: Array, axis: Any, least: int = 0) -> int:
+    """An axis of `x`, from 0 up. `x` counts as having at `least` that many."""
+    if not isinstance(axis, (int, numbers.Integral)) or isinstance(axis, (bool, np.bool_)):
+        raise ArgumentTypeError(f"{op}: axis must be an int, not {axis!r}")
+    rank = max(x.ndim, least)
+    if not -rank <= int(axis) < rank:
+        raise misfit(op, f"x has no axis {axis}", x=x)
+    return int(axis) % rank
 
 
 def reshaped(x: Array, shape: Sequence[int]) -> Array:

@@ -1,4 +1,4 @@
-"""Softmax and layer normalisation, a row at a time while it is in cache."""
+"""Softmax, and layer and RMS normalisation, a row at a time while it is in cache."""
 
 import math
 
@@ -113,7 +113,7 @@ def run(dy, y, dx, log):
                 result[j] = row[j] * (d[j] - pull)
 """
 
-_MOMENTS = """
+SPREAD = """
 @part()
 def less(x, y):
     return x - y  # kept apart, so that "reassoc" cannot move it across a sum
@@ -130,6 +130,10 @@ def spread(x, guess):
         first_moment += s
         second_moment += squares
     return first_moment, second_moment
+"""
+
+_MOMENTS = f"""{SPREAD}
+CENTRED = True
 
 @part()
 def moments(x, share, eps):
@@ -145,7 +149,15 @@ def moments(x, share, eps):
     return F(guess), F(error), ONE / np.sqrt(F(abs(squares - error * error) + eps))
 """
 
-_LAYER_NORM = f"""{_MOMENTS}
+_ABOUT_ZERO = """
+CENTRED = False
+
+@part()
+def moments(x, share, eps):
+    return ZERO, ZERO, ONE / np.sqrt(F(dot(x, x) * share + eps))
+"""
+
+_LAYER_NORM = """
 @entry(In(2), Out(2), In(1), In(1), numba.float64)
 def run(x, y, weight, bias, eps):
     widest()
@@ -157,7 +169,7 @@ def run(x, y, weight, bias, eps):
             row[j] = (source[j] - guess - error) * scale * weight[j] + bias[j]
 """
 
-_LAYER_NORM_BACKWARD = f"""{_MOMENTS}
+_LAYER_NORM_BACKWARD = """
 @entry(In(2), In(2), Out(2), In(1), Out(1), Out(2, np.float64), numba.float64)
 def run(dy, x, dx, weight, unit, sums, eps):
     widest()
@@ -171,7 +183,7 @@ def run(dy, x, dx, weight, unit, sums, eps):
         for j in range(n):
             dweight[j] += d[j] * unit[j]
             dbias[j] += d[j]
-        mean, along = F(total(row) / n), F(dot(row, unit) / n)
+        mean, along = F(total(row) / n) if CENTRED else ZERO, F(dot(row, unit) / n)
         for j in range(n):
             row[j] = (row[j] - mean - unit[j] * along) * scale
 """
@@ -223,17 +235,21 @@ def _or_filled(vector: Host | None, fill: int, rows: Host) -> Host:
     return np.full(rows.shape[1], fill, rows.dtype) if vector is None else wide(vector)
 
 
-def layer_norm(x: Host, weight: Host | None, bias: Host | None, eps: float) -> Host:
+def layer_norm(
+    x: Host, weight: Host | None, bias: Host | None, eps: float, moments: str = _MOMENTS
+) -> Host:
     rows = as_rows(x)
     y, affine = np.empty_like(rows), (_or_filled(weight, 1, rows), _or_filled(bias, 0, rows))
-    over_rows(compiled(_LAYER_NORM, y.dtype), (rows, y), *affine, eps, cost=2 / 3)
+    over_rows(compiled(moments + _LAYER_NORM, y.dtype), (rows, y), *affine, eps, cost=2 / 3)
     return narrow(y.reshape(x.shape), x)
 
 
-def layer_norm_grad(dy: Host, x: Host, weight: Host | None, eps: float) -> tuple[Host, Host, Host]:
+def layer_norm_grad(
+    dy: Host, x: Host, weight: Host | None, eps: float, moments: str = _MOMENTS
+) -> tuple[Host, Host, Host]:
     drows, rows = as_rows(dy), as_rows(x)
     dx, gain, n = np.empty_like(rows), _or_filled(weight, 1, rows), rows.shape[1]
-    run = compiled(_LAYER_NORM_BACKWARD, dx.dtype)
+    run = compiled(moments + _LAYER_NORM_BACKWARD, dx.dtype)
     parts: dict[int, Host] = {}
 
     def work(i: int, j: int) -> None:
@@ -243,3 +259,11 @@ def layer_norm_grad(dy: Host, x: Host, weight: Host | None, eps: float) -> tuple
     threads.split(work, len(rows), grain(n))
     dweight, dbias = np.sum([parts[i] for i in sorted(parts)], axis=0)
     return narrow(dx.reshape(x.shape), x), narrow(dweight, x), narrow(dbias, x)
+
+
+def rms_norm(x: Host, weight: Host | None, eps: float) -> Host:
+    return layer_norm(x, weight, None, eps, _ABOUT_ZERO)
+
+
+def rms_norm_grad(dy: Host, x: Host, weight: Host | None, eps: float) -> tuple[Host, ...]:
+    return layer_norm_grad(dy, x, weight, eps, _ABOUT_ZERO)[:2]

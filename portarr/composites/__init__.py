@@ -1,0 +1,1 @@
+"""Operations that are made of those in `portarr.ops` and of fused formulas."""

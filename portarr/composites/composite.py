@@ -1,0 +1,35 @@
+"""An operation whose parts take their own routes, and so bring their gradients and batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from portarr.batching.batch import batched
+from portarr.dispatch.arrays import common_backend
+from portarr.dispatch.backend import Wrapper
+from portarr.dispatch.interpreter import site_of
+from portarr.dispatch.op import Op
+
+
+class Composite(Op[..., Any]):
+    """Its generic body is no fallback, so watchers hear only of the parts.
+
+    Stand-ins follow that body, unless it is given a gradient rule. Its first argument is an array.
+    """
+
+    announced = False
+
+    def __init__(self, generic: Any) -> None:
+        super().__init__(generic)
+        self.batch = self._batch
+
+    def __call__(self, *args: Any) -> Any:
+        backend = common_backend(self.name, args)
+        if isinstance(backend, Wrapper):
+            whole = self.linearises
+        else:
+            backend.load_routes()
+            whole = bool(self.candidates.get(backend.name))
+        return super().__call__(*args) if whole else self.generic(*args)
+
+    def _batch(self, size: int, mapped: Sequence[bool], *args: Any) -> Any:
+        return batched(self.generic, site_of(args[0]), size, mapped, args)

@@ -1,0 +1,79 @@
+"""Normalisation, `scatter`, `top_k` and the like on JAX. Each is one launch of a jit."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import portarr as pa
+from portarr.ops.channels import channel_affine, channel_moments, channel_sums
+from portarr.plugin import Array, operation_of, route
+
+
+def _jit_generic(function: Callable[..., Any], *static: int) -> None:
+    generic = operation_of(function).generic
+
+    def compiled(*args: Any) -> Any:
+        return generic(*args)
+
+    route(function, "jax", kind="kernel")(jax.jit(compiled, static_argnums=static))
+
+
+_jit_generic(pa.rms_norm)
+_jit_generic(pa.group_norm, 1, 5)
+_jit_generic(pa.batch_norm, 6)
+_jit_generic(pa.batch_norm_train, 7)
+_jit_generic(channel_moments, 1)
+_jit_generic(channel_affine, 4)
+_jit_generic(channel_sums, 3)
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(jnp.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x
+
+
+@route(pa.erf, "jax")
+@jax.jit
+def erf(x: Array) -> Array:
+    return jax.lax.erf(_wide(x)).astype(x.dtype)
+
+
+def _scattered(x: Array, index: Array, values: Array, axis: int, reduce: str) -> Array:
+    before, count = (slice(None),) * axis, x.shape[axis]
+    if reduce != "set":
+        at = _wide(x).at[*before, index]
+        return getattr(at, "add" if reduce == "sum" else reduce)(_wide(values)).astype(x.dtype)
+    if len(index) > 1:  # XLA lets any of repeated indices win, so all but the last go past the end
+        turns = jnp.arange(len(index), dtype=index.dtype)
+        last = jnp.zeros(count, index.dtype).at[index].max(turns)
+        index = jnp.where(last[index] == turns, index, count + turns)
+    return x.at[*before, index].set(values, mode="drop", unique_indices=True)
+
+
+_keeping = jax.jit(_scattered, static_argnums=(3, 4))
+_donating = jax.jit(_scattered, static_argnums=(3, 4), donate_argnums=0)
+
+
+def _unordered(
+    x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool
+) -> str | None:
+    if reduce == "sum" and jnp.issubdtype(x.dtype, jnp.inexact) and jax.default_backend() == "gpu":
+        return "a GPU's atomic sums would round differently from run to run"
+    return None
+
+
+@route(pa.scatter, "jax", declines=_unordered)
+def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare: bool) -> Array:
+    traced = any(isinstance(a, jax.core.Tracer) for a in (x, index, values))
+    donate = spare and not traced and x is not values and x is not index
+    return (_donating if donate else _keeping)(x, index, values, axis, reduce)
+
+
+@route(pa.top_k, "jax")
+@functools.partial(jax.jit, static_argnums=1)
+def top_k(x: Array, k: int) -> Array:
+    if jnp.issubdtype(x.dtype, jnp.floating):  # XLA orders zeros and NaNs by their signs
+        x = jnp.where(x == 0, 0, jnp.where(jnp.isnan(x), jnp.nan, jax.lax.stop_gradient(x)))
+    return jax.lax.top_k(x, k)[1].astype(int)

@@ -1,0 +1,57 @@
+"""`erf`, `rms_norm` and `scatter` on MLX."""
+
+from typing import Any
+
+import mlx.core as mx
+
+import portarr as pa
+from portarr.ops.scatter import COMBINE, along
+from portarr.plugin import HALF, Array, dtype_of, route
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(mx.float32) if x is not None and dtype_of(x) in HALF else x
+
+
+def _double(x: Array, *rest: Any) -> str | None:
+    if x.dtype == mx.float64:
+        return "MLX's own has only the precision of float32"
+    return None if x.size else "MLX needs arrays that are not empty"
+
+
+@route(pa.erf, "mlx", declines=_double)
+def erf(x: Array) -> Array:
+    return mx.erf(_wide(x)).astype(x.dtype)
+
+
+@route(pa.rms_norm, "mlx", declines=_double)
+def rms_norm(x: Array, weight: Array, eps: float) -> Array:
+    return mx.fast.rms_norm(_wide(x), _wide(weight), eps).astype(x.dtype)
+
+
+def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:
+    if mx.default_device().type != mx.gpu:
+        return None
+    if x.itemsize == 8:
+        return "Metal cannot scatter 64 bits"
+    return None if reduce == "set" else "Metal's atomic operations do not repeat, or keep NaN"
+
+
+@route(pa.scatter, "mlx", declines=_declines)
+def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare: bool) -> Array:
+    index = mx.stop_gradient(index)
+    key = (*(slice(None),) * axis, index)
+    if reduce != "set":
+        y = getattr(_wide(x).at[key], COMBINE[reduce])(_wide(values))
+        if reduce != "sum" and mx.issubdtype(x.dtype, mx.floating):  # MLX's comparisons drop NaN
+            nans = mx.isnan(x).astype(mx.int32).at[key].add(mx.isnan(values).astype(mx.int32))
+            y = mx.where(nans > 0, mx.nan, y)
+        return y.astype(x.dtype)
+    if index.size > 1:  # repeated indices all get the last one's values, so that any may win
+        turns = mx.arange(index.size)
+        last = mx.stop_gradient(mx.zeros(x.shape[axis], mx.int32).at[index].maximum(turns)[index])
+        picked = mx.stop_gradient(mx.take(values, last, axis))
+        values = mx.where(along(last == turns, x, axis), values, picked)
+    y = mx.array(x)  # MLX reuses the memory of x by itself, once nothing else holds it
+    y[key] = values
+    return y

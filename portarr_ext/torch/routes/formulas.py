@@ -1,0 +1,30 @@
+"""The fused activations on torch, whose own are one step to autograd where a formula is many."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import portarr as pa
+from portarr.plugin import Array, route
+from portarr_ext.torch.distributed import declines_dtensor
+
+
+def softplus(x: Array) -> Array:
+    return functional.softplus(x, threshold=40)  # at its default of 20, float64 would show a step
+
+
+_OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
+    (pa.sigmoid, torch.sigmoid),
+    (pa.log_sigmoid, functional.logsigmoid),
+    (pa.silu, functional.silu),
+    (pa.softplus, softplus),
+    (pa.mish, functional.mish),
+    (pa.erf, torch.erf),
+    (pa.leaky_relu, functional.leaky_relu),
+    (pa.elu, functional.elu),
+    (pa.hardswish, functional.hardswish),
+]
+for _function, _own in _OWN:
+    route(_function, "torch", declines=declines_dtensor)(_own)

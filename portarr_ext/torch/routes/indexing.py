@@ -1,0 +1,65 @@
+"""`scatter` and `top_k` on torch."""
+
+import torch
+
+import portarr as pa
+from portarr.ops.scatter import along
+from portarr.plugin import Array, route
+from portarr_ext.host.network import indexing
+from portarr_ext.torch.distributed import declines_dtensor
+from portarr_ext.torch.views import opaque, views
+
+_BARE = (torch.uint16, torch.uint32, torch.uint64)
+
+
+def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:
+    if x.dtype in _BARE:
+        return f"torch cannot write {x.dtype} by index"
+    if x.is_mps and reduce != "set":
+        return "Metal's atomic operations would round differently from run to run"
+    return declines_dtensor(x)
+
+
+def _writable(x: Array, *read: Array) -> bool:
+    if opaque(x, *read) or x.requires_grad or not x.is_contiguous():
+        return False
+    locked = x.is_inference() and not torch.is_inference_mode_enabled()
+    storage = x.untyped_storage().data_ptr()
+    return not locked and all(other.untyped_storage().data_ptr() != storage for other in read)
+
+
+def _of_the_last(index: Array, values: Array, axis: int, count: int) -> Array:
+    """`values` in which repeated indices all have the last one's, so that any may win."""
+    turns = torch.arange(index.shape[0], device=index.device)
+    last = index.new_zeros(count).scatter_reduce(0, index, turns, "amax").index_select(0, index)
+    picked = values.detach().index_select(axis, last)
+    return torch.where(along(last == turns, values, axis), values, picked)
+
+
+@route(pa.scatter, "torch", declines=_declines)
+def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare: bool) -> Array:
+    def written(y: Array, method: str, *args: object) -> Array:
+        return getattr(y, method + "_" * (spare and _writable(y, index, values)))(*args)
+
+    index = index.long()
+    if reduce == "set":
+        values = values if index.shape[0] == 1 else _of_the_last(index, values, axis, x.shape[axis])
+        return written(x, "index_copy", axis, index, values)
+    if reduce != "sum":
+        places = along(index, x, axis).expand(values.shape)
+        return written(x, "scatter_reduce", axis, places, values, f"a{reduce}")
+    half = x.is_floating_point() and x.itemsize == 2
+    y, values = (x.float(), values.float()) if half else (x, values)
+    if x.is_cpu:
+        return written(y, "index_add", axis, index, values).to(x.dtype)
+    # On CUDA, index_add sums in any order; this sorts first.
+    y = written(y.movedim(axis, 0), "index_put", (index,), values.movedim(axis, 0), True)
+    return y.movedim(0, axis).to(x.dtype)
+
+
+def _not_floating(x: Array, k: int) -> str | None:
+    return None if x.is_floating_point() else "it is for real floating dtypes"
+
+
+# torch's own topk leaves the order of equals open.
+views.route(pa.top_k, indexing.top_k, _not_floating)
