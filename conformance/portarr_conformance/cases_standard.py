@@ -100,7 +100,7 @@ def _singular_vectors(xp: Any, u: Array, s: Array, vh: Array) -> Any:
 
 
 def _eigenvectors(xp: Any, values: Array, vectors: Array) -> Any:
-    return xp.sum(values**3, axis=-1), xp.abs(vectors) ** 2 @ xp.abs(values)[..., None]
+    return xp.sum(xp.pow(values, 3), axis=-1), xp.abs(vectors) ** 2 @ xp.abs(values)[..., None]
 
 
 def _fft(name: str, real: bool = False, **options: Any) -> Case:
@@ -131,7 +131,7 @@ CASES: dict[str, Case] = {
     "acosh": _unary("acosh", 1),
     **{name: _binary(name) for name in _PAIRED.split()},
     **{name: _binary(name, -0.52) for name in ("atan2", "hypot", "copysign")},
-    "operators": (lambda xp, a, b: (a + b) * (a - b) / b**a + -a * abs(+b), [MATRIX, (3,)]),
+    "operators": (lambda xp, a, b: (a + b) * (a - b) / b**a + -a * abs(b), [MATRIX, (3,)]),
     "operators with scalars": (lambda xp, x: (2 - x) * 3 + 2**x / (1 / x + x**3), [MATRIX]),
     "operators with constants": (_reflected, [MATRIX]),
     "operators on 0-d": (lambda xp, a, b: a * b + xp.exp(a) ** 2, [(), ()]),
@@ -205,7 +205,7 @@ CASES: dict[str, Case] = {
     **_linalg("eigh", lambda xp, w, v: (w, xp.abs(v)), hermitian=True),
     **_linalg("eigvalsh", hermitian=True),
     **_linalg("eig", _eigenvectors),
-    **_linalg("eigvals", lambda xp, w: xp.sum(w**3, axis=-1)),
+    **_linalg("eigvals", lambda xp, w: xp.sum(xp.pow(w, 3), axis=-1)),
     **_linalg("qr", lambda xp, q, r: (xp.abs(q), xp.abs(r)), (2, 3, 2)),
     **_linalg("qr", lambda xp, q, r: (xp.abs(q), xp.abs(r)), MATRIX, mode="complete"),
     **_linalg("svd", _singular_vectors, (2, 3, 2), full_matrices=False),

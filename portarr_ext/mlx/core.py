@@ -1,5 +1,6 @@
 """`mlx.core`, with what older releases lack or get wrong put right."""
 
+import builtins
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from portarr.plugin import DTYPES, Array, host_dtype
 from portarr_ext.floors import older
 
-_OLD = older(mx, "0.32")
+OLD = older(mx, "0.32")
 
 
 def __getattr__(name: str) -> Any:
@@ -21,7 +22,7 @@ def __getattr__(name: str) -> Any:
 
 def safely_laid_out(x: Array) -> Array:
     """Before 0.32, MLX gathers wrongly from a transposed array, and compiles a reversed one so."""
-    return mx.contiguous(x) if _OLD else x
+    return mx.contiguous(x) if OLD else x
 
 
 def take(a: Array, /, indices: Any, axis: int | None = None, **options: Any) -> Array:
@@ -34,6 +35,13 @@ def take(a: Array, /, indices: Any, axis: int | None = None, **options: Any) -> 
 def matmul(a: Array, b: Array, /, **options: Any) -> Array:
     y = mx.matmul(a, b, **options)
     return y if y.size else mx.zeros_like(y)  # older releases may crash as they compute nothing
+
+
+def floor_divide(a: Any, b: Any, /, **options: Any) -> Array:
+    y = mx.floor_divide(a, b, **options)
+    if not (OLD and mx.issubdtype(y.dtype, mx.signedinteger)):
+        return y
+    return y - (a - y * b != mx.remainder(a, b))  # older releases round towards zero
 
 
 def _asarray(a: Any, dtype: Any = None, *, copy: bool | None = None) -> Array:
@@ -52,7 +60,7 @@ def _result_type(*values: Any) -> Any:
 
 def _isdtype(dtype: Any, kind: Any) -> bool:
     if isinstance(kind, tuple):
-        return any(_isdtype(dtype, one) for one in kind)
+        return builtins.any(_isdtype(dtype, one) for one in kind)  # `any` may be MLX's by now
     if isinstance(kind, str):
         name = "float16" if dtype == mx.bfloat16 else str(dtype).rpartition(".")[2]
         return np.isdtype(host_dtype(name), kind)

@@ -39,9 +39,20 @@ def arange(
 
 
 def linspace(
-    start: Any, stop: Any, /, num: int = 50, *args: Any, device: Any = None, **own: Any
+    start: Any,
+    stop: Any,
+    /,
+    num: int = 50,
+    *args: Any,
+    dtype: Any = None,
+    device: Any = None,
+    endpoint: Any = True,
+    **own: Any,
 ) -> Array:
-    return mx.linspace(start, stop, num, *args, **own)
+    own |= {} if dtype is None else {"dtype": dtype}
+    if endpoint:
+        return mx.linspace(start, stop, num, *args, **own)
+    return mx.linspace(start, stop, num + 1, *args, **own)[:num]  # older releases have no option
 
 
 def eye(
@@ -231,14 +242,30 @@ def result_type(*values: Any) -> Any:
     return x.dtype
 
 
+def _ifft(x: Array, /, *args: Any, **options: Any) -> Array:
+    if not args and options == {"norm": "forward"}:  # the one `norm` that the primitive needs
+        return mx.fft.ifft(x) * x.shape[-1]
+    return mx.fft.ifft(x, *args, **options)
+
+
 fft = amended(
     mx.fft,
-    {name: _frequencies(getattr(np.fft, name)) for name in ("fftfreq", "rfftfreq")},
+    {name: _frequencies(getattr(np.fft, name)) for name in ("fftfreq", "rfftfreq")}
+    | ({"ifft": _ifft} if mx.OLD else {}),
 )
+
+# Before 0.32, the complex gradients of these are wrong or missing, and transforms take no `norm`.
+_OF_COMPLEX = (
+    "conj exp expm1 log log1p log2 log10 sqrt sin cos tan asin acos atan "
+    "sinh cosh tanh asinh acosh atanh"
+)
+_TRANSFORMS = "fft ifft fftn ifftn rfft irfft rfftn irfftn fftshift ifftshift"
+_FORMERLY = ("square", *(f"fft.{name}" for name in _TRANSFORMS.split()))
 
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
     *("prod", "cumulative_prod"),
+    *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
 """The functions whose gradient differs from portarr's at a kink, or for complex numbers."""
 
@@ -248,4 +275,5 @@ COMPOSED = (
     *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
     *OVERRULED,
     *FACTORISATIONS,
+    *(_FORMERLY if mx.OLD else ()),
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from portarr_conformance import assert_close
-from portarr_ext.mlx import core
+from portarr_ext.mlx import core, linalg
 
 X = np.float32([[-0.5, 0.25, 0.0], [0.75, -0.125, 0.5]])
 INTS = np.int32([1, 6])
@@ -43,6 +43,11 @@ def test_an_import_is_a_copy_or_refused():
         core._FILLS["from_dlpack"](X, copy=False)
 
 
+def test_a_function_that_was_looked_up_hides_no_builtin():
+    assert core.any is mx.any
+    assert core._FILLS["isdtype"](mx.int8, ("bool", "integral"))
+
+
 def test_empty_arrays():
     assert core.take(mx.zeros((0, 3)), mx.array([[2, 0]]), axis=-1).shape == (0, 1, 2)
     assert core.matmul(mx.zeros((3, 0, 1)), mx.ones((1, 1, 1))).tolist() == [[], [], []]
@@ -51,3 +56,11 @@ def test_empty_arrays():
 def test_rows_of_a_transposed_array():
     host, ids = np.arange(6, dtype=np.float32).reshape(3, 1, 2), np.int32([0, 0])
     assert_close(core.take(mx.array(host).T, mx.array(ids), 1), host.T.take(ids, 1))
+
+
+def test_determinants_inside_mlxs_compiler():
+    host = np.float32([[[0, 2, 1], [1, 1, 0], [3, 0, 1]], [[1, 5, 0], [2, 1, 0], [0, 0, -2]]])
+    expected = np.linalg.det(host), tuple(np.linalg.slogdet(host))
+    with mx.stream(mx.cpu):
+        assert_close((linalg._det(mx.array(host)), linalg._slogdet(mx.array(host))), expected)
+    assert_close(mx.compile(linalg.linalg.det)(mx.array(host)), expected[0])

@@ -103,7 +103,7 @@ def test_random_indices_add_up_as_numpy_does(mutable, monkeypatch):
 
 def test_masks_and_methods():
     agree(
-        lambda xp, x: (x[x > 0.5], x.reshape(3, -1).sum(0), x.ravel().mean(), x.T, *x),
+        lambda xp, x: (x[x > 0.5], x.reshape(3, -1).sum(0), x.ravel().mean(), +x.T, *x),
         *inputs([(2, 3)]),
     )
 
