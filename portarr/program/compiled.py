@@ -18,9 +18,9 @@ from portarr.program.capture import Capture
 from portarr.program.runner import Executable, Runner, runner_of
 from portarr.program.signature import Call, described, name_in, number_slots
 from portarr.program.simplify import with_new_outputs
-from portarr.program.surroundings import Surroundings
 from portarr.tree.flat import Flat, pick, replaced_at
 from portarr.tree.overlap import overlaps
+from portarr.tree.surroundings import Surroundings
 from portarr.tree.walk import walk
 
 

@@ -1,7 +1,7 @@
 """One call's function and arguments, as a signature and as the inputs of a program."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from portarr.dispatch.interpreter import Site, type_of
 from portarr.dispatch.late import Count, Late
 from portarr.dispatch.registry import by_type, type_backend
 from portarr.errors import DeviceError
-from portarr.tree.flat import Flat, pick
-from portarr.tree.structure import Structure, token
+from portarr.tree.flat import Flat, outline, pick
+from portarr.tree.structure import token
 from portarr.tree.walk import walk
 
 _LATE = frozenset({float, Count, Late, np.float64, np.float32, np.float16})
@@ -22,21 +22,6 @@ _LATE = frozenset({float, Count, Late, np.float64, np.float32, np.float16})
 def number_slots(flat: Flat) -> list[int]:
     """The slots of the numbers that are inputs or outputs of a program."""
     return [slot for slot, x in enumerate(flat.objects) if type(x) in _LATE]
-
-
-def outline(flat: Flat, numbers: Sequence[int] = ()) -> Structure:
-    """What is equal for trees that differ only in their leaves and in these numbers.
-
-    It keeps no container of the tree, so a later change to one cannot reach it.
-    """
-    template = flat.objects.copy()
-    for slot in flat.leaf_slots:
-        template[slot] = None
-    for node in flat.nodes:
-        template[node[0]] = None
-    for slot in numbers:
-        template[slot] = float
-    return Structure(template, flat.leaf_slots, flat.nodes, flat.nodes, False)
 
 
 def _of_array(x: Array) -> Hashable:

@@ -300,6 +300,21 @@ class Flat:
         return Structure(template, holes, self.nodes, rebuilt, self.cyclic(rebuilt))
 
 
+def outline(flat: Flat, numbers: Sequence[int] = ()) -> Structure:
+    """What is equal for trees that differ only in their leaves and in these numbers.
+
+    It keeps no container of the tree, so a later change to one cannot reach it.
+    """
+    template = flat.objects.copy()
+    for slot in flat.leaf_slots:
+        template[slot] = None
+    for node in flat.nodes:
+        template[node[0]] = None
+    for slot in numbers:
+        template[slot] = float
+    return Structure(template, flat.leaf_slots, flat.nodes, flat.nodes, False)
+
+
 def pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
     """The values at these indices."""
     return [*itemgetter(*indices)(values)] if len(indices) > 1 else [values[i] for i in indices]

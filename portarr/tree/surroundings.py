@@ -15,8 +15,7 @@ import numpy as np
 
 from portarr.dispatch.op import Op
 from portarr.dispatch.registry import backend_of, loaded
-from portarr.program.signature import outline
-from portarr.tree.flat import Flat
+from portarr.tree.flat import Flat, outline
 from portarr.tree.kinds import ATOMS
 from portarr.tree.structure import token
 from portarr.tree.walk import walk
