@@ -156,11 +156,11 @@ class Centred(optim.Rule):
 
 
 def test_a_rule_that_cannot_be_traced_runs_eagerly_and_says_why(device):
-    x, dx = on(device, x=[0, 0], dx=[1, 3]).values()
+    x, dx = on(device, x=[[0], [0]], dx=[[1], [3]]).values()
     state = optim.setup(Centred(), x)
     route = pa.explain(optim.update, state, x, dx)
     assert route.kind == "generic" and "along an axis" in route.reason
-    assert_close(optim.update(state, x, dx)[1], [1, -1])
-    assert_close([x, dx, *pa.leaves(state)], [[0, 0], [1, 3], [0, 0]])
+    assert_close(optim.update(state, x, dx)[1], [[1], [-1]])
+    assert_close([x, dx, *pa.leaves(state)], [[[0], [0]], [[1], [3]], [[0], [0]]])
     with pa.strict(), pytest.raises(pa.FallbackError, match="Centred cannot be traced"):
         optim.update(state, x, dx)

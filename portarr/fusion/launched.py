@@ -6,6 +6,7 @@ from typing import Any
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.batches import spread_over, with_rank
+from portarr.dispatch.calls import lifted
 from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
@@ -67,6 +68,7 @@ class Launched(Op[..., tuple[Array, ...]]):
         return self.generic if compiler is None else lambda *arrays: self.by(compiler, *arrays)
 
     def _evaluated(self, *arrays: Array, graph: Graph | None = None) -> tuple[Array, ...]:
+        arrays = tuple(lifted(arrays))
         like = arrays[self.graph.lead]
         scalars = [filled(like, (), self.graph.dtype, value) for value in self.scalars]
         return tuple(map(copy, evaluate(graph or self.graph, backend_of(like), arrays, scalars)))

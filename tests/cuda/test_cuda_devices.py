@@ -73,7 +73,7 @@ def test_the_namespace_computes_where_its_arrays_are(chosen):
     assert xp.reshape(x, (6,)).shape == (6,)
     assert xp.result_type(2.0, x) == xp.result_type(xp.float32) == np.float32
     assert namespace._placed(len)([x, x]) == 2  # as for concat, which needs a driver
-    assert chosen == [1, 1, 1]
+    assert chosen == [1, 1]
 
 
 @pytest.mark.parametrize(("start", "direct"), [(0, False), (3, False), (4, True)])
