@@ -50,6 +50,7 @@ def _sigmoid(xp: Any, x: Array) -> Array:
 def sigmoid(x: A) -> A:
     """`1 / (1 + exp(-x))`.
 
+    >>> import numpy as np
     >>> sigmoid(np.array([-1000.0, 0.0]))
     array([0. , 0.5])
     """
@@ -65,6 +66,7 @@ def _log_sigmoid(xp: Any, x: Array) -> Array:
 def log_sigmoid(x: A) -> A:
     """The logarithm of `sigmoid`, accurate where that underflows.
 
+    >>> import numpy as np
     >>> log_sigmoid(np.array([-1000.0]))
     array([-1000.])
     """
@@ -80,6 +82,7 @@ def _silu(xp: Any, x: Array) -> Array:
 def silu(x: A) -> A:
     """`x * sigmoid(x)`.
 
+    >>> import numpy as np
     >>> silu(np.array([0.0, 1.0])).round(4)
     array([0.    , 0.7311])
     """
@@ -95,6 +98,7 @@ def _softplus(xp: Any, x: Array) -> Array:
 def softplus(x: A) -> A:
     """`log(1 + exp(x))`, without overflow.
 
+    >>> import numpy as np
     >>> softplus(np.array([-1000.0, 1000.0]))
     array([   0., 1000.])
     """
@@ -113,6 +117,7 @@ def _mish(xp: Any, x: Array) -> Array:
 def mish(x: A) -> A:
     """`x * tanh(softplus(x))`.
 
+    >>> import numpy as np
     >>> mish(np.array([0.0, 1.0])).round(4)
     array([0.    , 0.8651])
     """
@@ -128,6 +133,7 @@ def _hardswish(xp: Any, x: Array) -> Array:
 def hardswish(x: A) -> A:
     """`x * clip(x + 3, 0, 6) / 6`.
 
+    >>> import numpy as np
     >>> hardswish(np.array([0.0, 1.5, 4.0]))
     array([0.   , 1.125, 4.   ])
     """
@@ -143,6 +149,7 @@ def _leaky_relu(xp: Any, x: Array, slope: float) -> Array:
 def leaky_relu(x: A, slope: float = 0.01) -> A:
     """`x` where it is positive, and `slope * x` elsewhere.
 
+    >>> import numpy as np
     >>> leaky_relu(np.array([-2.0, 2.0]), 0.25)
     array([-0.5,  2. ])
     """
@@ -159,6 +166,7 @@ def _elu(xp: Any, x: Array, alpha: float) -> Array:
 def elu(x: A, alpha: float = 1) -> A:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
 
+    >>> import numpy as np
     >>> elu(np.array([-1000.0, 2.0]))
     array([-1.,  2.])
     """
@@ -199,6 +207,7 @@ _erf.gradient(lambda dy, y, x: (erf_grad(dy, x),))
 def erf(x: A) -> A:
     """The error function.
 
+    >>> import numpy as np
     >>> erf(np.array([0.0, 1.0])).round(4)
     array([0.    , 0.8427])
     """

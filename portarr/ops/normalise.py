@@ -58,6 +58,7 @@ def _softmax_rule(dy: Array, y: Array, x: Array, axis: int) -> tuple[Array]:
 def softmax(x: A, axis: int = -1) -> A:
     """`exp(x)` over its sum along `axis`, without overflow.
 
+    >>> import numpy as np
     >>> softmax(np.array([1000.0, 1000.0, -np.inf]))
     array([0.5, 0.5, 0. ])
     """
@@ -90,6 +91,7 @@ def _log_softmax_rule(dy: Array, y: Array, x: Array, axis: int) -> tuple[Array]:
 def log_softmax(x: A, axis: int = -1) -> A:
     """The logarithm of `softmax`, accurate where that underflows.
 
+    >>> import numpy as np
     >>> log_softmax(np.array([0.0, -1000.0]))
     array([    0., -1000.])
     """
@@ -137,6 +139,7 @@ def _layer_norm_rule(
 def layer_norm(x: A, weight: A | None = None, bias: A | None = None, *, eps: float = 1e-5) -> A:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, over the last axis.
 
+    >>> import numpy as np
     >>> layer_norm(np.array([[1.0, 3.0]]), eps=0)
     array([[-1.,  1.]])
     """
@@ -188,6 +191,7 @@ _rms_norm.gradient(lambda dy, y, x, weight, eps: rms_norm_grad(dy, x, weight, ep
 def rms_norm(x: A, weight: A | None = None, *, eps: float = 1e-6) -> A:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last axis.
 
+    >>> import numpy as np
     >>> rms_norm(np.array([[1.0, -7.0]]), eps=0)
     array([[ 0.2, -1.4]])
     """
