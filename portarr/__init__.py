@@ -1,6 +1,6 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
-from portarr import optim
+from portarr import optim, random
 from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
@@ -61,6 +61,7 @@ from portarr.ops.scatter import scatter
 from portarr.ops.top_k import top_k
 from portarr.program.compile import compile
 from portarr.program.control import cond, scan, while_loop
+from portarr.random.dropout import dropout
 from portarr.transfer.similar import similar
 from portarr.transfer.tree import adapt, to_device
 from portarr.tree.classify import register_leaf, register_node
@@ -105,6 +106,7 @@ __all__ = [
     "cross_entropy",
     "device_of",
     "devices",
+    "dropout",
     "elu",
     "embedding",
     "erf",
@@ -135,6 +137,7 @@ __all__ = [
     "namespace",
     "op",
     "optim",
+    "random",
     "ravel",
     "record",
     "register_leaf",

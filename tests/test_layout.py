@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "numba", "optax", "portarr_ext"}
 LAYERS = [
     *("errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "primitives", "standard"),
-    *("batching", "grad", "fusion", "composites", "program", "optim"),
+    *("batching", "grad", "fusion", "composites", "random", "program", "optim"),
 ]
 
 

@@ -69,10 +69,20 @@ def test_nan_passes_through_comparing_functions(device):
         assert_close(f(*pa.to_device((a, b), device)), expected, note=route)
 
 
-def test_integers_run_eagerly_and_stay_integers(device):
-    double, x = pa.fuse(lambda xp, x: 2 * x), pa.to_device(np.int32([2**24 + 1]), device)
-    assert "int32" in pa.explain(double, x).reason
-    assert_close(double(x), np.int32([2**25 + 2]), check_dtype=True)
+def test_integers_stay_exact_and_wrap(device):
+    def mixed(xp, x, by):
+        return xp.where(x > 0, x * by, (x >> 3) ^ (x << 7))
+
+    x, by = np.int32([2**24 + 1, 2**31 - 1, -5, -(2**31)]), 2**24 + 3
+    for route in each_compiler(device):
+        y = pa.fuse(mixed)(pa.to_device(x, device), by)
+        assert_close(y, mixed(np, x, by), rtol=0, atol=0, check_dtype=True, note=route)
+
+
+def test_other_integers_run_eagerly_and_stay_as_they_are(device):
+    double, x = pa.fuse(lambda xp, x: 2 * x), pa.to_device(np.int16([2**13 + 1]), device)
+    assert "int16" in pa.explain(double, x).reason
+    assert_close(double(x), np.int16([2**14 + 2]), check_dtype=True)
 
 
 def test_it_stays_differentiable(device):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentTypeError
-from portarr.fusion.graph import OPERATIONS, Graph
+from portarr.fusion.graph import INTEGER_OPERATIONS, OPERATIONS, Graph
 
 Columns: TypeAlias = list[Sequence[Array]]
 """For each input or output of a graph, its array in each row."""
@@ -42,7 +42,7 @@ class Compiler:
     """Whether `run` takes arrays that only broadcast to their row's shape, as `declines` must."""
     repays: float = 1
     """How many elements of temporary arrays a kernel must spare a program to be worth a launch."""
-    operations = OPERATIONS - {"remainder"}
+    operations = OPERATIONS - INTEGER_OPERATIONS - {"remainder"}
     """What the nodes of its graphs may be. The default never grows, though graphs may."""
 
     def declines(self, launch: Launch) -> str | None:

@@ -17,12 +17,15 @@ from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import announce, explainable
 from portarr.errors import ArgumentTypeError
+from portarr.fusion.graph import Node
 from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Overwritten, Tracer, Untraceable, why_untraceable
 from portarr.primitives.elementwise import broadcast_shape
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.operands import copy
+
+_TAKEN = FLOATING | {"bool", "int32"}
 
 
 def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
@@ -101,22 +104,21 @@ class _Call:
 
     def _trace(self, shape: tuple[int, ...]) -> tuple[Launched, Any]:
         for dtype in self.dtypes:
-            if dtype not in FLOATING and (dtype != "bool" or self.dtype == "bool"):
+            if dtype not in _TAKEN or self.dtype == "bool":
                 raise Untraceable(f"kernels do no {dtype} arithmetic")
         backend, place = site_of(self.arrays[0])
-        with Tracer(backend, place, self.wide, shape) as tracer:
+        floating = "float32" if self.dtype == "int32" else self.wide
+        integers: Any = "scalars" if "int32" in self.dtypes else None
+        with Tracer(backend, place, floating, shape, integers) as tracer:
             inputs = [*map(tracer.input, self.dtypes, (tuple(x.shape) for x in self.arrays))]
             result = self._call(RuleNamespace(inputs[0].twin(), self.wide), inputs)
             outputs = result if isinstance(result, tuple | list) else (result,)
             if not outputs or not all(isinstance(y, Traced) for y in outputs):
                 raise Untraceable("it returns something other than arrays")
-            stored = [
-                (
-                    tracer.output(y, y.shape and shape),
-                    "bool" if dtype_of(y) == "bool" else self.dtype,
-                )
-                for y in outputs
-            ]
+            nodes = [tracer.output(y, y.shape and shape) for y in outputs]
+        stored = [(i, _stored_as(tracer.nodes[i], self.dtype)) for i in nodes]
+        if self.dtype == "int32" and not _only_integers(tracer.nodes, nodes):
+            raise Untraceable("it makes other numbers of int32, in a dtype that no argument gives")
         if tracer.ruled and (backend is not self.backend or backend.name in autodiff.registered):
             raise Untraceable("a kernel would lose a stop_gradient or an operation's gradient rule")
         return Launched(self.name, tracer.graph(stored), tracer.scalars, shape, fused_call), result
@@ -147,6 +149,16 @@ class _Call:
     def _private(self, x: Array) -> Array:
         y = astype(x, self.wide) if dtype_of(x) in INEXACT else x
         return copy(x) if y is x and backend_of(x).mutable else y
+
+
+def _stored_as(node: Node, floating: str) -> str:
+    return "bool" if node.boolean else "int32" if node.integer else floating
+
+
+def _only_integers(nodes: Sequence[Node], outputs: Sequence[int]) -> bool:
+    """Whether there are no other numbers than int32, and the scalars that some are made of."""
+    others = [i for i, node in enumerate(nodes) if not (node.boolean or node.integer)]
+    return all(nodes[i].op == "scalar" and i not in outputs for i in others)
 
 
 def _like(result: Any, outputs: Sequence[Array]) -> Any:

@@ -7,13 +7,14 @@ from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.batches import spread_over, with_rank
 from portarr.dispatch.calls import lifted
+from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import announce
 from portarr.fusion.compiler import Compiler, Launch, choose
-from portarr.fusion.graph import Graph, Output, evaluate
+from portarr.fusion.graph import Graph, Output, evaluate, indexed
 from portarr.fusion.table import stages
 from portarr.grad.tape import TAPED
 from portarr.standard.operands import copy, filled
@@ -71,12 +72,14 @@ class Launched(Op[..., tuple[Array, ...]]):
         arrays = tuple(lifted(arrays))
         like = arrays[self.graph.lead]
         scalars = [filled(like, (), self.graph.dtype, value) for value in self.scalars]
-        return tuple(map(copy, evaluate(graph or self.graph, backend_of(like), arrays, scalars)))
+        shape = self.shape if indexed(self.graph) else None
+        outputs = evaluate(graph or self.graph, backend_of(like), arrays, scalars, shape)
+        return tuple(map(copy, outputs))
 
     def _wide(self, xp: Any, *arrays: Array) -> tuple[Array, ...]:
         """The outputs before they are rounded, as a fused function computes them."""
         graph = self.graph
-        outputs = (o if o.dtype == "bool" else Output(o.node, graph.dtype) for o in graph.outputs)
+        outputs = (Output(o.node, graph.dtype) if o.dtype in FLOATING else o for o in graph.outputs)
         return self._evaluated(*arrays, graph=graph._replace(outputs=tuple(outputs)))
 
     def _stretched(self, x: Array) -> Array:

@@ -13,7 +13,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.fusion.compiler import Columns, Compiler, Launch
-from portarr.fusion.graph import OPERATIONS, REDUCTIONS, Graph, Input, live, needed
+from portarr.fusion.graph import OPERATIONS, REDUCTIONS, Graph, Input, indexed, live, needed
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
 
@@ -139,6 +139,8 @@ class TableCompiler(Compiler):
 
     def _permute(self, launch: Launch, addresses: list[Integers]) -> None:
         """Add the addresses of rows whose arrays are all transposed alike, as for channels-last."""
+        if indexed(launch.graph):
+            return
         slots = [slot for slot, given in enumerate(launch.graph.inputs) if not given.uniform]
         for row in np.flatnonzero(addresses[slots[0]] == 0).tolist():
             arrays = [launch.columns[slot][row] for slot in slots]

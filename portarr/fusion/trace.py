@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INTEGER
@@ -10,7 +10,16 @@ from portarr.dispatch.interpreter import Interpreter, Traced, Type
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.errors import ArgumentError, PortarrError
-from portarr.fusion.graph import COMPARISONS, ELEMENTWISE, LOGICAL, Graph, Input, Node, Output
+from portarr.fusion.graph import (
+    COMPARISONS,
+    ELEMENTWISE,
+    LOGICAL,
+    ON_INTEGERS,
+    Graph,
+    Input,
+    Node,
+    Output,
+)
 from portarr.primitives import elementwise as each
 from portarr.primitives import reductions, shapes
 from portarr.standard.backend import stand_ins_of
@@ -25,7 +34,7 @@ class Overwritten(ArgumentError):
     """The code relies on an in-place write, which only some backends would carry out."""
 
 
-# Integers come only of booleans here, as in `2 * mask`, and floats hold these results exactly.
+# Other integers than int32 nodes come of booleans, as in `2 * mask`. Floats hold these results.
 _EXACT = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where"}
 
 # A general power costs as much as fifty products.
@@ -44,16 +53,24 @@ class Tracer(Interpreter):
     """Records the work on one row of arrays, of a `shape` that may be `UNKNOWN`.
 
     A stand-in holds the position of its node. Each number that meets one is added to `scalars`.
+    With `integers`, int32 arrays have nodes of their own, and it says what their numbers become:
+    "constants" make a quicker kernel, and "scalars" one that serves any value.
     """
 
     name = "a fused kernel"
     stages = True
 
     def __init__(
-        self, backend: Backend, place: str | None, dtype: str, shape: tuple[int, ...] = UNKNOWN
+        self,
+        backend: Backend,
+        place: str | None,
+        dtype: str,
+        shape: tuple[int, ...] = UNKNOWN,
+        integers: Literal["constants", "scalars"] | None = None,
     ) -> None:
         super().__init__(stand_ins_of(backend), place, dtype)
-        self.dtype, self.shape = dtype, shape
+        self.dtype, self.shape, self.integers = dtype, shape, integers
+        self._constants: dict[int, int] = {}
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
         self.scalars: list[float] = []
@@ -63,10 +80,15 @@ class Tracer(Interpreter):
     def input(self, dtype: str, shape: tuple[int, ...], total: bool = False) -> Any:
         """The stand-in for the next input, which may be written to. A `total` is 0-d."""
         uniform, boolean = not shape and (bool(self.shape) or total), dtype == "bool"
-        self.nodes.append(Node("input", (len(self.inputs),), boolean, uniform))
+        integer = self._is_integer(dtype)
+        self._node("int_" * integer + "input", (len(self.inputs),), boolean, uniform)
         self.inputs.append(Input(dtype, uniform))
-        made = Type(shape, dtype if boolean else self.dtype)
+        made = Type(shape, dtype if boolean or integer else self.dtype)
         return self.wrap(len(self.nodes) - 1, made).borrowed(False)
+
+    def index(self) -> Any:
+        """The stand-in for each element's position in the row."""
+        return self.wrap(self._node("int_index", (), False, False), Type(self.shape, "int32"))
 
     def graph(self, outputs: Sequence[tuple[int, str]], total: bool = False) -> Graph:
         """What has been recorded so far, with these nodes stored in these dtypes."""
@@ -85,14 +107,36 @@ class Tracer(Interpreter):
         """The node of the sum of the elements of `x`."""
         return self._reduced("sum", self.number(x)).held
 
-    def _operand(self, x: Any) -> int:
+    def _is_integer(self, dtype: str) -> bool:
+        return dtype == "int32" and self.integers is not None
+
+    def _operand(self, x: Any, integer: bool = False) -> int:
         if type(x) is self.cls and x.interpreter is self:
             return x.held
         if type(x) not in each.NUMBERS:
             raise Untraceable(f"it uses a {type(x).__name__} that is not one of its arguments")
+        if integer:
+            return self._integer(int(x))
         self.scalars.append(float(x))
         self.nodes.append(Node("scalar", (len(self.scalars) - 1,), False, True))
         return len(self.nodes) - 1
+
+    def _integer(self, number: int) -> int:
+        if not -(2**31) <= number < 2**31:
+            raise Untraceable(f"{number} does not fit int32")
+        if self.integers == "constants":
+            return self._constant(number)
+        high, low = (  # in halves, since a scalar may be a float32
+            self._node("int_from_float", (self._operand(half),), False, True)
+            for half in divmod(number, 1 << 16)
+        )
+        high = self._node("int_bitwise_left_shift", (high, self._constant(16)), False, True)
+        return self._node("int_bitwise_or", (high, low), False, True)
+
+    def _constant(self, number: int) -> int:
+        if number not in self._constants:
+            self._constants[number] = self._node("int_constant", (number,), False, True)
+        return self._constants[number]
 
     def _node(self, op: str, operands: tuple[int, ...], boolean: bool, uniform: bool) -> int:
         self.nodes.append(tuple.__new__(Node, (op, operands, boolean, uniform)))
@@ -100,7 +144,8 @@ class Tracer(Interpreter):
 
     def _spread(self, node: int) -> int:
         _, _, boolean, uniform = self.nodes[node]
-        return self._node("broadcast", (node,), boolean, False) if uniform else node
+        op = "int_" * self.nodes[node].integer + "broadcast"
+        return self._node(op, (node,), boolean, False) if uniform else node
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if isinstance(primitive, Op) and primitive.infer is None:
@@ -108,24 +153,30 @@ class Tracer(Interpreter):
             return primitive.generic(*args)
         if spelling := _SPELLINGS.get(primitive):
             return spelling(self, *args)
-        if primitive.name not in ELEMENTWISE:
+        if primitive.name not in ELEMENTWISE and primitive.name not in ON_INTEGERS:
             raise Untraceable(f"it {_DOINGS.get(primitive.name, f'uses xp.{primitive.name}')}")
         return self._elementwise(primitive.name, *args)
 
     def _elementwise(self, name: str, *args: Any) -> Any:
-        operands, nodes, uniform = tuple([self._operand(x) for x in args]), self.nodes, True
-        for node in operands:
-            uniform = uniform and nodes[node].uniform
         shape: tuple[int, ...] = ()
+        dtype = self.dtype
         for x in args:
             if type(x) is self.cls:
                 own, dtype = x.type
                 if own and own != shape:
                     shape = each.broadcast_shape(name, [shape, own]) if shape else own
         boolean = name in COMPARISONS or name in LOGICAL
-        if dtype in INTEGER and not boolean and name not in _EXACT:
-            raise Untraceable(f"kernels do no {dtype} arithmetic")
-        node = self._node(name, operands, boolean, uniform)
+        integer = self._is_integer(dtype)
+        if dtype in INTEGER and not boolean and name not in (ON_INTEGERS if integer else _EXACT):
+            raise Untraceable(f"kernels have no {name} of {dtype}")
+        operands, nodes, uniform = (
+            tuple([self._operand(x, integer) for x in args]),
+            self.nodes,
+            True,
+        )
+        for node in operands:
+            uniform = uniform and nodes[node].uniform
+        node = self._node("int_" + name if integer else name, operands, boolean, uniform)
         return self.wrap(node, Type(shape, "bool" if boolean else dtype))
 
     def number(self, x: Any) -> Any:
@@ -140,15 +191,23 @@ class Tracer(Interpreter):
         node, (shape, have) = self._operand(x), x.type
         if dtype == "bool" != have:
             return each.not_equal(x, 0.0)
-        if dtype not in (have, self.dtype) and not (dtype in INTEGER and have != self.dtype):
+        was, integer = self._is_integer(have), self._is_integer(dtype)
+        op, args = self.nodes[node][:2]
+        if integer and op == "scalar" and abs(self.scalars[args[0]]) <= 2**24:
+            return self.wrap(self._node("int_from_float", (node,), False, True), Type(shape, dtype))
+        exact = have == "bool" or (have in INTEGER and not (was or integer))
+        if dtype not in (have, self.dtype) and not (dtype in INTEGER and exact):
             raise Untraceable(f"it casts to {dtype}")
         if have == "bool" != dtype:
-            operands = node, self._operand(1), self._operand(0)
-            node = self._node("where", operands, False, self.nodes[node].uniform)
+            operands = node, self._operand(1, integer), self._operand(0, integer)
+            node = self._node("int_" * integer + "where", operands, False, self.nodes[node].uniform)
+        elif was and not integer:
+            node = self._node("int_to_float", (node,), False, self.nodes[node].uniform)
         return self.wrap(node, Type(shape, dtype))
 
     def _full(self, site: Any, made: Type, fill: Any) -> Any:
-        number = self.wrap(self._operand(fill), Type((), "int32"))
+        integer = self._is_integer(made.dtype)
+        number = self.wrap(self._operand(fill, integer), Type((), "int32" if integer else "int64"))
         return self._broadcast_to(self._astype(number, made.dtype), made.shape)
 
     def _broadcast_to(self, x: Any, shape: tuple[int, ...]) -> Any:
@@ -166,6 +225,8 @@ class Tracer(Interpreter):
         node, (shape, dtype) = self._operand(x), x.type
         if axes is not None and len(axes) < len(shape):
             raise Untraceable("it reduces along an axis")
+        if self._is_integer(dtype):
+            raise Untraceable(f"kernels have no {op} of {dtype}")
         if not self.nodes[node].uniform:
             if shape != self.shape:
                 raise Untraceable("it both reduces and broadcasts")

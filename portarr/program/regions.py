@@ -10,7 +10,7 @@ from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.interpreter import Slot
 from portarr.fusion.compiler import choose, compilers
 from portarr.fusion.fuse import fused_call
-from portarr.fusion.graph import ELEMENTWISE
+from portarr.fusion.graph import ELEMENTWISE, INTEGER_OPERATIONS, ON_INTEGERS
 from portarr.fusion.launched import Launched
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.primitives import elementwise, shapes
@@ -24,25 +24,27 @@ _FILLING = {shapes.full, shapes.broadcast_to}
 class _Region:
     shape: tuple[int, ...]
     dtype: str | None
-    """What it computes in; None while it has only booleans."""
+    """What it computes in; None while it has only booleans and integers."""
     nodes: list[tuple[int, Node]]
 
 
-def _computes_in(node: Node) -> set[str] | None:
+def _computes_in(node: Node, integers: bool) -> set[str] | None:
     """The floating dtypes of a node that a kernel can hold."""
     primitive, dtypes = node.primitive, {x.type.dtype for x in (*node.operands, *node.results)}
+    known = ON_INTEGERS if "int32" in dtypes else ELEMENTWISE
     if primitive is elementwise.astype:
-        if node.results[0].type.dtype in HALF:  # a kernel rounds only what it stores
+        made = node.results[0].type.dtype
+        # A kernel rounds only what it stores, and libraries differ on floats that fit no int32.
+        if made in HALF or (made == "int32" and dtypes & FLOATING):
             return None
-    elif primitive not in _FILLING and not (
-        primitive.elementwise and primitive.name in ELEMENTWISE
-    ):
+    elif primitive not in _FILLING and not (primitive.elementwise and primitive.name in known):
         return None
-    wide = {"float32" if dtype in HALF else dtype for dtype in dtypes - {"bool"}}
+    exact = {"bool", "int32"} if integers else {"bool"}
+    wide = {"float32" if dtype in HALF else dtype for dtype in dtypes - exact}
     return wide if wide <= FLOATING and len(wide) <= 1 else None
 
 
-def _grouped(nodes: list[Node]) -> Iterator[Node | _Region]:
+def _grouped(nodes: list[Node], integers: bool) -> Iterator[Node | _Region]:
     """The nodes, with connected elementwise ones of one shape put off until they are needed."""
     region_of: dict[Value, _Region] = {}
     waiting: dict[_Region, None] = {}
@@ -56,7 +58,7 @@ def _grouped(nodes: list[Node]) -> Iterator[Node | _Region]:
 
     for position, node in enumerate(nodes):
         read = dict.fromkeys(region_of[x] for x in node.operands if x in region_of)
-        if (dtypes := _computes_in(node)) is None:
+        if (dtypes := _computes_in(node, integers)) is None:
             yield from due(waiting if node.primitive.overwriting else read)
             yield node
             continue
@@ -85,7 +87,8 @@ def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
         for x in node.operands:
             uses[x] = uses.get(x, 0) + 1
     nodes: list[Node] = []
-    for item in _grouped(program.nodes):
+    own = compilers[program.site.backend.name]
+    for item in _grouped(program.nodes, any(one.operations >= INTEGER_OPERATIONS for one in own)):
         if isinstance(item, Node):
             nodes.append(item)
             continue
@@ -104,15 +107,18 @@ def _kernel(
 ) -> Node | None:
     backend, shape = program.site.backend, region.shape
     saved = (len(nodes) - 1) * math.prod(shape)
-    if region.dtype is None or saved < min(one.repays for one in compilers[backend.name]):
+    if saved < min(one.repays for one in compilers[backend.name]):
         return None
     made, read = [node.results[0] for node in nodes], [x for n in nodes for x in n.operands]
     inputs = [x for x in dict.fromkeys(read) if x not in made]
     outputs = [y for y in made if uses.get(y, 0) > read.count(y)]
     if not shape or not any(x.type.shape for x in inputs):
         return None
+    if region.dtype is None and all(x.type.dtype == "bool" for x in (*made, *read)):
+        return None
+    dtype = region.dtype or "float32"
     try:
-        with Tracer(backend, program.site.place, region.dtype, shape) as tracer:
+        with Tracer(backend, program.site.place, dtype, shape, "constants") as tracer:
             given = [tracer.input(x.type.dtype, x.type.shape and shape) for x in inputs]
             results = Program(program.site, inputs, nodes, outputs)(*given)
             pairs = zip(results, outputs, strict=True)

@@ -37,6 +37,21 @@ _FORMS = {
     "logical_not": "!{0}",
     "where": "{0} ? {1} : {2}",
     "broadcast": "{0}",
+    # C leaves signed overflow undefined, and shifts by 32 or more.
+    "int_add": "unsigned({0}) + unsigned({1})",
+    "int_subtract": "unsigned({0}) - unsigned({1})",
+    "int_multiply": "unsigned({0}) * unsigned({1})",
+    "int_negative": "0u - unsigned({0})",
+    "int_abs": "{0} < 0 ? 0u - unsigned({0}) : unsigned({0})",
+    "int_bitwise_and": "{0} & {1}",
+    "int_bitwise_or": "{0} | {1}",
+    "int_bitwise_xor": "{0} ^ {1}",
+    "int_bitwise_invert": "~{0}",
+    "int_bitwise_left_shift": "unsigned({1}) < 32u ? unsigned({0}) << {1} : 0u",
+    "int_bitwise_right_shift": "{0} >> (unsigned({1}) < 32u ? {1} : 31)",
+    "int_index": "int(i + j)",
+    "int_to_float": "F({0})",
+    "int_from_float": "int({0})",
 }
 _C_NAMES = {"abs": "fabs", "round": "rint"}
 _REDUCTIONS = {"sum": ("F(0)", "Sum()"), "max": ("F(-INF)", "Max()"), "min": ("F(INF)", "Min()")}
@@ -95,7 +110,8 @@ def _kernel(name: str, body: Iterator[str]) -> list[str]:
 
 
 def _define(graph: Graph, i: int, known: list[int]) -> str:
-    op, args, boolean, uniform = graph.nodes[i]
+    _, args, boolean, uniform = node = graph.nodes[i]
+    op = node.op if node.op in _FORMS else node.function
     operands = [f"v{arg}" for arg in args]
     if op == "input" and uniform:
         value = f"widen(*({C_TYPES[graph.inputs[args[0]].dtype]}*)table.address[{args[0]}][row])"
@@ -103,13 +119,19 @@ def _define(graph: Graph, i: int, known: list[int]) -> str:
         value = f"widen(in{args[0]}.lane[j])"
     elif op == "scalar":
         value = f"table.scalars[{args[0]}]"
+    elif op == "constant":
+        value = f"{args[0] % 2**32}u"
     elif op in _REDUCTIONS:
         value = f"table.known[row * {len(known)} + {known.index(i)}]"
     elif op in _FORMS:
         value = _FORMS[op].format(*operands)
     else:
         value = f"{_C_NAMES.get(op, op)}{'f' * (graph.dtype == 'float32')}({', '.join(operands)})"
-    return f"const {'bool' if boolean else 'F'} v{i} = {value};"
+    return f"const {'bool' if boolean else 'int' if node.integer else 'F'} v{i} = {value};"
+
+
+def _stored(node: int, kind: str) -> str:
+    return f"v{node}" if kind == "int" else f"({kind})F(v{node})"
 
 
 def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int]) -> Iterator[str]:
@@ -124,13 +146,13 @@ def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int
     for node, kind, slot in stores:
         if nodes[node].uniform:
             yield "if (blockIdx.x == table.first[row] && threadIdx.x == 0)"
-            yield f"  *({kind}*)table.address[{slot}][row] = ({kind})F(v{node});"
+            yield f"  *({kind}*)table.address[{slot}][row] = {_stored(node, kind)};"
     stores = [store for store in stores if not nodes[store[0]].uniform]
     yield from (f"F r{i} = {start};" for i, start, _ in reductions)
     yield "each_pack(table, row, [&](auto width, i64 i) {"
     yield "  constexpr int N = decltype(width)::value;"
     # Every load comes before any store, since an output may be one of the inputs.
-    for slot in sorted({nodes[i].args[0] for i in varying if nodes[i].op == "input"}):
+    for slot in sorted({nodes[i].args[0] for i in varying if nodes[i].function == "input"}):
         kind = C_TYPES[graph.inputs[slot].dtype]
         yield f"  const auto in{slot} = pack_at<{kind}, N>(table.address[{slot}][row], i);"
     yield from (f"  Pack<{kind}, N> out{slot};" for _, kind, slot in stores)
@@ -138,7 +160,7 @@ def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int
     yield "  for (int j = 0; j < N; ++j) {"
     yield from (f"    {_define(graph, i, known)}" for i in varying)
     yield from (f"    r{i} = {op}(r{i}, F(v{nodes[i].args[0]}));" for i, _, op in reductions)
-    yield from (f"    out{slot}.lane[j] = ({kind})F(v{node});" for node, kind, slot in stores)
+    yield from (f"    out{slot}.lane[j] = {_stored(node, kind)};" for node, kind, slot in stores)
     yield "  }"
     for _, kind, slot in stores:
         yield f"  pack_at<{kind}, N>(table.address[{slot}][row], i) = out{slot};"

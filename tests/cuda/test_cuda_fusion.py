@@ -23,6 +23,7 @@ from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.torch.routes import cuda
 from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
 from tests.cuda.emulator import Emulator, cupy_options, for_gpu
+from tests.fusion.integers import integer_grid, on_integers
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
 ON_TORCH = pytest.mark.parametrize("target", ["torch:cpu", "foreach", GPUS[1]], indirect=True)
@@ -113,6 +114,26 @@ def test_every_operation_on_awkward_values(target, dtype, monkeypatch):
         found = pa.fuse(everything)(*pa.to_device((a, b), target))
     assert_close(found, expected, check_dtype=True)
     assert len({backend_of(y).memory(y)[0] for y in found}) == len(found)
+
+
+@pytest.mark.parametrize("target", ["numpy", *GPUS], indirect=True)
+def test_every_operation_on_integers(target):
+    host = integer_grid()
+    with compiled():
+        found = pa.fuse(on_integers)(*pa.to_device(host, target))
+    assert_close(found, on_integers(np, *host), rtol=0, atol=0, check_dtype=True)
+
+
+@pytest.mark.parametrize("target", ["numpy", *GPUS], indirect=True)
+def test_a_draw_is_one_kernel_with_the_hosts_numbers(target):
+    (x,), key = draw([generate.CHUNK + 7]), pa.random.key(3)
+    with eager():
+        expected = pa.dropout(x, 0.3, key), pa.random.normal(key, x.shape)
+    x, key = pa.to_device((x, key), target)
+    with compiled():
+        dropped, normal = pa.dropout(x, 0.3, key), pa.random.normal(key, x.shape)
+    assert_close(dropped, expected[0], rtol=0, atol=0, check_dtype=True)
+    assert_close(normal, expected[1], rtol=2e-6, atol=0, check_dtype=True)
 
 
 @pytest.mark.parametrize("target", ["numpy", "foreach", *GPUS], indirect=True)

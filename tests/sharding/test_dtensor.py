@@ -257,6 +257,17 @@ def windows_that_cross_ranks_are_gathered(mesh):
 
 
 @check
+def dropout_does_not_depend_on_the_placement(mesh):
+    key, plain = pa.random.key(5, "torch:cpu"), wholes(0)
+    for name, x in spread(mesh, plain).items():
+        expected = pa.dropout(plain[name], 0.4, key)
+        y = pa.dropout(x, 0.4, key)
+        assert layout(y) == layout(x) and torch.equal(whole(y), expected), name
+        pa.dropout(x.requires_grad_(), 0.4, key).sum().backward()
+        torch.testing.assert_close(whole(x.grad), (expected != 0) / 0.6)
+
+
+@check
 def leaving_torch_is_refused_with_a_remedy(mesh):
     with pytest.raises(pa.DeviceError, match="full_tensor"):
         pa.to_device(spread(mesh, wholes(0)), "numpy")

@@ -115,3 +115,11 @@ def test_embedding_is_sharded_like_its_ids(mesh, rows, picks):
     y = pa.embedding(*jax.device_put((table, ids), layouts))
     assert_close(y, table[ids])
     assert_sharded(y, mesh, picks)
+
+
+def test_dropout_keeps_the_sharding_and_does_not_depend_on_it(mesh):
+    host = wholes(0)["columns"]
+    x = spread(mesh, {"columns": host})["columns"]
+    y = pa.dropout(x, 0.4, pa.random.key(5, pa.device_of(x)))
+    assert_sharded(y, mesh, SPECS["columns"])
+    assert_close(y, pa.dropout(host, 0.4, pa.random.key(5)), rtol=0, atol=0)

@@ -21,10 +21,10 @@ from portarr.fusion import (
     register_compiler,
 )
 from portarr.fusion.compiler import choose
-from portarr.fusion.graph import OPERATIONS
+from portarr.fusion.graph import OPERATIONS, index_as_input, indexed
 from portarr.fusion.table import stages
 from portarr.plugin import Array, Host, backend_of
-from portarr_ext.dask.blocks import from_tasks, key
+from portarr_ext.dask.blocks import Ranges, chunk_ranges, from_tasks, key
 
 
 def _on_chunks(graph: Graph, scalars: Sequence[float], *chunks: Host) -> list[Host]:
@@ -65,7 +65,29 @@ def _reduced(fused: Array, i: int, op: str, dtype: str) -> Array:
     return from_tasks(op, lambda _: (work, keys), [fused], (), dtype)
 
 
-def _run(graph: Graph, scalars: Sequence[float], arrays: Sequence[Array]) -> list[Array]:
+def _positions(shape: tuple[int, ...], block: Ranges) -> Host:
+    index: Host = np.zeros((), np.int32)
+    for size, (start, stop) in zip(shape, block, strict=True):
+        index = index[..., None] * size + np.arange(start, stop, dtype=np.int32)
+    return index
+
+
+def _index(shape: tuple[int, ...], lead: Array) -> Array:
+    """Each element's position in the whole array, chunked as `lead` is if that has the shape."""
+    like = lead if lead.shape == shape else da.empty(shape, dtype=np.int32)
+    ranges = chunk_ranges(like)
+
+    def task(at: tuple[int, ...]) -> Any:
+        return (functools.partial(_positions, shape, [*map(operator.getitem, ranges, at)]),)
+
+    return from_tasks("index", task, [], like.chunks, np.int32)
+
+
+def _run(
+    graph: Graph, scalars: Sequence[float], arrays: Sequence[Array], shape: tuple[int, ...]
+) -> list[Array]:
+    if indexed(graph):
+        graph, arrays = index_as_input(graph), [*arrays, _index(shape, arrays[graph.lead])]
     chunks = arrays[graph.lead].chunks
     row = [x.rechunk(chunks) if x.ndim and x.chunks != chunks else x for x in arrays]
     graph, known = graph._replace(total=False), {}
@@ -100,8 +122,8 @@ class InChunks(Compiler):
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results: list[Columns] = []
         for launch in launches:
-            rows = zip(*launch.columns, strict=True)
-            made = [_run(launch.graph, launch.scalars, row) for row in rows]
+            rows = zip(zip(*launch.columns, strict=True), launch.shapes, strict=True)
+            made = [_run(launch.graph, launch.scalars, *row) for row in rows]
             columns: Columns = list(zip(*made, strict=True))
             results.append([[da.stack(columns[0]).sum()]] if launch.graph.total else columns)
         return results

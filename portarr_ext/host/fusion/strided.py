@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from portarr.fusion import Graph, Input, Launch, Node, Output
+from portarr.fusion.graph import indexed
 from portarr.fusion.table import Table, TableCompiler, stages
 from portarr.plugin import backend_of, host_dtype
 
@@ -29,11 +30,13 @@ def _with_uniform(graph: Graph, uniform: tuple[bool, ...]) -> Graph:
     """The graph in which these inputs have one value for each row."""
     nodes: list[Node] = []
     for node in graph.nodes:
-        one = node.op != "broadcast" and all(nodes[i].uniform for i in node.operands)
-        nodes.append(node._replace(uniform=uniform[node.args[0]] if node.op == "input" else one))
+        one = node.function != "broadcast" and all(nodes[i].uniform for i in node.operands)
+        one = uniform[node.args[0]] if node.function == "input" else one
+        nodes.append(node._replace(uniform=one))
     outputs = []
     for node_index, dtype in graph.outputs:
-        nodes.append(Node("broadcast", (node_index,), nodes[node_index].boolean, False))
+        op = "int_" * nodes[node_index].integer + "broadcast"
+        nodes.append(Node(op, (node_index,), nodes[node_index].boolean, False))
         outputs.append(Output(len(nodes) - 1, dtype))
     inputs = tuple(
         Input(given.dtype, one) for given, one in zip(graph.inputs, uniform, strict=True)
@@ -46,7 +49,7 @@ def table_of(compiler: TableCompiler, launch: Launch) -> Table | None:
     graph, (shape, *others) = launch.graph, launch.shapes
     if others or len(shape) < 2 or math.prod(shape) < 1 << 14 or len(stages(graph)) > 1:
         return None
-    if any(
+    if indexed(graph) or any(
         launch.into[i] is not None or graph.nodes[o.node].uniform
         for i, o in enumerate(graph.outputs)
     ):

@@ -11,7 +11,7 @@ import numpy as np
 
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import exclusive
-from portarr.fusion.graph import OPERATIONS
+from portarr.fusion.graph import OPERATIONS, indexed
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.jax import backend, pytree
 from portarr_ext.jax.transformation import transformation
@@ -19,14 +19,17 @@ from portarr_ext.jax.transformation import transformation
 
 @functools.cache
 def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
-    def kernel(scalars: Array, *columns: Sequence[Array]) -> Columns:
+    def kernel(shapes: Any, scalars: Array, *columns: Sequence[Array]) -> Columns:
         values = jnp.unstack(scalars) if scalars.size else ()
-        rows = [evaluate(graph, backend, row, values) for row in zip(*columns, strict=True)]
+        rows = [
+            evaluate(graph, backend, row, values, shapes and shapes[i])
+            for i, row in enumerate(zip(*columns, strict=True))
+        ]
         if graph.total:
             return [[jnp.sum(jnp.stack([row[0] for row in rows]))]]
         return [*zip(*rows, strict=True)]
 
-    return jax.jit(kernel, donate_argnums=[slot + 1 for slot in donated])
+    return jax.jit(kernel, static_argnums=0, donate_argnums=[slot + 2 for slot in donated])
 
 
 class JaxCompiler(Compiler):
@@ -47,7 +50,9 @@ class JaxCompiler(Compiler):
             donated = tuple(slot for slot in launch.into if donate and slot is not None)
             with np.errstate(over="ignore"):
                 scalars = np.array(launch.scalars, launch.graph.dtype)
-            results.append(_compiled(launch.graph, donated)(scalars, *map(list, launch.columns)))
+            shapes = tuple(launch.shapes) if indexed(launch.graph) else None
+            kernel = _compiled(launch.graph, donated)
+            results.append(kernel(shapes, scalars, *map(list, launch.columns)))
         return results
 
 

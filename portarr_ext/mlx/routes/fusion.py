@@ -63,7 +63,8 @@ class Lazy(Compiler):
         function, dtype = self.function(launch.graph), backend.dtype(launch.graph.dtype)
         # Arrays, since mx.compile would compile again for each new Python number.
         scalars = [mx.array(value, dtype) for value in launch.scalars]
-        rows = [function(row, scalars) for row in zip(*launch.columns, strict=True)]
+        pairs = zip(zip(*launch.columns, strict=True), launch.shapes, strict=True)
+        rows = [function(row, scalars, tuple(shape)) for row, shape in pairs]
         if launch.graph.total:
             return [[mx.sum(mx.stack([row[0] for row in rows]))]]
         # New handles: an output may be an input, and a handle can be written to.
@@ -87,9 +88,9 @@ class Compiled(Lazy):
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
         if graph not in self._functions:
             self._functions[graph] = mx.compile(
-                lambda row, scalars: evaluate(graph, backend, row, scalars)
+                lambda row, scalars, shape: evaluate(graph, backend, row, scalars, shape)
             )
-        return lambda row, scalars: self._functions[graph]([*map(safely_laid_out, row)], scalars)
+        return lambda row, *rest: self._functions[graph]([*map(safely_laid_out, row)], *rest)
 
 
 def _overwrite(x: Array, new: Array) -> Array:

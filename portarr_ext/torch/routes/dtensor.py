@@ -1,5 +1,7 @@
 """Fused graphs on DTensors: torch's own compilers on each shard, unless the graph reduces."""
 
+import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
@@ -8,7 +10,7 @@ import torch
 
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import NOT_MINE, choose
-from portarr.fusion.graph import OPERATIONS
+from portarr.fusion.graph import OPERATIONS, index_as_input, indexed
 from portarr.fusion.table import stages
 from portarr.plugin import Array
 from portarr_ext.torch import backend
@@ -18,8 +20,30 @@ from portarr_ext.torch.distributed import (
     from_shard,
     gathered,
     is_distributed,
+    library,
     placed,
 )
+
+
+def _index(shape: tuple[int, ...], like: Array) -> Array:
+    """Each element's position in the whole array, of which this rank makes only its shard."""
+    index = like.new_zeros((), dtype=torch.int32)
+    for axis, size in enumerate(shape):
+        steps = torch.arange(size, dtype=torch.int32, device=like.device)
+        steps = steps.mul(math.prod(shape[axis + 1 :])).view(-1, *[1] * len(shape[axis + 1 :]))
+        whole = steps.expand(shape)
+        if is_distributed(like):
+            whole = placed(library().DTensor.from_local(whole, like.device_mesh), like)
+        index = index + whole
+    return index
+
+
+def _with_index(launch: Launch) -> Launch:
+    if not indexed(launch.graph):
+        return launch
+    index = [*map(_index, launch.shapes, launch.columns[launch.graph.lead])]
+    graph = index_as_input(launch.graph)
+    return dataclasses.replace(launch, graph=graph, columns=[*launch.columns, index])
 
 
 def _rows(launch: Launch) -> list[list[Array]]:
@@ -55,7 +79,7 @@ class Collective(Compiler):
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results: list[Columns] = []
-        for launch in launches:
+        for launch in map(_with_index, launches):
             graph, rows = launch.graph, _rows(launch)
             made = [_evaluated(graph, row, launch.scalars) for row in rows]
             if graph.total:
@@ -88,7 +112,7 @@ class OnShards(Collective):
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         if any(launch.graph.total for launch in launches):  # a step's global norm
             return super().run(launches)
-        shards = [_Shards(launch) for launch in launches]
+        shards = [_Shards(_with_index(launch)) for launch in launches]
         chosen = {shard.compiler for shard in shards if shard.launch.shapes}
         made: dict[_Shards, Columns] = {}
         for compiler in filter(None, chosen):

@@ -21,6 +21,10 @@ def _remainder(a: Lanes, b: Lanes) -> Lanes:
     return (rest == 0).select(rest.intrinsic("copysign", b), rest)
 
 
+def _in_range(count: Lanes) -> Lanes:
+    return (count & ~31) == 0  # LLVM leaves any other shift undefined
+
+
 _EXACT: dict[str, Callable[..., Lanes]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -43,6 +47,13 @@ _EXACT: dict[str, Callable[..., Lanes]] = {
     "minimum": minimum,
     "remainder": _remainder,
     "sign": lambda x: (x > 0).select(1, (x < 0).select(-1, x + 0)),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "bitwise_invert": lambda x: x ^ -1,
+    "bitwise_left_shift": lambda x, count: _in_range(count).select(x << count, 0),
+    "bitwise_right_shift": lambda x, count: x >> _in_range(count).select(count, 31),
+    "from_float": lambda x: x.cast("fptosi", I32),
 }
 _INTRINSICS = {"abs": "fabs", "round": "rint"}
 _INTRINSICS |= {name: name for name in ("sqrt", "floor", "ceil", "trunc", "copysign")}
@@ -109,6 +120,8 @@ _FLOAT32 = {"exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log1p": _
 def compute(op: str, first: Lanes, *rest: Lanes) -> Lanes:
     if op in _EXACT:
         return _EXACT[op](first, *rest)
+    if op == "abs" and not first.floating:
+        return (first < 0).select(-first, first)
     if op in _INTRINSICS:
         return first.intrinsic(_INTRINSICS[op], *rest)
     if op in _FLOAT32 and first.element == F32:

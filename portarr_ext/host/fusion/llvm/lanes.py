@@ -1,7 +1,7 @@
 """LLVM vectors with Python's operators, and their loads and stores in each dtype."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from llvmlite import ir
@@ -9,7 +9,7 @@ from numba.core import cgutils
 
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
-STORED = {"bool": I8, "float16": I16, "bfloat16": I16, "float32": F32, "float64": F64}
+STORED = {"bool": I8, "int32": I32, "float16": I16, "bfloat16": I16, "float32": F32, "float64": F64}
 
 
 def _binary(on_floats: str, on_integers: str, reflected: bool = False) -> Callable[..., "Lanes"]:
@@ -57,7 +57,7 @@ class Lanes:
     __eq__, __ne__ = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> "Lanes":
-        return self.new(self.builder.fneg(self.value))
+        return self.new(self.builder.fneg(self.value)) if self.floating else 0 - self
 
     def select(self, a: Any, b: Any) -> "Lanes":
         """`a` where this is true, else `b`. At least one of them is a vector."""
@@ -92,6 +92,17 @@ class Lanes:
             value = _call(builder, name + "f" * (self.element == F32), args)
             result = builder.insert_element(result, value, i)
         return self.new(result)
+
+
+def integers(builder: Any, values: Iterable[int]) -> Lanes:
+    """A vector of these int32 constants."""
+    return Lanes(builder, _indices([*values]))
+
+
+def counting(builder: Any, first: Any, width: int) -> Lanes:
+    """The int32 numbers from the 64-bit `first` on."""
+    one = builder.insert_element(_indices([0]), builder.trunc(first, I32), I32(0))
+    return Lanes(builder, one).repeated(width) + integers(builder, range(width))
 
 
 def _indices(values: list[int]) -> Any:
@@ -129,7 +140,7 @@ def store(x: Lanes, address: Any, i: Any, dtype: str) -> None:
         x = x.cast("zext", I8)
     elif STORED[dtype] == I16:
         x = (_to_float16 if dtype == "float16" else _to_bfloat16)(x.real(F32)).cast("trunc", I16)
-    else:
+    elif x.floating:
         x = x.real(STORED[dtype])
     x.builder.store(x.value, _vector_pointer(x.builder, address, i, dtype, x.width), align=1)
 

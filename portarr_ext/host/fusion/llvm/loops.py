@@ -72,7 +72,7 @@ class _Piece:
 
     def _load(self, address: Any, i: Any, dtype: str, width: int = 1) -> Lanes:
         x = lanes.load(self.builder, address, i, dtype, width)
-        return x if dtype == "bool" else x.real(self.real)
+        return x.real(self.real) if x.floating else x
 
     def emit(
         self, piece: Any, table: Any, rows: Any, pieces: Any, scalars: Any, reduced: Any, parts: Any
@@ -103,7 +103,13 @@ class _Piece:
                     lanes.store(uniform[node], self.addresses[slot], I64(0), dtype)
 
     def _value(self, i: int, values: dict[int, Lanes], at: Any, width: int) -> Lanes:
-        op, args, _, _ = self.graph.nodes[i]
+        op, args = self.graph.nodes[i].function, self.graph.nodes[i].args
+        if op == "constant":
+            return lanes.integers(self.builder, args * width)
+        if op == "index":
+            return lanes.counting(self.builder, at, width)
+        if op == "to_float":
+            return values[args[0]].cast("sitofp", self.real)
         if op != "input":
             return compute(op, *(values[arg] for arg in args))
         address, dtype = self.addresses[args[0]], self.graph.inputs[args[0]].dtype

@@ -1,0 +1,152 @@
+"""The normal distribution, by its quantile function."""
+
+import functools
+import math
+import operator
+import statistics
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.constant_result import constant_result
+from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.late import Late
+from portarr.dispatch.routes import explainable
+from portarr.errors import ArgumentError
+from portarr.random.arguments import checked_shape, floating_dtype, real, words_of
+from portarr.random.draw import Draw, Recipe
+from portarr.random.threefry import MANTISSA, Words, unit, wide_of
+from portarr.standard.operands import filled
+
+A = TypeVar("A")
+
+# With u = erf(z / √2) and w = −log(1 − u²), z / u is a smooth function of w (Giles, "Approximating
+# the erfinv function", 2011). Here it is s times a polynomial in 1 / s, for s = √(w + _SHIFT).
+_SHIFT, _REACH = 6.0, 90.0
+_LEAST, _MOST = (_REACH + _SHIFT) ** -0.5, _SHIFT**-0.5
+_FARTHEST = 10.0
+"""How far out a truncated range may begin, for all of its w to be within `_REACH`."""
+
+
+def _exact(x: float) -> float:
+    """What the polynomial stands for, where `x` runs from −1 to 1 as 1 / s does over its range."""
+    s = 2 / (_LEAST + _MOST + x * (_MOST - _LEAST))
+    w = s * s - _SHIFT
+    u = math.sqrt(-math.expm1(-w))
+    z = -statistics.NormalDist().inv_cdf(math.exp(-w) / (2 * (1 + u)))
+    if u < 0.5:  # where that argument is near a half, and has lost digits: a step of Newton's
+        z -= (math.erf(z / math.sqrt(2)) - u) * math.sqrt(math.pi / 2) * math.exp(z * z / 2)
+    return z / (u * s)
+
+
+@constant_result
+def _coefficients(wide: str) -> tuple[float, ...]:
+    return _fitted(46 if wide == "float64" else 18)
+
+
+@functools.cache
+def _fitted(degree: int) -> tuple[float, ...]:
+    """The coefficients, lowest first, of the polynomial that is exact at Chebyshev's points."""
+    count = degree + 1
+
+    def cosine(k: int, j: int) -> float:
+        return math.cos(math.pi * (k * (2 * j + 1) % (4 * count)) / (2 * count))
+
+    values = [_exact(cosine(1, j)) for j in range(count)]
+    series = [
+        math.fsum(y * cosine(k, j) for j, y in enumerate(values)) * (2 if k else 1) / count
+        for k in range(count)
+    ]
+    return tuple(np.polynomial.chebyshev.cheb2poly(series).tolist())
+
+
+def _horner(coefficients: Sequence[float], x: Array) -> Array:
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def _quantile(xp: Any, u: Array, rest: Array, wide: str) -> Array:
+    """√2 erfinv(u), where `rest` is 1 − u² to full precision."""
+    s = xp.sqrt(_SHIFT - xp.log(rest))
+    x = (2 / (_MOST - _LEAST)) / s - (_MOST + _LEAST) / (_MOST - _LEAST)
+    terms, square = _coefficients(wide), x * x  # two short chains run side by side
+    return u * s * (_horner(terms[::2], square) + x * _horner(terms[1::2], square))
+
+
+def _normal(xp: Any, words: Words, dtype: str) -> Array:
+    nearly_one = 1 - 2.0 ** -(MANTISSA[dtype] + 1)
+    u = 2 * unit(xp, words, dtype) - nearly_one
+    return _quantile(xp, u, (1 - u) * (1 + u), wide_of(dtype))
+
+
+@explainable
+def normal(key: A, shape: Any, *, dtype: Any = "float32") -> A:
+    """Numbers from the normal distribution with mean 0 and variance 1.
+
+    >>> import portarr as pa
+    >>> normal(pa.random.key(0), 3).round(4)
+    array([ 1.6226,  2.0253, -0.4336], dtype=float32)
+    """
+    words, shape = words_of("normal", key), checked_shape("normal", shape)
+    dtype = floating_dtype("normal", dtype, words[0])
+    return Draw.of(Recipe("normal", _normal, dtype, (dtype,)), shape, *words)[0]
+
+
+def _inside(bound: float, towards: float, dtype: str) -> float:
+    """The number of `dtype` that is next to `bound`, on that side."""
+    with np.errstate(over="ignore"):
+        own, end = np.array([bound, towards], host_dtype(dtype))
+    outside = float(own) <= bound if towards > 0 else float(own) >= bound
+    return float(np.nextafter(own, end) if outside else own)
+
+
+@constant_result
+def _truncation(low: float, high: float, dtype: str) -> tuple[float, ...]:
+    """The parameters of `_truncated`. Each probability is worked out from its own tail."""
+    least, most = _inside(low, math.inf, dtype), _inside(high, -math.inf, dtype)
+    if not least <= most:
+        raise ArgumentError(
+            f"truncated_normal: low must be below high, with a {dtype} between them; got {low} "
+            f"and {high}"
+        )
+    if low > _FARTHEST or high < -_FARTHEST:
+        raise ArgumentError(
+            f"truncated_normal: low must be at most {_FARTHEST:g} and high at least "
+            f"{-_FARTHEST:g}, in standard deviations; got {low} and {high}"
+        )
+    a, b = low / math.sqrt(2), high / math.sqrt(2)
+    near, far = sorted(map(abs, (a, b)))
+    in_a_tail = a * b > 0 and near > 0.5
+    width = math.erfc(near) - math.erfc(far) if in_a_tail else math.erf(b) - math.erf(a)
+    return math.erf(a), width, math.erfc(-a), math.erfc(b), least, most
+
+
+def _truncated(xp: Any, words: Words, *parameters: Any) -> Array:
+    start, width, before, after, least, most, wide = parameters
+    share = unit(xp, words, wide) + 2.0 ** -(MANTISSA[wide] + 1)  # never 0 or 1
+    rest = (before + share * width) * (after + (1 - share) * width)
+    return xp.minimum(xp.maximum(_quantile(xp, start + share * width, rest, wide), least), most)
+
+
+@explainable
+def truncated_normal(
+    key: A, shape: Any, *, low: float = -2, high: float = 2, dtype: Any = "float32"
+) -> A:
+    """Numbers from the normal distribution, given that they lie strictly between `low` and `high`.
+
+    >>> import portarr as pa
+    >>> truncated_normal(pa.random.key(0), 3, low=0, high=math.inf).round(4)
+    array([1.9404, 2.3005, 0.4293], dtype=float32)
+    """
+    name = "truncated_normal"
+    words, shape = words_of(name, key), checked_shape(name, shape)
+    dtype = floating_dtype(name, dtype, words[0])
+    found = Late.apply(_truncation, real(name, "low", low), real(name, "high", high), dtype)
+    numbers = [Late.apply(operator.getitem, found, i) for i in range(6)]
+    parameters = [filled(words[0], (), wide_of(dtype), number) for number in numbers]
+    recipe = Recipe(name, _truncated, dtype, (wide_of(dtype),))
+    return Draw.of(recipe, shape, *words, *parameters)[0]
