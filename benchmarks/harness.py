@@ -87,9 +87,16 @@ def quickest(
     return Row(work, mine, peer, best, target)
 
 
-def peak(work: Work) -> int:
-    """The most memory that Python and NumPy hold during `work`, beyond what they held before."""
+def peak(work: Work, after: Work | None = None) -> int:
+    """The most memory that Python and NumPy hold during `work`, beyond what they held before.
+
+    Whatever `after` leaves behind is counted too.
+    """
     tracemalloc.start()
+    if after:
+        after()
+        gc.collect()
+        tracemalloc.reset_peak()
     work()
     most = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

@@ -4,10 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
 
 import portarr as pa
-from benchmarks.training import torch_digits
+from benchmarks.by_hand import in_torch
 from examples import digits
 from portarr_conformance import assert_close
 from portarr_conformance.test_standard import EVERYTHING, computed
@@ -63,8 +62,9 @@ def test_gradients_for_each_example_are_torch_funcs():
     params = digits.new_run("numpy").params
     images, labels = (x[:5, None] for x in digits.dataset()[0])
     each = pa.vmap(pa.value_and_grad(digits.loss), (None, 0, 0))
-    theirs = torch.func.vmap(torch.func.grad(torch_digits), (None, 0, 0))
-    expected = theirs(*pa.to_device((params, images, labels.astype(int)), "torch:cpu"))
+    expected = in_torch.per_example(
+        *pa.to_device((params, images, labels.astype(int)), "torch:cpu")
+    )
     for f in each, pa.compile(each):
         with pa.strict():
             assert_close(f(params, images, labels)[1], expected, atol=1e-5, rtol=1e-4)

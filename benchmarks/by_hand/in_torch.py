@@ -1,0 +1,88 @@
+"""The programs in torch. Each maker takes NumPy's arrays, and returns the work to time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import portarr as pa
+from benchmarks.harness import Work
+from examples.transformer import HEAD
+
+
+def digits_loss(params: Any, images: Any, labels: Any) -> Any:
+    x = F.relu(F.conv2d(images, *params["conv1"], padding=1))
+    x = F.relu(F.max_pool2d(F.conv2d(x, *params["conv2"], padding=1), 2))
+    return F.cross_entropy(F.linear(x.flatten(1), *params["dense"]), labels)
+
+
+def transformer_loss(params: Any, inputs: Any, targets: Any) -> Any:
+    x = F.embedding(inputs, params["embed"]) + params["position"]
+    width = x.shape[-1:]
+    for block in params["blocks"]:
+        qkv = F.linear(F.layer_norm(x, width, *block["norm1"]), *block["qkv"])
+        heads = qkv.reshape(*x.shape[:2], 3, -1, HEAD).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(*heads.unbind(), is_causal=True).transpose(1, 2)
+        x = x + F.linear(mixed.reshape(x.shape), *block["mix"])
+        hidden = F.gelu(F.linear(F.layer_norm(x, width, *block["norm2"]), *block["up"]))
+        x = x + F.linear(hidden, *block["down"])
+    logits = F.linear(F.layer_norm(x, width, *params["norm"]), params["head"])
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def step(
+    loss: Callable[..., Any], rule: Any, params: Any, batch: Any, place: str, jit: bool
+) -> Work:
+    """A training step on a copy of `params`."""
+    params = pa.fmap(lambda x: torch.tensor(x, device=place, requires_grad=True), params)
+    inputs, targets = (torch.tensor(x, device=place) for x in (batch[0], batch[1].astype(int)))
+    optimiser = rule(pa.leaves(params))
+    loss = torch.compile(loss, dynamic=False) if jit else loss
+
+    def descend() -> Any:
+        optimiser.zero_grad()
+        value = loss(params, inputs, targets)
+        value.backward()
+        optimiser.step()
+        return value.detach()
+
+    return descend
+
+
+def call(f: Callable[..., Any], place: str, *args: Any) -> Work:
+    args = pa.to_device(args, f"torch:{place}")
+    return lambda: f(*args)
+
+
+def ode_gradient(params: Any, x: Any, steps: int) -> Any:
+    w1, b1, w2 = params = [own.detach().requires_grad_() for own in params]
+    for _ in range(steps):
+        x = x + torch.tanh(x @ w1 + b1) @ w2 / steps
+    return torch.autograd.grad(torch.sum(x * x), params)
+
+
+def sinkhorn(scores: Any, steps: int) -> Any:
+    (n, m), columns = scores.shape, torch.zeros_like(scores[:1])
+    for _ in range(steps):
+        rows = -math.log(n) - torch.logsumexp(scores + columns, 1, keepdim=True)
+        columns = -math.log(m) - torch.logsumexp(scores + rows, 0, keepdim=True)
+    return rows, columns
+
+
+per_example = torch.func.vmap(torch.func.grad(digits_loss), (None, 0, 0))
+
+
+def mlp_loss(params: Any, x: Any, labels: Any) -> Any:
+    for layer in params[:-1]:
+        x = torch.tanh(F.linear(x, *layer))
+    return F.cross_entropy(F.linear(x, *params[-1]), labels)
+
+
+def hessian_forward(params: Any, v: Any, *batch: Any) -> Any:
+    return torch.func.jvp(lambda p: torch.func.grad(mlp_loss)(p, *batch), (params,), (v,))[1]
+
+
+def hessian_reverse(params: Any, v: Any, *batch: Any) -> Any:
+    return torch.func.vjp(lambda p: torch.func.grad(mlp_loss)(p, *batch), params)[1](v)[0]
