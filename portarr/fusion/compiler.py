@@ -17,6 +17,21 @@ NOT_MINE = "these are another compiler's arrays"
 
 
 @dataclass(slots=True)
+class Findings:
+    """What compilers have found out about a launch's arrays, and need not ask of each again.
+
+    Launches share it only if their arrays differ in nothing but their values and addresses.
+    """
+
+    sizes: Any = None
+    """The number of elements in each row, as a NumPy vector."""
+    dense: bool | None = None
+    """Whether all are dense arrays of the library's own classes."""
+    packed: set[tuple[int, bool]] = field(default_factory=set)
+    """Each input whose arrays are all contiguous, and whether all were found writable too."""
+
+
+@dataclass(slots=True)
 class Launch:
     """A graph and the rows to run it on. They are on one device, checked, and not empty."""
 
@@ -28,8 +43,8 @@ class Launch:
     into: tuple[int | None, ...]
     """For each output, an input of its dtype and shape that may be overwritten or donated."""
     notes: dict[Any, Any] = field(default_factory=dict)
-    """For what a compiler finds out about the arrays. A later launch has the same notes only if
-    its arrays differ from these in nothing but their values and addresses."""
+    """Free for a plugin's compiler to use. Nothing in it lasts until the next step or call."""
+    findings: Findings = field(default_factory=Findings, kw_only=True)
 
 
 class Compiler:

@@ -110,12 +110,15 @@ class TableCompiler(Compiler):
         arrays, addresses = list(launch.columns), []
         uniform = [graph.nodes[node].uniform for node, _ in graph.outputs]
         into = [None if one else slot for one, slot in zip(uniform, launch.into, strict=True)]
+        known, untidy = launch.findings, []
         for slot, column in enumerate(launch.columns):
             key = slot, slot in into
-            known = launch.notes.get(key)
-            addresses.append(self.pointers(column) if known else self.addresses(column, key[1]))
-            launch.notes[key] = np.count_nonzero(addresses[-1]) == len(column)
-        untidy = [slot for slot in range(len(arrays)) if not launch.notes[slot, slot in into]]
+            found = self.pointers(column) if key in known.packed else self.addresses(column, key[1])
+            addresses.append(found)
+            if np.count_nonzero(found) == len(column):
+                known.packed.add(key)
+            else:
+                untidy.append(slot)
         if untidy and all(one or slot is not None for one, slot in zip(uniform, into, strict=True)):
             self._permute(launch, addresses)
         for slot in range(len(arrays)) if copy else untidy:
@@ -133,8 +136,8 @@ class TableCompiler(Compiler):
             elif target is None:
                 arrays.append(self.empty(lead, shapes, dtype))
                 addresses.append(self.addresses(arrays[-1], True))
-        if (sizes := launch.notes.get("sizes")) is None:
-            sizes = launch.notes["sizes"] = np.fromiter(map(math.prod, shapes), np.int64)
+        if (sizes := known.sizes) is None:
+            sizes = known.sizes = np.fromiter(map(math.prod, shapes), np.int64)
         return Table(graph, np.array(addresses), tuple(targets), sizes, launch.scalars, arrays)
 
     def _permute(self, launch: Launch, addresses: list[Integers]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.interpreter import Interpreter, Traced, Type
+from portarr.dispatch.late import Late
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.errors import ArgumentError, PortarrError
@@ -23,6 +24,7 @@ from portarr.fusion.graph import (
 from portarr.primitives import elementwise as each
 from portarr.primitives import reductions, shapes
 from portarr.standard.backend import stand_ins_of
+from portarr.standard.operands import as_number
 from portarr.standard.standin import UNKNOWN
 
 
@@ -49,6 +51,10 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
 }
 
 
+def _quick_power(power: float) -> float | None:
+    return float(power) if power in _POWERS else None
+
+
 class Tracer(Interpreter):
     """Records the work on one row of arrays, of a `shape` that may be `UNKNOWN`.
 
@@ -73,7 +79,8 @@ class Tracer(Interpreter):
         self._constants: dict[int, int] = {}
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
-        self.scalars: list[float] = []
+        self.scalars: list[Any] = []
+        """Floats, or late numbers."""
         self.ruled = False
         """Whether the code has a gradient that is not its graph's derivative."""
 
@@ -89,6 +96,14 @@ class Tracer(Interpreter):
     def index(self) -> Any:
         """The stand-in for each element's position in the row."""
         return self.wrap(self._node("int_index", (), False, False), Type(self.shape, "int32"))
+
+    def array_of(self, late: Late, dtype: str) -> Any:
+        """The 0-d stand-in for a late number."""
+        if dtype not in (self.dtype, "bool") or late.kind is complex:
+            return shapes.full(self.site, Type((), dtype), as_number(Late.read(late), dtype))
+        number = self.number(0.0)
+        self.scalars[-1] = late
+        return self._astype(number, dtype)
 
     def graph(self, outputs: Sequence[tuple[int, str]], total: bool = False) -> Graph:
         """What has been recorded so far, with these nodes stored in these dtypes."""
@@ -182,7 +197,12 @@ class Tracer(Interpreter):
     def number(self, x: Any) -> Any:
         """A stand-in or a number, as a stand-in of the graph's dtype."""
         if not isinstance(x, Traced):
-            return self.wrap(self._operand(x), Type((), self.dtype))
+            late = type(x) is Late
+            return (
+                self.array_of(x, self.dtype)
+                if late
+                else self.wrap(self._operand(x), Type((), self.dtype))
+            )
         return self._astype(x, self.dtype)
 
     # What a graph has no single node for
@@ -239,6 +259,9 @@ class Tracer(Interpreter):
         return self._elementwise("where", condition, a, b)
 
     def _pow(self, x: Any, power: Any) -> Any:
+        node = self.nodes[self._operand(power)] if isinstance(power, Traced) else None
+        if node and node.op == "scalar" and type(late := self.scalars[node.args[0]]) is Late:
+            power = (not power.type.shape and Late.read(Late.apply(_quick_power, late))) or power
         if type(power) is float and power in _POWERS:
             return _POWERS[power](x)
         return self._elementwise("pow", x, power)

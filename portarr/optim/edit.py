@@ -10,7 +10,7 @@ import numpy as np
 from portarr.errors import ArgumentError
 from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.rule import Rule, checked, map_rules, rules_in
-from portarr.optim.state import Entry, Layout, State, check_state, unnest
+from portarr.optim.state import Entry, State, check_state, unnest
 from portarr.optim.where import Where, select
 from portarr.tree.path import quoted
 
@@ -21,9 +21,7 @@ def _chosen(state: State, where: Where, usage: str) -> list[bool]:
 
 
 def _with_entries(state: State, entries: list[Entry]) -> State:
-    return State(
-        Layout(entries, state._layout.ties, state._layout.counts_place), state._steps, state._arrays
-    )
+    return State(state._layout.with_entries(entries), state._steps, state._arrays)
 
 
 def adjusted(rule: Rule, changes: dict[str, Any], seen: set[str]) -> Rule:
@@ -96,9 +94,7 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
         close = difflib.get_close_matches(name, seen, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"they have {', '.join(sorted(seen))}"
         raise ArgumentError(f"no rule of these parameters has a hyperparameter {name!r}; {hint}")
-    new = _with_entries(state, entries)
-    new._layout.plan = state._layout.plan
-    return new
+    return _with_entries(state, entries)
 
 
 def _set_frozen(state: State, where: Where, frozen: bool, usage: str) -> State:

@@ -9,8 +9,7 @@ from portarr.dispatch.interrupts import Uninterrupted
 from portarr.errors import ArgumentError
 from portarr.fusion.graph import live
 from portarr.optim.edit import adjusted, check_state_suffices
-from portarr.optim.groups import gather
-from portarr.optim.match import Match
+from portarr.optim.plan import planned
 from portarr.optim.rule import Rule, rules_in
 from portarr.optim.start import setup
 from portarr.optim.state import Entry, Layout, State, nest, unnest
@@ -60,10 +59,10 @@ def changes(state: State, params: Any, grads: Any) -> tuple[State, Any]:
 
 def reads_parameters(state: State, grads: Any) -> bool:
     """Whether some rule may look at the values of its parameters, to judge by its first step."""
-    layout = state._layout
-    for group in gather(state, (0,) * len(layout.entries), Match(layout, grads, grads, None)):
+    for group in planned(state, (0,) * len(state._arrays), grads, grads, None)[1]:
         try:
-            trace = traced(group.entry.rule._at(1), 1, Row.of(group, shaped=True, delta=True))
+            row = Row.of(group, shaped=True, delta=True)
+            trace = traced(group.traces, group.entry.rule._at(1), 1, row)[0]
         except Exception:
             return True
         for graph in (trace.graph, *trace.shares):
@@ -101,9 +100,7 @@ class Stepping:
         if self._layout.entries != tuple(entries):
             for entry in {(id(e.rule), e.form, len(e.shape)): e for e in entries}.values():
                 check_state_suffices(entry, entry.rule)
-            # The paths are positions, so the last plan fits any list of the same length.
-            plan, self._layout = self._layout.plan, Layout(entries, ties=True)
-            self._layout.plan = plan
+            self._layout = self._layout.with_entries(entries)
         steps = tuple(int(record["step"]) for record in records)
         with Uninterrupted():
             state, stepped = advance(State(self._layout, steps, arrays), xs, dxs, inplace=True)

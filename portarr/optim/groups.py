@@ -1,22 +1,23 @@
 """Checking every parameter, and gathering those that one kernel can step.
 
-A tree may have thousands of small arrays, so the checks go by whole columns, with `map`.
+A tree may have thousands of small arrays, so what is done at each step goes by whole columns.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter, eq, iadd
-from typing import Any
+from typing import Any, NamedTuple
 
 from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
 from portarr.dispatch.late import Late
-from portarr.dispatch.registry import backend_of, find_backend, type_backend
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
-from portarr.fusion.compiler import Columns
+from portarr.fusion.compiler import Columns, Findings
+from portarr.fusion.traces import Traces
 from portarr.optim.gradient import as_gradient, elsewhere
 from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs, working_dtype
@@ -25,8 +26,6 @@ from portarr.optim.state import Entry, Layout, State, nest
 from portarr.optim.stepper import computing, stepper_of
 from portarr.tree.flat import pick
 from portarr.tree.path import quoted
-
-_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 
 @dataclass(slots=True)
@@ -40,8 +39,8 @@ class Group:
     columns: Columns
     """The parameters, their gradients, and each array of their states. All are real."""
     shapes: Sequence[tuple[int, ...]]
-    notes: dict[Any, Any]
-    """See `Launch.notes`."""
+    traces: Traces[Any]
+    findings: Findings
 
     @property
     def entry(self) -> Entry:
@@ -54,100 +53,91 @@ class Group:
         for row, key in enumerate(keys):
             rows.setdefault(key, []).append(row)
         for chosen in rows.values():
-            indices, shapes = _pick(self.indices, chosen), _pick(self.shapes, chosen)
-            columns: Columns = [_pick(column, chosen) for column in self.columns]
-            yield replace(self, indices=indices, columns=columns, shapes=shapes, notes={})
+            indices, shapes = pick(self.indices, chosen), pick(self.shapes, chosen)
+            columns: Columns = [pick(column, chosen) for column in self.columns]
+            yield replace(
+                self, indices=indices, columns=columns, shapes=shapes, findings=Findings()
+            )
+
+
+class Cohort(NamedTuple):
+    """Parameters that were checked and found alike. They are a group while their counts agree."""
+
+    indices: list[int]
+    shapes: list[tuple[int, ...]]
+    guard: Callable[..., bool]
+    """Whether other arrays would pass the same checks and be as alike."""
+    findings: Findings | None
+    """None unless the guard sees all that a compiler might, such as strides."""
+    traces: Traces[Any]
+
+    def columns(self, match: Match, state: State) -> Columns:
+        return _columns(self.indices, match, state)
+
+    def fits(self, columns: Columns) -> bool:
+        return self.guard(*functools.reduce(iadd, columns, []))
+
+    def groups(self, layout: Layout, columns: Columns, steps: Any) -> Iterator[Group]:
+        backend, findings = backend_of(columns[0][0]), self.findings or Findings()
+        if not backend.trains(columns[0][0]):
+            return
+        whole = Group(self.indices, layout, 0, backend, columns, self.shapes, self.traces, findings)
+        # Traced counts cannot be compared.
+        counts = _pick(steps, self.indices) if type(steps) is tuple else self.indices
+        if type(counts[0]) is Late:  # which a hash would read
+            counts = [*map(counts.index, counts)]
+        for group in [whole] if counts.count(counts[0]) == len(counts) else whole.split(counts):
+            group.t = steps[group.indices[0]] + 1
+            yield _as_real(group)
 
 
 def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
     return list(values) if len(indices) == len(values) else pick(values, indices)
 
 
-def gather(state: State, steps: Any, match: Match) -> Iterator[Group]:
-    """The groups of the parameters that take a step. Each is checked before it is yielded."""
-    layout, xs, dxs = state._layout, match.xs, match.dxs
-    skips = type(None) in set(map(type, dxs))
-    for indices in layout.alike:
-        if skips:
-            indices = [i for i in indices if dxs[i] is not None]
-        if not indices:
-            continue
-        columns: Columns = [_pick(xs, indices), _pick(dxs, indices)]
-        rows = _pick(state._arrays, indices)
-        columns += ([row[n] for row in rows] for n in range(len(rows[0])))
-        shapes = _pick(layout.shapes, indices)
-        traits, notes = _survey(match.plan.surveys, indices[0], columns, shapes)
-        if traits is None:
-            numbered = zip(indices, *columns, strict=True)
-            columns[1] = [_check(layout.entries[i], *row) for i, *row in numbered]
-            traits = [[*map(_trait, column, shapes)] for column in columns]
-        # Traced counts cannot be compared.
-        counts = _pick(steps, indices) if type(steps) is tuple else indices
-        if type(counts[0]) is Late:  # which a hash would read
-            counts = [*map(counts.index, counts)]
-        traits = [*traits, counts]
-        whole = Group(indices, layout, 0, backend_of(xs[indices[0]]), columns, shapes, notes)
-        varying = [trait for trait in traits if trait.count(trait[0]) < len(trait)]
-        for group in whole.split([*zip(*varying, strict=True)]) if varying else [whole]:
-            first = group.indices[0]
-            group.t = steps[first] + 1
-            group.backend = backend_of(xs[first])
-            _check(group.entry, *(column[0] for column in group.columns))
-            if group.backend.trains(xs[first]):
-                yield _as_real(group)
+def _columns(indices: list[int], match: Match, state: State) -> Columns:
+    rows = _pick(state._arrays, indices)
+    columns: Columns = [_pick(match.xs, indices), _pick(match.dxs, indices)]
+    return columns + [[row[n] for row in rows] for n in range(len(rows[0]))]
 
 
-def _survey(
-    surveys: dict[int, Any], key: int, columns: Columns, shapes: Sequence[Any]
-) -> tuple[list[Sequence[Any]] | None, dict[Any, Any]]:
-    """`_traits` and a launch's notes: those of the last step, if its arrays were like these."""
-    arrays: list[Array] = functools.reduce(iadd, columns, [])
-    if last := surveys.get(key):
-        signature, guard, found = last
-        if signature == (len(arrays), shapes) and guard(*arrays):
-            return found
-    traits = _traits(columns, shapes)
-    found = traits, {}
-    if traits is not None and (guard := stepper_of(backend_of(arrays[0])).guard(arrays)):
-        surveys[key] = (len(arrays), shapes), guard, found
-    return found
+def cohorts_of(match: Match, state: State) -> list[Cohort]:
+    """Check each parameter that has a gradient, and gather those that may share a kernel."""
+    entries, found, cohorts = state._layout.numbered[0], dict[Any, list[int]](), []
+    for i, (entry, x, dx) in enumerate(zip(entries, match.xs, match.dxs, strict=True)):
+        if dx is not None:
+            _check(entry, *(row := (x, dx, *state._arrays[i])))
+            traits = (_trait(array, entry.shape) for array in row)
+            found.setdefault((entry.rule, entry.form, 0 in entry.shape, *traits), []).append(i)
+    for indices in found.values():
+        arrays: list[Array] = functools.reduce(iadd, _columns(indices, match, state), [])
+        own = stepper_of(backend_of(arrays[0])).guard(arrays)
+        guard, findings = (own, Findings()) if own else (_guard(arrays, len(indices)), None)
+        shapes = [entries[i].shape for i in indices]
+        cohorts.append(Cohort(indices, shapes, guard, findings, Traces()))
+    return cohorts
 
 
-def _traits(columns: Columns, shapes: Sequence[Any]) -> list[Sequence[Any]] | None:
-    """Lists of values, one for each row, such that rows that agree in all are checked as one.
-
-    None unless all are arrays of one backend and the shapes are right.
-    """
-    samples: dict[type, Any] = {}
-    for column in columns:
-        plain = len(set(map(type, column))) == 1
-        samples.update((type(x), x) for x in (column[:1] if plain else column))
-    backend, *others = set(map(type_backend, samples.values()))
-    if backend is None or others:
-        return None
-    asked: list[Any] = [(ask, column) for column in columns for ask in (_DTYPE, backend.place)]
-    asked.append((backend.trains, columns[0]))
-    answers = ([*map(ask, column)] for ask, column in asked)
-    traits: list[Sequence[Any]] = [own for own in answers if own.count(own[0]) < len(own)]
-    for n, column in enumerate(columns):
-        if not all(map(eq, map(_SHAPE, column), shapes)):
-            if n < 2:
-                return None
-            traits.append([*map(_fit, map(_SHAPE, column), shapes)])
-    return traits
+def _trait(x: Array, shape: tuple[int, ...]) -> Any:
+    backend, own = backend_of(x), tuple(x.shape)
+    return backend, backend.place(x), backend.dtype_name(x), backend.trains(x), own == shape or own
 
 
-def _fit(own: Any, shape: Any) -> Any:
-    return own == shape or tuple(own)
+def _guard(arrays: list[Array], parameters: int) -> Callable[..., bool]:
+    """A test that other arrays have the traits of these, of which the first are parameters."""
+    backend = backend_of(arrays[0])
+
+    def traits(arrays: Sequence[Array]) -> Iterator[list[Any]]:
+        for ask in (type, attrgetter("dtype"), attrgetter("shape"), backend.place):
+            yield [*map(ask, arrays)]
+        yield [*map(backend.trains, arrays[:parameters])]
+
+    known = [*traits(arrays)]
+    return lambda *others: all(map(eq, traits(others), known))
 
 
-def _trait(x: Array, shape: Any) -> Any:
-    backend = backend_of(x)
-    return backend, backend.place(x), dtype_of(x), backend.trains(x), _fit(x.shape, shape)
-
-
-def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> Array:
-    """Raise unless this parameter can take a step, and return its gradient as an array."""
+def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> None:
+    """Raise unless this parameter can take a step."""
     path = quoted(entry.path)
     if tuple(x.shape) != entry.shape:
         raise ArgumentError(
@@ -165,7 +155,7 @@ def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> Array:
                 f"optimiser state at {path} is on {array_device(array)} but its parameter is on "
                 f"{array_device(x)}; move both with to_device((state, params), ...)"
             )
-    return as_gradient(entry.path, x, dx)
+    as_gradient(entry.path, x, dx)
 
 
 def check_state_shapes(group: Group, xs: Sequence[Array]) -> None:
@@ -197,9 +187,9 @@ def _as_real(group: Group) -> Group:
     if dtype in COMPLEX:
         with computing(group.backend, xs[0]):
             group.columns[:2] = [[as_pairs(z, dtype) for z in column] for column in (xs, dxs)]
-        group.notes, group.shapes = {}, [tuple(x.shape) for x in group.columns[0]]
+        group.findings, group.shapes = Findings(), [tuple(x.shape) for x in group.columns[0]]
     elif dtype_of(dxs[0]) not in FLOATING:
         with computing(group.backend, xs[0]):
             group.columns[1] = [astype(dx, working_dtype(dtype)) for dx in dxs]
-        group.notes = {}
+        group.findings = Findings()
     return group

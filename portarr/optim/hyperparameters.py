@@ -50,4 +50,4 @@ def scheduled(schedule: Callable[[Any], Any], t: Any) -> Any:
     what = f"the lr of {schedule!r} at step {t}"
     lr = plain(lr, what)
     require(what, lr, NOT_NEGATIVE)
-    return lr
+    return float(lr)

@@ -5,6 +5,7 @@ not yet known, until all are; only then is anything written.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -22,7 +23,7 @@ from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Overwritten, why_untraceable
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
-from portarr.optim.rule import Rule, built_in
+from portarr.optim.rule import Rule, users_classes
 from portarr.optim.staged import StagedJob, whole_program
 from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.trace import Row, Trace, applied, stored, traced
@@ -48,17 +49,24 @@ class KernelJob:
     kind: Kind
     reason: str
 
-    def __init__(self, group: Group, trace: Trace, inplace: bool) -> None:
-        self.group, (self.graph, self.shares, self.changed, into, self.scalars) = group, trace
-        self.into = into if inplace else (None,) * len(into)
+    def __init__(self, group: Group, trace: Trace, scalars: Sequence[float], inplace: bool) -> None:
+        self.group, (graph, self.shares, self.changed, into) = group, trace
+        # The sums are not known yet; a compiler looks only at what sort of arrays it is given.
+        columns = [*group.columns, *[group.columns[0]] * len(self.shares)]
+        into = into if inplace else (None,) * len(into)
+        self.step = Launch(graph, columns, group.shapes, scalars, into, findings=group.findings)
 
     def launch(self, totals: Sequence[Array], graph: Graph | None = None) -> Launch:
         """The launch of the step itself, or of one of its shares."""
-        group, into = self.group, self.into if graph is None else (None,)
-        graph = graph or self.graph
-        known = totals[: len(graph.inputs) - len(group.columns)]
+        if not self.shares:
+            return self.step
+        group, step = (
+            self.group,
+            replace(self.step, graph=graph, into=(None,)) if graph else self.step,
+        )
+        known = totals[: len(step.graph.inputs) - len(group.columns)]
         sums = [[total_for(total, group.columns[0][0])] * len(group.shapes) for total in known]
-        return Launch(graph, [*group.columns, *sums], group.shapes, self.scalars, into, group.notes)
+        return replace(step, columns=[*group.columns, *sums])
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
         if len(totals) >= len(self.shares):
@@ -87,7 +95,7 @@ class EagerJob:
             if special := group.backend.special(dx):
                 path = quoted(group.layout.entries[i].path)
                 raise ArgumentTypeError(f"the gradient at {path} is {special}")
-        self.trusted = built_in(rule)
+        self.trusted = not users_classes(rule)
         self.done: dict[int, list[Array]] = {}
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
@@ -155,7 +163,7 @@ class EagerJob:
 Job: TypeAlias = KernelJob | EagerJob | StagedJob
 
 
-def plan(group: Group, inplace: bool, delta: bool) -> Iterator[Job]:
+def jobs_of(group: Group, inplace: bool, delta: bool) -> Iterator[Job]:
     """How a group will take its step. Nothing is computed yet."""
     if not isinstance(group.t, int) or group.backend.follows_python():
         rule = group.entry.rule._at(group.t)
@@ -177,16 +185,13 @@ def _job(group: Group, inplace: bool, delta: bool, shaped: bool) -> Job:
         row = Row.of(group, shaped, delta)
         if capture and isinstance(group.backend, Wrapper):
             return StagedJob(group, row, capture)
-        job = KernelJob(group, traced(rule, group.t, row), inplace)
+        job = KernelJob(group, *traced(group.traces, rule, group.t, row), inplace)
     except (NeedsShape, Overwritten):
         raise
     except Exception as error:
         return EagerJob(group, rule, delta, "generic", why_untraceable(type(rule).__name__, error))
-    # The sums are not known yet; a compiler looks only at what sort of arrays it is given.
-    columns = [*group.columns, *[group.columns[0]] * len(job.shares)]
-    compiler, reason = choose(
-        group.backend, Launch(job.graph, columns, group.shapes, job.scalars, job.into, group.notes)
-    )
+    # At each step, since a compiler declines for more than the arrays, as inside torch.func.
+    compiler, reason = choose(group.backend, job.step)
     if compiler is None:
         return EagerJob(group, rule, delta, "generic", reason)
     job.compiler, job.kind, job.reason = compiler, compiler.kind, reason

@@ -7,8 +7,8 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError, TreeError
+from portarr.optim.gradient import as_gradient
 from portarr.optim.memory import Footprint, check_no_overlap
-from portarr.optim.outline import Outline
 from portarr.optim.state import Layout
 from portarr.optim.ties import check_still_tied, total_gradient
 from portarr.optim.where import names
@@ -20,70 +20,57 @@ _ABSENT = -1
 
 
 @dataclass(slots=True)
-class _Plan:
+class Matching:
     """Where each entry's values are. It holds for as long as the trees keep their structure."""
 
-    outlines: tuple[Outline, Outline]
-    """Of the parameters and of the gradients."""
-    unties: bool
-    """Whether one array stands at the paths of several entries, and must be taken apart."""
     leaves: list[int]
     slots: list[int]
     tied: dict[int, tuple[list[int], list[int]]]
     """For an entry with several paths, the leaf and the gradient's slot at each."""
+    numbers: list[int]
+    """The other entries whose gradient is neither None nor an array."""
+    unties: bool
+    """Whether one array stands at the paths of several entries, and must become several."""
     self_frozen: list[int]
-    """The leaves that have no state or no gradient, and say of themselves that they are frozen."""
-    surveys: dict[int, Any] = field(default_factory=dict)
-    """What the checks of the last step found."""
+    """The slots of arrays that have no state or no gradient, and say that they are frozen."""
     footprints: list[Footprint] = field(default_factory=list)
-    """Of the arrays that the last step took and gave, which are known to be apart."""
+    """Of the arrays that the last step took and gave, which are known not to overlap."""
 
-    def holds(self, flat: Flat, given: Flat) -> bool:
-        if not (self.outlines[0].fits(flat) and self.outlines[1].fits(given)):
-            return False
-        self_frozen = (flat.objects[flat.leaf_slots[leaf]] for leaf in self.self_frozen)
-        return not any(backend_of(x).trains(x) for x in self_frozen)
+    def holds(self, flat: Flat) -> bool:
+        return not any(backend_of(x).trains(x) for x in pick(flat.objects, self.self_frozen))
 
 
 class Match:
-    """Each entry's parameter and total gradient."""
+    """Each entry's parameter, and its total gradient: an array, or None if it takes no step."""
 
-    def __init__(self, layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> None:
-        plan = layout.plan
-        refilled = plan and plan.outlines[0].refill(params)
-        flat = refilled or walk(params)
-        footprint = Footprint(found := flat.leaves)
-        known = plan is not None and footprint in plan.footprints
-        if refilled and not known:
-            flat = walk(params)  # which finds any new tie
-        given = (plan and plan.outlines[1].refill(grads)) or walk(grads, ties=False)
-        if plan is None or not plan.holds(flat, given):
-            plan, known = _plan(layout, flat, given), False
-        if not known:
+    def __init__(
+        self, layout: Layout, matching: Matching, flat: Flat, given: Flat, tied_grads: str | None
+    ) -> None:
+        self.matching, self.flat, self.leaves = matching, flat, flat.leaves
+        if (footprint := Footprint(self.leaves)) not in matching.footprints:
             check_no_overlap(flat)
-        layout.plan, plan.footprints = plan, [footprint]
-        self.plan: _Plan = plan
-        self.flat = walk(params, ties=False) if plan.unties else flat
-        self.leaves = found if self.flat is refilled else self.flat.leaves
+        matching.footprints = [footprint]
+        if matching.unties:
+            self.flat = walk(flat.objects[0], ties=False)
+            self.leaves = self.flat.leaves
         values = [*given.objects, None]
-        self.xs, self.dxs = pick(self.leaves, plan.leaves), pick(values, plan.slots)
-        for i, (leaves, slots) in plan.tied.items():
+        self.xs, self.dxs = pick(self.leaves, matching.leaves), pick(values, matching.slots)
+        for i in matching.numbers:
+            self.dxs[i] = as_gradient(layout.entries[i].path, self.xs[i], self.dxs[i])
+        for i, (leaves, slots) in matching.tied.items():
             entry = layout.entries[i]
-            check_still_tied(entry, [self.leaves[leaf] for leaf in leaves])
-            if not entry.frozen:
-                self.dxs[i] = total_gradient(
-                    entry, self.xs[i], [values[s] for s in slots], tied_grads
-                )
+            check_still_tied(entry, pick(self.leaves, leaves))
+            self.dxs[i] = total_gradient(entry, self.xs[i], pick(values, slots), tied_grads)
 
     def stepped(self, xs: list[Array]) -> list[Array]:
         """The parameters' leaves, with these values for the entries."""
         leaves = self.leaves.copy()
-        for leaf, x in zip(self.plan.leaves, xs, strict=True):
+        for leaf, x in zip(self.matching.leaves, xs, strict=True):
             leaves[leaf] = x
-        for i, (tied, _) in self.plan.tied.items():
+        for i, (tied, _) in self.matching.tied.items():
             for leaf in tied:
                 leaves[leaf] = xs[i]
-        self.plan.footprints.append(Footprint(leaves))
+        self.matching.footprints.append(Footprint(leaves))
         return leaves
 
 
@@ -98,7 +85,8 @@ def _slots_by_path(flat: Flat) -> dict[str, int]:
     return dict(zip(names(path for path, _ in ends), (slot for _, slot in ends), strict=True))
 
 
-def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
+def matching_of(layout: Layout, flat: Flat, given: Flat) -> Matching:
+    """How the walked parameters and gradients match the entries. It raises if they do not."""
     leaf_at, slot_at = _leaves_by_path(flat), _slots_by_path(given)
     trainable = flat.trainable()
     trains = {path: trainable[leaf] for path, leaf in leaf_at.items()}
@@ -128,7 +116,8 @@ def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
                 return slot_at[path]
         return _ABSENT
 
-    slots = [[*map(slot_of, own)] for own in paths]
+    pairs = zip(layout.entries, paths, strict=True)
+    slots = [[_ABSENT if entry.frozen else slot_of(path) for path in own] for entry, own in pairs]
     idle = {leaf for path, leaf in leaf_at.items() if path not in known}
     for entry, own in zip(layout.entries, slots, strict=True):
         if max(own) == _ABSENT and not entry.frozen:
@@ -138,20 +127,15 @@ def _plan(layout: Layout, flat: Flat, given: Flat) -> _Plan:
                     "with None for an array that should be skipped"
                 )
             idle.add(leaf_at[entry.path])
-    leaves = flat.leaves
-    self_frozen = [leaf for leaf in idle if not backend_of(leaves[leaf]).trains(leaves[leaf])]
+    unused = (flat.leaf_slots[leaf] for leaf in idle)
+    self_frozen = [slot for slot in unused if not backend_of(x := flat.objects[slot]).trains(x)]
     if unties := _shared(layout, paths, leaf_at, flat):
         leaf_at = _leaves_by_path(walk(flat.objects[0], ties=False))
     tied = {i: ([leaf_at[p] for p in own], slots[i]) for i, own in enumerate(paths) if own[1:]}
-    outlines = Outline(flat), Outline(given)
-    return _Plan(
-        outlines,
-        unties,
-        [leaf_at[own[0]] for own in paths],
-        [s[0] for s in slots],
-        tied,
-        self_frozen,
-    )
+    firsts = [own[0] for own in slots]
+    dxs = enumerate(pick([*given.objects, None], firsts))
+    numbers = [i for i, dx in dxs if not (dx is None or i in tied or find_backend(dx))]
+    return Matching([leaf_at[own[0]] for own in paths], firsts, tied, numbers, unties, self_frozen)
 
 
 def _shared(layout: Layout, paths: list[Any], leaf_at: dict[str, int], flat: Flat) -> bool:

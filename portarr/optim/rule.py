@@ -90,19 +90,31 @@ def map_rules(f: Callable[[Rule], Rule], value: Any) -> Any:
     return value
 
 
+def _is_float(value: Any) -> bool:
+    return type(value) is float or (type(value) is Late and value.kind is float)
+
+
 def _map_floats(f: Callable[[Any], Any], value: Any) -> Any:
-    if value is float or isinstance(value, float):
+    if value is float or _is_float(value):
         return f(value)
     if isinstance(value, Rule):
         return with_attributes(value, {k: _map_floats(f, v) for k, v in attributes(value).items()})
     return tuple(_map_floats(f, item) for item in value) if type(value) is tuple else value
 
 
+def contents(value: Any) -> list[Any]:
+    """A rule's class, names and hyperparameters, with rules and tuples spelt out in turn."""
+    if isinstance(value, Rule):
+        own = attributes(value)
+        return [type(value), *own, *contents((*own.values(),))]
+    if type(value) is tuple:
+        return [tuple, len(value), *[item for part in value for item in contents(part)]]
+    return [value]
+
+
 def floats_of(rule: Rule) -> list[float]:
     """The hyperparameters that are floats, those of the rules in it too. A schedule has none."""
-    found: list[float] = []
-    _map_floats(found.append, rule)
-    return found
+    return [value for value in contents(rule) if _is_float(value)]
 
 
 def without_floats(rule: Rule) -> Rule:
@@ -144,16 +156,10 @@ def fingerprint(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) and not find_backend(value) else id(value)
 
 
-def built_in(rule: Rule) -> bool:
-    """Whether the rule, and every rule in it, is one of portarr's own."""
-    found = [type(rule).__module__.startswith("portarr.")]
-
-    def note(inner: Rule) -> Rule:
-        found.append(built_in(inner))
-        return inner
-
-    map_rules(note, tuple(attributes(rule).values()))
-    return all(found)
+def users_classes(rule: Rule) -> list[type[Rule]]:
+    """The classes of the rule, and of the rules in it, that are not portarr's own."""
+    classes = (v for v in contents(rule) if isinstance(v, type) and issubclass(v, Rule))
+    return [cls for cls in classes if not cls.__module__.startswith("portarr.")]
 
 
 def checked(rule: Any, what: str = "rule") -> Rule:
@@ -166,7 +172,7 @@ def checked(rule: Any, what: str = "rule") -> Rule:
         )
     if type(rule).apply is Rule.apply:
         raise ArgumentTypeError(f"{type(rule).__name__} must define apply(xp, state, x, dx, t)")
-    if type(rule).__post_init__ is not Rule.__post_init__ and not built_in(rule):
+    if type(rule).__post_init__ is not Rule.__post_init__ and users_classes(rule):
         rule = copy.copy(rule)
         Rule.__post_init__(rule)
     return rule

@@ -17,6 +17,7 @@ from portarr.dispatch.registry import backend_of
 from portarr.errors import TraceError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
 from portarr.fusion.graph import Graph, evaluate
+from portarr.fusion.traces import Traces
 from portarr.optim.groups import Group
 from portarr.optim.rule import Rule, floats_of, with_floats, without_floats
 from portarr.optim.state import State
@@ -101,27 +102,22 @@ class Stepping(Op[..., tuple[Array, ...]]):
             )
 
 
-def _trace_at(row: Row, template: Rule, t: int, *floats: float) -> Trace:
-    return traced(with_floats(template, iter(floats))._at(t), t, row)
-
-
-def _form(trace: Trace) -> Trace:
-    return trace._replace(scalars=len(trace.scalars))
-
-
-def _scalars(trace: Trace) -> Scalars:
-    return Scalars(trace.scalars)
+def _trace_at(traces: Traces[Trace], row: Row, template: Rule, t: int, *floats: float) -> Any:
+    trace, scalars = traced(traces, with_floats(template, iter(floats))._at(t), t, row)
+    return (trace, len(scalars)), Scalars(scalars)
 
 
 class StagedJob:
-    """A group's step as nodes. The rule is traced before each run, for that step's scalars."""
+    """A group's step as nodes. Its scalars are late, and so are worked out before each run."""
 
     def __init__(self, group: Group, row: Row, capture: Capture) -> None:
         self.group, rule = group, group.entry.rule
-        trace = Late.apply(_trace_at, row, without_floats(rule), group.t, *floats_of(rule))
-        self.form, self.scalars = Late.read(Late.apply(_form, trace)), Late.apply(_scalars, trace)
+        numbers = group.t, *floats_of(rule)
+        both = Late.apply(_trace_at, group.traces, row, without_floats(rule), *numbers)
+        form, self.scalars = (Late.apply(operator.getitem, both, n) for n in (0, 1))
+        self.form, count = Late.read(form)
         if type(self.scalars) is Late:
-            self.scalars = capture.array_of(self.scalars, self.form.graph.dtype, self.form.scalars)
+            self.scalars = capture.array_of(self.scalars, self.form.graph.dtype, count)
         self._totals: Sequence[Array] = []
 
     def _bound(self, stepping: Stepping, totals: Sequence[Array]) -> Any:

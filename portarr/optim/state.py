@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import Plans
 from portarr.dispatch.late import Count, Late
 from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend
@@ -57,23 +58,32 @@ class Entry(NamedTuple):
 class Layout:
     """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
 
-    def __init__(self, entries: Sequence[Entry], ties: bool, counts_place: Any = None) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], ties: bool, counts_place: Any = None, plans: Any = None
+    ) -> None:
         self.entries, self.ties = tuple(entries), ties
         self.counts_place = counts_place
         """See `Stepper.place_for_counts`."""
-        self.plan: Any = None
-        """How the last trees were matched to the entries."""
+        self.plans: Plans[Any] = Plans(signatures=8) if plans is None else plans
+        """Of its steps. The layouts that are made of it by `adjust` and `freeze` share them."""
+
+    def with_entries(self, entries: Sequence[Entry]) -> "Layout":
+        return Layout(entries, self.ties, self.counts_place, self.plans)
 
     @cached_property
-    def _rules(self) -> list[Any]:
-        distinct = {id(entry.rule): entry.rule for entry in self.entries}
-        prints = {identity: fingerprint(rule) for identity, rule in distinct.items()}
-        return [prints[id(entry.rule)] for entry in self.entries]
+    def numbered(self) -> tuple[list[Entry], dict[Any, Rule]]:
+        """The entries with a number for each rule, and the distinct rules by fingerprint."""
+        given = {id(entry.rule): entry.rule for entry in self.entries}
+        prints, numbers = [*map(fingerprint, given.values())], dict[Any, Any]()
+        of = dict(zip(given, (numbers.setdefault(p, len(numbers)) for p in prints), strict=True))
+        entries = [
+            Entry(e.path, e.tied, e.shape, of[id(e.rule)], e.form, e.frozen) for e in self.entries
+        ]
+        return entries, dict(zip(prints, given.values(), strict=True))
 
     @cached_property
     def _key(self) -> Any:
-        pairs = zip(self.entries, self._rules, strict=True)
-        return self.ties, tuple(entry._replace(rule=rule) for entry, rule in pairs)
+        return self.ties, self.numbered[0], [*self.numbered[1]]
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._key == other._key)
@@ -87,25 +97,9 @@ class Layout:
     @cached_property
     def blueprint_and_floats(self) -> tuple["Blueprint", list[float]]:
         """The layout as a program's signature has it, and the floats of its distinct rules."""
-        distinct = dict(zip(self._rules, (entry.rule for entry in self.entries), strict=True))
-        floats = [value for rule in distinct.values() for value in floats_of(rule)]
-        numbers = {fingerprint: n for n, fingerprint in enumerate(distinct)}
-        pairs = zip(self.entries, self._rules, strict=True)
-        entries = [entry._replace(rule=numbers[own]) for entry, own in pairs]  # type: ignore[arg-type]
-        return Blueprint(entries, [*map(without_floats, distinct.values())], self, floats), floats
-
-    @cached_property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [entry.shape for entry in self.entries]
-
-    @cached_property
-    def alike(self) -> list[list[int]]:
-        """The entries that are not frozen, in sets that may share a kernel."""
-        found: dict[Any, list[int]] = {}
-        for i, (entry, rule) in enumerate(zip(self.entries, self._rules, strict=True)):
-            if not entry.frozen:
-                found.setdefault((rule, entry.form, 0 in entry.shape), []).append(i)
-        return list(found.values())
+        entries, rules = self.numbered[0], self.numbered[1].values()
+        floats = [value for rule in rules for value in floats_of(rule)]
+        return Blueprint(entries, [*map(without_floats, rules)], self, floats), floats
 
 
 class Blueprint:

@@ -18,10 +18,10 @@ from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
-from portarr.optim.groups import Group, check_state_shapes, gather
-from portarr.optim.jobs import Job, KernelJob, plan, total_for
-from portarr.optim.match import Match
+from portarr.optim.groups import Group, check_state_shapes
+from portarr.optim.jobs import Job, KernelJob, jobs_of, total_for
 from portarr.optim.pairs import from_pairs
+from portarr.optim.plan import planned
 from portarr.optim.staged import StagedJob, donated, lifted
 from portarr.optim.state import State, check_state
 from portarr.optim.stepper import computing, stepper_of
@@ -72,9 +72,8 @@ def advance(
     delta: bool = False,
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
-    match, steps = Match(state._layout, params, grads, tied_grads), state._counts()
-    inplace = inplace and not match.plan.unties
-    groups = list(gather(state, steps, match))
+    match, groups = planned(state, steps := state._counts(), params, grads, tied_grads)
+    inplace = inplace and not match.matching.unties
     xs, arrays = match.xs.copy(), list(state._arrays)
     backends = {group.backend: group.columns[0][0] for group in groups}
     # A traced or lazy step writes nothing, and may be interrupted anywhere.
@@ -83,7 +82,8 @@ def advance(
     with contextlib.ExitStack() as stack:
         for backend in backends:
             stack.enter_context(stepper_of(backend).context())
-        jobs = [job for g in groups if 0 not in g.entry.shape for job in plan(g, inplace, delta)]
+        stepping = (group for group in groups if 0 not in group.entry.shape)
+        jobs = [job for group in stepping for job in jobs_of(group, inplace, delta)]
         if routes.watchers:
             _announce(jobs, backend_of(xs[0]))
         totals = _totals(jobs, xs)
@@ -95,7 +95,7 @@ def advance(
                 backend, [pair for pair in done if pair[0].backend is backend], xs, arrays, inplace
             )
         new = State(state._layout, _counted(steps, groups), arrays)
-        tied = (match.leaves[i] is xs[n] for n, own in match.plan.tied.items() for i in own[0])
+        tied = (match.leaves[i] is xs[n] for n, own in match.matching.tied.items() for i in own[0])
         same = inplace and all(map(operator.is_, xs, match.xs)) and all(tied)
         if same or writes:
             # The parameters have moved on, so a caller who goes on with the old state must too.

@@ -11,12 +11,14 @@ from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer, Untraceable
+from portarr.fusion.traces import Traces
 from portarr.optim.groups import Group
 from portarr.optim.pairs import working_dtype
-from portarr.optim.rule import Rule
+from portarr.optim.rule import Rule, contents, users_classes, with_floats
 from portarr.optim.state import Form, nest, sketch, unnest
 from portarr.standard.operands import as_operand
 from portarr.standard.standin import UNKNOWN
+from portarr.tree.kinds import ATOMS
 
 
 def applied(rule: Rule, form: Form, t: Any, xp: Any, row: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -71,10 +73,23 @@ class Trace(NamedTuple):
     """The column that each output replaces."""
     into: tuple[int | None, ...]
     """The same, where the output has that column's dtype and so can be written over it."""
-    scalars: Any
 
 
-def traced(rule: Rule, t: int, row: Row) -> Trace:
+def traced(traces: Traces[Trace], rule: Rule, t: int, row: Row) -> tuple[Trace, Sequence[float]]:
+    """The graphs of a rule that has no schedule left, and their scalars at step `t`."""
+    values = contents(rule)
+    floats = [value for value in values if type(value) is float]
+    fixed = [float if type(value) is float else (type(value), value) for value in values]
+    plain = all(type(value) in ATOMS or isinstance(value, type) for value in values)
+    return traces.get(
+        (row, *fixed) if plain else None,
+        [t, *floats],
+        lambda numbers: _record(with_floats(rule, iter(numbers[1:])), numbers[0], row),
+        lambda: [own for cls in users_classes(rule) for own in (cls.apply, cls)],
+    )
+
+
+def _record(rule: Rule, t: Any, row: Row) -> tuple[Trace, Sequence[Any]]:
     wide, shares = working_dtype(row.dtypes[0]), []
     changed, outputs, into = [], [], []
 
@@ -94,4 +109,4 @@ def traced(rule: Rule, t: int, row: Row) -> Trace:
                 changed.append(slot)
                 outputs.append((node, dtype))
                 into.append(slot if dtype == row.dtypes[slot] else None)
-    return Trace(tracer.graph(outputs), (*shares,), (*changed,), (*into,), tracer.scalars)
+    return Trace(tracer.graph(outputs), (*shares,), (*changed,), (*into,)), tracer.scalars

@@ -29,9 +29,9 @@ class TensorTables(TableCompiler):
     def declines(self, launch: Launch) -> str | None:
         # A step may have thousands of tensors. With autodiff off, there is less to ask of each.
         if not torch.is_grad_enabled() and not private.may_have_tangents():
-            if "plain" not in launch.notes:
-                launch.notes["plain"] = all(map(plain, launch.columns))
-            if launch.notes["plain"]:
+            if launch.findings.dense is None:
+                launch.findings.dense = all(map(plain, launch.columns))
+            if launch.findings.dense:
                 return opaque()
         return opaque(*itertools.chain.from_iterable(launch.columns))
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.late import Late
 from portarr.errors import ArgumentError
 from portarr.optim.rule import Rule, checked, with_attributes
 from portarr.optim.rules.base import Checked
@@ -68,7 +69,7 @@ class Accumulate(Checked):
         return xp.zeros_like(x), self.rule.init(xp, x)
 
     def apply(self, xp: Any, state: Any, x: Array, dx: Array, t: Any) -> tuple[Any, Array]:
-        total, inner, due = state[0] + dx, state[1], t % self.steps == 0
+        total, inner, due = state[0] + dx, state[1], Late.read(t % self.steps == 0)
         if due is False:
             return (total, inner), xp.zeros_like(dx)
         stepped, step = self.rule.apply(xp, inner, x, total / self.steps, self._inner(t))
