@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,9 +22,12 @@ from portarr.fusion.graph import Node
 from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Overwritten, Tracer, Untraceable, why_untraceable
+from portarr.fusion.traces import LATE, Traces
 from portarr.primitives.elementwise import broadcast_shape
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.operands import copy
+from portarr.tree.flat import pick, replaced_at
+from portarr.tree.kinds import ATOMS
 
 _TAKEN = FLOATING | {"bool", "int32"}
 
@@ -43,10 +47,12 @@ def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
     if not callable(f):
         raise ArgumentTypeError(f"fuse takes a function f(xp, *args), not {type(f).__name__}")
     name = getattr(f, "__name__", type(f).__name__)
+    # Any other callable has attributes of its own, which may change between calls.
+    traces = Traces[Any]() if isinstance(f, types.FunctionType) else None
 
     @functools.wraps(f)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return _Call(name, f, args, kwargs).run()
+        return _Call(name, f, args, kwargs).run(traces)
 
     with contextlib.suppress(ValueError):  # a callable that has no signature
         signature = inspect.signature(f)
@@ -71,38 +77,61 @@ class _Call:
         if not self.positions:
             raise ArgumentTypeError(f"{name} takes arrays of numbers, each as its own argument")
         self.arrays = [self.values[i] for i in self.positions]
+        self.number_positions = [i for i, v in enumerate(self.values) if type(v) in LATE]
         self.dtypes = [*map(dtype_of, self.arrays)]
         self.dtype = promote(*self.dtypes)
         self.wide = "float32" if self.dtype in HALF else self.dtype
 
-    def _call(self, xp: Any, arrays: list[Any]) -> Any:
-        values = self.values.copy()
-        for position, x in zip(self.positions, arrays, strict=True):
-            values[position] = x
+    def _call(self, xp: Any, arrays: list[Any], numbers: Sequence[Any] = ()) -> Any:
+        slots = [*self.positions, *self.number_positions[: len(numbers)]]
+        values = replaced_at(self.values, slots, [*arrays, *numbers])
         count = len(values) - len(self.keywords)
         return self.f(xp, *values[:count], **dict(zip(self.keywords, values[count:], strict=True)))
 
-    def run(self) -> Any:
+    def run(self, traces: Traces[Any] | None = None) -> Any:
         backend, arrays = self.backend, self.arrays
         traced = isinstance(backend, Wrapper)
         if backend.follows_python() or (traced and staging() is not None):
             return self._eager()  # what is being traced already is fused with its neighbours
         shape = broadcast_shape(self.name, [tuple(x.shape) for x in arrays])
         try:
-            launched, container = self._trace(shape)
+            (graph, container), scalars = self._traced(traces, shape)
         except Overwritten:
             raise
         except Exception as error:
             name = site_of(arrays[0]).backend.name
             announce(self.name, name, "generic", why_untraceable(self.name, error))
             return self._eager()
+        launched = Launched(self.name, graph, scalars, shape, fused_call)
         if traced:
             return _like(container, bind(launched, arrays))
         if compiler := launched.compiler(backend, arrays):
             return _like(container, launched.by(compiler, *arrays))
         return self._eager([dtype for _, dtype in launched.graph.outputs])
 
-    def _trace(self, shape: tuple[int, ...]) -> tuple[Launched, Any]:
+    def _traced(self, traces: Traces[Any] | None, shape: tuple[int, ...]) -> Any:
+        """The graph and the container of its results, and then its scalars."""
+        numbers = pick(self.values, self.number_positions)
+        record = functools.partial(self._record, shape)
+        if traces is None:
+            return record(numbers)
+        return traces.get(self._signature(), numbers, record, lambda: [self.f])
+
+    def _signature(self) -> tuple[Any, ...] | None:
+        """All of the call but the values of its arrays and numbers; None if some may change."""
+        parts: list[Any] = [self.backend, site_of(self.arrays[0]), *self.keywords, *self.dtypes]
+        for i, value in enumerate(self.values):
+            if i in self.positions:
+                parts.append(tuple(value.shape))
+            elif type(value) in LATE:
+                parts.append(float)
+            elif type(value) in ATOMS:
+                parts.append(repr(value))
+            else:
+                return None
+        return tuple(parts)
+
+    def _record(self, shape: tuple[int, ...], numbers: Sequence[Any]) -> Any:
         for dtype in self.dtypes:
             if dtype not in _TAKEN or self.dtype == "bool":
                 raise Untraceable(f"kernels do no {dtype} arithmetic")
@@ -111,7 +140,7 @@ class _Call:
         integers: Any = "scalars" if "int32" in self.dtypes else None
         with Tracer(backend, place, floating, shape, integers) as tracer:
             inputs = [*map(tracer.input, self.dtypes, (tuple(x.shape) for x in self.arrays))]
-            result = self._call(RuleNamespace(inputs[0].twin(), self.wide), inputs)
+            result = self._call(RuleNamespace(inputs[0].twin(), self.wide), inputs, numbers)
             outputs = result if isinstance(result, tuple | list) else (result,)
             if not outputs or not all(isinstance(y, Traced) for y in outputs):
                 raise Untraceable("it returns something other than arrays")
@@ -121,7 +150,7 @@ class _Call:
             raise Untraceable("it makes other numbers of int32, in a dtype that no argument gives")
         if tracer.ruled and (backend is not self.backend or backend.name in autodiff.registered):
             raise Untraceable("a kernel would lose a stop_gradient or an operation's gradient rule")
-        return Launched(self.name, tracer.graph(stored), tracer.scalars, shape, fused_call), result
+        return (tracer.graph(stored), _like(result, [None] * len(nodes))), tracer.scalars
 
     def _eager(self, dtypes: list[str] | None = None) -> Any:
         backend = self.backend

@@ -197,12 +197,9 @@ class Tracer(Interpreter):
     def number(self, x: Any) -> Any:
         """A stand-in or a number, as a stand-in of the graph's dtype."""
         if not isinstance(x, Traced):
-            late = type(x) is Late
-            return (
-                self.array_of(x, self.dtype)
-                if late
-                else self.wrap(self._operand(x), Type((), self.dtype))
-            )
+            if type(x) is Late:
+                return self.array_of(x, self.dtype)
+            return self.wrap(self._operand(x), Type((), self.dtype))
         return self._astype(x, self.dtype)
 
     # What a graph has no single node for

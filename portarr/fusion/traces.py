@@ -1,6 +1,6 @@
 """Tracing a function once for each signature, and then only doing its Python arithmetic again."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from portarr.dispatch import routes
@@ -9,6 +9,7 @@ from portarr.dispatch.interpreter import staging
 from portarr.dispatch.late import Late, Numbers
 from portarr.fusion.trace import Untraceable
 from portarr.standard.standin import NeedsShape
+from portarr.tree.classify import register_leaf
 from portarr.tree.surroundings import Surroundings
 from portarr.tree.walk import walk
 
@@ -16,7 +17,8 @@ T = TypeVar("T")
 
 _MOST = 4
 """Code that needs more traces than this for one signature reads a number that keeps changing."""
-_LATE = frozenset({int, float})
+LATE = frozenset({int, float})
+"""The numbers whose values are no part of a signature."""
 
 
 class _Owner:
@@ -47,9 +49,12 @@ class Traces(Generic[T]):
     def __init__(self) -> None:
         self._plans = Plans[_Kept](signatures=1024, each=_MOST)
 
+    def __reduce__(self) -> Any:
+        return Traces, ()
+
     def get(
         self,
-        signature: Hashable,
+        signature: tuple[Any, ...] | None,
         numbers: Sequence[Any],
         record: Callable[[Sequence[Any]], tuple[T, Sequence[Any]]],
         code: Callable[[], list[Any]],
@@ -59,7 +64,7 @@ class Traces(Generic[T]):
         `signature` is all else that it takes, or None if that may change unseen. `code()` lists
         the user's functions that it calls, whose globals and closures may change.
         """
-        if signature is None or not _LATE.issuperset(kinds := (*map(type, numbers),)):
+        if signature is None or not LATE.issuperset(kinds := (*map(type, numbers),)):
             return record(numbers)
         known = self._plans.get((signature, kinds))
         for kept in known:
@@ -81,12 +86,14 @@ class Traces(Generic[T]):
         ]
 
 
+register_leaf(Traces)  # a fused function holds one, which is none of its surroundings
+
+
 def _kept(numbers: Sequence[Any], record: Callable[..., Any], code: list[Any]) -> _Kept:
     around = Surroundings(walk(code), str) if code else None
     never = _Kept(Numbers(numbers, None), None, routes.revision)
-    if (
-        around and around.checksummed
-    ):  # to check an object or a container may cost more than a trace
+    # To check an object or a container may cost more than a trace.
+    if around and around.checksummed:
         return never
     late, states = Numbers(numbers, _Owner()), around and around.random_states()
     try:

@@ -186,6 +186,8 @@ class Surroundings:
     def _follow(self, name: str, x: Any) -> None:
         if type(x) in ATOMS or x is _ABSENT or not self._is_new(id(x), x):
             return
+        if type(x) is tuple and ATOMS.issuperset(map(type, x)):  # nothing in it can change
+            return
         if isinstance(x, Op):
             self._waiting += [] if x.ours else [(name, x.generic), (name, x.gradient_rule)]
         elif isinstance(x, types.FunctionType):
@@ -225,6 +227,7 @@ class Surroundings:
             return
         names = _names(f.__code__)
         self._attributes |= names.attributes
+        self._holders.append((f.__name__, f))
         for name in names.cells & cells.keys():
             if self._is_new(id(cells[name]), cells[name]):
                 self._note(name, functools.partial(_in_cell, cells[name]))
