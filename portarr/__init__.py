@@ -15,7 +15,10 @@ from portarr.composites.activations import (
     silu,
     softplus,
 )
+from portarr.composites.binary_cross_entropy import binary_cross_entropy
 from portarr.composites.channel_norms import batch_norm, batch_norm_train, group_norm
+from portarr.composites.conv_transpose import conv_transpose
+from portarr.composites.einsum import einsum
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
 from portarr.dispatch.op import op
@@ -42,8 +45,11 @@ from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
 from portarr.ops.activations import gelu, relu
 from portarr.ops.attention import attention
 from portarr.ops.conv import conv, conv_grad
-from portarr.ops.lookup import cross_entropy, embedding
+from portarr.ops.cross_entropy import cross_entropy
+from portarr.ops.logsumexp import logsumexp
+from portarr.ops.lookup import embedding
 from portarr.ops.normalise import layer_norm, log_softmax, rms_norm, softmax
+from portarr.ops.pad import pad
 from portarr.ops.pool import (
     adaptive_avg_pool,
     adaptive_avg_pool_grad,
@@ -57,6 +63,7 @@ from portarr.ops.pool import (
     max_pool_grad,
 )
 from portarr.ops.products import batched_matmul, linear, matmul
+from portarr.ops.resize import resize
 from portarr.ops.scatter import scatter
 from portarr.ops.top_k import top_k
 from portarr.program.compile import compile
@@ -99,14 +106,17 @@ __all__ = [
     "batch_norm_train",
     "batched_matmul",
     "best_device",
+    "binary_cross_entropy",
     "compile",
     "cond",
     "conv",
     "conv_grad",
+    "conv_transpose",
     "cross_entropy",
     "device_of",
     "devices",
     "dropout",
+    "einsum",
     "elu",
     "embedding",
     "erf",
@@ -128,6 +138,7 @@ __all__ = [
     "load",
     "log_sigmoid",
     "log_softmax",
+    "logsumexp",
     "lp_pool",
     "lp_pool_grad",
     "matmul",
@@ -137,12 +148,14 @@ __all__ = [
     "namespace",
     "op",
     "optim",
+    "pad",
     "random",
     "ravel",
     "record",
     "register_leaf",
     "register_node",
     "relu",
+    "resize",
     "rms_norm",
     "save",
     "scan",

@@ -8,7 +8,8 @@ from portarr.dispatch.op import operation_of, route
 from portarr.dispatch.registry import backend_of
 from portarr.ops.activations import gelu_grad, relu_grad
 from portarr.ops.attention import attention_grad
-from portarr.ops.lookup import cross_entropy_grad, embedding_grad
+from portarr.ops.cross_entropy import cross_entropy_grad
+from portarr.ops.lookup import embedding_grad
 from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
 from portarr.ops.window import Axis, Window
 from portarr.optim.stepper import Stepper, register_stepper

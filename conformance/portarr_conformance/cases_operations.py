@@ -48,6 +48,11 @@ def _over_a_cache(xp: Any, q: Array, k: Array) -> Array:
     return pa.attention(q, k, k, causal=True, offset=ids(q, -1))
 
 
+def _padded_loss(xp: Any, x: Array, weight: Array) -> Array:
+    target = ids(x, [[2, -100], [2, 1]])
+    return pa.cross_entropy(x, target, ignore_index=-100, label_smoothing=0.25, weight=weight)
+
+
 OPERATIONS: dict[str, Case] = {
     "matmul": (_on(pa.matmul), [(2, 2, 3), (3, 2)]),
     "batched_matmul": (
@@ -81,6 +86,16 @@ OPERATIONS: dict[str, Case] = {
     "batch_norm,batch_norm_train": (_batch_norms, [(2, 2, 3), (2,), (2,)]),
     "scatter": (_scatters, [(4, 3), (4, 3)]),
     "top_k": (_on(pa.top_k, 2, axis=0), [(4, 3)]),
+    "logsumexp": (_on(pa.logsumexp, 0), [(4, 3)]),
+    "binary_cross_entropy": (lambda xp, x, p: pa.binary_cross_entropy(x - 0.5, p), [(6,), (6,)]),
+    "cross_entropy with its options": (_padded_loss, [(2, 2, 3), (3,)]),
+    "einsum": (
+        lambda xp, *arrays: pa.einsum("ii,bij,bkj->bk", *arrays),
+        [(3, 3), (2, 3, 2), (2, 3, 2)],
+    ),
+    "pad": (lambda xp, x: pa.pad(pa.pad(x, (2, 1), mode="reflect"), (0, 1), value=2), [(2, 3)]),
+    "resize": (_on(pa.resize, (3, 5), mode="linear"), [IMAGE]),
+    "conv_transpose": (_on(pa.conv_transpose, stride=2, padding=1), [(1, 2, 3), (2, 2, 3), (2,)]),
     "conv": (_on(pa.conv, stride=(2, 1), padding=1), [IMAGE, (2, 2, 2, 2), (2,)]),
     "max_pool": (_on(pa.max_pool, 2, stride=1), [IMAGE]),
     "avg_pool": (_on(pa.avg_pool, 2, stride=1), [IMAGE]),
@@ -112,6 +127,8 @@ _LAST = np.moveaxis(_PLANES, 1, -1)
 _TABLE, _INDEX = normal(4, 3), np.int32([2, 0, 2, 2])
 _TIED = np.float32([[1, 7, 3, 7, -INF, 7], [NAN, INF, 0, -NAN, -0.0, 0], [-0.0, 0, -1, -1, 0, -1]])
 _QKV = normal(1, 2, 3, 4), normal(1, 1, 6, 4), normal(1, 1, 6, 4, seed=1)
+_SCORES = np.float32([[1000, 1000, -INF], [-INF, -INF, -INF], [INF, 0, -INF], [-NAN, INF, 0]])
+_IDS, _SHARES = np.int32([1, -100, 2, 0]), np.abs(normal(4, 3, seed=1))
 
 CALLS = [
     *(_call(name, _LINE, atol=1e-12) for name in ACTIVATIONS.split(",")),
@@ -152,4 +169,52 @@ CALLS = [
     _call("attention", *_QKV, causal=True, offset=-1, mask=normal(2, 1, 6)),
     _call("attention", *_QKV, causal=True, offset=2**40),
     _call("attention", *_QKV, causal=True, offset=-3),
+    _call("logsumexp", _SCORES, 1),
+    _call("logsumexp", _PLANES, [-1, 1], keepdims=True),
+    _call("logsumexp", _PLANES, 1),
+    _call("logsumexp", _TABLE),
+    _call("logsumexp", normal(2, 0), -1),
+    _call("binary_cross_entropy", _LINE, _LINE > 1, reduction="none", atol=1e-6),
+    _call("binary_cross_entropy", _TABLE, _SHARES),
+    _call("binary_cross_entropy", _TABLE[0, 0, ...], np.array(1, np.int32), reduction="sum"),
+    _call("cross_entropy", np.float32([[0, -INF, 0]]), np.float32([[1, 0, 0]])),
+    _call("cross_entropy", _TABLE, _IDS, ignore_index=-100),
+    _call("cross_entropy", _TABLE, _IDS, ignore_index=-100, label_smoothing=0.2, weight=_SIZES[1:]),
+    _call("cross_entropy", _TABLE, np.uint8([1, 1, 2, 0]), ignore_index=-255, reduction="sum"),
+    _call("cross_entropy", _TABLE, np.int32([1, 1, 2, 0]), ignore_index=1, reduction="none"),
+    _call("cross_entropy", _TABLE, np.int32([3, 3, 3, 3]), ignore_index=3),
+    _call("cross_entropy", _TABLE[0], np.array(1, np.int32), weight=_SIZES[1:]),
+    _call("cross_entropy", _TABLE, _SHARES, label_smoothing=0.2, weight=_SIZES[1:]),
+    _call("pad", _TABLE, ((1, 0), (2, 3)), value=-INF),
+    *(_call("pad", _TABLE, [(1, 0), (2, 7)], mode=mode) for mode in ("reflect", "edge", "wrap")),
+    _call("pad", _INDEX, 1, value=2**24 + 1),
+    _call("pad", _TABLE > 0, (0, 1), value=True),
+    _call("pad", normal(0, 1), 1),
+    _call("pad", _TABLE, 0),
+    _call("resize", _PLANES, (5, 3), mode="linear"),
+    _call("resize", _LAST, 4, mode="linear", align_corners=True, channels_last=True),
+    _call("resize", _PLANES[None], (1, 4, 5), mode="linear", align_corners=True),
+    _call("resize", _PLANES, [5, 3]),
+    _call("resize", _INDEX[None, None], 6),
+    _call(
+        "conv_transpose",
+        _PLANES,
+        normal(4, 2, 3, 2),
+        _VECTOR,
+        stride=(2, 3),
+        padding=(1, 0),
+        output_padding=1,
+        groups=2,
+    ),
+    _call("conv_transpose", _LAST, normal(4, 4, 1, 3), _VECTOR, stride=2, channels_last=True),
+    _call(
+        "conv_transpose", _PLANES[:, :, 0], normal(4, 1, 2), padding=4, output_padding=2, dilation=3
+    ),
+    _call("einsum", "bhqd,bhkd->bhqk", _PLANES, normal(3, 1, 6, 5)),
+    _call("einsum", "...ij, ...kj", _PLANES, normal(4, 3, 5)),
+    _call("einsum", "ij,jk,kl,l->i", _TABLE, normal(3, 5), normal(5, 4), _VECTOR),
+    _call("einsum", "iji,k,->kj", normal(3, 2, 3), _VECTOR, np.array(2, np.float32)),
+    _call("einsum", "ij,kj", normal(2, 0), normal(3, 0)),
+    _call("einsum", "i,i,j", _INDEX, _INDEX + 2**22, _INDEX[:2].copy()),
+    _call("einsum", "ii", normal(3, 3)),
 ]

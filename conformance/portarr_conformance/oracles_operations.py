@@ -99,3 +99,81 @@ def attention(q, k, v, *, causal, offset, mask=np.True_):
     seen = np.tri(q.shape[-2], k.shape[-2], int(offset), bool) | (not causal)
     mask = seen & mask if mask.dtype == bool else np.where(seen, mask, -np.inf)
     return oracles_network.attention(q, k, v, mask)
+
+
+def logsumexp(x, axis=None, *, keepdims=False):
+    axes = range(x.ndim) if axis is None else np.atleast_1d(axis).tolist()
+    for one in axes:
+        x = np.logaddexp.reduce(x, one, keepdims=True)
+    return x if keepdims else x.squeeze(tuple(axes))
+
+
+def _reduced(losses, reduction, count):
+    return np.asarray(
+        {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+    )
+
+
+def binary_cross_entropy(logits, target, *, reduction="mean"):
+    losses = target * softplus(-logits) + (1.0 - target) * softplus(logits)
+    return _reduced(losses, reduction, losses.size)
+
+
+def cross_entropy(
+    logits, target, *, reduction="mean", ignore_index=None, label_smoothing=0, weight=1
+):
+    classes, count = logits.shape[-1], math.prod(logits.shape[:-1])
+    kept = np.True_
+    if target.ndim < logits.ndim:
+        kept, target = (target != ignore_index)[..., None], target[..., None] == np.arange(classes)
+        count = (target * kept * weight).sum()
+    shares = (target * (1 - label_smoothing) + label_smoothing / classes) * kept * weight
+    terms = np.where(shares == 0, 0, -shares * oracles_network.log_softmax(logits))
+    return _reduced(terms.sum(-1), reduction, count)
+
+
+def pad(x, widths, *, mode="constant", value=0):
+    return np.pad(x, widths, mode, **({"constant_values": value} if mode == "constant" else {}))
+
+
+def resize(x, size, *, mode="nearest", align_corners=False, channels_last=False):
+    for axis, out in enumerate(np.broadcast_to(size, x.ndim - 2), 1 if channels_last else 2):
+        length = x.shape[axis]
+        if mode == "nearest":
+            x = x.take(np.arange(out) * length // out, axis)
+        else:
+            centres = (np.arange(out) + 0.5) * length / out - 0.5
+            at = np.linspace(0, length - 1, out) if align_corners else centres
+            x = np.apply_along_axis(
+                lambda line, at: np.interp(at, range(len(line)), line), axis, x, at
+            )
+    return x
+
+
+def conv_transpose(
+    x,
+    w,
+    bias=0,
+    *,
+    stride=1,
+    padding=0,
+    output_padding=0,
+    dilation=1,
+    groups=1,
+    channels_last=False,
+):
+    x, (_, out, *window) = _by_channel(x, channels_last), w.shape
+    reach = (np.array(x.shape[1:-1]) - 1) * stride + (np.array(window) - 1) * dilation + 1
+    y = np.zeros((len(x), *(reach + output_padding), out * groups))
+    for *place, channel in np.ndindex(x.shape[1:]):
+        first = channel * groups // len(w) * out
+        for tap in np.ndindex(*window):
+            at = np.multiply(place, stride) + np.multiply(tap, dilation)
+            y[:, *at, first : first + out] += np.outer(x[:, *place, channel], w[channel, :, *tap])
+    cuts = np.broadcast_to(padding, len(window))
+    y = y[:, *(slice(cut, n - cut) for cut, n in zip(cuts, y.shape[1:], strict=False))] + bias
+    return y if channels_last else np.moveaxis(y, -1, 1)
+
+
+def einsum(equation, *arrays):
+    return np.asarray(np.einsum(equation, *arrays, optimize=False))

@@ -54,7 +54,8 @@ def _normalised(
     xp, shape = namespace(x, mean, var, weight, bias), (x.shape[0], x.shape[2 if last else 1])
     scale = (1 if weight is None else widened(weight)) / xp.sqrt(var + eps)
     shift = xp.zeros_like(mean) if bias is None else widened(bias)
-    return channel_affine(x, *[xp.broadcast_to(a, shape) for a in (mean, scale, shift)], last)
+    mean, scale, shift = (xp.broadcast_to(a, shape) for a in (mean, scale, shift))
+    return channel_affine(x, mean, scale, shift, last)
 
 
 def _operands(name: str, x: Array, last: Any, weight: Any, bias: Any, **statistics: Any) -> Any:

@@ -51,6 +51,11 @@ def leading(primitive: Callable[..., Any]) -> Callable[..., Any]:
     return lambda size, mapped, *args: primitive(*spread_over(size, mapped, args))
 
 
+def along_the_next(primitive: Callable[..., Any]) -> Callable[..., Any]:
+    """`leading`, for a primitive whose last argument is an axis."""
+    return lambda size, mapped, *args: leading(primitive)(size, mapped, *args[:-1], args[-1] + 1)
+
+
 def folding(primitive: Callable[..., Any]) -> Callable[..., Any]:
     """The rule of a primitive whose arrays and results all have a first axis of examples."""
 

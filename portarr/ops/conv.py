@@ -49,8 +49,13 @@ def _conv_grad_rule(
     """`dx` is a transposed convolution, which models use as a layer."""
     xp = namespace(dy)
     gx, gw = (xp.zeros_like(a) if b is None else b for a, b in zip((x, w), g, strict=True))
+
+    def of_dy() -> Array:
+        through_dx = _conv(gx, w, None, window, groups)
+        return through_dx + _conv(x, gw, None, window, groups) if needs[1] else through_dx
+
     return (
-        lambda: _conv(gx, w, None, window, groups) + _conv(x, gw, None, window, groups),
+        of_dy,
         lambda: _conv_grad(dy, x, gw, window, groups, (True, False))[0],
         lambda: _conv_grad(dy, gx, w, window, groups, (False, True))[1],
     )

@@ -2,24 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.batches import leading, merged, parted, spread_over
-from portarr.dispatch.dtypes import DTYPES, FLOATING, INTEGER
+from portarr.dispatch.batches import merged, parted, spread_over
+from portarr.dispatch.dtypes import DTYPES, INTEGER
 from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.primitive import Primitive, entry
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.ops.normalise import _log_softmax
 from portarr.ops.operands import (
-    REAL,
     checked_dtype,
     misfit,
     narrowed,
-    promoted,
     reshaped,
     widened,
 )
@@ -61,7 +58,7 @@ in_range.raises = True
 def into_one_table(ids: Array, count: int) -> Array:
     """A batch of ids, each for a table of its own, as ids for all the tables end to end."""
     xp, size = namespace(ids), ids.shape[0]
-    starts = reshaped(_positions(size, ids) * count, (size, *(1,) * (ids.ndim - 1)))
+    starts = reshaped(positions_of(size, ids) * count, (size, *(1,) * (ids.ndim - 1)))
     return xp.where((ids >= 0) & (ids < count), ids + starts, xp.full_like(ids, size * count))
 
 
@@ -74,7 +71,7 @@ def checked_ids(name: str, what: str, ids: Array, count: int) -> Array:
     return astype(ids, "int64" if dtype == "uint64" else "int32")
 
 
-def _positions(count: int, like: Array) -> Array:
+def positions_of(count: int, like: Array) -> Array:
     backend = backend_of(like)
     return backend.xp.arange(count, dtype=like.dtype, device=backend.device_argument(like))
 
@@ -91,7 +88,7 @@ def _order(ids: Array, count: int) -> Array:
     Each id is sorted with its position attached, a digit at a time if the two would overflow.
     """
     xp, size = namespace(ids), ids.shape[0]
-    order = positions = _positions(size, ids)
+    order = positions = positions_of(size, ids)
     base, unit = int(xp.iinfo(ids.dtype).max) // size, 1
     while unit < count:
         digits = xp.take(ids, order) // unit % base
@@ -125,7 +122,7 @@ def by_id(
         same = (ids[step:] == ids[:-step])[:, None]
         later = xp.where(same, combine(rows[step:, :], rows[:-step, :]), rows[step:, :])
         rows, step = xp.concat([rows[:step, :], later]), 2 * step
-    wanted = _positions(count, ids)
+    wanted = positions_of(count, ids)
     ends = _last_up_to(ids, wanted)
     return xp.take(rows, ends, axis=0), (xp.take(ids, ends) == wanted)[:, None]
 
@@ -168,85 +165,6 @@ def embedding(table: A, ids: A) -> A:
     return _embedding(rows, checked_ids("embedding", "ids", ids, rows.shape[0]))
 
 
-def _chosen(logits: Array, ids: Array) -> Array:
-    return ids[..., None] == _positions(logits.shape[-1], ids)
-
-
-@op
-def _cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
-    """`logits` has at least two axes. `target` is ids, or probabilities if it has as many."""
-    xp, logs = namespace(logits), _log_softmax.generic(widened(logits), logits.ndim - 1)
-    if target.ndim == logits.ndim:
-        losses = -xp.sum(logs * widened(target), axis=-1)
-    else:
-        losses = -xp.sum(xp.where(_chosen(logs, target), logs, xp.zeros_like(logs)), axis=-1)
-        valid = (target >= 0) & (target < logits.shape[-1])  # a traced id has had no check
-        losses = xp.where(valid, losses, xp.full_like(losses, math.nan))
-    if reduction == "none":
-        return narrowed(losses, logits)
-    total = xp.sum(losses, keepdims=True)
-    if reduction == "mean":
-        total = total / (math.prod(losses.shape) or math.nan)
-    return reshaped(narrowed(total, logits), ())
-
-
-@op
-def cross_entropy_grad(dy: Array, logits: Array, target: Array) -> Array:
-    """The gradient with respect to `logits`, from that of each row's loss."""
-    xp = namespace(logits)
-    p = xp.exp(_log_softmax.generic(widened(logits), logits.ndim - 1))
-    if target.ndim == logits.ndim:
-        excess = p * xp.sum(widened(target), axis=-1, keepdims=True) - widened(target)
-    else:
-        excess = xp.where(_chosen(p, target), p - 1, p)
-    return narrowed(excess * dy[..., None], logits)
-
-
-@_cross_entropy.gradient
-def _cross_entropy_rule(
-    dy: Array, y: Array, logits: Array, target: Array, reduction: str
-) -> tuple[Any, ...]:
-    batch = logits.shape[:-1]
-    each = namespace(dy).broadcast_to(widened(dy), batch)
-    if reduction == "mean":
-        each = each / max(math.prod(batch), 1)
-    return (
-        lambda: cross_entropy_grad(each, logits, target),
-        lambda: _log_softmax(widened(logits), len(batch)) * -each[..., None],
-    )
-
-
-@checks_for(_cross_entropy)
-def cross_entropy(logits: A, target: A, *, reduction: Literal["mean", "sum", "none"] = "mean") -> A:
-    """The loss of `logits`, whose last axis is the classes, against ids or probabilities.
-
-    >>> import numpy as np
-    >>> cross_entropy(np.zeros((3, 2)), np.array([0, 1, 1])).round(4)
-    np.float64(0.6931)
-    """
-    name = "cross_entropy"
-    scores: Array = logits
-    wanted: Array = target
-    checked_dtype(name, "logits", logits, FLOATING)
-    soft = checked_dtype(name, "target", target, REAL) in FLOATING
-    common_backend(name, (logits, target))
-    if not isinstance(reduction, str) or reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f"{name}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    shape = tuple(scores.shape)
-    if not shape or not shape[-1] or tuple(wanted.shape) != (shape if soft else shape[:-1]):
-        rule = "logits (..., classes) need integer ids (...) or float probabilities (..., classes)"
-        raise misfit(name, rule, logits=logits, target=target)
-    if soft:
-        scores, wanted = promoted(name, FLOATING, {"logits": logits, "target": target})
-    else:
-        wanted = checked_ids(name, "target", target, shape[-1])
-    if len(shape) > 1:
-        return _cross_entropy(scores, wanted, reduction)
-    return _cross_entropy(
-        reshaped(scores, (1, *shape)), reshaped(wanted, (1, *wanted.shape)), "sum"
-    )
-
-
 def _embedding_batch(size: int, mapped: Sequence[bool], *args: Array) -> Array:
     if not mapped[0]:
         return _embedding(*args)
@@ -259,15 +177,4 @@ def _embedding_grad_batch(size: int, mapped: Sequence[bool], *args: Any) -> Arra
     return parted(embedding_grad(dy, into_one_table(ids, count), size * count), size, count)
 
 
-def _cross_entropy_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
-    logits, target, reduction = spread_over(size, mapped, args)
-    losses = _cross_entropy(widened(logits), widened(target), "none")
-    if reduction != "none":
-        count = math.prod(losses.shape[1:])
-        losses = namespace(losses).sum(reshaped(losses, (size, count)), axis=1)
-        losses = losses / (count or math.nan) if reduction == "mean" else losses
-    return narrowed(losses, logits)
-
-
 _embedding.batch, embedding_grad.batch = _embedding_batch, _embedding_grad_batch
-_cross_entropy.batch, cross_entropy_grad.batch = _cross_entropy_batch, leading(cross_entropy_grad)

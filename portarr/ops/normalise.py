@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.batches import aligned, leading, spread_over, with_rank
+from portarr.dispatch.batches import aligned, along_the_next, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.op import Op, checks_for, op
 from portarr.errors import ArgumentError
@@ -143,9 +143,8 @@ def layer_norm(x: A, weight: A | None = None, bias: A | None = None, *, eps: flo
     >>> layer_norm(np.array([[1.0, 3.0]]), eps=0)
     array([[-1.,  1.]])
     """
-    return _layer_norm(
-        *_rows("layer_norm", x, weight=weight, bias=bias), checked_eps("layer_norm", eps)
-    )
+    rows, gain, shift = _rows("layer_norm", x, weight=weight, bias=bias)
+    return _layer_norm(rows, gain, shift, checked_eps("layer_norm", eps))
 
 
 def _rows(name: str, x: Array, **vectors: Any) -> list[Array]:
@@ -195,11 +194,8 @@ def rms_norm(x: A, weight: A | None = None, *, eps: float = 1e-6) -> A:
     >>> rms_norm(np.array([[1.0, -7.0]]), eps=0)
     array([[ 0.2, -1.4]])
     """
-    return _rms_norm(*_rows("rms_norm", x, weight=weight), checked_eps("rms_norm", eps))
-
-
-def _along_the_next(operation: Callable[..., Array]) -> Callable[..., Array]:
-    return lambda size, mapped, *args: leading(operation)(size, mapped, *args[:-1], args[-1] + 1)
+    rows, gain = _rows("rms_norm", x, weight=weight)
+    return _rms_norm(rows, gain, checked_eps("rms_norm", eps))
 
 
 def _batch_rules(norm: Op[..., Array], grad: Op[..., Any], vectors: int) -> None:
@@ -228,6 +224,6 @@ def _batch_rules(norm: Op[..., Array], grad: Op[..., Any], vectors: int) -> None
 
 
 for _operation in (_softmax, softmax_grad, _log_softmax, log_softmax_grad):
-    _operation.batch = _along_the_next(_operation)
+    _operation.batch = along_the_next(_operation)
 _batch_rules(_layer_norm, layer_norm_grad, 2)
 _batch_rules(_rms_norm, rms_norm_grad, 1)

@@ -41,13 +41,13 @@ def integer(name: str, x: Array, label: str, value: Any, least: int = 1) -> int:
     return value
 
 
-def _listed(value: Any) -> bool:
+def is_listed(value: Any) -> bool:
     return isinstance(value, (tuple, list)) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
-def _per_axis(name: str, x: Array, label: str, value: Any) -> Any:
+def per_axis(name: str, x: Array, label: str, value: Any) -> Any:
     rank = x.ndim - 2
-    if not _listed(value):
+    if not is_listed(value):
         return (value,) * rank
     if len(value) != rank:
         raise ArgumentError(
@@ -55,6 +55,11 @@ def _per_axis(name: str, x: Array, label: str, value: Any) -> Any:
             f"{tuple(x.shape)} has {rank} beside its batch and channel axes"
         )
     return value
+
+
+def padding_per_axis(name: str, x: Array, padding: Any) -> Any:
+    one_pair = x.ndim == 3 and is_listed(padding) and len(padding) == 2
+    return per_axis(name, x, "padding", (padding,) if one_pair else padding)
 
 
 def spatial_shape(name: str, x: Array, channels_last: bool) -> tuple[int, ...]:
@@ -68,13 +73,13 @@ def spatial_shape(name: str, x: Array, channels_last: bool) -> tuple[int, ...]:
     return lengths
 
 
-def _sides(name: str, x: Array, padding: Any, needed: int) -> tuple[int, int]:
+def sides(name: str, x: Array, padding: Any, needed: int) -> tuple[int, int]:
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ArgumentError(f"{name}: padding takes ints, 'same' or 'valid', not {padding!r}")
         total = max(needed, 0) if padding == "same" else 0
         return total // 2, total - total // 2
-    if not _listed(padding):
+    if not is_listed(padding):
         both = integer(name, x, "padding", padding, 0)
         return both, both
     if len(padding) != 2:
@@ -94,12 +99,10 @@ def sliding(
 ) -> Window:
     """The geometry of equal windows. A `stride` of None is the window."""
     lengths = spatial_shape(name, x, channels_last)
-    if len(lengths) == 1 and _listed(padding) and len(padding) == 2:
-        padding = (padding,)
-    sizes = _per_axis(name, x, "window", window)
-    strides = sizes if stride is None else _per_axis(name, x, "stride", stride)
-    dilations = _per_axis(name, x, "dilation", dilation)
-    paddings = _per_axis(name, x, "padding", padding)
+    sizes = per_axis(name, x, "window", window)
+    strides = sizes if stride is None else per_axis(name, x, "stride", stride)
+    dilations = per_axis(name, x, "dilation", dilation)
+    paddings = padding_per_axis(name, x, padding)
     ceil_mode = flag(name, "ceil_mode", ceil_mode)
     axes = []
     for i, length in enumerate(lengths):
@@ -107,7 +110,7 @@ def sliding(
         step = integer(name, x, "stride", strides[i])
         gap = integer(name, x, "dilation", dilations[i])
         span = (size - 1) * gap + 1
-        before, after = _sides(name, x, paddings[i], (length - 1) // step * step + span - length)
+        before, after = sides(name, x, paddings[i], (length - 1) // step * step + span - length)
         room = before + length + after - span
         if room < 0:
             raise ArgumentError(
@@ -125,7 +128,7 @@ def adaptive(name: str, x: Array, size: Any, channels_last: bool) -> Window:
     """The geometry of `size` windows that cover the input. None keeps an axis as it is."""
     lengths = spatial_shape(name, x, channels_last)
     axes = []
-    for length, wanted in zip(lengths, _per_axis(name, x, "size", size), strict=True):
+    for length, wanted in zip(lengths, per_axis(name, x, "size", size), strict=True):
         out = length if wanted is None else integer(name, x, "size", wanted)
         if length % out:
             longest = (length + 2 * out - 1 - math.gcd(length, out)) // out

@@ -1,4 +1,4 @@
-"""Cross-entropy, and the gradient of an embedding."""
+"""Cross-entropy, `logsumexp`, and the gradient of an embedding."""
 
 import math
 
@@ -33,6 +33,25 @@ def run(x, top, spread):
         spread[i] = math.log(sum_of_exp(x[i], top[i]))
 """
 
+_SURPRISE = """
+@part()
+def cost(x, p, top, spread):
+    surprise = top - x + spread
+    return ZERO if (p == ZERO) & (surprise == INF) else p * surprise
+
+@part("reassoc")
+def costs(x, p, top, spread):
+    s = 0.0
+    for j in range(len(x)):
+        s += cost(x[j], p[j], top, spread)
+    return s
+
+@entry(In(2), In(2), In(1), In(1), Out(1))
+def run(x, target, top, spread, losses):
+    for i in range(len(x)):
+        losses[i] = costs(x[i], target[i], top[i], spread[i])
+"""
+
 _SCALED_SOFTMAX = """
 @entry(In(2), In(1), Out(2))
 def run(x, factor, y):
@@ -56,13 +75,36 @@ def embedding_grad(dy: Host, ids: Host, count: int) -> Host:
     return narrow(table, dy)
 
 
-def cross_entropy(logits: Host, target: Host, reduction: str) -> Host:
-    rows = as_rows(logits)
+def _spread(rows: Host) -> tuple[Host, Host]:
+    """The largest of each row, and how far its `logsumexp` lies above that."""
     top, spread = np.empty((2, len(rows)), rows.dtype)
     over_rows(compiled(_SPREAD, rows.dtype), (rows, top, spread))
+    return top, spread
+
+
+def logsumexp(x: Host, axis: int) -> Host:
+    turned = x.swapaxes(axis, -1)
+    top, spread = _spread(rows := as_rows(turned))
+    y, odd = top + spread, ~np.isfinite(top)
+    y[odd] = rows[odd].max(axis=1)
+    return narrow(y.reshape(*turned.shape[:-1], 1), x).swapaxes(axis, -1)
+
+
+def logsumexp_grad(dy: Host, x: Host, axis: int) -> Host:
+    turned = x.swapaxes(axis, -1)
+    dx = np.empty_like(rows := as_rows(turned))
+    over_rows(compiled(_SCALED_SOFTMAX, dx.dtype), (rows, wide(dy.swapaxes(axis, -1)).ravel(), dx))
+    odd = np.flatnonzero(np.isnan(dx[:, 0]))
+    dx[odd[rows[odd].max(axis=1) == -np.inf]] = 0
+    return narrow(dx.reshape(turned.shape), x).swapaxes(axis, -1)
+
+
+def cross_entropy(logits: Host, target: Host, reduction: str) -> Host:
+    top, spread = _spread(rows := as_rows(logits))
     with np.errstate(invalid="ignore"):
         if target.ndim == logits.ndim:
-            losses = np.vecdot(top[:, None] - rows + spread[:, None], as_rows(target))
+            losses = np.empty_like(top)
+            over_rows(compiled(_SURPRISE, top.dtype), (rows, as_rows(target), top, spread, losses))
         else:
             losses = top - rows[np.arange(len(rows)), target.reshape(-1)] + spread
     if reduction == "none":

@@ -130,7 +130,7 @@ def embedding(table: Array, ids: Array) -> Array:
 def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     logs = _log_softmax(logits, -1)
     if target.ndim == logits.ndim:
-        losses = -mx.sum(logs * target, axis=-1)
+        losses = -mx.sum(mx.where(mx.isneginf(logs) & (target == 0), 0, logs) * target, axis=-1)
     else:
         safe, valid = _in_range(target, logits.shape[-1])
         losses = mx.where(valid, -mx.take_along_axis(logs, safe[..., None], -1)[..., 0], math.nan)

@@ -1,4 +1,4 @@
-"""`erf`, `rms_norm` and `scatter` on MLX."""
+"""`erf`, `rms_norm`, `logsumexp` and `scatter` on MLX."""
 
 from typing import Any
 
@@ -27,6 +27,13 @@ def erf(x: Array) -> Array:
 @route(pa.rms_norm, "mlx", declines=_double)
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
     return mx.fast.rms_norm(_wide(x), _wide(weight), eps).astype(x.dtype)
+
+
+@route(pa.logsumexp, "mlx", declines=_double)
+def logsumexp(x: Array, axis: int) -> Array:
+    empty = mx.all(mx.isneginf(x), axis, keepdims=True)  # for which MLX's gradient is NaN
+    y = mx.logsumexp(mx.where(empty, 0, _wide(x)), axis, keepdims=True)
+    return mx.where(empty, -mx.inf, y).astype(x.dtype)
 
 
 def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
+from portarr.ops.logsumexp import logsumexp_grad
 from portarr.plugin import (
     FLOATING,
     Host,
@@ -53,6 +54,8 @@ views.route(log_softmax_grad, normalise.log_softmax_grad)
 views.route(pa.layer_norm, normalise.layer_norm)
 views.route(layer_norm_grad, normalise.layer_norm_grad)
 views.route(embedding_grad, lookup.embedding_grad, _not_floating)
+views.route(pa.logsumexp, lookup.logsumexp)
+views.route(logsumexp_grad, lookup.logsumexp_grad)
 views.route(pa.cross_entropy, lookup.cross_entropy)
 views.route(cross_entropy_grad, lookup.cross_entropy_grad)
 views.route(pa.attention, attention.attention, attention.declines)

@@ -1,4 +1,4 @@
-"""The fused activations on torch, whose own are one step to autograd where a formula is many."""
+"""The fused formulas on torch, whose own are one step to autograd where a formula is many."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +15,10 @@ def softplus(x: Array) -> Array:
     return functional.softplus(x, threshold=40)  # at its default of 20, float64 would show a step
 
 
+def binary_cross_entropy(logits: Array, target: Array) -> Array:
+    return functional.binary_cross_entropy_with_logits(logits, target, reduction="none")
+
+
 _OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.sigmoid, torch.sigmoid),
     (pa.log_sigmoid, functional.logsigmoid),
@@ -24,6 +28,7 @@ _OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.erf, torch.erf),
     (pa.leaky_relu, functional.leaky_relu),
     (pa.elu, functional.elu),
+    (pa.binary_cross_entropy, binary_cross_entropy),
     (pa.hardswish, functional.hardswish),
 ]
 for _function, _own in _OWN:

@@ -1,8 +1,12 @@
-"""`scatter` and `top_k` on torch."""
+"""`scatter`, `top_k`, `pad` and `resize` on torch."""
+
+from typing import Any
 
 import torch
+from torch.nn import functional
 
 import portarr as pa
+from portarr.ops.resize import Stretch
 from portarr.ops.scatter import along
 from portarr.plugin import Array, route
 from portarr_ext.host.network import indexing
@@ -57,8 +61,38 @@ def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare
     return y.movedim(0, axis).to(x.dtype)
 
 
-def _not_floating(x: Array, k: int) -> str | None:
-    return None if x.is_floating_point() else "it is for real floating dtypes"
+def _not_floating(x: Array, *rest: Any) -> str | None:
+    return declines_dtensor(x) if x.is_floating_point() else "it is for real floating dtypes"
+
+
+def _pad_declines(x: Array, widths: Any, mode: str, value: Any) -> str | None:
+    return _not_floating(x) if mode == "constant" else "torch's other modes take few shapes"
+
+
+@route(pa.pad, "torch", declines=_pad_declines)
+def pad(x: Array, widths: Any, mode: str, value: Any) -> Array:
+    return functional.pad(x, [side for pair in reversed(widths) for side in pair], value=value)
+
+
+def _resize_declines(x: Array, stretches: tuple[Stretch, ...]) -> str | None:
+    if stretches and stretches[0].mode not in ("nearest", "linear", "corners"):
+        return "it is the second derivative of a pad"
+    if x.dtype == torch.float64 and stretches and stretches[0].mode == "nearest":
+        return "in float64, torch picks other elements at a few borders"
+    return _not_floating(x) if x.numel() and stretches else "there is nothing to stretch"
+
+
+@route(pa.resize, "torch", declines=_resize_declines)
+def resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
+    rank, mode, last = len(stretches), stretches[0].mode, stretches[-1].axis == -2
+    planes = (x.float() if x.itemsize == 2 else x).flatten(0, -rank - 2)
+    y = functional.interpolate(
+        planes.movedim(-1, 1) if last else planes,
+        [one.size for one in stretches],
+        mode=mode if mode == "nearest" else ("linear", "bilinear", "trilinear")[rank - 1],
+        align_corners=None if mode == "nearest" else mode == "corners",
+    )
+    return (y.movedim(1, -1) if last else y).unflatten(0, x.shape[: -rank - 1]).to(x.dtype)
 
 
 # torch's own topk leaves the order of equals open.

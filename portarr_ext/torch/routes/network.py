@@ -40,6 +40,14 @@ def log_softmax(x: Array, axis: int) -> Array:
     return torch.log_softmax(x, axis)
 
 
+@route(pa.logsumexp, "torch")
+def logsumexp(x: Array, axis: int) -> Array:
+    wide = x.float() if x.itemsize == 2 else x
+    empty = x.detach().amax(axis, keepdim=True).isneginf()  # for which torch's gradient is NaN
+    y = wide.masked_fill(empty, 0).logsumexp(axis, keepdim=True)
+    return y.masked_fill(empty, -math.inf).to(x.dtype)
+
+
 def _trains_in_half(x: Array) -> bool:
     """Whether torch would sum the gradient of this parameter in half precision."""
     trains = x is not None and x.requires_grad and torch.is_grad_enabled()
@@ -66,9 +74,10 @@ def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     rows = logits.flatten(0, -2)
     rows = rows.float() if rows.itemsize == 2 else rows
     if target.ndim == logits.ndim:
-        loss = functional.cross_entropy(
-            rows, target.flatten(0, -2).to(rows.dtype), reduction=reduction
-        )
+        # torch's own gives NaN for a class that has a logit of -inf and a probability of 0.
+        logs, wanted = torch.log_softmax(rows, -1), target.flatten(0, -2).to(rows.dtype)
+        loss = -(logs.masked_fill(logs.isneginf() & (wanted == 0), 0) * wanted).sum(-1)
+        loss = loss if reduction == "none" else getattr(loss, reduction)()
     else:
         # A traced id has had no check, and torch would pass over -100 in silence.
         ids = target.flatten().long()
