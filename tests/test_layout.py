@@ -51,7 +51,7 @@ def test_examples_use_only_public_names():
 
 def test_extensions_share_only_these_helpers():
     shared = {
-        "dispatch": "autodiff backend dtypes namespace nodes registry",
+        "dispatch": "autodiff backend dtypes known_routes namespace nodes registry",
         "ops": "activations attention channels conv_generic logsumexp lookup normalise "
         "pool_generic resize scatter",
         "fusion": "compiler graph table",

@@ -24,8 +24,8 @@ def each_route(function: Callable[..., Any], device: Any) -> Iterator[str]:
     backend = resolve(device)[0]
     backend.load_routes()
     operation = operation_of(function)
-    candidates, shortcuts = operation.candidates, operation.shortcuts
-    registered, operation.shortcuts = candidates.get(backend.name, []), {}
+    candidates = operation.candidates
+    registered = candidates.get(backend.name, [])
     try:
         for candidate in registered:
             candidates[backend.name] = [candidate]
@@ -33,4 +33,4 @@ def each_route(function: Callable[..., Any], device: Any) -> Iterator[str]:
         candidates[backend.name] = []
         yield "generic route"
     finally:
-        candidates[backend.name], operation.shortcuts = registered, shortcuts
+        candidates[backend.name] = registered

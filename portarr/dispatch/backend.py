@@ -66,6 +66,9 @@ class Backend:
     """A test of an array's dtype, where some of `array_types` do not hold numbers."""
     view_key: Callable[[Array], Hashable] | None = None
     """A quick key shared by arrays that may be one view of one memory; see `view_identity`."""
+    signature: Callable[[Array], Hashable] | None = None
+    """A quick key of an array's class, dtype, shape, place and all that `special` reads, or None.
+    With it, a product of arrays like earlier ones is spared its checks and its choice of route."""
     lend: Callable[[Array, bool], AbstractContextManager[Array]] | None = None
     """`lend(x, packed)` gives `x`, or a copy, fit to cross DLPack; C-contiguous if `packed`."""
     scope: Callable[[Array], AbstractContextManager[Any]] | None = None

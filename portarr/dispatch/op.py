@@ -31,6 +31,13 @@ class Candidate:
     own: bool
     """Whether it came with the backend, and not from a user."""
 
+    def reason(self, declined: Sequence[str]) -> str:
+        """What watchers are told if it is taken after these refusals."""
+        return "; ".join([f"{self.run.__module__}.{self.run.__name__}", *declined])
+
+    def refusal(self, reason: str) -> str:
+        return f"the {self.kind} route declined: {reason}"
+
 
 class Op(Primitive, Generic[P, R]):
     """A primitive that picks a route by the backend of its array arguments; made by `op`.
@@ -50,7 +57,6 @@ class Op(Primitive, Generic[P, R]):
         self.ours = str(generic.__module__).startswith("portarr.")
         """Whether it is portarr's own, whose rule agrees with the derivative of each route."""
         self.candidates: dict[str, list[Candidate]] = {}
-        self.shortcuts: dict[str, Callable[..., Any]] = {}
 
     def __repr__(self) -> str:
         return f"<portarr operation {self.name}>"
@@ -120,11 +126,10 @@ class Op(Primitive, Generic[P, R]):
             reason = candidate.declines and candidate.declines(*args, **kwargs)
             if not reason:
                 if routes.watchers:
-                    taken = f"{candidate.run.__module__}.{candidate.run.__name__}"
-                    reason = "; ".join([taken, *declined])
+                    reason = candidate.reason(declined)
                     routes.announce(self.name, backend.name, candidate.kind, reason)
                 return candidate.run
-            declined.append(f"the {candidate.kind} route declined: {reason}")
+            declined.append(candidate.refusal(reason))
         if routes.watchers:
             reason = "; ".join(declined) or f"{backend.name} registers no route for it"
             routes.announce(self.name, backend.name, "generic", reason)
@@ -148,24 +153,19 @@ class Op(Primitive, Generic[P, R]):
 
         def add(run: F) -> F:
             name = backend.lower()
-            listed, own = self.candidates.setdefault(name, []), ships(name, run)
+            listed, own = [*self.candidates.get(name, ())], ships(name, run)
             # A backend's routes load lazily, perhaps after a user's; the user's still come first.
             ahead = sum(not c.own for c in listed) if own else 0
             listed.insert(ahead, Candidate(run, kind, declines, own))
+            self.candidates[name] = listed  # a new list, which ends the routes that are known
             if not own:
-                self.shortcuts.pop(name, None)
                 routes.revision += 1
             return run
 
         return add
 
     def add_shortcut(self, backend: str, run: Callable[..., Any]) -> None:
-        """Let `run` try the user's own arguments, for calls that cost less than their checks.
-
-        It returns None unless they are plainly valid. A user's route for the backend disables it.
-        """
-        if all(c.own for c in self.candidates.get(backend, ())):
-            self.shortcuts[backend] = run
+        """Ignore `run`: this is for plugins of the first release. Calls take their routes."""
 
     def gradient(self, rule: F) -> F:
         """Give the operation a gradient rule, which holds on every backend.

@@ -7,15 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.batches import aligned
-from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import COMPLEX, INTEGER
 from portarr.dispatch.interpreter import Type
+from portarr.dispatch.known_routes import KnownRoutes
 from portarr.dispatch.op import checks_for, op
-from portarr.dispatch.registry import by_type
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import (
     NUMERIC,
@@ -66,12 +64,7 @@ def _matmul_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
 # On stand-ins the generic body is this operation again, so it has every rule of its own.
 _matmul.infer = lambda a, b: Type(_product_shape(a, b) or (), dtype_of(a))
 _matmul.batch = lambda size, mapped, a, b: _matmul(*aligned(mapped, (a, b)))
-
-
-@constant_result
-def _shortcut_key(cls: type, batched: bool) -> str | None:
-    backend, operation = by_type.get(cls), _batched_matmul if batched else _matmul
-    return backend.name if backend is not None and backend.name in operation.shortcuts else None
+_known = KnownRoutes(_matmul)
 
 
 @checks_for(_matmul)
@@ -81,8 +74,7 @@ def matmul(a: A, b: A) -> A:
     >>> matmul(np.array([[1, 2], [3, 4]]), np.array([1, 1]))
     array([3, 7])
     """
-    key = _shortcut_key(type(a), False)
-    if key and not routes.watchers and (y := _matmul.shortcuts[key](a, b)) is not None:
+    if (y := _known.again(a, b)) is not None:
         return y
     left, right = promoted("matmul", NUMERIC, {"a": a, "b": b})
     if left.ndim == 0 or right.ndim == 0:
@@ -93,7 +85,7 @@ def matmul(a: A, b: A) -> A:
     shape = _product_shape(left, right)
     if shape is None:
         raise misfit("matmul", _RULE, a=a, b=b)
-    y = _matmul(left, right)
+    y = _known.first(a, b) if left is a and right is b else _matmul(left, right)
     if row or column:
         y = reshaped(y, shape[:-2] + (() if row else shape[-2:-1]) + (() if column else shape[-1:]))
     return y
@@ -154,6 +146,9 @@ def _check_out(out: Array, shape: tuple[int, ...], dtype: str, *inputs: Array) -
         raise ArgumentError("batched_matmul: out is read-only; pass a copy, or drop it")
 
 
+_known_batched = KnownRoutes(_batched_matmul, None, 1, 1, None)
+
+
 @checks_for(_batched_matmul)
 def batched_matmul(
     a: A,
@@ -174,11 +169,10 @@ def batched_matmul(
     >>> batched_matmul(q, q, c, transpose_b=True, alpha=0.5, beta=0).ravel()
     array([2., 2.])
     """
-    ones = type(alpha) is int is type(beta) and alpha == 1
-    if ones and c is None and out is None and transpose_a is False and transpose_b is False:
-        key = _shortcut_key(type(a), True)
-        if key and not routes.watchers and (y := _batched_matmul.shortcuts[key](a, b)) is not None:
-            return y
+    ones = type(alpha) is int is type(beta) and alpha == 1 == beta
+    bare = ones and c is None and out is None and transpose_a is False and transpose_b is False
+    if bare and (y := _known_batched.again(a, b)) is not None:
+        return y
     name = "batched_matmul"
     reads_c = c is not None and not (isinstance(beta, numbers.Number) and beta == 0)
     left, right, term = promoted(name, NUMERIC, {"a": a, "b": b}, c=c if reads_c else None)
@@ -198,6 +192,8 @@ def batched_matmul(
             raise misfit(name, f"c must broadcast with the product {shape}", a=a, b=b, c=c)
         if whole != shape:
             left, shape = namespace(left).broadcast_to(left, (*whole[:-1], left.shape[-1])), whole
+    if bare and left is a and right is b:
+        return _known_batched.first(a, b)
     dtype = dtype_of(left)
     alpha, beta = _factor("alpha", alpha, dtype), _factor("beta", beta, dtype)
     if out is None:

@@ -63,6 +63,7 @@ class Views:
                 return tuple(None if y is None else self.wrap(y) for y in result)
             return self.wrap(result)
 
+        vars(refuses)["by_signature"] = getattr(declines, "by_signature", None)
         route(function, self.backend, kind="kernel", declines=refuses)(run)
 
 

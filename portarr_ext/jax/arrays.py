@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -43,6 +44,7 @@ class JaxBackend(Backend):
     xp = namespace.xp
     composed = namespace.COMPOSED
     routes = "portarr_ext.jax.routes"
+    signature = attrgetter("__class__", "dtype", "shape", "sharding")
     lend = staticmethod(gpu.lend)
     receive = gpu.receive
     mutable = False

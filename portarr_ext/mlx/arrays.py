@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import mlx.core as mx
@@ -32,6 +33,7 @@ class MlxBackend(Backend):
     integer = "int32"
     composed = namespace.COMPOSED
     routes = "portarr_ext.mlx.routes"
+    signature = attrgetter("__class__", "dtype", "shape")
 
     def node_kind(self, cls: type) -> NodeKind | None:
         return nodes.kind_of(cls)

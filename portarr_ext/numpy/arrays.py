@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ class NumpyBackend(Backend):
     xp = xp
     composed_for_half = WITH_NUMPYS_HALVES
     routes = "portarr_ext.numpy.routes"
+    signature = attrgetter("__class__", "dtype", "shape")
     is_array = staticmethod(_holds_numbers)
 
     def owns(self, cls: type) -> bool:

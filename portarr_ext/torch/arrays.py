@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
@@ -34,6 +35,10 @@ def _address(x: Array) -> int:
     return buffer and (buffer << 64) + offset
 
 
+def _signature(x: Array) -> Hashable:
+    return None if is_dynamo_compiling() else (type(x), x.dtype, x.shape, x.device, x.layout)
+
+
 class TorchBackend(Backend):
     protocol = 1
     name = "torch"
@@ -42,6 +47,7 @@ class TorchBackend(Backend):
     composed = namespace.COMPOSED
     composed_for_half = ()
     routes = "portarr_ext.torch.routes"
+    signature = staticmethod(_signature)
     lend = staticmethod(gpu.lend)
     receive = gpu.receive
     view_key = staticmethod(_address)

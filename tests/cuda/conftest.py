@@ -20,7 +20,6 @@ def emulator(toolchain, monkeypatch):
     for function, run, kind, declines in routes(driver):
         operation = operation_of(function)
         monkeypatch.setitem(operation.candidates, "numpy", [])
-        monkeypatch.setattr(operation, "shortcuts", {})
         operation.register("numpy", kind=kind, declines=declines)(run)
     yield driver
     driver.check_margins()

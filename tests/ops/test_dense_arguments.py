@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import portarr as pa
+from portarr.dispatch.op import Op
 from portarr.plugin import operation_of
 from portarr_conformance import assert_close
 from portarr_conformance.checks import normal
@@ -66,7 +67,7 @@ def test_wrong_values(call, message):
 )
 def test_two_devices_raise(here, there):
     x, (y, ids) = pa.to_device(X, here), pa.to_device((X, INTS[0]), there)
-    pa.matmul(x, x)  # loads the shortcut, which must refuse too
+    pa.matmul(x, x)  # whose route is now known, and must not serve the calls below
     for call in (
         lambda: pa.matmul(x, y),
         lambda: pa.batched_matmul(x, x, y, beta=0),
@@ -81,13 +82,18 @@ def test_two_devices_raise(here, there):
 
 
 @pytest.mark.parametrize("device", ["numpy", "torch:cpu", "mlx", "jax:cpu:0"])
-def test_the_shortcut_of_matmul_changes_nothing(device):
+def test_a_known_route_of_matmul_changes_nothing(device, monkeypatch):
     host = np.arange(6, dtype=np.float32).reshape(2, 3)
     a, b, half = pa.to_device((host, host.T.copy(), host.T.astype(np.float16)), device)
-    with pa.record() as calls:
-        pa.matmul(a, b)
-    assert len(calls) == 1
-    assert operation_of(pa.matmul).shortcuts[pa.Device(device).backend](a, b) is not None
+    for function in (pa.matmul, pa.batched_matmul):
+        chosen = pa.explain(
+            operation_of(function), a, b, *[None, 1, 1, None] * (function is not pa.matmul)
+        )
+        function(a, b)
+        with monkeypatch.context() as patch, pa.record() as calls:
+            patch.delattr(Op, "choose")
+            assert_close(function(a, b), host @ host.T)
+        assert [(call.kind, call.reason) for call in calls] == [(chosen.kind, chosen.reason)]
     assert_close([pa.matmul(a, b), pa.matmul(a, half)], [host @ host.T] * 2, check_dtype=True)
     stack = normal(2, 5, 5)
     moved = pa.to_device(stack, device)
@@ -100,16 +106,33 @@ def test_the_shortcut_of_matmul_changes_nothing(device):
         pa.batched_matmul(a, a[0])
 
 
+def test_a_route_that_depends_on_more_than_the_signature_is_chosen_at_each_call():
+    x = pa.to_device(normal(2048, 2, 2), "torch:cpu")
+    followed = x.clone().requires_grad_()
+    with pa.record() as calls:
+        results = [pa.matmul(y, y) for y in (followed, x, followed, x)]
+    assert [call.kind for call in calls] == ["native", "kernel"] * 2
+    assert results[2].grad_fn is not None
+
+
+def test_a_known_route_serves_no_array_that_the_checks_refuse():
+    x = pa.to_device(X, "torch:cpu")
+    for plain, odd in (X, np.ma.masked_array(X)), (x, x.to_sparse()), (X, X.tolist()):
+        pa.matmul(plain, plain)
+        for pair in (plain, odd), (odd, plain):
+            with pytest.raises(pa.ArgumentTypeError):
+                pa.matmul(*pair)
+
+
 def test_zero_times_nan_is_nan_in_the_smallest_products():
     for k in (1, 2):
         assert np.isnan(pa.matmul(np.zeros((1, k)), np.full((k, 3), np.nan))).all()
 
 
-def test_a_users_route_comes_before_the_shortcut(monkeypatch):
+def test_a_users_route_comes_before_a_known_one(monkeypatch):
     pa.matmul(X, X)
     operation = operation_of(pa.matmul)
     monkeypatch.setitem(operation.candidates, "numpy", list(operation.candidates["numpy"]))
-    monkeypatch.setitem(operation.shortcuts, "numpy", operation.shortcuts["numpy"])
     pa.matmul.register("numpy")(lambda a, b: -np.matmul(a, b))
     assert_close(pa.matmul(X, X), -X @ X)
 

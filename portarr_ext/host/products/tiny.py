@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
+from portarr.dispatch.known_routes import by_signature
 from portarr.plugin import Array, Host, dtype_of
 from portarr_ext.host import threads
 from portarr_ext.host.network.vectors import compiled
@@ -57,13 +58,7 @@ def tiny_product(
     return y
 
 
-def ordinary(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
-    """Whether these shapes multiply with no broadcasting, and are no batch of tiny matrices."""
-    if len(first) == 2:
-        return len(second) == 2 and first[1] == second[0]
-    return len(first) > 2 and first[-1] > _LARGEST and (*first[:-2], first[-1]) == second[:-1]
-
-
+@by_signature
 def _declines(a: Array, b: Array, *rest: Any) -> str | None:
     first, second = a.shape, b.shape
     sides = first[-2], first[-1], second[-1]

@@ -10,9 +10,7 @@ import numpy as np
 
 import portarr as pa
 from portarr.ops.attention import SCORES
-from portarr.plugin import FLOATING, Array, host_dtype, operation_of, route
-
-_FLOATS = frozenset(map(host_dtype, FLOATING))
+from portarr.plugin import Array, operation_of, route
 
 
 def _precision() -> str:
@@ -36,26 +34,6 @@ def _product(a: Array, b: Array) -> Array:
 @jax.jit
 def matmul(a: Array, b: Array) -> Array:
     return _product(a, b).astype(a.dtype)
-
-
-@jax.jit
-def _if_plain(a: Array, b: Array) -> Array:
-    """Jitted, so that these tests run once for each pair of shapes."""
-    if a.dtype != b.dtype or a.dtype not in _FLOATS or not a.ndim == b.ndim > 1:
-        return None
-    fits = (*a.shape[:-2], a.shape[-1]) == b.shape[:-1]
-    return _product(a, b).astype(a.dtype) if fits else None
-
-
-def _shortcut(a: Array, b: Any) -> Array:
-    sharding = getattr(a, "sharding", None)  # a tracer has none
-    if type(b) is not type(a) or sharding is None:
-        return None
-    return _if_plain(a, b) if sharding is b.sharding or sharding == b.sharding else None
-
-
-operation_of(pa.matmul).add_shortcut("jax", _shortcut)
-operation_of(pa.batched_matmul).add_shortcut("jax", _shortcut)
 
 
 @jax.jit

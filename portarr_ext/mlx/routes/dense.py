@@ -6,6 +6,7 @@ from typing import Any
 import mlx.core as mx
 
 import portarr as pa
+from portarr.dispatch.known_routes import by_signature
 from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import HALF, Array, dtype_of, operation_of, route
@@ -22,6 +23,7 @@ def _empty(*args: Any) -> str | None:
     return None
 
 
+@by_signature
 def _no_product(a: Array, *rest: Any) -> str | None:
     if not mx.issubdtype(a.dtype, mx.inexact):
         return "MLX has no integer product"
@@ -31,19 +33,6 @@ def _no_product(a: Array, *rest: Any) -> str | None:
 @route(pa.matmul, "mlx", declines=_no_product)
 def matmul(a: Array, b: Array) -> Array:
     return a @ b
-
-
-def _shortcut(a: Array, b: Any) -> Array:
-    if type(b) is not type(a) or not a.dtype == mx.float32 == b.dtype:
-        return None
-    try:
-        return a @ b if a.ndim > 1 < b.ndim and a.size and b.size else None
-    except ValueError:  # the checks will say what is wrong
-        return None
-
-
-operation_of(pa.matmul).add_shortcut("mlx", _shortcut)
-operation_of(pa.batched_matmul).add_shortcut("mlx", _shortcut)
 
 
 @route(pa.batched_matmul, "mlx", declines=_no_product)

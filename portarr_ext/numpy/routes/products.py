@@ -1,12 +1,14 @@
 """Matrix products on NumPy, arranged so that each reaches BLAS in as few calls as it can."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import portarr as pa
-from portarr.plugin import HALF, Host, dtype_of, operation_of, route
+from portarr.dispatch.known_routes import planned
+from portarr.plugin import HALF, Host, dtype_of, route
 from portarr_ext.host.products import linear as threaded
 from portarr_ext.host.products import tiny
 from portarr_ext.host.views import views
@@ -60,8 +62,12 @@ def batched_matmul(a: Host, b: Host, c: Any, alpha: Any, beta: Any, out: Any) ->
 
 
 @route(pa.matmul, "numpy")
-def matmul(a: Host, b: Host) -> Host:
-    return batched_matmul(a, b, None, 1, 0, None)
+@planned
+def matmul(a: Host, b: Host) -> Callable[[Host, Host], Host]:
+    if type(a) is np.ndarray is type(b) and a.dtype in _BLAS and a.ndim == 2 == b.ndim:
+        # dot starts sooner. It takes a 1×1 matrix for a scalar, and then 0 * NaN is 0.
+        return np.ndarray.dot if a.size <= 256 and len(b) > 1 else np.matmul
+    return lambda a, b: batched_matmul(a, b, None, 1, 0, None)
 
 
 @route(pa.linear, "numpy")
@@ -69,16 +75,5 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
     return batched_matmul(x, w.T, bias, 1, 1, None)
 
 
-def _shortcut(a: Host, b: Any) -> Host | None:
-    if not (type(a) is np.ndarray is type(b) and a.dtype is b.dtype and a.dtype in _BLAS):
-        return None
-    # dot starts sooner than matmul. It takes a 1×1 matrix for a scalar, and then 0 * NaN is 0.
-    if a.ndim == 2 == b.ndim and a.size <= 256 and a.shape[1] == len(b) > 1:
-        return a.dot(b)
-    return a @ b if tiny.ordinary(a.shape, b.shape) else None
-
-
-operation_of(pa.matmul).add_shortcut("numpy", _shortcut)
-operation_of(pa.batched_matmul).add_shortcut("numpy", _shortcut)
 views.route(pa.linear, threaded.linear, threaded.declines)
 tiny.register(views)

@@ -1,18 +1,19 @@
 """Matrix products on torch."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 import portarr as pa
-from portarr.plugin import Array, operation_of, route
+from portarr.dispatch.known_routes import by_signature, planned
+from portarr.plugin import Array, route
 from portarr_ext.host.products import tiny
 from portarr_ext.torch.views import opaque, views
 
 # torch cannot add or multiply these, and signed integers wrap to the same bits.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-_FLOATS = {torch.float32, torch.float64, torch.float16, torch.bfloat16}
 
 
 def _inexact(x: Array) -> bool:
@@ -42,27 +43,11 @@ def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1
 
 
 @route(pa.matmul, "torch")
-def matmul(a: Array, b: Array) -> Array:
-    return _composed(a, b)
-
-
-def _shortcut(a: Array, b: Any) -> Array:
-    if not (type(a) is torch.Tensor is type(b) and a.dtype is b.dtype in _FLOATS):
-        return None
-    if not (
-        a.layout is b.layout is torch.strided and ((a.is_cpu and b.is_cpu) or a.device == b.device)
-    ):
-        return None
-    try:
-        if a.ndim == 2 == b.ndim:
-            return a.mm(b)
-        return a.matmul(b) if tiny.ordinary(a.shape, b.shape) else None
-    except RuntimeError:  # the checks will say what is wrong
-        return None
-
-
-operation_of(pa.matmul).add_shortcut("torch", _shortcut)
-operation_of(pa.batched_matmul).add_shortcut("torch", _shortcut)
+@planned
+def matmul(a: Array, b: Array) -> Callable[[Array, Array], Array]:
+    if not _inexact(a):
+        return _composed
+    return torch.mm if a.ndim == 2 == b.ndim else torch.matmul
 
 
 def _extent(x: Array) -> tuple[int, int]:
@@ -80,6 +65,7 @@ def _fills_directly(out: Array, *inputs: Array) -> bool:
     return out.is_contiguous() and all(last <= start or stop <= first for first, last in others)
 
 
+@by_signature
 def _unscaled(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> str | None:
     return (
         "torch skips the product, and its NaN, at alpha=0" if alpha == 0 and _inexact(a) else None
