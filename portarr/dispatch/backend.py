@@ -267,6 +267,11 @@ class Backend:
         """Whether a compiler of the library's own is tracing portarr's Python just now."""
         return False
 
+    def recorder(self, arrays: Sequence[Array]) -> str | None:
+        """The library's jit that is recording work on these arrays, if it may repeat that work
+        with a state's step counts as they are now. It is None for a jit that takes states."""
+        return None
+
     def unfollowed(self, f: Callable[..., Any]) -> Callable[..., Any]:
         """`f`, which that compiler leaves to run as Python."""
         return f

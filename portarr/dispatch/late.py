@@ -9,7 +9,9 @@ import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Traced, Type
+from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of, find_backend
+from portarr.errors import TraceError
 
 _PLAIN = (bool, int, float, complex, np.number, np.bool_)
 
@@ -120,6 +122,15 @@ class Late:
 
 class Count(int):
     """An integer that is an input of a program as a float is, such as an optimiser's step."""
+
+
+def check_counts_advance(name: str, arrays: Sequence[Array]) -> None:
+    """Raise if a jit is recording work on these arrays, and would repeat it at one step count."""
+    if jit := backend_of(arrays[0]).recorder(arrays):
+        raise TraceError(
+            f"{user_line()}: {name} got an optimiser state from outside {jit}, where its step "
+            "count would never advance; use portarr.compile, with the state as an argument"
+        )
 
 
 def _token(x: Any) -> Hashable:

@@ -51,7 +51,9 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
         arrays.append(state)
     first = leaves[parameters[0][0]]
     counts_place = stepper_of(backend_of(first)).place_for_counts(first)
-    return State(Layout(entries, bool(ties), counts_place), (0,) * len(entries), arrays)
+    layout = Layout(entries, bool(ties), counts_place)
+    layout.recorded = any(backend_of(x).recorder([x]) for x in leaves)
+    return State(layout, (0,) * len(entries), arrays)
 
 
 def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:

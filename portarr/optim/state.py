@@ -58,17 +58,19 @@ class Entry(NamedTuple):
 class Layout:
     """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
 
-    def __init__(
-        self, entries: Sequence[Entry], ties: bool, counts_place: Any = None, plans: Any = None
-    ) -> None:
+    def __init__(self, entries: Sequence[Entry], ties: bool, counts_place: Any = None) -> None:
         self.entries, self.ties = tuple(entries), ties
         self.counts_place = counts_place
         """See `Stepper.place_for_counts`."""
-        self.plans: Plans[Any] = Plans(signatures=8) if plans is None else plans
+        self.plans: Plans[Any] = Plans(signatures=8)
         """Of its steps. The layouts that are made of it by `adjust` and `freeze` share them."""
+        self.recorded = False
+        """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
 
     def with_entries(self, entries: Sequence[Entry]) -> "Layout":
-        return Layout(entries, self.ties, self.counts_place, self.plans)
+        new = Layout(entries, self.ties, self.counts_place)
+        new.plans, new.recorded = self.plans, self.recorded
+        return new
 
     @cached_property
     def numbered(self) -> tuple[list[Entry], dict[Any, Rule]]:

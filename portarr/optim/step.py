@@ -15,6 +15,7 @@ from portarr.dispatch.device import whereabouts
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.interpreter import staging
 from portarr.dispatch.interrupts import Uninterrupted
+from portarr.dispatch.late import check_counts_advance
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
@@ -73,6 +74,8 @@ def advance(
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
     match, groups = planned(state, steps := state._counts(), params, grads, tied_grads)
+    for group in () if state._layout.recorded else groups:
+        check_counts_advance(_NAME, [*group.columns[0], *group.columns[1]])
     inplace = inplace and not match.matching.unties
     xs, arrays = match.xs.copy(), list(state._arrays)
     backends = {group.backend: group.columns[0][0] for group in groups}

@@ -9,7 +9,7 @@ from portarr.dispatch import routes
 from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Interpreter, Traced, current, site_of, type_of
 from portarr.dispatch.interrupts import Uninterrupted
-from portarr.dispatch.late import Count, Late, Numbers
+from portarr.dispatch.late import Count, Late, Numbers, check_counts_advance
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import Route
@@ -60,6 +60,7 @@ class Compiled:
             for x, own in zip(self.numbers.given, counts, strict=True)
         ]
         tree = call.flat.without(call.slots).fill([*inputs, *numbers])
+        self.has_counts = Count in map(type, counts)
         before = walk(tree, brief=True)
         was = described(before, _identity)
         made = walk(tree[0](*tree[1], **tree[2]), brief=True)
@@ -137,6 +138,8 @@ class Compiled:
         return self.runner.declines([*call.arrays, *self.program.constants.values()])
 
     def __call__(self, call: Call, numbers: Sequence[Any]) -> Any:
+        if self.has_counts:
+            check_counts_advance(self.name, call.arrays)
         if reason := self.declined(call):
             inputs, run = self.inputs(call, numbers, Runner()), self._replayed
             taken = [self._route(reason), *self.routes] if routes.watchers else []

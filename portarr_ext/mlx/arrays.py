@@ -103,6 +103,13 @@ class MlxBackend(Backend):
         except ValueError:  # inside an mx.compile that follows it
             return None
 
+    def recorder(self, arrays: Sequence[Array]) -> str | None:
+        try:
+            mx.eval(arrays)  # MLX has no other way to ask, and its error is the same for both
+        except ValueError:
+            return "mx.compile or mx.vmap"
+        return None
+
     def giving_way(self, stand_in: type) -> AbstractContextManager[Any]:
         return operators.giving_way(stand_in)
 

@@ -101,6 +101,35 @@ def test_as_optax_may_be_given_none_of_the_parameters():
     assert_close(transform.update(x, transform.init(x), x)[0], x)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, pa.compile])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_step_count_does_not_freeze_inside_mx_compile(wrap, inplace):
+    x = mx.ones(2)
+    state = optim.setup(optim.Adam(0.5), x)
+    step = wrap(lambda state, x, dx: optim.update(state, x, dx, inplace=inplace))
+    for t in (0, 1):  # before and after it has run outside
+        with pytest.raises(
+            pa.TraceError, match=r"test_lazy_backends.*mx\.compile.*portarr\.compile"
+        ):
+            mx.compile(lambda dx, state=state, x=x: step(state, x, dx)[1])(mx.ones(2))
+        assert state.leaves[""]["step"] == t
+        assert_close(x, [1 - t / 2] * 2, atol=1e-5)
+        state, x = step(state, x, mx.ones(2))
+
+
+@pytest.mark.parametrize("transform", [mx.compile, mx.vmap])
+def test_a_whole_run_may_be_inside_an_mlx_transform(transform):
+    def run(x):
+        state = optim.setup(optim.Adam(0.1), x)
+        for dx in grads:
+            state, x = optim.update(state, x, mx.array(dx) + 0 * x)
+        return x
+
+    start, *grads = np.random.default_rng(0).standard_normal((4, 3), np.float32)
+    expected = oracles.adam(start, np.array(grads, float), lambda t: 0.1)
+    assert_close(transform(run)(mx.array(start[None]))[0], expected)
+
+
 def test_mlx_memory_stays_flat():
     x, dx = mx.ones(1000), mx.ones(1000)
     state, used = optim.setup(optim.Adam(), x), []
