@@ -13,7 +13,7 @@ from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.device import array_device, device_at
 from portarr.dispatch.lines import blaming, user_line
-from portarr.dispatch.registry import backend_of, find_backend
+from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import DeviceError, PortarrError, TraceError
 
 
@@ -193,7 +193,11 @@ def staging() -> Interpreter | None:
 
 def type_of(x: Array) -> Type:
     """The shape and dtype of an array or of a stand-in."""
-    return x.type if isinstance(x, Traced) else Type(tuple(x.shape), dtype_of(as_array(x)))
+    if isinstance(x, Traced):
+        return x.type
+    backend = type_backend(x)
+    dtype = backend.dtype_name(x) if backend else dtype_of(as_array(x))
+    return Type(tuple(x.shape), dtype)
 
 
 def site_of(x: Array) -> Site:

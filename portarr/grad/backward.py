@@ -5,9 +5,12 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import fitted
+from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.interpreter import Traced, Type
 from portarr.dispatch.primitive import Pull
 from portarr.dispatch.registry import backend_of
@@ -28,6 +31,13 @@ class Node:
 
     def __init__(self, parents: tuple["Node", ...], pull: Pull | None, type: Type | None) -> None:
         self.parents, self.pull, self.type, self.time = parents, pull, type, next(_clock)
+
+
+def _fits(part: Any, wanted: Type) -> bool:
+    """A quick test for the commonest gradients, which need no sum and no cast."""
+    if type(part) is not np.ndarray:
+        return False
+    return part.shape == wanted.shape and part.dtype is host_dtype(wanted.dtype)
 
 
 class Backward:
@@ -64,7 +74,8 @@ class Backward:
         elif type(part) is Patch:
             self._add_patch(node, node.type, part.spans, real(part.values))
         else:
-            part = real(fitted(part, node.type))
+            if not _fits(part, node.type):
+                part = real(fitted(part, node.type))
             if total is None:
                 self.grads[node] = part
             elif node in self.owned and not isinstance(part, Traced):

@@ -91,7 +91,7 @@ class Tape(Interpreter):
         return op.generic(*(self.stand_ins.lift(x) if find_backend(x) else x for x in args))
 
     def _results(self, primitive: Primitive, y: Any, parents: tuple[Node, ...], pull: Any) -> Any:
-        if find_backend(y):
+        if type(y) is np.ndarray or find_backend(y):
             return self._result(primitive, y, parents, pull)
         if not isinstance(y, tuple | list | int | str | None):
             raise GradientError(

@@ -33,6 +33,7 @@ ELEMENTWISE: dict[str, int] = {}
 """How many operands each of them takes."""
 
 _BOOLEAN, _INTEGER, _FLOATING, _COMPLEX = range(4)
+_REAL = (float, int)
 
 
 def _is_number(x: Any) -> bool:
@@ -81,11 +82,12 @@ def _direct(
     def body(*args: Any) -> Array:
         first, last = args[0], args[-1]
         if isinstance(first, Traced) and first.type.dtype in quick:
-            same = isinstance(last, Traced) and last.type.dtype == first.type.dtype
-            if same or type(last) is float:
+            if type(last) in _REAL:
+                return bind(primitive, (first, float(last)))
+            if isinstance(last, Traced) and last.type.dtype == first.type.dtype:
                 return bind(primitive, args)
-        elif type(first) is float and isinstance(last, Traced) and last.type.dtype in quick:
-            return bind(primitive, args)
+        elif type(first) in _REAL and isinstance(last, Traced) and last.type.dtype in quick:
+            return bind(primitive, (float(first), last))
         operands, dtype = _checked(name, args, least, most)
         if dtype != "bool":
             return bind(primitive, operands)
