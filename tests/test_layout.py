@@ -35,12 +35,12 @@ def test_the_cores_layers_import_downwards():
 
 
 def unlisted(folder):
-    """The modules of the core from which `folder` imports a name that is in no `__all__`."""
+    """What `folder` imports from the core that is in no `__all__`: names, and inner modules."""
     return {
-        module
+        f"{module}.{name}" if name else module
         for _, module, name in imports(folder)
         if module.split(".")[0] == "portarr"
-        and name is not None
+        and (module, name) != ("portarr", None)
         and name not in getattr(importlib.import_module(module), "__all__", ())
     }
 
@@ -49,14 +49,37 @@ def test_examples_use_only_public_names():
     assert unlisted("examples") == set()
 
 
+SHARED = {
+    "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
+    "dispatch.backend": "ACCUMULATING",
+    "dispatch.dtypes": "INTEGER complex_of promote spell",
+    "dispatch.interpreter": "Site",
+    "dispatch.namespace": "amended",
+    "dispatch.nodes": "Blank Mark Parts",
+    "dispatch.registry": "find_backend",
+    "errors": "PrecisionWarning warn",
+    "fusion.compiler": "NOT_MINE choose exclusive",
+    "fusion.graph": "OPERATIONS",
+    "fusion.table": "Stage Table TableCompiler stages",
+    "ops.activations": "TAIL_SCALE TANH_CUBIC TANH_SCALE tail_polynomial",
+    "ops.attention": "SCORES with_one_mask",
+    "ops.channels": "channel_affine channel_moments channel_sums",
+    "ops.conv_generic": "conv_dtype",
+    "ops.lookup": "in_range",
+    "ops.normalise": "rms_norm_grad",
+    "ops.pool_generic": "divided lowest power_pool power_pool_grad",
+    "ops.scatter": "COMBINE along",
+    "optim.foreign": (
+        "Stepping changes hyperparameters parts reads_parameters with_hyperparameters"
+    ),
+    "primitives": "shapes",
+    "program.program": "Program Value",
+    "program.runner": "Arrays Executable Runner on_host register_runner",
+    "program.simplify": "placed with_new_outputs",
+    "tree.kinds": "DictKind Sealed TupleKind",
+}
+
+
 def test_extensions_share_only_these_helpers():
-    shared = {
-        "dispatch": "autodiff backend dtypes known_routes namespace nodes registry",
-        "ops": "activations attention channels conv_generic logsumexp lookup normalise "
-        "pool_generic resize scatter",
-        "fusion": "compiler graph table",
-        "optim": "foreign",
-        "tree": "kinds",
-    }
-    modules = {f"portarr.{part}.{name}" for part in shared for name in shared[part].split()}
-    assert unlisted("portarr_ext") == modules | {"portarr.primitives"}
+    names = {f"portarr.{module}.{name}" for module in SHARED for name in SHARED[module].split()}
+    assert unlisted("portarr_ext") == names

@@ -45,6 +45,7 @@ def test_install_with_no_extras(source, tmp_path):
     install = [*PIP, "--python", python, "install", "--no-compile", source(tmp_path)]
     subprocess.run(install, check=True)
     for command, expected in ((["-c", PROGRAM], "portarr[torch]"), (["-m", "portarr"], "max_pool")):
-        run = subprocess.run([python, *command], cwd=tmp_path, capture_output=True, text=True)
+        isolated = [python, "-I", *command]  # from PYTHONPATH, which may lead to the source
+        run = subprocess.run(isolated, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
         assert expected in run.stdout
