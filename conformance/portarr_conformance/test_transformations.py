@@ -100,4 +100,5 @@ def test_a_batch_of_an_operation_keeps_the_routes_of_one_example(device, name):
     one = functools.partial(computed, name)
     mapped, slow = generic(pa.vmap(one), on(device, examples(name)))
     assert_close(mapped, looped(name), rtol=1e-3, atol=1e-4)
-    assert slow <= generic(one, given(name, device))[1]
+    # A batch may use another operation, for which a device with few routes need not have one.
+    assert not slow or generic(one, given(name, device))[1]

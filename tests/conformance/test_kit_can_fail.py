@@ -80,6 +80,12 @@ def test_a_fault_is_caught(run, fault):
     assert "1 FAILED" in output.partition("portarr conformance: toygpu:0")[2], output
 
 
+def test_a_function_that_refuses_the_standards_arguments_fails(run):
+    source = "toygpu.roll = lambda x, shift, roll=toygpu.roll: roll(x, shift)"
+    code, output = run_kit(run, source, "test_values and roll")
+    assert code == 1 and re.search(r"^E +TypeError", output, re.M), output
+
+
 def test_the_plugin_passes_before_it_has_any_route(run):
     # Every other operation is generic already, and CI runs the whole kit on the plugin.
     code, output = run_kit(run, "backend.routes = None", "matmul")
