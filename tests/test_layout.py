@@ -59,7 +59,7 @@ SHARED = {
     "dispatch.registry": "find_backend",
     "errors": "PrecisionWarning warn",
     "fusion.compiler": "NOT_MINE choose exclusive",
-    "fusion.graph": "OPERATIONS",
+    "fusion.graph": "OPERATIONS index_as_input indexed",
     "fusion.table": "Stage Table TableCompiler stages",
     "ops.activations": "TAIL_SCALE TANH_CUBIC TANH_SCALE tail_polynomial",
     "ops.attention": "SCORES with_one_mask",

@@ -6,12 +6,21 @@ from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX, complex_of
-from portarr.dispatch.interpreter import type_of
+from portarr.dispatch.interpreter import site_of, type_of
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.primitives import elementwise as each
 from portarr.primitives import linalg, shapes
 from portarr.standard.manipulation import moveaxis, roll, span
-from portarr.standard.operands import as_tuple, axes_of, axis_of, cast, filled, inexact, standard
+from portarr.standard.operands import (
+    as_tuple,
+    axes_of,
+    axis_of,
+    cast,
+    filled,
+    held,
+    inexact,
+    standard,
+)
 
 _OPPOSITE = {"backward": "forward", "ortho": "ortho", "forward": "backward"}
 
@@ -32,7 +41,7 @@ def _opposite(norm: str) -> str:
 def _resized(x: Array, n: int, axis: int) -> Array:
     """`x` as a complex array with `n` elements along the axis: cut short, or padded with zeros."""
     x, axis = inexact(x), axis_of(axis, x.ndim)
-    z, missing = cast(x, complex_of(type_of(x).dtype)), n - x.shape[axis]
+    z, missing = cast(x, held(site_of(x), complex_of(type_of(x).dtype))), n - x.shape[axis]
     if missing <= 0:
         return span(z, axis, n) if missing else z
     shape = (*x.shape[:axis], missing, *x.shape[axis + 1 :])

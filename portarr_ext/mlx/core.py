@@ -39,6 +39,10 @@ def matmul(a: Array, b: Array, /, **options: Any) -> Array:
 
 def floor_divide(a: Any, b: Any, /, **options: Any) -> Array:
     y = mx.floor_divide(a, b, **options)
+    if mx.issubdtype(y.dtype, mx.floating):
+        # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
+        whole = mx.round((a - mx.remainder(a, b)) / b)
+        return mx.where(whole < y, whole, y)
     if not (OLD and mx.issubdtype(y.dtype, mx.signedinteger)):
         return y
     return y - (a - y * b != mx.remainder(a, b))  # older releases round towards zero

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from portarr.dispatch.namespace import amended
+from portarr.errors import PrecisionWarning, warn
 from portarr.plugin import Array
 from portarr_ext.mlx import core as mx
 from portarr_ext.mlx.linalg import linalg  # noqa: F401
@@ -248,10 +249,23 @@ def _ifft(x: Array, /, *args: Any, **options: Any) -> Array:
     return mx.fft.ifft(x, *args, **options)
 
 
+def _narrowing_aloud(name: str) -> Callable[..., Array]:
+    own = _ifft if name == "ifft" and mx.OLD else getattr(mx.fft, name)
+
+    def transform(x: Array, /, *args: Any, **options: Any) -> Array:
+        if x.dtype == mx.float64:
+            warn(PrecisionWarning("mlx has no complex128, so complex64 is used"))
+        return own(x, *args, **options)
+
+    return transform
+
+
+_TRANSFORMS = ("fft", "ifft", "fftn", "ifftn", "rfft", "irfft", "rfftn", "irfftn")
+
 fft = amended(
     mx.fft,
     {name: _frequencies(getattr(np.fft, name)) for name in ("fftfreq", "rfftfreq")}
-    | ({"ifft": _ifft} if mx.OLD else {}),
+    | {name: _narrowing_aloud(name) for name in _TRANSFORMS},
 )
 
 # Before 0.32, the complex gradients of these are wrong or missing, and transforms take no `norm`.
@@ -259,8 +273,7 @@ _OF_COMPLEX = (
     "conj exp expm1 log log1p log2 log10 sqrt sin cos tan asin acos atan "
     "sinh cosh tanh asinh acosh atanh"
 )
-_TRANSFORMS = "fft ifft fftn ifftn rfft irfft rfftn irfftn fftshift ifftshift"
-_FORMERLY = ("square", *(f"fft.{name}" for name in _TRANSFORMS.split()))
+_FORMERLY = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "ifftshift")))
 
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),

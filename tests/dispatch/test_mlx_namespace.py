@@ -32,3 +32,12 @@ def test_it_agrees_with_numpy(name):
 def test_a_descending_argsort_is_stable():
     x = pa.to_device(X, "mlx")
     assert_close(pa.namespace(x).argsort(x, descending=True), np.argsort(-X, stable=True))
+
+
+@pytest.mark.parametrize("name", ["fft", "rfft", "rfftn", "ihfft"])
+def test_a_transform_of_float64_warns_that_it_narrows(name):
+    host = X.astype(np.float64)
+    x = pa.to_device(host, "mlx", dtype="float64")
+    with pytest.warns(pa.PrecisionWarning, match="complex64"):
+        found = getattr(pa.namespace(x).fft, name)(x)
+    assert_close(found, getattr(np.fft, name)(host))
