@@ -54,6 +54,7 @@ SHARED = {
     "dispatch.backend": "ACCUMULATING",
     "dispatch.dtypes": "INTEGER complex_of promote spell",
     "dispatch.interpreter": "Site",
+    "dispatch.known_routes": "by_signature planned",
     "dispatch.namespace": "amended",
     "dispatch.nodes": "Blank Mark Parts",
     "dispatch.registry": "find_backend",
@@ -65,9 +66,11 @@ SHARED = {
     "ops.attention": "SCORES with_one_mask",
     "ops.channels": "channel_affine channel_moments channel_sums",
     "ops.conv_generic": "conv_dtype",
+    "ops.logsumexp": "logsumexp_grad",
     "ops.lookup": "in_range",
     "ops.normalise": "rms_norm_grad",
     "ops.pool_generic": "divided lowest power_pool power_pool_grad",
+    "ops.resize": "Stretch in_turn resize_grad sources",
     "ops.scatter": "COMBINE along",
     "optim.foreign": (
         "Stepping changes hyperparameters parts reads_parameters with_hyperparameters"
