@@ -210,6 +210,7 @@ CALLS = [
     _call(
         "conv_transpose", _PLANES[:, :, 0], normal(4, 1, 2), padding=4, output_padding=2, dilation=3
     ),
+    _call("conv_transpose", normal(1, 2, 2, 1, 3), normal(2, 2, 2, 3, 1), stride=(1, 2, 2)),
     _call("einsum", "bhqd,bhkd->bhqk", _PLANES, normal(3, 1, 6, 5)),
     _call("einsum", "...ij, ...kj", _PLANES, normal(4, 3, 5)),
     _call("einsum", "ij,jk,kl,l->i", _TABLE, normal(3, 5), normal(5, 4), _VECTOR),

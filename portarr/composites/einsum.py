@@ -104,10 +104,8 @@ def _explicit(equation: str, shapes: Shapes) -> tuple[list[str], str, dict[str, 
         return ArgumentError(f"einsum: in {equation!r}, {problem}; got shapes {got}")
 
     inputs, arrow, output = equation.replace(" ", "").partition("->")
-    terms, spare = (
-        inputs.split(","),
-        "".join([c for c in string.ascii_letters if c not in equation]),
-    )
+    terms = list(inputs.split(","))  # torch.compile cannot write to the list that `split` gives
+    spare = "".join([c for c in string.ascii_letters if c not in equation])
     if not all(map(_TERM.fullmatch, (*terms, output))):
         raise wrong("each term must be letters, with at most one '...'")
     if len(terms) != len(shapes):

@@ -120,7 +120,7 @@ def _of_ids(
         # The loss against every class at once, with no other array of the size of logits.
         spread = _logsumexp(logits, logits.ndim - 1)[..., 0] * namespace(weight).sum(weight)
         spread = (spread - matmul(logits, weight)) * (smoothing / classes)
-        losses = spread + losses * (1 - smoothing) if smoothing < 1 else spread
+        losses = spread + losses * (1 - smoothing)
     if kept is None:
         return losses, shares
     zeros = xp.zeros_like(losses)

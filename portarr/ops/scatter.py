@@ -163,7 +163,7 @@ def scatter(
     checked_dtype(name, "index", index, INTEGER)
     if _kind(given := checked_dtype(name, "values", values, DTYPES)) > _kind(dtype):
         raise ArgumentTypeError(f"{name}: x is {dtype} and cannot hold values of {given}; cast one")
-    traced = isinstance(common_backend(name, (x, index, values)), Wrapper)
+    backend = common_backend(name, (x, index, values))
     axis, inplace = checked_axis(name, x, axis), flag(name, "inplace", inplace)
     new, shape = astype(values, dtype), (*old.shape[:axis], *places.shape, *old.shape[axis + 1 :])
     if places.ndim != 1 or broadcast(shape, new.shape) != shape:
@@ -171,6 +171,8 @@ def scatter(
         raise misfit(name, rule, x=x, index=index, values=values)
     new = new if tuple(new.shape) == shape else namespace(new).broadcast_to(new, shape)
     places = checked_ids(name, "index", places, old.shape[axis])
-    y = scattered(old, places, new, axis, reduce, inplace and not traced and staging() is None)
-    donate = getattr(staging(), "donate", None)
-    return donate(x, y) if inplace and donate else y
+    if not inplace or backend.follows_python():  # a library's compiler plans its own memory
+        return scattered(old, places, new, axis, reduce)
+    spare = not isinstance(backend, Wrapper) and staging() is None
+    y, donate = scattered(old, places, new, axis, reduce, spare), getattr(staging(), "donate", None)
+    return donate(x, y) if donate else y

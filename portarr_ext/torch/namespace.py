@@ -32,6 +32,7 @@ def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
     return compat.prod(x, dtype=dtype, **options)
 
 
-xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod})
+# `torch.vmap` has a rule for `movedim`, and none for its alias.
+xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod, "moveaxis": torch.movedim})
 
 COMPOSED = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")

@@ -142,6 +142,193 @@ def attention_with_an_added_mask(rng):
     return _attention(rng, True)
 
 
+def formulas(rng):
+    names = [
+        "sigmoid",
+        "log_sigmoid",
+        "silu",
+        "softplus",
+        "mish",
+        "hardswish",
+        "erf",
+        "leaky_relu",
+        "elu",
+    ]
+    special = {"log_sigmoid": functional.logsigmoid, "erf": torch.erf}
+    theirs = [special.get(name) or getattr(functional, name) for name in names]
+    return (
+        lambda x: pa.namespace(x).stack([getattr(pa, name)(3 * x) for name in names]),
+        lambda x: torch.stack([f(3 * x) for f in theirs]),
+        [_sizes(rng, rng.integers(1, 3), 20)],
+        [],
+    )
+
+
+def logsumexp(rng):
+    axes, keep = tuple(rng.permutation(3)[: rng.integers(1, 4)].tolist()), bool(rng.integers(2))
+    return (
+        lambda x: pa.logsumexp(x, axes, keepdims=keep),
+        lambda x: x.logsumexp(axes, keep),
+        [_sizes(rng, 3, 12)],
+        [],
+    )
+
+
+def rms_norm(rng):
+    shape = [*_sizes(rng, rng.integers(3)), int(rng.integers(4, 70))]
+    return (
+        pa.rms_norm,
+        lambda x, *weight: functional.rms_norm(x, x.shape[-1:], *weight, eps=1e-6),
+        [shape, shape[-1:]][: rng.integers(1, 3)],
+        [],
+    )
+
+
+def _in_either_layout(rng, ours, theirs, shape, *others):
+    """A case of functions of `(batch, channels, *space)`, whose channels may be put last."""
+    if rng.integers(2):
+        return ours, theirs, [shape, *others], []
+    return (
+        lambda *arrays: ours(*arrays, channels_last=True),
+        lambda x, *rest: theirs(x.movedim(-1, 1), *rest).movedim(1, -1),
+        [[shape[0], *shape[2:], shape[1]], *others],
+        [],
+    )
+
+
+def channel_norms(rng):
+    groups, each = _sizes(rng, 2, 3)
+    channels, space = groups * each, [n + 3 for n in _sizes(rng, rng.integers(1, 3), 3)]
+    running = np.float32([rng.normal(size=channels), rng.random(channels) + 0.5])
+
+    def ours(x, weight, bias, mean, var, **layout):
+        y = pa.group_norm(x, groups, weight, bias, **layout)
+        y = y + pa.batch_norm(x, mean, var, weight, bias, **layout)
+        return y + pa.batch_norm_train(x, mean, var, weight, bias, **layout)[0]
+
+    def theirs(x, weight, bias, mean, var):
+        y = functional.group_norm(x.contiguous(), groups, weight, bias)
+        y = y + functional.batch_norm(x, mean.double(), var.double(), weight, bias)
+        return y + functional.batch_norm(x, None, None, weight, bias, training=True)
+
+    case = _in_either_layout(rng, ours, theirs, [2, channels, *space], [channels], [channels])
+    return *case[:3], list(running)
+
+
+def conv_transpose(rng):
+    rank, (batch, groups, inner, outer) = int(rng.integers(1, 3)), _sizes(rng, 4, 2)
+    stride, dilation, window, space = (_sizes(rng, rank, 3) for _ in range(4))
+    options = {
+        "stride": stride,
+        "dilation": dilation,
+        "groups": groups,
+        "padding": [int(rng.integers((n + 1) // 2)) for n in window],
+        "output_padding": rng.integers(np.maximum(stride, dilation)).tolist(),
+    }
+    return _in_either_layout(
+        rng,
+        lambda *arrays, **layout: pa.conv_transpose(*arrays, **options, **layout),
+        lambda *arrays: getattr(functional, f"conv_transpose{rank}d")(*arrays, **options),
+        [batch, groups * inner, *space],
+        [groups * inner, outer, *window],
+        [groups * outer],
+    )
+
+
+def resize(rng):
+    rank, corners = int(rng.integers(1, 4)), [None, False, True][rng.integers(3)]
+    size, linear = _sizes(rng, rank, 9), ["linear", "bilinear", "trilinear"][rank - 1]
+    options = {} if corners is None else {"mode": "linear", "align_corners": corners}
+    return _in_either_layout(
+        rng,
+        lambda x, **layout: pa.resize(x, size, **options, **layout),
+        lambda x: functional.interpolate(x, size, None, linear if options else "nearest", corners),
+        _sizes(rng, rank + 2),
+    )
+
+
+def pad(rng):
+    modes = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+    mode, shape = str(rng.choice([*modes])), _sizes(rng, rng.integers(3, 6))
+    widths = [rng.integers(n, size=2).tolist() for n in shape[2:]]
+    value = {"value": 0.5} if mode == "constant" else {}
+    return (
+        lambda x: pa.pad(x, [(0, 0), (0, 0), *widths], mode=mode, **value),
+        lambda x: functional.pad(x, np.ravel(widths[::-1]).tolist(), modes[mode], **value),
+        [shape],
+        [],
+    )
+
+
+def scatter(rng):
+    shape, axis, count = _sizes(rng, 3), int(rng.integers(-3, 3)), int(rng.integers(1, 9))
+    reduce, taken = str(rng.choice(["sum", "max", "min"])), list(shape)
+    taken[axis] = count
+
+    def theirs(x, values, index):
+        places = index.long().expand(values.movedim(axis, -1).shape).movedim(-1, axis)
+        return x.scatter_reduce(axis, places, values, reduce if reduce == "sum" else f"a{reduce}")
+
+    return (
+        lambda x, values, index: pa.scatter(x, index, values, axis=axis, reduce=reduce),
+        theirs,
+        [shape, taken],
+        [rng.integers(0, shape[axis], count, np.int32)],
+    )
+
+
+def top_k(rng):
+    shape, axis = _sizes(rng, 3, 9), int(rng.integers(-3, 3))
+    k = int(rng.integers(shape[axis])) + 1
+    return lambda x: pa.top_k(x, k, axis=axis)[0], lambda x: x.topk(k, axis)[0], [shape], []
+
+
+def einsum(rng):
+    lengths = dict(zip("abcde", _sizes(rng, 5, 3), strict=True))
+    terms = ["".join(rng.choice([*lengths], n)) for n in _sizes(rng, rng.integers(2, 5), 3)]
+    result = "".join(rng.permutation(sorted(set("".join(terms))))[: rng.integers(4)])
+    equation = ",".join(f"...{term}" for term in terms) + f"->...{result}" * int(rng.integers(2))
+    return (
+        lambda *arrays: pa.einsum(equation, *arrays),
+        lambda *arrays: torch.einsum(equation, *arrays),
+        [[*_thinned(rng, [2, 3])[rng.integers(3) :], *map(lengths.get, term)] for term in terms],
+        [],
+    )
+
+
+def binary_cross_entropy(rng):
+    how = {"reduction": str(rng.choice(["mean", "sum", "none"]))}
+    return (
+        lambda x, p: pa.binary_cross_entropy(3 * x, p, **how),
+        lambda x, p: functional.binary_cross_entropy_with_logits(3 * x, p, **how),
+        [_sizes(rng, rng.integers(1, 3))] * 2,
+        [],
+    )
+
+
+def cross_entropy_with_options(rng):
+    rows, classes = _sizes(rng, 2, 9)
+    ids = np.int32([0, *rng.choice([-100, *range(classes)], rows - 1)])
+    soft, weight = rng.random() < 0.3, rng.random(classes, np.float32) + 0.5
+    options = {
+        "reduction": str(rng.choice(["mean", "sum", "none"])),
+        "label_smoothing": float(rng.choice([0, 0.1, 1])),
+        **({} if soft else {"ignore_index": -100}),
+    }
+
+    def theirs(x, target, weight):
+        return functional.cross_entropy(
+            x, target if soft else target.long(), weight.double(), **options
+        )
+
+    return (
+        lambda x, target, weight: pa.cross_entropy(x, target, weight=weight, **options),
+        theirs,
+        [[rows, classes]] * (1 + soft),
+        [weight] if soft else [ids, weight],
+    )
+
+
 CASES = [
     matmul,
     batched_matmul,
@@ -154,6 +341,18 @@ CASES = [
     cross_entropy_of_probabilities,
     attention,
     attention_with_an_added_mask,
+    formulas,
+    logsumexp,
+    rms_norm,
+    channel_norms,
+    conv_transpose,
+    resize,
+    pad,
+    scatter,
+    top_k,
+    einsum,
+    binary_cross_entropy,
+    cross_entropy_with_options,
 ]
 each_case = pytest.mark.parametrize("case", CASES)
 
@@ -203,9 +402,10 @@ def test_float64_keeps_its_precision(case, device):
 
 @each_case
 def test_every_route_in_both_directions_is_tuned_on_numpy(case):
-    ours, args, _ = drawn(case, 0)
     with pa.record() as calls:
-        with_gradients(ours, *args)
+        for seed in range(4):
+            ours, args, _ = drawn(case, seed)
+            with_gradients(ours, *args)
     assert calls
     assert {call.op for call in calls if call.kind == "generic"} <= {"attention_mask_grad"}
 

@@ -32,6 +32,16 @@ FIXED = np.broadcast_to(X, X.shape)
         (lambda: pa.softmax(X, (0, 1)), "axis must be an int"),
         (lambda: pa.embedding(X, X), "ids is float32"),
         (lambda: pa.attention(X, X, X, mask=INTS), "mask is int32"),
+        (lambda: pa.attention(X, X, X, causal=True, offset=0.5), "offset"),
+        (lambda: pa.silu(INTS), "silu: x is int32"),
+        (lambda: pa.leaky_relu(X, X), "slope must be a real number"),
+        (lambda: pa.logsumexp(X, 0.0), "axis must be an int"),
+        (lambda: pa.scatter(INTS, INTS[0], X), "cannot hold values of float32"),
+        (lambda: pa.scatter(X, X[0], X), "index is float32"),
+        (lambda: pa.resize(INTS[None], 3, mode="linear"), "x is int32"),
+        (lambda: pa.einsum(X, X), "an equation"),
+        (lambda: pa.einsum("ij,jk", X, [[1.0]]), "array 1 must be an array"),
+        (lambda: pa.binary_cross_entropy(INTS, X), "logits is int32"),
     ],
 )
 def test_wrong_types(call, message):
@@ -56,6 +66,54 @@ def test_wrong_values(call, message):
         call()
 
 
+MISTAKES = [
+    (lambda x, i: pa.attention(x, x, x, offset=1), "needs causal=True"),
+    (lambda x, i: pa.logsumexp(x, (0, -2)), "names an axis twice"),
+    (lambda x, i: pa.logsumexp(x, 2), "no axis 2"),
+    (lambda x, i: pa.rms_norm(x, x), "weight"),
+    (lambda x, i: pa.group_norm(x, 3), "groups=3 must divide the 2 channels"),
+    (lambda x, i: pa.batch_norm(x, x[0], x), r"\(channels,\)"),
+    (lambda x, i: pa.batch_norm_train(x[:1], x[0], x[0]), "two values for each channel"),
+    (lambda x, i: pa.batch_norm_train(x, x[0], x[0], momentum=2), "momentum must be from 0 to 1"),
+    (lambda x, i: pa.scatter(x, i, x), "index must have one axis"),
+    (lambda x, i: pa.scatter(x, i[0], x, reduce="add"), "'set', 'sum', 'max' or 'min'"),
+    (lambda x, i: pa.top_k(x, 3), "k=3 is more than axis 1 holds"),
+    (lambda x, i: pa.pad(x, (1, 1, 2, 2)), "such a pair for each axis"),
+    (lambda x, i: pa.pad(x, -1), "widths"),
+    (lambda x, i: pa.pad(i, 1, value=0.5), "value=0.5 is no int32"),
+    (lambda x, i: pa.pad(x, 1, mode="edge", value=1), "value needs mode='constant'"),
+    (lambda x, i: pa.pad(x[:0], 1, mode="wrap"), "cannot extend an empty axis"),
+    (lambda x, i: pa.resize(x, 3), "resize"),
+    (lambda x, i: pa.resize(x[None], 3, mode="bilinear"), "'nearest' or 'linear'"),
+    (lambda x, i: pa.resize(x[None], 3, align_corners=True), "needs mode='linear'"),
+    (lambda x, i: pa.conv_transpose(x[None], x[None]), r"need w \(in, out / groups"),
+    (lambda x, i: pa.conv_transpose(x[None], x[:, None], output_padding=1), "less than the stride"),
+    (lambda x, i: pa.conv_transpose(x[None], x[:, None], padding=2), "leaves nothing"),
+    (lambda x, i: pa.conv_transpose(x[None], x[:, None], padding="same"), "not 'same'"),
+    (lambda x, i: pa.einsum("i1", x), "each term must be letters"),
+    (lambda x, i: pa.einsum("ij,jk", x), "2 terms need as many arrays"),
+    (lambda x, i: pa.einsum("i", x), "a letter for each of the 2 axes"),
+    (lambda x, i: pa.einsum("ij,jk", x, x[:0]), "'j' stands for lengths that do not broadcast"),
+    (lambda x, i: pa.einsum("ij->k", x), "must be an input's"),
+    (lambda x, i: pa.einsum("ij->ii", x), "appear once"),
+    (lambda x, i: pa.binary_cross_entropy(x, x[0]), "the shape of logits"),
+    (lambda x, i: pa.cross_entropy(x, x, ignore_index=0), "needs a target of ids"),
+    (lambda x, i: pa.cross_entropy(x, i[0], weight=x), r"weight must be \(classes,\)"),
+    (lambda x, i: pa.cross_entropy(x, i[0], label_smoothing=2), "from 0 to 1"),
+]
+
+
+@pytest.mark.parametrize(("call", "message"), MISTAKES)
+def test_a_mistake_has_one_message_everywhere(call, message):
+    said = set()
+    for device in "numpy", "torch:cpu", "mlx", "jax":
+        for f in call, pa.compile(call):
+            with pytest.raises(pa.ArgumentError, match=message) as caught:
+                f(*pa.to_device((X, INTS), device))
+            said.add(str(caught.value))
+    assert len(said) == 1
+
+
 @pytest.mark.parametrize(
     ("here", "there"),
     [
@@ -75,6 +133,13 @@ def test_two_devices_raise(here, there):
         lambda: pa.layer_norm(x, y[0]),
         lambda: pa.embedding(x, ids),
         lambda: pa.cross_entropy(x, ids),
+        lambda: pa.cross_entropy(x, x, weight=y[0]),
+        lambda: pa.binary_cross_entropy(x, y),
+        lambda: pa.einsum("ij,kl", x, y),
+        lambda: pa.scatter(x, ids, x),
+        lambda: pa.batch_norm(x, y[0], y[0]),
+        lambda: pa.conv_transpose(x[None], y[:, None]),
+        lambda: pa.conv_transpose(x[None], x[:, None], y[0, :1]),
         lambda: pa.attention(x, x, x, mask=y > 0),
     ):
         with pytest.raises(pa.DeviceError, match=f"{here} and on {there}.*to_device"):

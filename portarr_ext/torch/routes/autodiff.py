@@ -64,6 +64,10 @@ class _Ruled(torch.autograd.Function):
         grads = iter(context.rule(list(dys), ys, saved[context.count :], wanted))
         return None, None, *(next(grads) if need else None for need in needs)
 
+
+class _RuledBothWays(_Ruled):
+    """With the forward mode too, which `torch.compile` refuses to trace."""
+
     @staticmethod
     def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
         # The rule is linear in the results' gradients, so its own gradient runs it forwards.
@@ -116,7 +120,8 @@ class TorchAutodiff(Autodiff):
         return (ys, dys) if nested else (_detached(ys), _detached(dys))
 
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
-        return _Ruled.apply(f, rule, *arrays) if opaque(*arrays) else None
+        ruled = _Ruled if torch.compiler.is_compiling() else _RuledBothWays
+        return ruled.apply(f, rule, *arrays) if opaque(*arrays) else None
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()
