@@ -1,4 +1,4 @@
-"""Optimiser steps, pools and products on the first CUDA GPU, against its bandwidth and torch."""
+"""Steps, operations and whole programs on the first CUDA GPU, against its bandwidth and torch."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 import portarr as pa
 from benchmarks.harness import Row, Work, compare, show
+from benchmarks.programs import PROGRAMS, agreeing
 from benchmarks.shapes import minilm
 from portarr import optim
 
@@ -19,15 +20,16 @@ QUEUED = 10
 """Calls between two waits for the GPU, so that the host may run ahead as it does in training."""
 
 
-def timed(work: str, ours: Work, peers: Mapping[str, Work], target: float) -> Row:
+def timed(work: str, ours: Work, peers: Mapping[str, Work], target: float | None) -> Row:
     def queued(call: Work) -> None:
         for _ in range(QUEUED):
             call()
         torch.cuda.synchronize()  # the whole device, and so CuPy's work too
 
     waited = {name: partial(queued, peer) for name, peer in peers.items()}
-    with pa.strict():  # once only, as watching routes takes time
-        ours()
+    if target:
+        with pa.strict():  # once only, as watching routes takes time
+            ours()
     row = compare(work, partial(queued, ours), waited, target)
     return Row(work, row.ours / QUEUED, row.peer, row.theirs / QUEUED, target)
 
@@ -91,6 +93,14 @@ def operations(place: str, device: str, batch: int) -> Iterator[Row]:
         yield timed(work, ours, {"torch": partial(torch.bmm, a, b.mT)}, 1.2)
 
 
+def programs(device: str) -> Iterator[Row]:
+    """They have no targets on a GPU, and may take generic routes."""
+    for name, (build, _) in PROGRAMS.items():
+        if name != "small-arrays":  # whose peer is JAX
+            workload = build(device)
+            yield timed(f"{workload.name}, {device}", workload.ours, agreeing(workload), None)
+
+
 def in_turn(*calls: Work) -> None:
     for call in calls:
         call()
@@ -101,6 +111,9 @@ def rows() -> Iterator[Row]:
         yield from steps("cuda:0", device, [(5000, 4000)] * 20)
         torch.cuda.empty_cache()
     yield from operations("cuda:0", "cupy:0", 64)
+    torch.backends.cudnn.allow_tf32 = False  # or a float32 peer would compute in fewer bits
+    for name in ("torch:cuda:0", "cupy:0"):
+        yield from programs(name)
 
 
 if __name__ == "__main__":

@@ -44,6 +44,11 @@ PROGRAMS: dict[str, tuple[Callable[[str], Workload], Sequence[str]]] = {
     "minilm-14": (partial(_model, "minilm_batch", longest=12), HOST),
     "minilm-42": (partial(_model, "minilm_batch", longest=40), HOST),
     "minilm-128": (partial(_model, "minilm_batch", longest=126), HOST),
+    "chat": (partial(_model, "chat_token"), HOST),
+    "chat-bfloat16": (partial(_model, "chat_token", dtype="bfloat16"), HOST),
+    "resnet-1": (partial(_model, "resnet_inference"), HOST),
+    "resnet-8": (partial(_model, "resnet_inference", batch=8), HOST),
+    "resnet-training": (partial(_model, "resnet_step"), HOST),
 }
 """What builds each workload, and the devices on which it has a row."""
 

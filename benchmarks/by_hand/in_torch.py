@@ -1,5 +1,6 @@
 """The programs in torch. Each maker takes NumPy's arrays, and returns the work to time."""
 
+import io
 import math
 from collections.abc import Callable
 from typing import Any
@@ -86,3 +87,38 @@ def hessian_forward(params: Any, v: Any, *batch: Any) -> Any:
 
 def hessian_reverse(params: Any, v: Any, *batch: Any) -> Any:
     return torch.func.vjp(lambda p: torch.func.grad(mlp_loss)(p, *batch), params)[1](v)[0]
+
+
+def resnet_logits(params: Any, statistics: Any, x: Any, kept: Any = None) -> Any:
+    """ResNet-18. A dropout's scaled mask puts it in training mode."""
+
+    def normed(x: Any, conv: str, norm: str, stride: int = 1) -> Any:
+        w = params[f"{conv}.weight"]
+        running = (statistics[f"{norm}.running_{name}"] for name in ("mean", "var"))
+        affine = params[f"{norm}.weight"], params[f"{norm}.bias"]
+        x = F.conv2d(x, w, None, stride, int(w.shape[-1]) // 2)
+        return F.batch_norm(x, *running, *affine, training=kept is not None)
+
+    x = F.max_pool2d(normed(x, "conv1", "bn1", 2).relu_(), 3, 2, 1)
+    for block in (f"layer{i}.{j}" for i in range(1, 5) for j in range(2)):
+        halves = f"{block}.downsample.0.weight" in params
+        y = normed(x, f"{block}.conv1", f"{block}.bn1", 1 + halves).relu_()
+        if halves:
+            x = normed(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
+        x = normed(y, f"{block}.conv2", f"{block}.bn2").add_(x).relu_()
+    x = x.mean((2, 3))
+    return F.linear(x if kept is None else x * kept, params["fc.weight"], params["fc.bias"])
+
+
+def exported(f: Callable[..., Any], *args: Any) -> Work:
+    """`f` in ONNX Runtime, as a function of its last argument. The others are constants."""
+    import onnxruntime
+
+    *weights, x = pa.to_device(args, "torch:cpu")
+    module, file = torch.nn.Module(), io.BytesIO()
+    module.forward = lambda x: f(*weights, x)
+    torch.onnx.export(module.eval(), (x,), file, input_names=["x"], dynamo=False)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(file.getvalue(), options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, {"x": args[-1]})

@@ -1,10 +1,17 @@
 import pytest
 
 import portarr as pa
+from portarr.fusion.compiler import compilers
 from portarr.plugin import operation_of
 from portarr_ext import numpy as numpy_extension
+from portarr_ext import torch as torch_extension
+from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.cuda.operations import routes
+from portarr_ext.torch.routes import cuda
+from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
 from tests.cuda.emulator import Emulator, Toolchain
+
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +40,20 @@ def on(request):
     device = pa.Device(request.param)
     with pa.strict():
         yield lambda tree: pa.to_device(tree, device)
+
+
+@pytest.fixture(params=["numpy", "torch:cpu", "foreach", *GPUS])
+def target(request, emulator, monkeypatch):
+    """A device whose only compiler is the one under test."""
+    torch_extension.backend.load_routes()
+    if request.param == "numpy":
+        monkeypatch.setitem(compilers, "numpy", [CudaCompiler(emulator)])
+    elif request.param == "torch:cpu":
+        compiler = cuda.TorchCudaCompiler(Emulator(torch_extension.backend, emulator.toolchain))
+        monkeypatch.setattr(compiler, "device_type", "cpu")
+        monkeypatch.setattr(cuda, "missing", lambda gpu: None)
+        monkeypatch.setitem(compilers, "torch", [compiler])
+    elif request.param == "foreach":
+        monkeypatch.setitem(compilers, "torch", [ForeachCompiler("cpu")])
+        return pa.Device("torch:cpu")
+    return pa.Device(request.param)

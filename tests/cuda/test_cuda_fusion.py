@@ -19,13 +19,12 @@ from portarr.plugin import backend_of, dtype_of, host_dtype
 from portarr_conformance import assert_close
 from portarr_ext import torch as torch_extension
 from portarr_ext.cuda import driver, generate
-from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.torch.routes import cuda
 from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
-from tests.cuda.emulator import Emulator, cupy_options, for_gpu
+from tests.cuda.conftest import GPUS
+from tests.cuda.emulator import cupy_options, for_gpu
 from tests.fusion.integers import integer_grid, on_integers
 
-GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
 ON_TORCH = pytest.mark.parametrize("target", ["torch:cpu", "foreach", GPUS[1]], indirect=True)
 EMULATED = pytest.mark.parametrize("target", ["numpy"], indirect=True)
 SIZES = [(), (1,), (3,), (5, 7), (generate.CHUNK,), (2 * generate.CHUNK + 5,)]
@@ -38,23 +37,6 @@ RULES = [optim.MixedPrecision(optim.Accumulate(optim.chain(*PARTS, optim.Momentu
     if "lr" in getattr(rule, "__dataclass_fields__", ())
     if issubclass(rule, optim.Rule) and rule is not optim.Muon  # it multiplies matrices
 ]
-
-
-@pytest.fixture(params=["numpy", "torch:cpu", "foreach", *GPUS])
-def target(request, emulator, monkeypatch):
-    """A device whose only compiler is the one under test."""
-    torch_extension.backend.load_routes()
-    if request.param == "numpy":
-        monkeypatch.setitem(compilers, "numpy", [CudaCompiler(emulator)])
-    elif request.param == "torch:cpu":
-        compiler = cuda.TorchCudaCompiler(Emulator(torch_extension.backend, emulator.toolchain))
-        monkeypatch.setattr(compiler, "device_type", "cpu")
-        monkeypatch.setattr(cuda, "missing", lambda gpu: None)
-        monkeypatch.setitem(compilers, "torch", [compiler])
-    elif request.param == "foreach":
-        monkeypatch.setitem(compilers, "torch", [ForeachCompiler("cpu")])
-        return pa.Device("torch:cpu")
-    return pa.Device(request.param)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Other people's array-API code, unchanged, with JAX's gradients as the oracle."""
 
+import functools
+
 import array_api_extra as xpx
 import jax
 import numpy as np
@@ -33,6 +35,7 @@ CALLS = {
 ARRAYS = [x.astype(np.float32) for x in inputs([(3, 4)])]
 
 
+@functools.cache
 def by_jax(name):
     return jax.value_and_grad(as_loss(CALLS[name]))(pa.to_device(ARRAYS, "jax:cpu:0"))
 
@@ -42,3 +45,10 @@ def test_gradients_on_numpy(name):
     assert_close(
         pa.value_and_grad(as_loss(CALLS[name]))(ARRAYS), by_jax(name), rtol=1e-3, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("device", ["numpy", "torch:cpu", "jax:cpu:0", "mlx"])
+@pytest.mark.parametrize("name", CALLS)
+def test_values_and_gradients_inside_compile(name, device):
+    compiled = pa.compile(pa.value_and_grad(as_loss(CALLS[name])))
+    assert_close(compiled(pa.to_device(ARRAYS, device)), by_jax(name), rtol=1e-3, atol=1e-4)

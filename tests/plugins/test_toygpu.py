@@ -65,3 +65,17 @@ def test_it_imports_public_names_only():
         assert node.module in ("portarr", "portarr.plugin")
         public = importlib.import_module(node.module).__all__
         assert {alias.name for alias in node.names} <= set(public)
+
+
+def test_it_replays_a_program_on_either_device_with_its_own_route():
+    @pa.compile
+    def f(x, a):
+        xp = pa.namespace(x)
+        return pa.scan(lambda c, _: (pa.matmul(c, x) * a + xp.ones(2), None), x, length=2)[0]
+
+    for device in "toygpu:0", "toygpu:1":
+        with pa.record() as calls:
+            y = f(pa.to_device(HOST, device), 3.0)
+        assert pa.device_of(y) == pa.Device(device)
+        assert [call.kind for call in calls if call.op == "matmul"] == ["native"]
+        np.testing.assert_array_equal(pa.to_device(y, "numpy"), 43 * HOST)

@@ -180,7 +180,7 @@ def test_explain_record_and_strict_see_its_routes_at_every_call():
 
 
 def test_its_program_prints_as_the_plan():
-    text = str(energy.program(X))
+    text = str(pa.compile(energy.__wrapped__).program(X))
     assert "v0: float32[3]" in text and "sin(v0)" in text and __file__ in text
 
 

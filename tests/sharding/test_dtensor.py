@@ -56,7 +56,7 @@ def whole(tree):
     return pa.fmap(lambda x: x.full_tensor() if isinstance(x, DTensor) else x, tree)
 
 
-def train(mesh, rule, grads=spread, inplace=False):
+def train(mesh, rule, grads=spread, inplace=False, update=optim.update):
     """Three steps, after each of which parameters and state are laid out as at first."""
     params = spread(mesh, wholes(0))
     layouts = {name: layout(x) for name, x in params.items()}
@@ -66,7 +66,7 @@ def train(mesh, rule, grads=spread, inplace=False):
             kept = [a for a in pa.leaves(state.leaves[name]) if a.shape == x.shape]
             assert kept and all(layout(a) == layouts[name] for a in (x, *kept)), (name, step)
         if step:
-            state, params = optim.update(state, params, grads(mesh, wholes(step)), inplace=inplace)
+            state, params = update(state, params, grads(mesh, wholes(step)), inplace=inplace)
     return whole(params)
 
 
@@ -101,6 +101,25 @@ def steps_keep_placements_and_run_a_kernel_on_each_shard(mesh):
         with pa.record() as calls:
             torch.testing.assert_close(train(mesh, momentum(), inplace=inplace), by_torch())
         assert {call.kind for call in calls} == {"kernel"}, calls
+
+
+@check
+def compiled_steps_keep_placements(mesh):
+    for inplace in (False, True):
+        update = pa.compile(optim.update)
+        torch.testing.assert_close(
+            train(mesh, momentum(), inplace=inplace, update=update), by_torch()
+        )
+
+
+@check
+def compiled_gradients_keep_placements(mesh):
+    slope = pa.compile(pa.value_and_grad(lambda x: pa.namespace(x).sum(pa.relu(x) * x)))
+    for name, x in spread(mesh, wholes(0)).items():
+        value, grad = slope(x)
+        assert layout(grad) == layout(x), name
+        positive = wholes(0)[name].relu()
+        torch.testing.assert_close(whole([value, grad]), [positive.square().sum(), 2 * positive])
 
 
 @check

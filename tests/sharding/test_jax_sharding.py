@@ -123,3 +123,37 @@ def test_dropout_keeps_the_sharding_and_does_not_depend_on_it(mesh):
     y = pa.dropout(x, 0.4, pa.random.key(5, pa.device_of(x)))
     assert_sharded(y, mesh, SPECS["columns"])
     assert_close(y, pa.dropout(host, 0.4, pa.random.key(5)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_compiled_step_keeps_shardings(mesh, inplace):
+    def loss(params):
+        return sum(pa.namespace(x).sum(pa.namespace(x).sin(x) * x) for x in params.values())
+
+    @pa.compile
+    def step(state, params):
+        return optim.update(state, params, pa.value_and_grad(loss)(params)[1], inplace=inplace)
+
+    rule, oracle = rules("clip")
+    params, expected = spread(mesh, wholes(0)), pa.to_device(wholes(0), "jax:cpu:0")
+    state, their_state = optim.setup(rule, params), oracle.init(expected)
+    for _ in range(2):
+        state, params = step(state, params)
+        updates, their_state = oracle.update(jax.grad(loss)(expected), their_state)
+        expected = optax.apply_updates(expected, updates)
+        for path, x in params.items():
+            for a in (x, *(a for a in pa.leaves(state.leaves[path]) if a.shape == x.shape)):
+                assert_sharded(a, mesh, SPECS[path])
+    assert_close(params, expected, atol=1e-6)
+
+
+def test_one_compiled_function_serves_each_sharding(mesh):
+    @pa.compile
+    def f(x, a):
+        xp = pa.namespace(x)
+        return pa.scan(lambda c, _: (c * a + xp.ones_like(c), None), pa.relu(x), length=2)[0]
+
+    hosts = wholes(0)
+    for name, x in spread(mesh, hosts).items():
+        assert_sharded(y := f(x, 2.0), mesh, SPECS[name])
+        assert_close(y, np.maximum(hosts[name], 0) * 4 + 3)

@@ -1,0 +1,60 @@
+"""Compiled functions whose regions are generated CUDA, against torch's own calls on the CPU."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+
+import portarr as pa
+from benchmarks.by_hand import in_torch
+from examples import digits
+from portarr_conformance import assert_close
+from tests.cuda.conftest import GPUS
+
+pytestmark = pytest.mark.parametrize("target", ["numpy", "torch:cpu", *GPUS], indirect=True)
+X, BIAS = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((40, 70), 70))
+
+
+def kernels(calls):
+    return [call.op for call in calls if call.reason.startswith("one CUDA")]
+
+
+def test_a_region_is_one_kernel_for_any_float_and_any_layout(target):
+    f = pa.compile(lambda x, bias, a: pa.namespace(x).tanh(x * a + bias) * (x > 0) - x)
+    x, bias = pa.to_device((X, BIAS), target)
+    for given, a in (x, 0.5), (x, -2.0), (pa.to_device(X.T.copy(), target).T, 3.0):
+        with pa.record() as calls:
+            assert_close(f(given, bias, a), np.tanh(X * a + BIAS) * (X > 0) - X, atol=1e-6)
+        assert len(kernels(calls)) == 1, calls
+    assert_close(x, X)
+
+
+def test_the_gradient_of_a_scan(target):
+    def loss(params, x):
+        (w1, b1, w2), xp = params, pa.namespace(x)
+        x, _ = pa.scan(lambda x, _: (x + xp.tanh(x @ w1 + b1) @ w2 / 3, None), x, length=3)
+        return xp.sum(x * x)
+
+    args = [X[:4], BIAS, X[4:8].T / 8], X[:, :4]
+    with pa.record() as calls:
+        found = pa.compile(pa.value_and_grad(loss))(*pa.to_device(args, target))[1]
+    assert kernels(calls)
+    expected = in_torch.ode_gradient(*pa.to_device(args, "torch:cpu"), 3)
+    assert_close(found, [*expected], rtol=1e-4, atol=1e-3)
+
+
+def test_training_steps(target):
+    run, batch = digits.new_run(target), [x[:4] for x in digits.dataset()[0]]
+    rule = functools.partial(torch.optim.Adam, lr=digits.LR)
+    theirs = in_torch.step(
+        in_torch.digits_loss, rule, digits.new_run("numpy").params, batch, "cpu", False
+    )
+    descend = pa.compile(digits.descend.__wrapped__)
+    for _ in range(3):
+        with pa.record() as calls:
+            run.params, run.state, value = descend(
+                run.params, run.state, *pa.to_device(batch, target)
+            )
+        assert kernels(calls)
+        assert_close(value, theirs(), rtol=1e-3)
