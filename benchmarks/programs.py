@@ -136,14 +136,12 @@ def long_tape(device: str) -> Iterator[Row]:
             x = x * 0.5 + 1
         return x.sum()
 
-    x, tensor = (
-        pa.to_device(np.ones(4, np.float32), own, copy=True) for own in (device, "torch:cpu")
-    )
-    grad, tensor = import_module("torch").autograd.grad, tensor.requires_grad_()
+    torch = import_module("torch")
+    x, tensor = pa.to_device(np.ones(4, np.float32), device), torch.ones(4, requires_grad=True)
     yield compare(
         f"gradient of 10,000 tiny operations, not compiled, {device}",
         lambda: pa.value_and_grad(chain)(x),
-        {"torch": lambda: grad(chain(tensor), tensor)},
+        {"torch": lambda: torch.autograd.grad(chain(tensor), tensor)},
     )
 
 

@@ -117,6 +117,10 @@ def _results(batch: Batch, result: Any, out_axes: Axes) -> Any:
                 raise ArgumentError("vmap: out_axes is None for a result that depends on the batch")
             return real(y)
         y = batch.whole(y) if batch.owns(y) and y.memory is None else copy(batch.whole(y))
+        if not -y.ndim <= axis < y.ndim:
+            raise ArgumentError(
+                f"vmap: out_axes has {axis} for a result that has {y.ndim} axes with the batch's"
+            )
         y = moveaxis(y, 0, axis) if axis else y
         return y.twin() if isinstance(y, Traced) else y
 

@@ -133,7 +133,7 @@ def check_counts_advance(name: str, arrays: Sequence[Array]) -> None:
         )
 
 
-def _token(x: Any) -> Hashable:
+def _token(x: Any) -> Any:
     if type(x) is Late:
         return x.position
     return (type(x), repr(x)) if isinstance(x, _PLAIN) or type(x) is str else (id(x),)

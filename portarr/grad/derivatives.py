@@ -13,8 +13,8 @@ from portarr.dispatch.autodiff import or_zeros
 from portarr.dispatch.backend import Array
 from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
-from portarr.dispatch.interpreter import site_of, type_of
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.interpreter import Traced, site_of, type_of
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, GradientError, TreeError
 from portarr.grad.gradients import autodiff_of, differentiable
 from portarr.grad.tape import TAPED
@@ -25,7 +25,7 @@ from portarr.standard.creation import eye
 from portarr.standard.elementwise import add
 from portarr.standard.operands import cast, copy, filled
 from portarr.tree.flat import Flat, pick, replaced_at
-from portarr.tree.path import quoted
+from portarr.tree.path import Path, quoted
 from portarr.tree.walk import walk
 
 
@@ -64,9 +64,9 @@ def _matched(name: str, tree: Any, flat: Flat, arrays: dict[int, Array]) -> dict
     at = {path: given.objects[slot] for path, slot in given.ends(given.node_at)}
     found: dict[int, dict[int, Array]] = {i: {} for i in arrays}
     for path, i in flat.occurrences():
-        above = [".".join(map(str, path.keys[:n])) for n in range(len(path.keys))]
+        above = [Path(path.keys[:n]) for n in range(len(path.keys))]
         if path not in at and i in arrays and not any(at.get(own, 0) is None for own in above):
-            raise TreeError(f"{name} has nothing at {quoted(path)}; give an array there, or None")
+            raise TreeError(f"{name} has no array at {quoted(path)}; give one there, or None")
         if (value := at.pop(path, None)) is not None and i in arrays:
             found[i][id(value)] = _like(f"{name} at {quoted(path)}", value, arrays[i])
     for path in (path for path, value in at.items() if find_backend(value)):
@@ -89,6 +89,11 @@ def _like(what: str, value: Any, x: Array) -> Array:
     return cast(value, dtype)
 
 
+def _kept_apart(x: Array) -> Array:
+    """A pullback reads arrays later, by when their owner may have written to them."""
+    return copy(x) if not isinstance(x, Traced) and backend_of(x).mutable else x
+
+
 def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     """`f(x)`, and its pullback: the function from a gradient of that result to the one of `x`.
 
@@ -99,6 +104,7 @@ def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     array([ 2., 40.])
     """
     function = _OfTrees(f, x)
+    function.arrays = [*map(_kept_apart, function.arrays)]
     ys, pull = autodiff_of(function.backend).vjp(function, function.arrays)
     made, smooth = function.made, {i: y for i, y in enumerate(ys) if dtype_of(y) in INEXACT}
 
@@ -113,7 +119,7 @@ def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
         return function.gradient(pull(or_zeros(dys, ys)))
 
     taped = autodiff_of(function.backend) is TAPED
-    return function.result(ys), pullback
+    return function.result([*map(_kept_apart, ys)]), pullback
 
 
 def jvp(f: Callable[[Any], Any], x: Any, dx: Any) -> tuple[Any, Any]:

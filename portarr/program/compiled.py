@@ -84,7 +84,8 @@ class Compiled:
         for path, (slot, own) in was.items():
             if now.get(path, (slot, None))[1] == own:
                 continue
-            old, new = before.objects[slot], after.objects[now[path][0]] if path in now else None
+            old = before.objects[slot]
+            new: Any = after.objects[now[path][0]] if path in now else None
             given = type(old) is Late is type(new) and old.position < len(counts)
             if not (given and type(counts[old.position]) is Count):
                 raise TraceError(

@@ -112,7 +112,8 @@ def scan(
             rows.append(y)
         return carry, _stacked(rows[::-1] if reverse else rows, (leaves, carry))
     here = site or _site_among((leaves, carry))
-    carried, made = Carry("scan", here, carry), []
+    carried = Carry("scan", here, carry)
+    made: list[Any] = []
 
     def step(arrays: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
         new, y = _pair(f(carried.tree(arrays), given.structure.fill(x)))

@@ -145,8 +145,8 @@ class Scan(Flow):
             start = [*pick(gs, smooth), *[None] * len(of_closed)]
             sums = or_zeros(start, pick(args[1:], smooth + of_closed))
             rows = [*stacked[:n], *xs, *pick(gs, used)]
-            sums, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
-            found = dict(zip(smooth + of_closed + of_xs, [*sums, *dxs], strict=True))
+            totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
+            found = dict(zip(smooth + of_closed + of_xs, [*totals, *dxs], strict=True))
             return [found[i - 1] for i in wanted]
 
         return (*last, *stacked[n:]), pull

@@ -13,7 +13,7 @@ from portarr.dispatch.primitive import Primitive, bind
 from portarr.dispatch.routes import Route
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, repr=False)
 class Value:
     """An array of a program."""
 
@@ -22,6 +22,9 @@ class Value:
     """Whether it is an input that the caller lets the program overwrite."""
     on_host: bool = False
     """Whether it is an input of `Scalars`, unless the backend's jit needs an array of them."""
+
+    def __repr__(self) -> str:
+        return f"unknown {self.type}"
 
 
 class Scalars(tuple[float, ...]):

@@ -1,7 +1,7 @@
 """One call's function and arguments, as a signature and as the inputs of a program."""
 
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ def number_slots(flat: Flat) -> list[int]:
     return [slot for slot, x in enumerate(flat.objects) if type(x) in _LATE]
 
 
-def _of_array(x: Array) -> Hashable:
+def _of_array(x: Array) -> tuple[Any, ...]:
     backend: Any = by_type.get(type(x)) or type_backend(x)
     return type(x), x.shape, backend.dtype_name(x), backend.place(x), backend.trains(x)
 
@@ -81,6 +81,7 @@ def name_in(flat: Flat, slot: int) -> str:
 def described(flat: Flat, of_variable: Callable[[Any], Any]) -> dict[tuple[Any, ...], Any]:
     """By path, the slot of each value of a walked call and what tells it from others."""
     variable, found = {*flat.leaf_slots, *number_slots(flat)}, {}
+    own: object
     for slot, x in enumerate(flat.objects):
         if node := flat.node_at.get(slot):
             own = node[1].cls, token(node[2]), node[3], type(node[4]) is range or len(set(node[4]))

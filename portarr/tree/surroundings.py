@@ -2,7 +2,11 @@
 
 import dis
 import functools
+import gc
+import io
+import itertools
 import math
+import operator
 import pickle
 import random
 import sys
@@ -23,6 +27,20 @@ from portarr.tree.walk import walk
 _INSTALLED = tuple(map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")))
 _NEVER_THE_USERS = {"portarr", "portarr_ext", *sys.stdlib_module_names}
 _ABSENT = object()
+_IMPLICIT = {
+    *(f"__{side}{name.rstrip('_')}__" for name in operator.__all__ for side in ("", "r")),
+    *(
+        "__init__",
+        "__post_init__",
+        "__getattr__",
+        "__iter__",
+        "__len__",
+        "__bool__",
+        "__contains__",
+    ),
+    *("__float__", "__int__", "__enter__", "__exit__"),
+}
+"""The methods that code calls without naming them."""
 _NOTING = {"append", "extend", "add"}
 _AUGMENTING = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_ATTR", "COPY", "SWAP", "BINARY_", "EXTENDED_")
 
@@ -46,7 +64,8 @@ def _names(code: types.CodeType) -> _Names:
     own = _Names(
         loaded_by("LOAD_GLOBAL", "LOAD_NAME"),
         loaded_by("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"),
-        frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD"))),
+        frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD")))
+        | {text for text in code.co_consts if type(text) is str},  # as for `getattr`
     )
     inner = [_names(value) for value in code.co_consts if isinstance(value, types.CodeType)]
     return _Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
@@ -106,8 +125,23 @@ def _random_state(x: Any) -> Hashable:
         return None if isinstance(x, random.SystemRandom) else x.getstate()
     if isinstance(x, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
         return pickle.dumps(x)
+    if isinstance(x, Iterator) and not isinstance(x, io.IOBase):
+        return _progress(x, 3)
     states = (backend.random_state(x) for backend in list(loaded.values()))
     return next((state for state in states if state is not None), None)
+
+
+def _progress(iterator: Any, depth: int) -> Hashable:
+    """What is seen to change as an iterator advances: its length, and what it refers to."""
+
+    def of(x: Any) -> Hashable:
+        if isinstance(x, Iterator):
+            return _progress(x, depth - 1) if depth else None
+        return token(x) if type(x) in ATOMS else _random_state(x) or id(x)
+
+    if type(iterator) is itertools.count:
+        return repr(iterator)
+    return operator.length_hint(iterator), *map(of, gc.get_referents(iterator))
 
 
 class Surroundings:
@@ -122,7 +156,7 @@ class Surroundings:
         self._generators: list[tuple[str, Any]] = []
         self._seen: dict[Any, Any] = {}
         self._holders: list[tuple[str, Any]] = []
-        self._attributes = {"__call__", "__init__", "__post_init__", "__getitem__", "__getattr__"}
+        self._attributes = set(_IMPLICIT)
         self._waiting: list[tuple[str, Any]] = []
         self._packages = {_package(f) for f in _unwrapped(call.objects[1])} - _NEVER_THE_USERS
         self._look_into(call, name)
@@ -154,7 +188,7 @@ class Surroundings:
         return next((name for name, tree, was in self._trees if not was.holds(tree)), None)
 
     def random_states(self) -> dict[str, Hashable]:
-        """By name, what changes when a stateful random generator is drawn from."""
+        """By name, what changes when a stateful random generator or an iterator is drawn from."""
         return {
             "Python's random module": random.getstate(),
             "np.random": pickle.dumps(np.random.get_state()),
@@ -233,8 +267,8 @@ class Surroundings:
                 self._note(name, functools.partial(_in_cell, cells[name]))
         for name in names.globals & f.__globals__.keys():
             self._bind(name, f.__globals__, name)
-        defaults = [*(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()]
-        self._waiting += [(f"a default of {f.__name__}", x) for x in defaults]
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):  # which a reload replaces
+            self._note(f"{f.__name__}.{part}", functools.partial(getattr, f, part))
 
 
 def _package(x: Any) -> str:

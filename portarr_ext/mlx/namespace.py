@@ -278,6 +278,7 @@ _FORMERLY = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "i
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
     *("prod", "cumulative_prod"),
+    "where",  # MLX multiplies the gradient by the mask, so a NaN reaches the side not chosen
     *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
 """The functions whose gradient differs from portarr's at a kink, or for complex numbers."""

@@ -152,3 +152,12 @@ def test_a_users_rule_holds_in_every_derivative(device):
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("device", ["numpy", "torch:cpu", "mlx"])
+def test_a_write_to_the_argument_or_the_result_does_not_reach_the_pullback(device):
+    host = np.float32([1, 2])
+    x, dy = pa.to_device((host, np.ones(2, np.float32)), device, copy=True)
+    y, pullback = pa.vjp(lambda x: pa.namespace(x).exp(x * x), x)
+    x[:], y[:] = 0, 0
+    assert_close(pullback(dy), 2 * host * np.exp(host * host), rtol=1e-5)

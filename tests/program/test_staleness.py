@@ -1,6 +1,7 @@
 """A compiled function gives what the plain one would give now, or raises."""
 
 import functools
+import itertools
 import math
 import random
 import sys
@@ -265,3 +266,58 @@ def test_a_route_that_is_added_later_is_taken():
     assert_close(f(X), 2 * X)
     double.register("numpy")(lambda x: x * 3)
     assert_close(f(X), 3 * X)
+
+
+def test_a_reloaded_function_and_its_defaults_are_seen():
+    def scaled(x, a=1, *, b=0):
+        return x * a + b
+
+    f = pa.compile(lambda x: scaled(x))
+    assert_close(f(X), X)
+    scaled.__defaults__ = (2,)
+    assert_close(f(X), 2 * X)
+    scaled.__kwdefaults__["b"] = 5
+    assert_close(f(X), 2 * X + 5)
+    scaled.__code__ = (lambda x, a, *, b: x * a - b).__code__
+    assert_close(f(X), 2 * X - 5)
+
+
+def test_what_is_read_by_getattr_or_in_an_operator_is_seen():
+    shift = [0]
+
+    class Settings:
+        scale = 1
+
+        def __radd__(self, x):
+            return x + shift[0]
+
+    settings, name = Settings(), "scale"
+    f = pa.compile(lambda x: x * getattr(Settings, "scale", 0) + (0 + settings))
+    assert_close(f(X), X)
+    setattr(Settings, name, 2)
+    assert_close(f(X), 2 * X)
+    shift[0] = 3
+    assert_close(f(X), 2 * X + 3)
+
+
+def endless_noise(rng):
+    while True:
+        yield rng.normal()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: iter([X, 2 * X]),
+        lambda: itertools.count(),
+        lambda: map(float, range(9)),
+        lambda: (X * i for i in range(9)),
+        lambda: endless_noise(np.random.default_rng(0)),
+    ],
+)
+def test_advancing_an_iterator_raises_and_holding_one_does_not(make):
+    batches = make()
+    next(batches)
+    assert_close(pa.compile(lambda x, unused: 2 * x)(X, batches), 2 * X)
+    with pytest.raises(pa.TraceError, match="drew from 'batches'"):
+        pa.compile(lambda x: x + next(batches))(X)
