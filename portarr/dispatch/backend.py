@@ -249,6 +249,10 @@ class Backend:
         """
         return nullcontext()
 
+    def replaying(self, arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+        """A context in which the arrays that a program makes for itself can meet these."""
+        return nullcontext()
+
     def revision(self, x: Array) -> Hashable:
         """What changes whenever `x` is written to. By default, a checksum of its values."""
         if not self.mutable or not self.concrete(x):

@@ -53,6 +53,7 @@ class Capture(Interpreter):
         self.late: list[tuple[Late, Value]] = []
         """The inputs that are made of late numbers."""
         self._known: dict[Hashable, Any] = {}
+        self._equal: dict[Value, Value] = {}
         self._kept: list[Any] = []  # what is known by its `id`
 
     def input(self, made: Type) -> Any:
@@ -82,6 +83,10 @@ class Capture(Interpreter):
         old.overwritten_by(new)
         return old
 
+    def recall(self, computed: Any, given: Any) -> None:
+        """Read `given`, an input that has the same values, wherever `computed` is needed."""
+        self._equal[computed.held] = given.held
+
     def value_of(self, x: Array, user: Any = None) -> Value:
         """The value that an array has in the program."""
         if isinstance(x, Traced) and x.interpreter is self:
@@ -107,7 +112,16 @@ class Capture(Interpreter):
         """What has been captured, without what these results do not need."""
         values = [self.value_of(as_array(y)) for y in outputs]
         inputs = [*self.inputs, *(value for _, value in self.late)]
-        return pruned(Program(self.site, inputs, self.nodes, values, self.closed))
+        nodes = self.nodes
+        if equal := self._equal:
+            values = [equal.get(y, y) for y in values]
+            nodes = [
+                node._replace(
+                    args=tuple([equal.get(x, x) if type(x) is Value else x for x in node.args])
+                )
+                for node in nodes
+            ]
+        return pruned(Program(self.site, inputs, nodes, values, self.closed))
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if isinstance(primitive, Op) and primitive.infer is None:

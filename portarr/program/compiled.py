@@ -2,7 +2,7 @@
 
 import _thread
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from portarr.dispatch import routes
@@ -129,6 +129,11 @@ class Compiled:
     def _replayed(self) -> Any:
         return with_new_outputs(self.program)
 
+    def _replay(self, *inputs: Any) -> Sequence[Array]:
+        given = inputs[: len(inputs) - len(self.fed)]
+        with self.site.backend.replaying([*given, *self.program.constants.values()]):
+            return self._replayed(*inputs)
+
     def declined(self, call: Call) -> str | None:
         """Why each primitive must be called as eager code would call it, if it must."""
         outer: Interpreter | None = current.get()
@@ -142,7 +147,8 @@ class Compiled:
         if self.has_counts:
             check_counts_advance(self.name, call.arrays)
         if reason := self.declined(call):
-            inputs, run = self.inputs(call, numbers, Runner()), self._replayed
+            inputs = self.inputs(call, numbers, Runner())
+            run: Callable[..., Sequence[Array]] = self._replay
             taken = [self._route(reason), *self.routes] if routes.watchers else []
         else:
             inputs = self.inputs(call, numbers, self.runner)

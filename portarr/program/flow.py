@@ -5,8 +5,9 @@ its batches are loops and branches again.
 """
 
 import copy
+import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, Self
 
 from portarr.batching.batch import batched
@@ -17,17 +18,26 @@ from portarr.dispatch.batches import spread_over, with_rank
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.interpreter import Site, Traced, Type, staging, type_of
 from portarr.dispatch.lines import user_line
+from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.errors import GradientError
 from portarr.grad.tape import TAPED
+from portarr.ops.lookup import in_range
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, reductions, shapes
 from portarr.program.capture import captured
-from portarr.program.program import Program
+from portarr.program.program import Node, Program, Value
 from portarr.program.runner import Arrays, runner_of
+from portarr.program.simplify import pruned
 from portarr.standard import elementwise, statistics
 from portarr.standard.manipulation import moveaxis
 from portarr.tree.flat import pick, replaced_at
+
+_COSTLY = {
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "tanh"),
+    *("sinh", "cosh", "sum", "prod", "max", "min", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
+}
+"""With every operation, the primitives whose results a scan keeps for its gradient."""
 
 
 class Flow(Primitive):
@@ -70,6 +80,18 @@ def _pulled(f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys
     return TAPED.vjp(lambda own: list(f(*replaced_at(inputs, wanted, own))), chosen)[1](dys)
 
 
+def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
+    """The values that differ from step to step, and take longer to compute than to read."""
+    varies, found = set(changing), []
+    for node in body.nodes:
+        if not varies.isdisjoint(node.operands):
+            varies.update(node.results)
+            own = node.primitive
+            if own.name in _COSTLY or (isinstance(own, Op) and own is not in_range):
+                found += node.results
+    return found
+
+
 def scanned(
     site: Site,
     f: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]],
@@ -106,6 +128,24 @@ class Scan(Flow):
         n, end = self.carried, self.carried + self.sliced
         return values[:n], values[n:end], values[end:]
 
+    def trimmed(self, node: Node, needed: Container[Value]) -> Node:
+        """Its node, without the stacked results that are not needed and what only they read."""
+        n, (body,) = self.carried, self.bodies
+        gives = [i for i, y in enumerate(node.results) if i < n or y in needed]
+        body = pruned(dataclasses.replace(body, outputs=pick(body.outputs, gives)))
+        read = {*body.outputs, *(x for own in body.nodes for x in own.operands)}
+        takes = [i for i, x in enumerate(body.inputs) if i < n or x in read]
+        if len(gives) == len(node.results) and len(takes) == len(body.inputs):
+            return node
+        body = dataclasses.replace(body, inputs=pick(body.inputs, takes))
+        sliced = sum(n <= i < n + self.sliced for i in takes)
+        return node._replace(
+            primitive=Scan(body, n, sliced, self.length, self.reverse),
+            args=(node.args[0], *pick(node.args[1:], takes)),
+            results=tuple(pick(node.results, gives)),
+            form=node.form[: len(gives)],
+        )
+
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
         (carry, xs, closed), n, body = self._parted(arrays), self.carried, bodies[0]
         if not self.length:
@@ -119,12 +159,17 @@ class Scan(Flow):
         return *carry, *ys
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
-        """Each step's carry is kept, and the step is computed again on the way back."""
+        """Each step's carry and costly values are kept. The rest is computed again on the way back.
+
+        What the way back does not read is pruned from the program, and so never stacked.
+        """
         site, (carry, xs, closed) = args[0], self._parted(args[1:])
         n, end, (body,) = self.carried, self.carried + self.sliced, self.bodies
+        costly = _costly(body, body.inputs[:end]) if staging() else []
+        whole, made = dataclasses.replace(body, outputs=[*body.outputs, *costly]), len(body.outputs)
 
         def keeping(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
-            results = body(*carry, *x, *closed)
+            results = whole(*carry, *x, *closed)
             return results[:n], [*carry, *results[n:]]
 
         last, stacked = scanned(site, keeping, carry, xs, self.length, self.reverse)
@@ -136,7 +181,12 @@ class Scan(Flow):
             used = [i for i in range(n, len(gs)) if gs[i] is not None]
 
             def back(sums: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
-                count, known = len(smooth), [*sums[: len(smooth)], *row[end:]]
+                count, kept = len(smooth), end + len(used)
+                known = [*sums[:count], *row[end:kept]]
+                if costly:
+                    capture: Any = staging()
+                    for pair in zip(whole(*row[:end], *closed)[made:], row[kept:], strict=True):
+                        capture.recall(*pair)
                 dys = replaced_at([None] * len(gs), smooth + used, known)
                 found = _pulled(body, [*row[:end], *closed], smooth + of_closed + of_xs, dys)
                 totals = map(each.add, sums[count:], found[count : len(sums)])
@@ -144,12 +194,12 @@ class Scan(Flow):
 
             start = [*pick(gs, smooth), *[None] * len(of_closed)]
             sums = or_zeros(start, pick(args[1:], smooth + of_closed))
-            rows = [*stacked[:n], *xs, *pick(gs, used)]
+            rows = [*stacked[:n], *xs, *pick(gs, used), *stacked[made:]]
             totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
             found = dict(zip(smooth + of_closed + of_xs, [*totals, *dxs], strict=True))
             return [found[i - 1] for i in wanted]
 
-        return (*last, *stacked[n:]), pull
+        return (*last, *stacked[n:made]), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
         (carry, xs, closed), flags, n = self._parted(arrays), self._parted(mapped[1:]), self.carried

@@ -1,7 +1,9 @@
 """One call's function and arguments, as a signature and as the inputs of a program."""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -24,9 +26,13 @@ def number_slots(flat: Flat) -> list[int]:
     return [slot for slot, x in enumerate(flat.objects) if type(x) in _LATE]
 
 
-def _of_array(x: Array) -> tuple[Any, ...]:
-    backend: Any = by_type.get(type(x)) or type_backend(x)
-    return type(x), x.shape, backend.dtype_name(x), backend.place(x), backend.trains(x)
+def _of_arrays(arrays: list[Array]) -> Iterator[tuple[Any, ...]]:
+    """For each run of arrays of one class: that class, and a column for each property."""
+    for cls, run in itertools.groupby(arrays, type):
+        own = [*run]
+        backend: Any = by_type.get(cls) or type_backend(own[0])
+        properties = attrgetter("shape"), backend.dtype_name, backend.place, backend.trains
+        yield cls, *[tuple(map(of, own)) for of in properties]
 
 
 class Call:
@@ -40,7 +46,7 @@ class Call:
         self.numbers = [
             int(x) if type(x) is Count else float(x) for x in pick(flat.objects, self.slots)
         ]
-        self.signature = outline(flat, self.slots), *map(_of_array, self.arrays)
+        self.signature = outline(flat, self.slots), *_of_arrays(self.arrays)
 
     def site(self) -> Site:
         """Where all of the arrays are."""
@@ -93,4 +99,4 @@ def described(flat: Flat, of_variable: Callable[[Any], Any]) -> dict[tuple[Any, 
 
 def type_or_float(x: Any) -> Any:
     """For `described`, as a signature sees a value."""
-    return float if type(x) in _LATE else (type_of(x), *_of_array(x))
+    return float if type(x) in _LATE else (type_of(x), *_of_arrays([x]))

@@ -19,6 +19,8 @@ def pruned(program: Program) -> Program:
     needed, nodes = set(program.outputs), []
     for node in reversed(program.nodes):
         if _checks(node) or not needed.isdisjoint(node.results):
+            if hasattr(node.primitive, "trimmed"):
+                node = node.primitive.trimmed(node, needed)
             needed.update(node.operands)
             nodes.append(node)
     constants = {x: array for x, array in program.constants.items() if x in needed}

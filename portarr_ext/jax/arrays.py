@@ -33,6 +33,11 @@ def _sharding_place(sharding: Any) -> str:
     return _place(sharding.device_set)
 
 
+@functools.cache
+def _device_place(device: Any) -> str:
+    return _place([device])
+
+
 def _is_key(x: Array) -> bool:
     return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
@@ -91,6 +96,8 @@ class JaxBackend(Backend):
             return None
         if (sharding := getattr(x, "sharding", None)) is None:  # a sparse array
             return self.place(x.data)
+        if type(sharding) is jax.sharding.SingleDeviceSharding:  # which is slow to compare
+            return _device_place(x.device)
         place = _sharding_place(sharding)
         if isinstance(sharding, jax.NamedSharding):
             _meshes[place] = sharding.mesh

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.torch import gpu, namespace, nodes, private
-from portarr_ext.torch.distributed import is_distributed
+from portarr_ext.torch.distributed import is_distributed, replicating
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
@@ -73,11 +73,14 @@ class TorchBackend(Backend):
         return None
 
     def trains(self, x: Array) -> bool:
-        return x.requires_grad or not isinstance(x, torch.nn.Parameter)
+        return type(x) is torch.Tensor or x.requires_grad or not isinstance(x, torch.nn.Parameter)
 
     def set_trains(self, x: Array, trains: bool) -> None:
         if isinstance(x, torch.nn.Parameter):
             x.requires_grad_(trains and (x.is_floating_point() or x.is_complex()))
+
+    def replaying(self, arrays: Sequence[Array]) -> Any:
+        return replicating(arrays)
 
     def concrete(self, x: Array) -> bool:
         return not torch.compiler.is_compiling() and _address(x) != 0

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -70,3 +72,13 @@ def from_shard(shard: Array, mesh: Any, placements: Sequence[Any], shape: Sequen
     return library().DTensor.from_local(
         shard.contiguous(), mesh, placements, shape=whole.shape, stride=whole.stride()
     )
+
+
+def replicating(arrays: Sequence[Array]) -> AbstractContextManager[Any]:
+    """If all of `arrays` are DTensors, a context in which plain tensors count as replicated.
+
+    What a program makes for itself is the same on every rank. A tensor of the user's may not be.
+    """
+    if not (any_distributed(arrays) and all(is_distributed(x) or not x.ndim for x in arrays)):
+        return nullcontext()
+    return import_module("torch.distributed.tensor.experimental").implicit_replication()

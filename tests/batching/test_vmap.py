@@ -89,6 +89,7 @@ def test_an_operation_with_no_rule_is_a_generic_route():
         (lambda: pa.vmap(abs, (0, 0))(X), pa.ArgumentError, "2 entries"),
         (lambda: pa.vmap(abs, None)(X), pa.ArgumentError, "no array to map"),
         (lambda: pa.vmap(abs, 0, None)(X), pa.ArgumentError, "depends on the batch"),
+        (lambda: pa.vmap(abs, 0, 2)(X), pa.ArgumentError, "out_axes has 2"),
         (lambda: pa.vmap(abs, "0"), pa.ArgumentTypeError, "in_axes"),
         (lambda: pa.vmap(lambda x: x if x[0] else -x)(X), pa.TraceError, "portarr.cond"),
         (lambda: pa.vmap(lambda x: x[x > 1])(X), pa.TraceError, "where"),

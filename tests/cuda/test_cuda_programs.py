@@ -36,7 +36,7 @@ def test_the_gradient_of_a_scan(target):
         x, _ = pa.scan(lambda x, _: (x + xp.tanh(x @ w1 + b1) @ w2 / 3, None), x, length=3)
         return xp.sum(x * x)
 
-    args = [X[:4], BIAS, X[4:8].T / 8], X[:, :4]
+    args = [X[:4] / 2, BIAS, X[4:8].T / 8], X[:, :4] / 2
     with pa.record() as calls:
         found = pa.compile(pa.value_and_grad(loss))(*pa.to_device(args, target))[1]
     assert kernels(calls)

@@ -30,7 +30,6 @@ PROGRAMS = {
     "step": step,
     "scan": recurrent,
     "lookup": lambda w, x: pa.embedding(w, pa.namespace(x).argmax(x, axis=1)),
-    "cond": lambda w, x: pa.cond(x[0, 0] > 0, lambda: x @ w, lambda: -x),
     "jvp": lambda w, x: pa.jvp(lambda w: loss(w, x), w, w),
     "vmap": pa.vmap(lambda w, row: pa.namespace(w).sin(w @ row), (None, 0)),
 }
@@ -58,8 +57,12 @@ def test_an_index_out_of_range_is_no_plausible_number(lazily):
         found.compute()
 
 
-def test_a_while_loop_computes_its_test(lazily):
-    grow = pa.compile(
-        lambda x: pa.while_loop(lambda x: pa.namespace(x).sum(x) < 10, lambda x: 2 * x, x)
-    )
-    assert_close(grow(da.ones(2)), np.full(2, 8.0))
+def test_a_loop_and_a_branch_compute_their_tests_and_give_lazy_results():
+    @pa.compile
+    def f(x):
+        grown = pa.while_loop(lambda x: pa.namespace(x).sum(x) < 10, lambda x: 2 * x, x)
+        return pa.cond(x[0] > 1, lambda: grown, lambda: -grown)
+
+    found = f(da.ones(2))
+    assert isinstance(found, da.Array)
+    assert_close(found, np.full(2, -8.0))

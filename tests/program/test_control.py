@@ -131,3 +131,17 @@ def test_the_branch_that_is_not_taken_raises_nothing(run):
 def test_bad_control_flow_is_refused(f, error, words):
     with pytest.raises(error, match=words):
         pa.compile(f)(W)
+
+
+def test_a_scans_gradient_keeps_only_the_costly_values_that_it_reads():
+    def loss(w, x):
+        xp = pa.namespace(x)
+        return xp.sum(pa.scan(lambda h, _: (h + xp.tanh(h @ w), xp.exp(h)), x, length=5)[0])
+
+    w = XS[:2] / 4
+    forward, back = [
+        n for n in pa.compile(slope(loss)).program(w, XS).nodes if n.primitive.name == "scan"
+    ]
+    assert [y.type.shape for y in forward.results] == [(3, 2), (5, 3, 2), (5, 3, 2)]
+    assert not any("tanh" in node.primitive.name for node in back.primitive.bodies[0].nodes)
+    assert_close(pa.compile(slope(loss))(w, XS), slope(loss)(w, XS), rtol=1e-5)
