@@ -137,6 +137,8 @@ def _progress(iterator: Any, depth: int) -> Hashable:
     def of(x: Any) -> Hashable:
         if isinstance(x, Iterator):
             return _progress(x, depth - 1) if depth else None
+        if type(x) is tuple and all(isinstance(own, Iterator) for own in x):  # as in `zip`
+            return tuple(map(of, x))
         return token(x) if type(x) in ATOMS else _random_state(x) or id(x)
 
     if type(iterator) is itertools.count:
