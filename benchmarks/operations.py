@@ -51,7 +51,7 @@ def _elementwise(batch: int) -> Iterator[Case]:
 def _rows(batch: int) -> Iterator[Case]:
     logits, ids = (16 * batch, 8192), np.random.default_rng(1).integers(0, 8192, 16 * batch)
     ids[::4] = -100
-    options = {"ignore_index": -100, "label_smoothing": 0.1}
+    options: dict[str, Any] = {"ignore_index": -100, "label_smoothing": 0.1}
     yield Case(
         "cross_entropy, padded and smoothed",
         partial(pa.cross_entropy, **options),
@@ -98,7 +98,8 @@ def _images(batch: int) -> Iterator[Case]:
         partial(F.conv_transpose2d, stride=2, padding=1),
         [small, (64, 32, 4, 4), (32,)],
     )
-    for ours, theirs in ("nearest", "nearest"), ("linear", "bilinear"):
+    modes: dict[Any, str] = {"nearest": "nearest", "linear": "bilinear"}
+    for ours, theirs in modes.items():
         yield Case(
             f"resize, {ours}",
             partial(pa.resize, size=56, mode=ours),
@@ -143,10 +144,11 @@ def _segments(batch: int) -> Iterator[Case]:
 
 
 def _contractions(batch: int) -> Iterator[Case]:
-    for equation, shapes in {
+    equations: dict[str, list[tuple[int, ...]]] = {
         "bhqd,bhkd->bhqk": [(batch, 12, 128, 64)] * 2,
         "bi,oij,bj->bo": [(32 * batch, 64), (32, 64, 64), (32 * batch, 64)],
-    }.items():
+    }
+    for equation, shapes in equations.items():
         both = partial(pa.einsum, equation), partial(torch.einsum, equation)
         yield Case(f"einsum `{equation}`", *both, shapes)
 

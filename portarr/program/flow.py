@@ -82,7 +82,8 @@ def _pulled(f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys
 
 def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
     """The values that differ from step to step, and take longer to compute than to read."""
-    varies, found = set(changing), []
+    varies = set(changing)
+    found: list[Value] = []
     for node in body.nodes:
         if not varies.isdisjoint(node.operands):
             varies.update(node.results)

@@ -1,6 +1,7 @@
 """The array API standard on MLX: `mlx.core`, with its gaps filled."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -252,6 +253,7 @@ def _ifft(x: Array, /, *args: Any, **options: Any) -> Array:
 def _narrowing_aloud(name: str) -> Callable[..., Array]:
     own = _ifft if name == "ifft" and mx.OLD else getattr(mx.fft, name)
 
+    @functools.wraps(getattr(mx.fft, name))
     def transform(x: Array, /, *args: Any, **options: Any) -> Array:
         if x.dtype == mx.float64:
             warn(PrecisionWarning("mlx has no complex128, so complex64 is used"))

@@ -35,7 +35,7 @@ def _address(x: Array) -> int:
     return buffer and (buffer << 64) + offset
 
 
-def _signature(x: Array) -> Hashable:
+def _signature(x: Array) -> Any:
     return None if is_dynamo_compiling() else (type(x), x.dtype, x.shape, x.device, x.layout)
 
 
