@@ -70,7 +70,7 @@ def rows() -> Iterator[Row]:
     for gradient in (False, True):
         yield layer(64, (1, 16, 8, 3, 1), gradient=gradient)
         yield layer(64, (16, 32, 8, 3, 1), gradient=gradient)
-        yield layer(16, (144, 144, 28, 3, 1), groups=144, gradient=gradient)
+        yield layer(16, (144, 144, 28, 3, 1), 1.0, groups=144, gradient=gradient)
 
     x, w = np.ones((160, 64, 56, 56), np.float32), np.ones((64, 64, 3, 3), np.float32)
     yield memory(f"conv 3×3 on {x.shape}", partial(pa.conv, padding=1), x, w)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import portarr as pa
+from portarr_ext.host.runtime import script
 
 Work = Callable[[], object]
 
@@ -92,6 +93,7 @@ def peak(work: Work, after: Work | None = None) -> int:
 
     Whatever `after` leaves behind is counted too.
     """
+    script.release()  # so that the working memory of host kernels is counted
     tracemalloc.start()
     if after:
         after()

@@ -32,9 +32,15 @@ class Case(NamedTuple):
         rng = np.random.default_rng(0)
         return [rng.standard_normal(shape, np.float32) for shape in self.shapes]
 
-    def our_gradients(self, floats: list[Any], dy: Any) -> Any:
-        y, pullback = pa.vjp(lambda floats: self.ours(*floats, *self.fixed), floats)
-        return y, pullback(dy)
+    def our_gradients(self, compiled: bool = True) -> Function:
+        """A function of the floats, `dy` and the fixed arrays."""
+        ours = self.ours
+
+        def both(floats: list[Any], dy: Any, fixed: Any) -> Any:
+            y, pullback = pa.vjp(lambda floats: ours(*floats, *fixed), floats)
+            return y, pullback(dy)
+
+        return pa.compile(both) if compiled else both
 
 
 def _elementwise(batch: int) -> Iterator[Case]:
@@ -163,13 +169,13 @@ def _timed(case: Case) -> Iterator[Row]:
     leaves = [torch.from_numpy(x).requires_grad_() for x in floats]
     ours = partial(case.ours, *floats, *case.fixed)
     theirs = partial(case.theirs, *[x.detach() for x in leaves], *fixed)
-    dy = ours()
+    dy = np.random.default_rng(1).standard_normal(ours().shape, np.float32)
 
     def their_gradients() -> Any:
         y = case.theirs(*leaves, *fixed)
         return y.detach(), torch.autograd.grad(y, leaves, torch.from_numpy(dy))
 
-    our_gradients = partial(case.our_gradients, floats, dy)
+    our_gradients = partial(case.our_gradients(), floats, dy, case.fixed)
     for found, expected in zip(*map(pa.leaves, (our_gradients(), their_gradients())), strict=True):
         limit = 1e-3 * float(expected.abs().max())
         np.testing.assert_allclose(found, expected, rtol=0, atol=limit, err_msg=case.work)
@@ -177,6 +183,10 @@ def _timed(case: Case) -> Iterator[Row]:
     yield compare(
         f"{case.work} and its gradient", our_gradients, {"torch": their_gradients}, 1.25, rounds=3
     )
+    if case.work in ("leaky_relu", "batch_norm"):  # an eager `vjp` copies its argument and result
+        eager = partial(case.our_gradients(compiled=False), floats, dy, case.fixed)
+        work = f"{case.work} and its gradient, not compiled"
+        yield compare(work, eager, {"torch": their_gradients}, 1.25, rounds=3)
 
 
 def _held(case: Case) -> Iterator[Row]:
@@ -184,7 +194,7 @@ def _held(case: Case) -> Iterator[Row]:
     yield memory(case.label, case.ours, *floats, *case.fixed)
     yield memory(
         f"{case.work} and its gradient",
-        lambda floats, dy, fixed: case.our_gradients(floats, dy),
+        lambda *arrays: case.our_gradients()(*arrays),  # a new one, which has kept no memory
         floats,
         case.ours(*floats, *case.fixed),
         case.fixed,

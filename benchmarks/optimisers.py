@@ -97,7 +97,11 @@ def against_foreach() -> Iterator[Row]:
         yield compare(f"{name}, torch:cpu", step, peer, 0.25, rounds=3)
     peer = {"torch Adafactor": in_torch(torch.optim.Adafactor)}
     step = ours(optim.Adafactor(), *arrays("torch:cpu"))
-    yield compare("Adafactor, torch:cpu", step, peer, rounds=3)
+    yield compare("Adafactor, torch:cpu", step, peer, 1.0, rounds=3)
+    matrices = tuple(shape for shape in MINILM[5:21] if len(shape) == 2)  # one layer's
+    peer = {"torch Muon": in_torch(torch.optim.Muon, matrices)}
+    step = ours(optim.Muon(), *arrays("torch:cpu", matrices))
+    yield compare(f"Muon on {len(matrices)} matrices, torch:cpu", step, peer, 1.0, rounds=3)
 
 
 def on_jax() -> Iterator[Row]:

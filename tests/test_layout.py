@@ -5,7 +5,7 @@ import importlib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "numba", "optax", "portarr_ext"}
+LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "llvmlite", "optax", "portarr_ext"}
 LAYERS = [
     *("errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "primitives", "standard"),
     *("batching", "grad", "fusion", "composites", "random", "program", "optim"),
@@ -52,34 +52,41 @@ def test_examples_use_only_public_names():
 SHARED = {
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
     "dispatch.backend": "ACCUMULATING",
-    "dispatch.dtypes": "INTEGER complex_of promote spell",
-    "dispatch.interpreter": "Site",
+    "dispatch.cache": "Plans",
+    "dispatch.dtypes": "COMPLEX INTEGER complex_of promote spell",
+    "dispatch.interpreter": "Site Slot Type site_of",
     "dispatch.known_routes": "by_signature planned",
+    "dispatch.lines": "blaming",
     "dispatch.namespace": "amended",
     "dispatch.nodes": "Blank Mark Parts",
+    "dispatch.op": "Op Packed",
+    "dispatch.primitive": "Primitive",
     "dispatch.registry": "find_backend",
+    "dispatch": "routes",
     "errors": "PrecisionWarning warn",
-    "fusion.compiler": "NOT_MINE choose exclusive",
-    "fusion.graph": "OPERATIONS index_as_input indexed",
+    "fusion.compiler": "Columns NOT_MINE choose exclusive",
+    "fusion.graph": "OPERATIONS REDUCTIONS index_as_input indexed",
     "fusion.table": "Stage Table TableCompiler stages",
-    "ops.activations": "TAIL_SCALE TANH_CUBIC TANH_SCALE tail_polynomial",
-    "ops.attention": "SCORES with_one_mask",
+    "ops.activations": "TANH_CUBIC TANH_SCALE",
+    "ops.attention": "SCORES attended attended_grad with_one_mask",
     "ops.channels": "channel_affine channel_moments channel_sums",
     "ops.conv_generic": "conv_dtype",
     "ops.logsumexp": "logsumexp_grad",
     "ops.lookup": "in_range",
     "ops.normalise": "rms_norm_grad",
     "ops.pool_generic": "divided lowest power_pool power_pool_grad",
-    "ops.resize": "Stretch in_turn resize_grad sources",
+    "ops.resize": "Stretch resize_grad",
     "ops.scatter": "COMBINE along",
     "optim.foreign": (
         "Stepping changes hyperparameters parts reads_parameters with_hyperparameters"
     ),
     "primitives": "shapes",
-    "program.program": "Program Value",
+    "program.capture": "Captured of_generic",
+    "program.program": "Node Program Value in_slots",
     "program.runner": "Arrays Executable Runner on_host register_runner",
-    "program.simplify": "placed with_new_outputs",
+    "program.simplify": "placed pruned with_new_outputs",
     "tree.kinds": "DictKind Sealed TupleKind",
+    "tree.structure": "token",
 }
 
 

@@ -13,6 +13,7 @@ from portarr.dispatch.interpreter import (
     Traced,
     Type,
     each_array,
+    opens_interpreter,
     site_of,
     type_of,
 )
@@ -69,6 +70,7 @@ class Batch(Interpreter):
         return site_of(x.held).place
 
 
+@opens_interpreter
 def batched(
     f: Callable[..., Any], site: Site, size: int, mapped: Sequence[bool], args: Sequence[Any]
 ) -> Any:

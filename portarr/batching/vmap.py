@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from portarr.batching.batch import Batch
 from portarr.dispatch.backend import Array
-from portarr.dispatch.interpreter import Traced, site_of
+from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.standard.constants import real
 from portarr.standard.manipulation import moveaxis
@@ -37,6 +37,7 @@ def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callab
             raise ArgumentTypeError(f"{name} must be an int, None or a tuple of those, not {axes}")
 
     @functools.wraps(f, updated=())
+    @opens_interpreter
     def mapped(*args: Any, **kwargs: Any) -> Any:
         flats = [*map(walk, (*args, kwargs))]
         axes = [*_one_each("in_axes", in_axes, args, "positional arguments"), None]

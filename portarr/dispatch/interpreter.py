@@ -4,10 +4,11 @@ Interpreters nest. Each stand-in knows its own, and the one that was opened last
 takes its own stand-ins apart, and hands the primitive on to the others with what they held.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
@@ -69,7 +70,23 @@ class Traced:
 current: ContextVar["Interpreter | None"] = ContextVar("portarr_interpreter", default=None)
 """The interpreter that was opened last in this thread, and is still open."""
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _levels = itertools.count(1)
+
+
+def opens_interpreter(f: Callable[P, R]) -> Callable[P, R]:
+    """For a function with such a `with` block. A Ctrl-C may come before its `__exit__` has run."""
+
+    @functools.wraps(f)
+    def closing(*args: P.args, **kwargs: P.kwargs) -> R:
+        before = current.get()
+        try:
+            return f(*args, **kwargs)
+        finally:
+            current.set(before)
+
+    return closing
 
 
 class Interpreter:

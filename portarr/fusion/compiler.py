@@ -51,7 +51,7 @@ class Compiler:
     """Turns graphs into kernels for one backend, and caches them by graph."""
 
     name: str
-    """What a route says of it, such as "one numba kernel"."""
+    """What a route says of it, such as "a host kernel"."""
     kind: Kind = "kernel"
     broadcasts = False
     """Whether `run` takes arrays that only broadcast to their row's shape, as `declines` must."""

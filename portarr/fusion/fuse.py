@@ -13,7 +13,7 @@ from portarr.dispatch import autodiff
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, scope_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, promote
-from portarr.dispatch.interpreter import Traced, site_of, staging
+from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of, staging
 from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import announce, explainable
@@ -131,6 +131,7 @@ class _Call:
                 return None
         return tuple(parts)
 
+    @opens_interpreter
     def _record(self, shape: tuple[int, ...], numbers: Sequence[Any]) -> Any:
         for dtype in self.dtypes:
             if dtype not in _TAKEN or self.dtype == "bool":

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
 
 # Operations have the array API's names and meanings, for NaN too: `maximum`, `minimum`, `sign`,
@@ -194,7 +194,7 @@ def evaluate(
         elif function in ("to_float", "from_float"):
             values[i] = cast(values[args[0]], "int32" if node.integer else graph.dtype)
         else:
-            values[i] = getattr(xp, function)(*(values[arg] for arg in args))
+            values[i] = as_array(getattr(xp, function)(*(values[arg] for arg in args)))
         for arg in spent:
             del values[arg]
     return [cast(values[node], dtype) for node, dtype in graph.outputs]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from portarr.dispatch.arrays import scope_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.registry import backend_of
-from portarr.fusion.compiler import Columns, Compiler, Launch
+from portarr.fusion.compiler import Columns, Compiler, Launch, compilers
 from portarr.fusion.graph import OPERATIONS, REDUCTIONS, Graph, Input, indexed, live, needed
 
 Integers: TypeAlias = np.ndarray[Any, np.dtype[np.int64]]
@@ -87,6 +87,10 @@ class TableCompiler(Compiler):
         """Run each of `stages(table.graph)` over all rows."""
         raise NotImplementedError
 
+    def segmented(self, whole: Any) -> Any:
+        """A `Program` with runs of its own kernels in it, if it makes them for that device."""
+        return None
+
     def wrote(self, arrays: Sequence[Array]) -> None:
         """Tell the array library that these inputs were overwritten."""
 
@@ -156,6 +160,11 @@ class TableCompiler(Compiler):
                 ]
                 for slot, address in zip(slots, found, strict=True) if all(found) else ():
                     addresses[slot][row] = address
+
+
+def lowers_programs(backend: Backend) -> bool:
+    """Whether any of its compilers may make kernels of whole programs."""
+    return any(isinstance(own, TableCompiler) for own in compilers.get(backend.name, ()))
 
 
 def _overwritten(table: Table) -> list[int]:

@@ -40,6 +40,10 @@ def _fits(part: Any, wanted: Type) -> bool:
     return part.shape == wanted.shape and part.dtype is host_dtype(wanted.dtype)
 
 
+def _meet(a: range, b: range) -> bool:
+    return a.start < b.stop and b.start < a.stop
+
+
 class Backward:
     """One pass, from some nodes' gradients to those of the inputs that they depend on."""
 
@@ -48,6 +52,8 @@ class Backward:
         self.grads: dict[Node, Any] = {}
         self.owned: set[Node] = set()
         """The nodes whose gradient nothing else can see, so that it may be added to."""
+        self._hulls: dict[Node, shapes.Spans] = {}
+        """For a gradient that is made of patches alone, spans outside which it is still zero."""
         # Latest first: a node is then reached only after everything that was made from it.
         self._waiting: list[tuple[int, Node]] = []
         for node, seed in seeds:
@@ -74,6 +80,7 @@ class Backward:
         elif type(part) is Patch:
             self._add_patch(node, node.type, part.spans, real(part.values))
         else:
+            self._hulls.pop(node, None)
             if not _fits(part, node.type):
                 part = real(fitted(part, node.type))
             if total is None:
@@ -89,11 +96,17 @@ class Backward:
         (self.owned.add if backend_of(total).mutable else self.owned.discard)(node)
 
     def _add_patch(self, node: Node, whole: Type, spans: shapes.Spans, values: Array) -> None:
-        total = self.grads.get(node)
+        total, hull = self.grads.get(node), self._hulls.get(node)
         if total is None:
             self._keep(node, total := shapes.full_on_device_of(values, whole, 0))
-        else:
+            self._hulls[node] = spans
+        elif hull is None or all(map(_meet, hull, spans)):
             values = elementwise.add(shapes.part(total, spans), values)
+        if hull is not None:
+            pairs = zip(hull, spans, strict=True)
+            self._hulls[node] = (
+                *(range(min(a.start, b.start), max(a.stop, b.stop)) for a, b in pairs),
+            )
         if node in self.owned and not isinstance(values, Traced):
             total[shapes.key_of(spans)] = values
         else:

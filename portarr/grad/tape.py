@@ -16,6 +16,7 @@ from portarr.dispatch.interpreter import (
     Interpreter,
     Traced,
     arrays_in,
+    opens_interpreter,
     refilled,
     site_of,
     type_of,
@@ -236,6 +237,7 @@ def _own(grad: Array | None, owned: bool, seen: set[int]) -> Array | None:
 class Taped(Autodiff):
     """The tape as an autodiff: for backends that have none, and for every stand-in."""
 
+    @opens_interpreter
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         with Tape(arrays[0]) as tape:
             inputs = [*map(tape.input, arrays)]
@@ -246,6 +248,7 @@ class Taped(Autodiff):
         seeds = [] if root is None else [(root, shapes.full_on_device_of(value, type_of(value), 1))]
         return value, others, tape.gradients(nodes, seeds)
 
+    @opens_interpreter
     def vjp(
         self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
     ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:

@@ -43,7 +43,7 @@ def _gate(x: Array, approximate: bool) -> tuple[Array, Callable[[], Array]]:
     """`gelu(x) / x`, and a function that gives `x` times its derivative."""
     xp = namespace(x)
     # The gate is flat out here, and the square of a large x would overflow.
-    x = xp.where(xp.abs(x) > 40, xp.sign(x) * 40, x)
+    x = xp.where(x > 40, 40.0, xp.where(x < -40, -40.0, x))
     square = x * x
     if approximate:
         gate = 0.5 + 0.5 * xp.tanh(x * (square * TANH_CUBIC + 1) * (TANH_SCALE / 2))

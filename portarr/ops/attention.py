@@ -6,6 +6,7 @@ divides `heads`. `mask` is None or has their rank, and is bool or of their dtype
 """
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -36,12 +37,13 @@ SCORES = 2**23
 _MASKS = FLOATING | {"bool"}
 
 
-def _blocks(q: Array, k: Array) -> Iterator[slice]:
-    """Runs of queries, so that a long sequence never has its whole score matrix."""
-    length = q.shape[-2]
-    step = max(32, SCORES // max(1, math.prod(q.shape[:-2]) * k.shape[-2]))
+def _blocks(q: Array, k: Array, causal: bool, step: int | None) -> Iterator[tuple[slice, slice]]:
+    """Runs of queries, each with the keys that it may see, so that few scores are held at once."""
+    length, count = q.shape[-2], k.shape[-2]
+    step = step or max(32, SCORES // max(1, math.prod(q.shape[:-2]) * count))
     for start in range(0, max(length, 1), step):
-        yield slice(start, min(start + step, length))
+        stop = min(start + step, length)
+        yield slice(start, stop), slice(0, min(stop, count) if causal and step < length else count)
 
 
 def _by_group(x: Array, k: Array) -> Array:
@@ -100,43 +102,80 @@ def _joined(parts: list[Array]) -> Array:
     return parts[0] if len(parts) == 1 else namespace(parts[0]).concat(parts, axis=-2)
 
 
-@op
-def _attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
-    xp, length, keys, values = namespace(q), q.shape[-2], widened(k), widened(v)
+def _block(mask: Array, rows: slice, seen: slice, q: Array, k: Array) -> Array:
+    mask = _rows(mask, rows, q.shape[-2])
+    return mask if mask is None or mask.shape[-1] != k.shape[-2] else mask[..., seen]
+
+
+def attended(
+    q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float, step: int | None = None
+) -> Array:
+    """The generic body, by runs of `step` queries."""
+    xp, keys, values = namespace(q), widened(k), widened(v)
     parts = []
-    for rows in _blocks(q, k):
-        queries = widened(q[..., rows, :]) * scale
-        weights = _weights(queries, keys, _rows(mask, rows, length), causal, rows.start)
-        parts.append(_by_head(xp.matmul(_by_group(weights, k), values), queries))
+    for rows, seen in _blocks(q, k, causal, step):
+        queries, term = widened(q[..., rows, :]) * scale, _block(mask, rows, seen, q, k)
+        weights = _weights(queries, keys[..., seen, :], term, causal, rows.start)
+        parts.append(_by_head(xp.matmul(_by_group(weights, k), values[..., seen, :]), queries))
     return narrowed(_joined(parts), q)
 
 
+@op
+def _attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
+    return attended(q, k, v, mask, causal, scale)
+
+
 def _backward(
-    dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    causal: bool,
+    scale: float,
+    step: int | None = None,
 ) -> Iterator[tuple[Array, Array, Array, Array]]:
     """For each block: its scaled queries, `dy`, weights, and the gradient of its scores."""
-    xp, length = namespace(q), q.shape[-2]
-    for rows in _blocks(q, k):
+    xp = namespace(q)
+    for rows, seen in _blocks(q, k, causal, step):
         queries, dout = widened(q[..., rows, :]) * scale, widened(dy[..., rows, :])
-        weights = _weights(queries, widened(k), _rows(mask, rows, length), causal, rows.start)
-        pull = _by_head(xp.matmul(_by_group(dout, k), xp.matrix_transpose(widened(v))), queries)
+        keys, values = (widened(x[..., seen, :]) for x in (k, v))
+        weights = _weights(queries, keys, _block(mask, rows, seen, q, k), causal, rows.start)
+        pull = _by_head(xp.matmul(_by_group(dout, k), xp.matrix_transpose(values)), queries)
         dscores = weights * (pull - xp.sum(weights * pull, axis=-1, keepdims=True))
         yield queries, dout, weights, dscores
+
+
+def _for_all_keys(x: Array, axis: int, k: Array) -> Array:
+    """With zeros for the keys that a block does not see."""
+    if not (unseen := k.shape[-2] - x.shape[axis]):
+        return x
+    shape = [*x.shape]
+    shape[axis] = unseen
+    return namespace(x).concat([x, backend_of(x).full(x, (*shape,), dtype_of(x), 0)], axis=axis)
+
+
+def attended_grad(dy: Array, q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, ...]:
+    """The generic body of `attention_grad`. A `step` may follow its arguments."""
+    xp, dq, sums = namespace(q), [], None
+    for queries, dout, weights, dscores in _backward(dy, q, k, v, *rest):
+        grouped = _by_group(dscores, k)
+        keys = widened(k[..., : grouped.shape[-1], :])
+        dq.append(_by_head(xp.matmul(grouped, keys), queries) * rest[2])
+        shares = [
+            _for_all_keys(xp.matmul(xp.matrix_transpose(a), _by_group(b, k)), -2, k)
+            for a, b in ((grouped, queries), (_by_group(weights, k), dout))
+        ]
+        sums = shares if sums is None else [*map(operator.add, sums, shares)]
+    return narrowed(_joined(dq), q), *map(narrowed, sums or (), (k, v))
 
 
 @op
 def attention_grad(
     dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
-) -> tuple[Array, Array, Array]:
+) -> tuple[Array, ...]:
     """The gradients of `attention` with respect to `q`, `k` and `v`."""
-    xp = namespace(q)
-    dq, dk, dv = [], 0, 0
-    for queries, dout, weights, dscores in _backward(dy, q, k, v, mask, causal, scale):
-        grouped = _by_group(dscores, k)
-        dq.append(_by_head(xp.matmul(grouped, widened(k)), queries) * scale)
-        dk = dk + xp.matmul(xp.matrix_transpose(grouped), _by_group(queries, k))
-        dv = dv + xp.matmul(xp.matrix_transpose(_by_group(weights, k)), _by_group(dout, k))
-    return narrowed(_joined(dq), q), narrowed(dk, k), narrowed(dv, v)
+    return attended_grad(dy, q, k, v, mask, causal, scale)
 
 
 @op
@@ -144,7 +183,7 @@ def _attention_mask_grad(
     dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
 ) -> Array:
     blocks = _backward(dy, q, k, v, mask, causal, scale)
-    return _joined([dscores for *_, dscores in blocks])
+    return _joined([_for_all_keys(dscores, -1, k) for *_, dscores in blocks])
 
 
 @_attention.gradient

@@ -104,6 +104,8 @@ def _mean(x: Array) -> Array:
 
 def _standardised(x: Array, eps: float) -> tuple[Array, Array]:
     wide = widened(x)
+    # Taken from one of its elements, a row far from zero has a mean that loses no digits.
+    wide = wide - wide[..., : min(1, x.shape[-1])]
     centred = wide - _mean(wide)
     deviation = namespace(x).sqrt(_mean(centred * centred) + eps)
     return centred / deviation, deviation

@@ -1,4 +1,4 @@
-"""The two ways in which a group takes its step: as a kernel, or as eager array code.
+"""How a group takes its step: as one kernel, or an array at a time.
 
 A rule may ask for sums over the whole tree. Both ways give their share of the first sum that is
 not yet known, until all are; only then is anything written.
@@ -6,40 +6,20 @@ not yet known, until all are; only then is anything written.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-
-from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Wrapper
-from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import staging
-from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import Kind
-from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
 from portarr.fusion.graph import Graph
-from portarr.fusion.namespace import RuleNamespace
+from portarr.fusion.table import lowers_programs
 from portarr.fusion.trace import Overwritten, why_untraceable
+from portarr.optim.by_array import EagerJob, total_for
 from portarr.optim.groups import Group
-from portarr.optim.pairs import working_dtype
-from portarr.optim.rule import Rule, users_classes
 from portarr.optim.staged import StagedJob, whole_program
-from portarr.optim.stepper import computing, stepper_of
-from portarr.optim.trace import Row, Trace, applied, stored, traced
-from portarr.standard.operands import SCALARS, as_operand, copy, filled
+from portarr.optim.trace import Row, Trace, traced
 from portarr.standard.standin import NeedsShape
-from portarr.transfer.array import move
-from portarr.tree.path import quoted
-
-
-def total_for(total: Array, like: Array) -> Array:
-    """A sum over the tree, on the device of a parameter and in the dtype of its step."""
-    backend = backend_of(like)
-    place, dtype = backend.place(like), working_dtype(dtype_of(like))
-    if place is None or isinstance(backend, Wrapper):
-        return astype(total, dtype)
-    return move(total, backend, place, dtype, None)
 
 
 class KernelJob:
@@ -81,85 +61,6 @@ class KernelJob:
         return columns
 
 
-class _Pending(BaseException):
-    """Carries one array's share of a sum that is not yet known."""
-
-
-class EagerJob:
-    """A step by the backend's own functions, one array at a time. It overwrites nothing."""
-
-    def __init__(self, group: Group, rule: Rule, delta: bool, kind: Kind, reason: str) -> None:
-        self.group, self.rule, self.delta, self.kind, self.reason = group, rule, delta, kind, reason
-        # Kernels decline such arrays, so only here need each be asked.
-        for i, dx in zip(group.indices, group.columns[1], strict=True):
-            if special := group.backend.special(dx):
-                path = quoted(group.layout.entries[i].path)
-                raise ArgumentTypeError(f"the gradient at {path} is {special}")
-        self.trusted = not users_classes(rule)
-        self.done: dict[int, list[Array]] = {}
-
-    def share(self, totals: Sequence[Array]) -> list[Array]:
-        shares = []
-        for n, row in enumerate(zip(*self.group.columns, strict=True)):
-            if n not in self.done:
-                with computing(self.group.backend, row[0]), np.errstate(all="ignore"):
-                    try:
-                        self.done[n] = self._step(row, totals)
-                    except _Pending as pending:
-                        dtype = working_dtype(dtype_of(row[0]))
-                        share = self._conform(pending.args[0], row[0], (), dtype)
-                        shares.append(stepper_of(self.group.backend).whole(share))
-        return shares
-
-    def results(self) -> Columns:
-        """The group's columns after the step."""
-        return [*zip(*(self.done[n] for n in range(len(self.done))), strict=True)]
-
-    def _step(self, row: Sequence[Array], totals: Sequence[Array]) -> list[Array]:
-        backend, x = self.group.backend, row[0]
-        dtype, known = working_dtype(dtype_of(x)), iter(totals)
-
-        def tree_sum(term: Any) -> Array:
-            for total in known:
-                return total_for(total, x)
-            raise _Pending(backend.xp.sum(term) if find_backend(term) else term)
-
-        inputs = [astype(a, dtype) if dtype_of(a) in FLOATING else a for a in row]
-        start = inputs[0]
-        # It may write `dx += ...`, as it can when traced.
-        if not self.trusted and (backend.mutable or isinstance(backend, Wrapper)):
-            inputs = [*map(copy, inputs)]
-        xp = RuleNamespace(x, dtype, tree_sum)
-        step, state = applied(self.rule, self.group.entry.form, self.group.t, xp, inputs)
-        step = self._conform(step, x, x.shape, dtype)
-        new = [
-            self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x)),
-            row[1],
-        ]
-        for old, value in zip(row[2:], state, strict=True):
-            value = self._conform(value, old, old.shape, stored(dtype_of(old)))
-            shared = value is not old and any(value is other for other in (*row, *new))
-            new.append(copy(value) if shared else value)
-        return new
-
-    def _conform(self, value: Any, like: Array, shape: Any, dtype: str) -> Array:
-        """A result of the rule as an array of that shape and dtype."""
-        backend, shape = self.group.backend, tuple(shape)
-        if type(value) in SCALARS or isinstance(value, np.generic):
-            return filled(like, shape, dtype, as_operand(value))
-        name = f"{type(self.rule).__name__}.apply"
-        if find_backend(value) is not backend:
-            raise ArgumentTypeError(f"{name} returned a {type(value).__name__}, not an xp array")
-        if tuple(value.shape) != shape:
-            if value.ndim:
-                raise ArgumentError(
-                    f"{name} returned shape {tuple(value.shape)} in place of {shape}, at "
-                    f"{quoted(self.group.entry.path)} or a parameter like it"
-                )
-            value = copy(backend.xp.broadcast_to(value, shape))
-        return astype(value, dtype)
-
-
 Job: TypeAlias = KernelJob | EagerJob | StagedJob
 
 
@@ -189,7 +90,8 @@ def _job(group: Group, inplace: bool, delta: bool, shaped: bool) -> Job:
     except (NeedsShape, Overwritten):
         raise
     except Exception as error:
-        return EagerJob(group, rule, delta, "generic", why_untraceable(type(rule).__name__, error))
+        eager = EagerJob(group, rule, delta, "generic", why_untraceable(type(rule).__name__, error))
+        return eager.as_program() if lowers_programs(group.backend) else eager
     # At each step, since a compiler declines for more than the arrays, as inside torch.func.
     compiler, reason = choose(group.backend, job.step)
     if compiler is None:

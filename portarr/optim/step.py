@@ -19,8 +19,9 @@ from portarr.dispatch.late import check_counts_advance
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.fusion.compiler import Columns, Compiler
+from portarr.optim.by_array import total_for
 from portarr.optim.groups import Group, check_state_shapes
-from portarr.optim.jobs import Job, KernelJob, jobs_of, total_for
+from portarr.optim.jobs import Job, KernelJob, jobs_of
 from portarr.optim.pairs import from_pairs
 from portarr.optim.plan import planned
 from portarr.optim.staged import StagedJob, donated, lifted

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.device import whereabouts
 from portarr.dispatch.dtypes import FLOATING, HALF
-from portarr.dispatch.interpreter import Site
+from portarr.dispatch.interpreter import Site, opens_interpreter
 from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
@@ -89,6 +89,7 @@ def traced(traces: Traces[Trace], rule: Rule, t: int, row: Row) -> tuple[Trace, 
     )
 
 
+@opens_interpreter
 def _record(rule: Rule, t: Any, row: Row) -> tuple[Trace, Sequence[Any]]:
     wide, shares = working_dtype(row.dtypes[0]), []
     changed, outputs, into = [], [], []

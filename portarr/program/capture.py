@@ -14,6 +14,7 @@ from portarr.dispatch.interpreter import (
     Traced,
     Type,
     arrays_in,
+    opens_interpreter,
     refilled,
     site_of,
     type_of,
@@ -153,7 +154,7 @@ class Capture(Interpreter):
             args = [*map(Late.read, args)]
             if op.ours:
                 return self._node(op, args, self._inferred(op, args))
-            body, closed, made = _of_generic(op, args, self.site)
+            body, closed, made = of_generic(op.generic, _typed(args), self.site)
             if not any(isinstance(x, Traced) for x in closed):
                 return self._node(Captured(op, body, closed, made), args, made)
         if op.announced:
@@ -169,7 +170,7 @@ class Capture(Interpreter):
         key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]
         if key not in self._known:
             with routes.withheld():
-                self._known[key] = _of_generic(op, args, self.site)[2]
+                self._known[key] = of_generic(op.generic, _typed(args), self.site)[2]
         return self._known[key]
 
 
@@ -187,6 +188,7 @@ def _form(made: Any, types: list[Type]) -> Any:
     return made
 
 
+@opens_interpreter
 def captured(
     f: Callable[..., Sequence[Array]], site: Site, types: Sequence[Type]
 ) -> tuple[Program, list[Array]]:
@@ -199,19 +201,21 @@ def captured(
     ]
 
 
-def _of_generic(op: Op[..., Any], args: Sequence[Any], site: Site) -> tuple[Program, Any, Any]:
-    """An operation's generic body as `captured` gives it, and the types of what it returns."""
+def of_generic(f: Callable[..., Any], args: Sequence[Any], site: Site) -> tuple[Program, Any, Any]:
+    """`f` as `captured` gives it, and the types of its results. Each array is given as a `Type`."""
     forms = []
 
     def body(*arrays: Array) -> list[Array]:
         given = iter(arrays)
-        results, form = arrays_in(
-            op.generic(*(next(given) if find_backend(x) else x for x in args))
-        )
+        results, form = arrays_in(f(*(next(given) if type(x) is Type else x for x in args)))
         forms.append(refilled(form, map(type_of, results)))
         return results
 
-    return *captured(body, site, [type_of(x) for x in args if find_backend(x)]), forms[0]
+    return *captured(body, site, [x for x in args if type(x) is Type]), forms[0]
+
+
+def _typed(args: Sequence[Any]) -> list[Any]:
+    return [type_of(x) if find_backend(x) else x for x in args]
 
 
 class Captured(Op[..., Any]):

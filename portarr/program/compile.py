@@ -164,3 +164,10 @@ def compile(f: Callable[P, R]) -> CompiledFunction[P, R]:
     if not callable(f):
         raise ArgumentTypeError(f"compile takes a function, not {type(f).__name__}")
     return f if isinstance(f, CompiledFunction) else CompiledFunction(f)
+
+
+def quietly_compiled(f: Callable[P, R]) -> CompiledFunction[P, R]:
+    """`compile`, for a function of portarr's own, whose many captures need no warning."""
+    compiled = CompiledFunction(f)
+    compiled._captures.count = MANY
+    return compiled

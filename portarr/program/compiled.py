@@ -7,7 +7,14 @@ from typing import Any
 
 from portarr.dispatch import routes
 from portarr.dispatch.backend import Array
-from portarr.dispatch.interpreter import Interpreter, Traced, current, site_of, type_of
+from portarr.dispatch.interpreter import (
+    Interpreter,
+    Traced,
+    current,
+    opens_interpreter,
+    site_of,
+    type_of,
+)
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import Count, Late, Numbers, check_counts_advance
 from portarr.dispatch.lines import user_line
@@ -27,6 +34,7 @@ from portarr.tree.walk import walk
 class Compiled:
     """A program, the conditions under which it is the function, and the trees around it."""
 
+    @opens_interpreter
     def __init__(self, name: str, call: Call, pinned: bool) -> None:
         """With `pinned`, the function sees its floats as they are, and they join the signature."""
         self.name, self.site, self.revision = name, call.site(), routes.revision

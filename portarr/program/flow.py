@@ -124,7 +124,7 @@ class Scan(Flow):
         super().__init__("scan", [body], made)
         self.carried, self.sliced, self.length, self.reverse = carried, sliced, length, reverse
 
-    def _parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
         """The carry, `xs`, and what is closed over."""
         n, end = self.carried, self.carried + self.sliced
         return values[:n], values[n:end], values[end:]
@@ -148,7 +148,7 @@ class Scan(Flow):
         )
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
-        (carry, xs, closed), n, body = self._parted(arrays), self.carried, bodies[0]
+        (carry, xs, closed), n, body = self.parted(arrays), self.carried, bodies[0]
         if not self.length:
             return *carry, *(shapes.full.compute(site, made, 0) for made in self.made[n:])
 
@@ -164,7 +164,7 @@ class Scan(Flow):
 
         What the way back does not read is pruned from the program, and so never stacked.
         """
-        site, (carry, xs, closed) = args[0], self._parted(args[1:])
+        site, (carry, xs, closed) = args[0], self.parted(args[1:])
         n, end, (body,) = self.carried, self.carried + self.sliced, self.bodies
         costly = _costly(body, body.inputs[:end]) if staging() else []
         whole, made = dataclasses.replace(body, outputs=[*body.outputs, *costly]), len(body.outputs)
@@ -203,7 +203,7 @@ class Scan(Flow):
         return (*last, *stacked[n:made]), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
-        (carry, xs, closed), flags, n = self._parted(arrays), self._parted(mapped[1:]), self.carried
+        (carry, xs, closed), flags, n = self.parted(arrays), self.parted(mapped[1:]), self.carried
 
         def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
             inside = [True] * n + list(mapped[1 + n :])
@@ -236,12 +236,12 @@ class While(Flow):
         super().__init__("while_loop", [test, body], [y.type for y in body.outputs])
         self.bound, self.line = bound, user_line()
 
-    def _parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
         n, end = len(self.made), len(self.bodies[0].inputs)
         return values[:n], values[n:end], values[end:]
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
-        (carry, in_test, in_body), (test, body) = self._parted(arrays), bodies
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), bodies
         loop = runner_of(site.backend).while_loop
         if self.bound is None:
             return tuple(loop(lambda c: test(*c, *in_test)[0], lambda c: body(*c, *in_body), carry))
@@ -261,7 +261,7 @@ class While(Flow):
                 f"{self.line}: a compiled while_loop has a gradient only if it is given max_steps; "
                 "or give the loop a rule of its own, with @portarr.op"
             )
-        (carry, in_test, in_body), (test, body) = self._parted(arrays), self.bodies
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
         count = looped(
             site,
             lambda c: test(*c[1:], *in_test)[0],
@@ -281,7 +281,7 @@ class While(Flow):
             steps = self._steps(*args)
 
             def bounded(*arrays: Array) -> Arrays:
-                carry, in_test, in_body = self._parted(arrays)
+                carry, in_test, in_body = self.parted(arrays)
 
                 def step(c: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
                     goes_on = test(*c, *in_test)[0]
@@ -294,8 +294,8 @@ class While(Flow):
         return bind(self, args), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
-        (carry, in_test, in_body), (test, body) = self._parted(arrays), self.bodies
-        flags, every = self._parted(mapped[1:]), [True] * len(self.made)
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
+        flags, every = self.parted(mapped[1:]), [True] * len(self.made)
 
         def going(c: Arrays) -> Array:
             return batched(test, site, size, [*every, *flags[1]], [*c, *in_test])[0]
@@ -346,12 +346,12 @@ class Cond(Flow):
     def __init__(self, if_true: Program, if_false: Program) -> None:
         super().__init__("cond", [if_true, if_false], [y.type for y in if_true.outputs])
 
-    def _parted(self, values: Sequence[Any]) -> tuple[Any, Any]:
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any]:
         n = len(self.bodies[0].inputs)
         return values[:n], values[n:]
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
-        pairs = zip(bodies, self._parted(arrays[1:]), strict=True)
+        pairs = zip(bodies, self.parted(arrays[1:]), strict=True)
         branches = (functools.partial(body, *own) for body, own in pairs)
         return tuple(runner_of(site.backend).cond(arrays[0], *branches))
 
@@ -359,7 +359,7 @@ class Cond(Flow):
         def pull(gs: list[Array | None]) -> Arrays:
             def of_branch(n: int) -> Arrays:
                 def branch(*arrays: Array) -> Arrays:
-                    return self.bodies[n](*self._parted(arrays)[n])
+                    return self.bodies[n](*self.parted(arrays)[n])
 
                 return _pulled(branch, args[2:], [i - 2 for i in wanted], gs)
 
@@ -368,7 +368,7 @@ class Cond(Flow):
         return bind(self, args), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
-        chosen, own, flags = arrays[0], self._parted(arrays[1:]), self._parted(mapped[2:])
+        chosen, own, flags = arrays[0], self.parted(arrays[1:]), self.parted(mapped[2:])
         if not mapped[1]:
             branches = zip(self.bodies, flags, own, strict=True)
             first, second = (functools.partial(batched, f, site, size, *on) for f, *on in branches)

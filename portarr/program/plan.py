@@ -67,7 +67,8 @@ class Plan:
             at: Any = error.__traceback__
             if at.tb_next and 2 <= at.tb_next.tb_lineno < len(self.program.nodes) + 2:
                 node = self.program.nodes[at.tb_next.tb_lineno - 2]
-                error.add_note(f"in the compiled {node.primitive.name} from {node.line}")
+                if not hasattr(node.primitive, "inside"):  # which names the node itself
+                    error.add_note(f"in the compiled {node.primitive.name} from {node.line}")
             raise
 
     def _named(self, value: Any) -> str:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,6 +46,12 @@ class Node(NamedTuple):
     def operands(self) -> list[Value]:
         return [x for x in self.args if type(x) is Value]
 
+    @property
+    def programs(self) -> Sequence["Program"]:
+        """The bodies of a loop or a branch, or what is `inside` a run of kernels."""
+        own: Any = self.primitive
+        return [own.inside] if hasattr(own, "inside") else getattr(own, "bodies", ())
+
 
 def in_slots(form: Any, result: Any) -> Iterator[Array]:
     """The arrays of a primitive's result."""
@@ -86,7 +92,7 @@ class Program:
         """Its nodes, and those of the programs inside them."""
         for node in self.nodes:
             yield node
-            for body in getattr(node.primitive, "bodies", ()):
+            for body in node.programs:
                 yield from body.everywhere()
 
     def __call__(self, *inputs: Any) -> list[Array]:
@@ -125,6 +131,6 @@ class Program:
             route = f", {node.route.kind}" if node.route else ""
             results = ", ".join(map(declared, node.results))
             yield f"  {results} = {node.primitive.name}({args})  # {node.line}{route}"
-            for body in getattr(node.primitive, "bodies", ()):
+            for body in node.programs:
                 yield from (f"    {line}" for line in body._lines("body", numbers))
         yield f"  return {', '.join(map(shown, self.outputs))}"

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from portarr.dispatch.dtypes import FLOATING, HALF
-from portarr.dispatch.interpreter import Slot
+from portarr.dispatch.interpreter import Slot, opens_interpreter
 from portarr.fusion.compiler import choose, compilers
 from portarr.fusion.fuse import fused_call
 from portarr.fusion.graph import ELEMENTWISE, INTEGER_OPERATIONS, ON_INTEGERS
 from portarr.fusion.launched import Launched
+from portarr.fusion.table import TableCompiler
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
@@ -79,9 +80,15 @@ def _grouped(nodes: list[Node], integers: bool) -> Iterator[Node | _Region]:
 
 
 def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
-    """The program with one node for each region that a compiler takes, and that is worth it."""
+    """The program with one node for each region that a compiler takes, and that is worth it.
+
+    A compiler that lowers whole programs does so. Any other is given elementwise graphs.
+    """
     if not compilers.get(program.site.backend.name):
         return program
+    for compiler in compilers[program.site.backend.name]:
+        if isinstance(compiler, TableCompiler) and (whole := compiler.segmented(program)):
+            return whole
     uses: dict[Value, int] = dict.fromkeys(program.outputs, 1)
     for node in program.nodes:
         for x in node.operands:
@@ -98,6 +105,7 @@ def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
     return dataclasses.replace(program, nodes=nodes)
 
 
+@opens_interpreter
 def _kernel(
     program: Program,
     region: _Region,

@@ -28,8 +28,7 @@ def pruned(program: Program) -> Program:
 
 
 def _checks(node: Node) -> bool:
-    bodies = getattr(node.primitive, "bodies", ())
-    return node.primitive is in_range or any(any(map(_checks, own.nodes)) for own in bodies)
+    return node.primitive is in_range or any(any(map(_checks, x.nodes)) for x in node.programs)
 
 
 def is_view(node: Node) -> bool:

@@ -11,7 +11,7 @@ from portarr.dispatch.arrays import astype, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import with_rank
 from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.interpreter import Type, site_of, type_of
+from portarr.dispatch.interpreter import Type, opens_interpreter, site_of, type_of
 from portarr.dispatch.primitive import Pull, bind
 from portarr.dispatch.registry import backend_of
 from portarr.fusion.fuse import fused_call
@@ -48,6 +48,7 @@ class Recipe(NamedTuple):
 
 
 @functools.cache
+@opens_interpreter
 def _traced(recipe: Recipe, inputs: tuple[Input, ...]) -> tuple[Graph, list[float]]:
     with Tracer(*site_of(np.empty(0)), recipe.wide, integers="constants") as tracer:
         arrays = [tracer.input(dtype, () if uniform else UNKNOWN) for dtype, uniform in inputs]

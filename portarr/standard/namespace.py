@@ -123,7 +123,8 @@ class Namespace:
         if device is None and beside is not None and site_of(beside).backend is backend:
             return site_of(beside)
         inside = innermost is not None and innermost.backend is backend
-        if innermost and inside and device in (None, backend.native_device(innermost.site.place)):
+        # MLX's devices raise when compared with None.
+        if innermost and inside and (device is None or _is_on(device, innermost.site)):
             return innermost.site
         return Site(backend, place_on(backend, "" if device is None else device))
 
@@ -153,3 +154,7 @@ class Info:
         names = sorted(self._xp._site(device).dtypes & DTYPES - {"float16", "bfloat16"})
         dtypes = {name: self._backend.dtype(name) for name in names}
         return {k: v for k, v in dtypes.items() if kind is None or self._xp.isdtype(v, kind)}
+
+
+def _is_on(device: Any, site: Site) -> bool:
+    return site.place is not None and bool(device == site.backend.native_device(site.place))

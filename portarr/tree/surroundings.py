@@ -120,6 +120,10 @@ def _in_cell(cell: types.CellType) -> Any:
         return _ABSENT
 
 
+def _keyword_default(f: types.FunctionType, name: str) -> Any:
+    return (f.__kwdefaults__ or {}).get(name, _ABSENT)
+
+
 def _random_state(x: Any) -> Hashable:
     if isinstance(x, random.Random):
         return None if isinstance(x, random.SystemRandom) else x.getstate()
@@ -222,7 +226,7 @@ class Surroundings:
     def _follow(self, name: str, x: Any) -> None:
         if type(x) in ATOMS or x is _ABSENT or not self._is_new(id(x), x):
             return
-        if type(x) is tuple and ATOMS.issuperset(map(type, x)):  # nothing in it can change
+        if _never_changes(x):
             return
         if isinstance(x, Op):
             self._waiting += [] if x.ours else [(name, x.generic), (name, x.gradient_rule)]
@@ -269,8 +273,14 @@ class Surroundings:
                 self._note(name, functools.partial(_in_cell, cells[name]))
         for name in names.globals & f.__globals__.keys():
             self._bind(name, f.__globals__, name)
-        for part in ("__code__", "__defaults__", "__kwdefaults__"):  # which a reload replaces
+        for part in ("__code__", "__defaults__"):  # which a reload replaces
             self._note(f"{f.__name__}.{part}", functools.partial(getattr, f, part))
+        for name in f.__kwdefaults__ or ():
+            self._note(f"{f.__name__}.{name}", functools.partial(_keyword_default, f, name))
+
+
+def _never_changes(x: Any) -> bool:
+    return type(x) in ATOMS or (type(x) is tuple and all(map(_never_changes, x)))
 
 
 def _package(x: Any) -> str:

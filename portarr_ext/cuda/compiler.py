@@ -1,6 +1,7 @@
 """The fusion compiler for CuPy arrays and torch CUDA tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,9 @@ from portarr.fusion.table import Table, TableCompiler
 from portarr.plugin import Array, Host, host_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.generate import CHUNK, LANES, Program, capacity, program
+from portarr_ext.cuda.target import CudaTarget
+from portarr_ext.lowering.routine import Memory
+from portarr_ext.lowering.segments import segmented
 
 
 class CudaCompiler(TableCompiler):
@@ -17,7 +21,10 @@ class CudaCompiler(TableCompiler):
     name = "one CUDA kernel"
 
     def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+        self.driver, self._target, self._memory = driver, CudaTarget(driver), Memory(self)
+
+    def segmented(self, whole: Any) -> Any:
+        return segmented(whole, self._target, self._memory)
 
     def declines(self, launch: Launch) -> str | None:
         graph = launch.graph

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from portarr.fusion import Graph
 from portarr.fusion.table import Stage, stages
+from portarr_ext.cuda.functions import spelt
 from portarr_ext.cuda.source import C_TYPES, assemble
 
 LANES = 4
@@ -15,45 +16,7 @@ CHUNK = 4096
 PARAMETER_BYTES = 4096
 """The most that every CUDA version lets a kernel take by value."""
 
-_FORMS = {
-    "negative": "-{0}",
-    "sign": "{0} != {0} ? {0} : F(({0} > 0) - ({0} < 0))",
-    "add": "{0} + {1}",
-    "subtract": "{0} - {1}",
-    "multiply": "{0} * {1}",
-    "divide": "{0} / {1}",
-    "maximum": "larger({0}, {1})",
-    "minimum": "smaller({0}, {1})",
-    "remainder": "modulo({0}, {1})",
-    "equal": "{0} == {1}",
-    "not_equal": "{0} != {1}",
-    "less": "{0} < {1}",
-    "less_equal": "{0} <= {1}",
-    "greater": "{0} > {1}",
-    "greater_equal": "{0} >= {1}",
-    "logical_and": "{0} && {1}",
-    "logical_or": "{0} || {1}",
-    "logical_xor": "{0} != {1}",
-    "logical_not": "!{0}",
-    "where": "{0} ? {1} : {2}",
-    "broadcast": "{0}",
-    # C leaves signed overflow undefined, and shifts by 32 or more.
-    "int_add": "unsigned({0}) + unsigned({1})",
-    "int_subtract": "unsigned({0}) - unsigned({1})",
-    "int_multiply": "unsigned({0}) * unsigned({1})",
-    "int_negative": "0u - unsigned({0})",
-    "int_abs": "{0} < 0 ? 0u - unsigned({0}) : unsigned({0})",
-    "int_bitwise_and": "{0} & {1}",
-    "int_bitwise_or": "{0} | {1}",
-    "int_bitwise_xor": "{0} ^ {1}",
-    "int_bitwise_invert": "~{0}",
-    "int_bitwise_left_shift": "unsigned({1}) < 32u ? unsigned({0}) << {1} : 0u",
-    "int_bitwise_right_shift": "{0} >> (unsigned({1}) < 32u ? {1} : 31)",
-    "int_index": "int(i + j)",
-    "int_to_float": "F({0})",
-    "int_from_float": "int({0})",
-}
-_C_NAMES = {"abs": "fabs", "round": "rint"}
+_FORMS = {"broadcast": "{0}", "index": "int(i + j)", "to_float": "F({0})", "from_float": "int({0})"}
 _REDUCTIONS = {"sum": ("F(0)", "Sum()"), "max": ("F(-INF)", "Max()"), "min": ("F(INF)", "Min()")}
 
 
@@ -111,7 +74,7 @@ def _kernel(name: str, body: Iterator[str]) -> list[str]:
 
 def _define(graph: Graph, i: int, known: list[int]) -> str:
     _, args, boolean, uniform = node = graph.nodes[i]
-    op = node.op if node.op in _FORMS else node.function
+    op = node.function
     operands = [f"v{arg}" for arg in args]
     if op == "input" and uniform:
         value = f"widen(*({C_TYPES[graph.inputs[args[0]].dtype]}*)table.address[{args[0]}][row])"
@@ -126,7 +89,10 @@ def _define(graph: Graph, i: int, known: list[int]) -> str:
     elif op in _FORMS:
         value = _FORMS[op].format(*operands)
     else:
-        value = f"{_C_NAMES.get(op, op)}{'f' * (graph.dtype == 'float32')}({', '.join(operands)})"
+        last = graph.nodes[args[-1]]
+        value = spelt(
+            op, "bool" if last.boolean else "int32" if last.integer else graph.dtype, operands
+        )
     return f"const {'bool' if boolean else 'int' if node.integer else 'F'} v{i} = {value};"
 
 
@@ -156,12 +122,11 @@ def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int
         kind = C_TYPES[graph.inputs[slot].dtype]
         yield f"  const auto in{slot} = pack_at<{kind}, N>(table.address[{slot}][row], i);"
     yield from (f"  Pack<{kind}, N> out{slot};" for _, kind, slot in stores)
-    yield "#pragma unroll"
-    yield "  for (int j = 0; j < N; ++j) {"
+    yield "  each_turn<N>([&](int j) {"
     yield from (f"    {_define(graph, i, known)}" for i in varying)
     yield from (f"    r{i} = {op}(r{i}, F(v{nodes[i].args[0]}));" for i, _, op in reductions)
     yield from (f"    out{slot}.lane[j] = {_stored(node, kind)};" for node, kind, slot in stores)
-    yield "  }"
+    yield "  });"
     for _, kind, slot in stores:
         yield f"  pack_at<{kind}, N>(table.address[{slot}][row], i) = out{slot};"
     yield "});"

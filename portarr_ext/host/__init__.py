@@ -1,1 +1,1 @@
-"""numba kernels for any array in host memory. Importing this package does not import numba."""
+"""Generated kernels for any array in host memory. llvmlite is imported for the first one."""

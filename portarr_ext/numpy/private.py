@@ -12,20 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from portarr.plugin import Host
-from portarr_ext.host import jit
+from portarr_ext.host.llvm import jit
+from portarr_ext.host.llvm.code import Code
+from portarr_ext.host.llvm.pointers import Pointer
+from portarr_ext.host.llvm.vectors import Lanes
 
 _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
-
-_READER = """\
-from portarr_ext.host.fusion.llvm import headers
-
-read = headers.reader{offsets}
-
-def run(objects, flags):
-    read(objects.ctypes.data, objects.size, flags)
-
-run = kernel(run, **LEAN)
-"""
 
 
 class Offsets(NamedTuple):
@@ -56,8 +48,23 @@ def _holds(offsets: Offsets) -> bool:
 
 
 @functools.cache
-def _reader(offsets: Offsets) -> Callable[[Host, int], None] | None:
-    return jit.load(_READER.format(offsets=tuple(offsets))).run if _holds(offsets) else None
+def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
+    """Given the `id` of a vector of `id`s, their number and flags, it leaves addresses there."""
+
+    def read(code: Code, vector: Lanes, count: Lanes, wanted: Lanes) -> None:
+        def field(of: Lanes, offset: int, dtype: str = "int64") -> Lanes:
+            return Pointer.at(of + offset, dtype).load().astype("int64")
+
+        places = Pointer.at(field(vector, offsets.data), "int64")
+        for i in code.range(0, count):
+            order = field(field(x := places[i], offsets.dtype), offsets.byte_order, "uint8")
+            fit = (field(x, offsets.flags, "int32") & wanted) == wanted
+            places[i] = (fit & (order != ord("<")) & (order != ord(">"))).select(
+                field(x, offsets.data), 0
+            )
+
+    signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)  # it keeps the GIL
+    return signature(jit.compiled(read, 3)) if _holds(offsets) else None
 
 
 def addresses(arrays: Sequence[Host], written: bool) -> Host:
@@ -67,5 +74,5 @@ def addresses(arrays: Sequence[Host], written: bool) -> Host:
         fit = [x.flags.num & wanted == wanted and x.dtype.isnative for x in arrays]
         return np.array([x.ctypes.data for x in arrays], np.int64) * fit
     found = np.fromiter(map(id, arrays), np.int64, len(arrays))
-    read(found, wanted)
+    read(id(found), len(found), wanted)
     return found

@@ -12,7 +12,7 @@ from portarr.fusion import Launch
 from portarr.fusion.table import TableCompiler
 from portarr.plugin import Array, Host
 from portarr_ext.torch import backend, private
-from portarr_ext.torch.views import opaque
+from portarr_ext.torch.opaque import opaque
 
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 _LAYOUT = attrgetter("layout")

@@ -142,7 +142,7 @@ class Emulator(Driver):
         pointers = np.array([x.ctypes.data for x in values])
         # Only a kernel with barriers needs a stack for each thread, which is far slower.
         body = source.partition(f"void {name}(")[2].partition("\n}")[0]
-        barriers = bool(re.search(r"_partial|row_total|__syncthreads", body))
+        barriers = bool(re.search(r"_partial|over_block|row_total|__syncthreads", body))
         first = max(0, blocks - (self.last_blocks or blocks))
         launch = [first, blocks, threads, barriers, len(args)]
         launch = np.array([*launch, sizes.ctypes.data, pointers.ctypes.data])

@@ -11,13 +11,14 @@ from benchmarks.by_hand import in_torch
 from examples import digits
 from portarr_conformance import assert_close
 from tests.cuda.conftest import GPUS
+from tests.host.test_programs import inputs, program
 
 pytestmark = pytest.mark.parametrize("target", ["numpy", "torch:cpu", *GPUS], indirect=True)
 X, BIAS = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((40, 70), 70))
 
 
 def kernels(calls):
-    return [call.op for call in calls if call.reason.startswith("one CUDA")]
+    return [call.op for call in calls if call.reason == "a run of CUDA kernels"]
 
 
 def test_a_region_is_one_kernel_for_any_float_and_any_layout(target):
@@ -58,3 +59,45 @@ def test_training_steps(target):
             )
         assert kernels(calls)
         assert_close(value, theirs(), rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_seeded_programs(target, seed):
+    f, arrays = program(seed), inputs(seed)
+    found = pa.compile(f)(*pa.to_device(arrays, target))
+    assert_close(found, f(*arrays), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_reductions_are_fused_with_what_feeds_and_follows_them(target, emulator, dtype):
+    def f(x, bias):
+        xp = pa.namespace(x)
+        y = pa.rms_norm(x[::-1] * bias)
+        return (
+            y,
+            xp.max(x.T + 1, axis=1),
+            xp.argmax(x, axis=1),
+            xp.sum(x > 0),
+            xp.any(x > 2, axis=0),
+        )
+
+    arrays = pa.to_device((X, BIAS), "numpy", dtype=dtype)
+    wide = [x.astype(float) for x in arrays]
+    y = wide[0][::-1] * wide[1]
+    y = y / np.sqrt((y * y).mean(1, keepdims=True) + 1e-6)
+    x = wide[0]
+    expected = y, (x.T + 1).max(1), x.argmax(1), np.array((x > 0).sum()), (x > 2).any(0)
+    assert_close(
+        pa.compile(f)(*pa.to_device(arrays, target)),
+        expected,
+        atol=1e-5 if dtype == "float32" else 0.06,
+    )
+    assert len(emulator.launches) <= len(expected)
+
+
+def test_a_draw_inside_a_reduction(target):
+    def f(x, key):
+        return pa.namespace(x).sum(pa.dropout(x, 0.5, key), axis=1)
+
+    x, key = pa.to_device((X, pa.random.key(1)), target)
+    assert_close(pa.compile(f)(x, key), f(X, pa.random.key(1)), atol=1e-5)

@@ -38,7 +38,7 @@ def test_pools_run_host_kernels_in_the_workers(client):
     padded = np.pad(host, [(0, 0), (0, 0), (1, 1), (1, 1)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))[:, :, ::2, ::2]
     assert_close(y, windows.max(axis=(4, 5)))
-    loaded = client.run(lambda: any(name.startswith("portarr_kernel_") for name in sys.modules))
+    loaded = client.run(lambda: "llvmlite.binding" in sys.modules)
     assert any(loaded.values())
 
 

@@ -62,7 +62,7 @@ def test_backends_load_on_first_sight_and_no_sooner():
     script = """
 import sys, numpy as np, portarr as pa
 def loaded():
-    return sorted({"torch", "jax", "mlx", "cupy", "dask", "numba"} & set(sys.modules))
+    return sorted({"torch", "jax", "mlx", "cupy", "dask", "llvmlite"} & set(sys.modules))
 assert loaded() == []
 pa.to_device({"w": np.ones(2), "f": print}, "numpy", dtype="float32")
 assert loaded() == []

@@ -66,6 +66,6 @@ refused("dask", dask.array.ones(2), dask.sizeof.sizeof, "set array.query-plannin
 def test_the_extras_ask_for_the_floors():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     for name, floor in FLOORS.items():
-        extra = project["optional-dependencies"]["fast" if name == "numba" else name]
+        extra = project["optional-dependencies"]["fast" if name == "llvmlite" else name]
         asked = {need.partition(">=")[2].partition(";")[0] for need in extra if name in need}
         assert asked == {floor}, name

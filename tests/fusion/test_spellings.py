@@ -12,7 +12,7 @@ import portarr_ext
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.primitive import table
 from portarr.fusion import Compiler
-from portarr.fusion.graph import OPERATIONS
+from portarr.fusion.graph import INTEGER_OPERATIONS, OPERATIONS
 from portarr.fusion.trace import Tracer
 from portarr.standard.elementwise import ELEMENTWISE
 from portarr_conformance import assert_close
@@ -36,7 +36,7 @@ def test_the_kit_gives_each_compiler_every_node():
     with Tracer(*site_of(X), "float32", X.shape) as tracer:
         a, b = (tracer.input("float32", X.shape) for _ in "ab")
         every_node(pa.namespace(a), a, b)
-    assert {node.op for node in tracer.nodes} == OPERATIONS
+    assert {node.op for node in tracer.nodes} == OPERATIONS - INTEGER_OPERATIONS
 
 
 def descendants(cls):

@@ -22,7 +22,9 @@ CALLS = {
     "zscore": lambda xp, x: stats.zscore(x, axis=1),
     "gmean": lambda xp, x: stats.gmean(x),
     "trapezoid": lambda xp, x: integrate.trapezoid(x, dx=0.5),
-    "at": lambda xp, x: xpx.at(xpx.at(x * x)[0, 1:].set(x[1, :3]))[x > 0.6].multiply(3.0),
+    "at": lambda xp, x: xpx.at(xpx.at(x * x)[0, 1:].set(x[1, :3]))[x > 0.6].set(3.0),
+    "at, rows": lambda xp, x: xpx.at(x * x)[1:].multiply(x[:1]),
+    "at, masked": lambda xp, x: xpx.at(x * x)[x > 0.6].multiply(3.0),
     "pad": lambda xp, x: xpx.pad(x, (1, 2), constant_values=1.0),
     "apply_where": lambda xp, x: xpx.apply_where(x > 0.5, x, xp.log, xp.square),
     "cov": lambda xp, x: xpx.cov(x),
@@ -47,8 +49,14 @@ def test_gradients_on_numpy(name):
     )
 
 
+def test_a_product_at_a_mask_has_a_shape_that_depends_on_values():
+    with pytest.raises(pa.TraceError, match=r"xp\.where"):
+        pa.compile(as_loss(CALLS["at, masked"]))(ARRAYS)
+
+
+@pytest.mark.filterwarnings("ignore::portarr.PrecisionWarning")  # `cov` asks for float64
 @pytest.mark.parametrize("device", ["numpy", "torch:cpu", "jax:cpu:0", "mlx"])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "at, masked"])
 def test_values_and_gradients_inside_compile(name, device):
     compiled = pa.compile(pa.value_and_grad(as_loss(CALLS[name])))
     assert_close(compiled(pa.to_device(ARRAYS, device)), by_jax(name), rtol=1e-3, atol=1e-4)

@@ -454,8 +454,7 @@ def test_attention_in_blocks_of_queries(added, device, monkeypatch):
     monkeypatch.setattr(importlib.import_module("portarr.ops.attention"), "SCORES", 64)
     for module in ("jax.routes.dense", "mlx.routes.dense", "torch.routes.network"):
         monkeypatch.setattr(f"portarr_ext.{module}.SCORES", 64)
-    monkeypatch.setattr("portarr_ext.host.network.attention._TILE", 64)
-    monkeypatch.setattr("portarr_ext.host.network.attention._FEWEST_ROWS", 16)
+    monkeypatch.setattr("portarr_ext.host.rules.attention._QUERIES", 16)
     assert_close(with_gradients(ours, *pa.to_device(args, device)), expected, atol=3e-5)
 
 

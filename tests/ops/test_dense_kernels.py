@@ -12,6 +12,7 @@ import portarr as pa
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_network as oracle
 from portarr_conformance.checks import normal
+from portarr_ext.host.runtime import script
 
 CALLS = {
     "matmul": lambda x: pa.matmul(x, x),
@@ -75,7 +76,7 @@ def test_work_that_is_shared_among_threads():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_large_linear_layers_of_any_size_and_layout(seed, tiles, monkeypatch):
-    monkeypatch.setattr("portarr_ext.host.threads.count", lambda: 2)
+    monkeypatch.setattr("portarr_ext.host.runtime.threads.count", lambda: 2)
     rng = np.random.default_rng(seed)
     m, n, k = rng.integers((700, 64, 400), (1700, 900, 900))
     x, w, bias = normal(m, k), normal(n, k)[::-1], normal(2 * n)[::2]
@@ -132,7 +133,8 @@ def test_layer_norm_at_any_distance_from_zero(offset):
 def test_a_long_sequence_never_has_its_whole_score_matrix():
     q = normal(1, 4096, 8)
     step = pa.value_and_grad(lambda q: pa.attention(q, q, q, causal=True).sum())
-    step(q[:, :2])
+    step(q)
+    script.release()
     tracemalloc.start()
     step(q)
     peak = tracemalloc.get_traced_memory()[1]
@@ -178,7 +180,7 @@ def test_torch_takes_the_kernels_that_beat_its_own():
 
 
 def test_torch_compile_may_be_the_first_call_of_a_process():
-    script = """
+    code = """
 import torch, portarr as pa
 def f(x, w):
     return pa.attention(*[pa.linear(pa.matmul(x, x), w)[None]] * 3, mask=x > 0, causal=True)
@@ -186,4 +188,4 @@ x, w = torch.randn(3, 3), torch.nn.Parameter(torch.randn(4, 3, dtype=torch.float
 y = torch.compile(f, fullgraph=True, dynamic=True, backend="eager")(x, w)
 assert torch.allclose(y, f(x, w))
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,6 +12,7 @@ import torch
 
 import portarr as pa
 from portarr import optim
+from portarr.dispatch.interpreter import current
 from portarr_conformance import assert_close
 
 
@@ -116,3 +117,17 @@ def test_a_step_in_another_thread():
     thread.start()
     thread.join()
     assert steps_taken(state, params) == 1
+
+
+@pytest.mark.parametrize("transform", [pa.value_and_grad, pa.vmap, pa.compile])
+def test_ctrl_c_leaves_no_transformation_open(transform):
+    def run(call):
+        with contextlib.suppress(KeyboardInterrupt), signalled(signal.SIGINT, call) as calls:
+            f = transform(lambda x: x.sum())
+            getattr(f, "program", f)(np.ones(2))
+        return len(calls)
+
+    run(-1)
+    for call in range(run(-1)):
+        run(call)
+        assert current.get() is None

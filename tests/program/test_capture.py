@@ -16,7 +16,8 @@ X = np.array([1.0, 2.0, 3.0], np.float32)
 
 
 def names(f, *args):
-    return [node.primitive.name for node in pa.compile(f).program(*args).everywhere()]
+    nodes = pa.compile(f).program(*args).everywhere()
+    return [node.primitive.name for node in nodes if node.primitive.name != "host_kernels"]
 
 
 @pa.compile
@@ -171,7 +172,8 @@ def test_explain_record_and_strict_see_its_routes_at_every_call():
         with pa.record() as calls, pa.strict():
             quick(a)
         assert [(call.op, call.kind, call.file) for call in calls][1:] == [
-            ("matmul", "native", __file__)
+            ("matmul", "kernel", __file__),
+            ("host_kernels", "kernel", __file__),
         ]
         assert pa.explain(slow, a).op == "unrouted"
         with pytest.raises(pa.FallbackError, match="unrouted"), pa.strict():
@@ -181,7 +183,7 @@ def test_explain_record_and_strict_see_its_routes_at_every_call():
 
 def test_its_program_prints_as_the_plan():
     text = str(pa.compile(energy.__wrapped__).program(X))
-    assert "v0: float32[3]" in text and "sin(v0)" in text and __file__ in text
+    assert "v0: float32[3]" in text and " = sin(v" in text and __file__ in text
 
 
 def test_it_pickles_and_keeps_the_plain_function():

@@ -140,7 +140,7 @@ def test_a_scans_gradient_keeps_only_the_costly_values_that_it_reads():
 
     w = XS[:2] / 4
     forward, back = [
-        n for n in pa.compile(slope(loss)).program(w, XS).nodes if n.primitive.name == "scan"
+        n for n in pa.compile(slope(loss)).program(w, XS).everywhere() if n.primitive.name == "scan"
     ]
     assert [y.type.shape for y in forward.results] == [(3, 2), (5, 3, 2), (5, 3, 2)]
     assert not any("tanh" in node.primitive.name for node in back.primitive.bodies[0].nodes)

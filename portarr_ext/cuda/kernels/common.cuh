@@ -3,6 +3,7 @@
 #define INF __int_as_float(0x7f800000)
 
 typedef long long i64;
+typedef unsigned long long u64;
 
 template <class T> __device__ inline T widen(T x) { return x; }
 #ifdef __CUDA_FP16_H__
@@ -20,6 +21,16 @@ template <class V> __device__ inline V smaller(V a, V b) { return a < b || a != 
 template <class V> __device__ inline V modulo(V a, V b) {
   const V rest = fmod(a, b);
   return rest == 0 ? copysign(V(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+// Generated code is never the body of a loop itself. NVRTC would take a time that is exponential in
+// the length of integer arithmetic on the loop's counter, and a random draw would never compile.
+template <int N, class Body> __device__ inline void each_turn(Body body) {
+#pragma unroll
+  for (int j = 0; j < N; ++j) body(j);
+}
+template <class Body> __device__ inline void each_turn(i64 first, i64 end, i64 step, Body body) {
+  for (i64 at = first; at < end; at += step) body(at);
 }
 
 struct Sum {

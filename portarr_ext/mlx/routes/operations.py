@@ -1,4 +1,4 @@
-"""`erf`, `rms_norm`, `logsumexp` and `scatter` on MLX."""
+"""`rms_norm`, `logsumexp` and `scatter` on MLX. Its own `erf` has few digits near 0."""
 
 from typing import Any
 
@@ -17,11 +17,6 @@ def _double(x: Array, *rest: Any) -> str | None:
     if x.dtype == mx.float64:
         return "MLX's own has only the precision of float32"
     return None if x.size else "MLX needs arrays that are not empty"
-
-
-@route(pa.erf, "mlx", declines=_double)
-def erf(x: Array) -> Array:
-    return mx.erf(_wide(x)).astype(x.dtype)
 
 
 @route(pa.rms_norm, "mlx", declines=_double)

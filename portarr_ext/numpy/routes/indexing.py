@@ -8,15 +8,22 @@ import portarr as pa
 from portarr.ops.resize import resize_grad
 from portarr.ops.scatter import COMBINE
 from portarr.plugin import FLOATING, HALF, Host, dtype_of, route
-from portarr_ext.host.network import indexing, resize
-from portarr_ext.host.views import views
+from portarr_ext.numpy.host import host
+
+
+def _may_take(x: Host, spare: bool, *read: Host) -> bool:
+    """Whether `x` may and can take a result while these arrays are read."""
+    tidy = spare and (x.flags.carray or x.flags.farray) and x.dtype.isnative
+    return tidy and not any(np.may_share_memory(x, other) for other in read)
 
 
 @route(pa.scatter, "numpy")
 def scatter(x: Host, index: Host, values: Host, axis: int, reduce: str, spare: bool) -> Host:
     key: Any = (*(slice(None),) * axis, np.ascontiguousarray(index))
     half = reduce != "set" and dtype_of(x) in HALF
-    y = x.astype(np.float32) if half else indexing.target(np.asarray(x), spare, index, values)
+    y = x.astype(np.float32) if half else np.asarray(x)
+    if not (half or _may_take(y, spare, index, values)):
+        y = np.array(y, y.dtype.newbyteorder("="), order="C")
     if reduce == "set":
         y[key] = values  # NumPy documents that the last of repeated indices stays
     else:
@@ -43,7 +50,15 @@ def _not_combining(
     return "NumPy's own assignment is as quick" if reduce == "set" else _not_floating(x)
 
 
-views.route(pa.scatter, indexing.scatter, _not_combining)
-views.route(pa.top_k, indexing.top_k, _not_floating)
-views.route(pa.resize, resize.resize, _not_floating)
-views.route(resize_grad, resize.resize_grad, _not_floating)
+_anew, _in_place = host.kernel(pa.scatter), host.kernel(pa.scatter, spare=[0])
+
+
+def combine(x: Host, index: Host, values: Host, axis: int, reduce: str, spare: bool) -> Host:
+    kernel = _in_place if _may_take(x, spare, index, values) else _anew
+    return kernel(x, index, values, axis, reduce, spare)
+
+
+host.route(pa.scatter, _not_combining, combine)
+host.route(pa.top_k, _not_floating)
+host.route(pa.resize, _not_floating)
+host.route(resize_grad, _not_floating)

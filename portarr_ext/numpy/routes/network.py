@@ -1,11 +1,13 @@
-"""Activations, normalisation, ids and attention on NumPy, forwards and backwards."""
+"""What NumPy has none of takes a host kernel: norms, attention, pools and convolution."""
 
 from typing import Any
 
 import numpy as np
 
 import portarr as pa
+from portarr.ops.channels import channel_affine, channel_moments, channel_sums
 from portarr.ops.logsumexp import logsumexp_grad
+from portarr.ops.normalise import rms_norm_grad
 from portarr.plugin import (
     FLOATING,
     Host,
@@ -20,8 +22,7 @@ from portarr.plugin import (
     route,
     softmax_grad,
 )
-from portarr_ext.host.network import activations, attention, lookup, normalise
-from portarr_ext.host.views import views
+from portarr_ext.numpy.host import host
 
 
 @route(pa.relu, "numpy")
@@ -43,20 +44,14 @@ def _not_worth_a_kernel(x: Host) -> str | None:
     return _not_floating(x) if x.size >= 2**14 else "NumPy's own is quicker on a small array"
 
 
-views.route(pa.gelu, activations.gelu)
-views.route(gelu_grad, activations.gelu_grad)
-views.route(pa.relu, activations.relu, _not_worth_a_kernel)
-views.route(relu_grad, activations.relu_grad)
-views.route(pa.softmax, normalise.softmax)
-views.route(softmax_grad, normalise.softmax_grad)
-views.route(pa.log_softmax, normalise.log_softmax)
-views.route(log_softmax_grad, normalise.log_softmax_grad)
-views.route(pa.layer_norm, normalise.layer_norm)
-views.route(layer_norm_grad, normalise.layer_norm_grad)
-views.route(embedding_grad, lookup.embedding_grad, _not_floating)
-views.route(pa.logsumexp, lookup.logsumexp)
-views.route(logsumexp_grad, lookup.logsumexp_grad)
-views.route(pa.cross_entropy, lookup.cross_entropy)
-views.route(cross_entropy_grad, lookup.cross_entropy_grad)
-views.route(pa.attention, attention.attention, attention.declines)
-views.route(attention_grad, attention.attention_grad, attention.declines)
+host.route(pa.relu, _not_worth_a_kernel)
+host.route(embedding_grad, _not_floating)
+host.route_pools()
+for function in (
+    *(pa.gelu, gelu_grad, relu_grad, pa.softmax, softmax_grad, pa.log_softmax, log_softmax_grad),
+    *(pa.layer_norm, layer_norm_grad, pa.rms_norm, rms_norm_grad),
+    *(channel_moments, channel_affine, channel_sums),
+    *(pa.logsumexp, logsumexp_grad, pa.cross_entropy, cross_entropy_grad),
+    *(pa.attention, attention_grad, pa.conv, pa.conv_grad),
+):
+    host.route(function)

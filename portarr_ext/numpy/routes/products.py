@@ -8,11 +8,12 @@ import numpy as np
 
 import portarr as pa
 from portarr.dispatch.known_routes import planned
-from portarr.plugin import HALF, Host, dtype_of, route
-from portarr_ext.host.products import linear as threaded
-from portarr_ext.host.products import tiny
-from portarr_ext.host.views import views
+from portarr.plugin import FLOATING, HALF, Host, dtype_of, route
+from portarr_ext.host.llvm import jit
+from portarr_ext.host.rules.products import is_quickest
+from portarr_ext.numpy.host import host
 
+_LEAST_WORK = 1 << 18
 _BLAS = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
 
 
@@ -75,5 +76,18 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
     return batched_matmul(x, w.T, bias, 1, 1, None)
 
 
-views.route(pa.linear, threaded.linear, threaded.declines)
-tiny.register(views)
+def _left_to_blas(x: Host, w: Host, bias: Host | None) -> str | None:
+    """BLAS's threads would go on spinning while the next operation's kernel runs."""
+    if dtype_of(x) not in FLOATING:
+        return "it is for real floating dtypes"
+    if math.prod(x.shape[:-1]) * w.size < _LEAST_WORK:
+        return "the product is too small for BLAS to use threads"
+    return (
+        None
+        if jit.missing() or is_quickest(x.shape, w.shape)
+        else "the system's BLAS may have a matrix unit"
+    )
+
+
+host.route(pa.linear, _left_to_blas)
+host.route_tiny_products()

@@ -11,7 +11,7 @@ from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_z
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.torch.arrays import inside
-from portarr_ext.torch.views import opaque
+from portarr_ext.torch.opaque import opaque
 
 
 @contextmanager

@@ -49,6 +49,11 @@ class TorchCudaCompiler(TensorTables, CudaCompiler):
         gpu = launch.columns[0][0].device.index
         return reason or missing(gpu) or CudaCompiler.declines(self, launch)
 
+    def segmented(self, whole: Any) -> Any:
+        device = torch.device(whole.site.place)
+        ours = device.type == self.device_type and not missing(device.index)
+        return super().segmented(whole) if ours else None
+
 
 if torch.backends.cuda.is_built():
     register_compiler("torch", ForeachCompiler("cuda"))

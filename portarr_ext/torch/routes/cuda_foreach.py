@@ -11,7 +11,7 @@ from portarr.fusion.compiler import NOT_MINE, exclusive
 from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array
 from portarr_ext.torch import backend, private
-from portarr_ext.torch.views import opaque
+from portarr_ext.torch.opaque import opaque
 
 # Not `sign`: torch's gives 0 for NaN.
 _UNARY = {"negative": "neg"} | {

@@ -6,21 +6,14 @@ from typing import Any
 
 import torch
 
-from portarr.fusion import Launch, register_compiler
+from portarr.fusion import register_compiler
 from portarr.plugin import Array, Stepper, register_stepper
-from portarr_ext.host import fusion
 from portarr_ext.torch import backend, private
 from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
+from portarr_ext.torch.host import compiler
 from portarr_ext.torch.optimizer import RuleOptimizer
-from portarr_ext.torch.tables import TensorTables, plain
-
-
-class TorchCompiler(TensorTables, fusion.HostCompiler):
-    def declines(self, launch: Launch) -> str | None:
-        if not (x := launch.columns[0][0]).is_cpu:
-            return f"host kernels cannot read {x.device.type} memory"
-        return TensorTables.declines(self, launch) or fusion.HostCompiler.declines(self, launch)
+from portarr_ext.torch.tables import plain
 
 
 class TorchStepper(Stepper):
@@ -59,5 +52,5 @@ def _fit_to_replace(old: Array, new: Array) -> Array:
     return new
 
 
-register_compiler("torch", TorchCompiler())
+register_compiler("torch", compiler)
 register_stepper("torch", TorchStepper())

@@ -9,9 +9,9 @@ import portarr as pa
 from portarr.ops.resize import Stretch
 from portarr.ops.scatter import along
 from portarr.plugin import Array, route
-from portarr_ext.host.network import indexing
 from portarr_ext.torch.distributed import declines_dtensor
-from portarr_ext.torch.views import opaque, views
+from portarr_ext.torch.host import host
+from portarr_ext.torch.opaque import opaque
 
 _BARE = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -96,4 +96,4 @@ def resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
 
 
 # torch's own topk leaves the order of equals open.
-views.route(pa.top_k, indexing.top_k, _not_floating)
+host.route(pa.top_k, _not_floating)

@@ -9,10 +9,9 @@ import portarr as pa
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
 from portarr_ext.floors import older
-from portarr_ext.host.network import activations, normalise
 from portarr_ext.torch.arrays import inside
 from portarr_ext.torch.distributed import declines_dtensor
-from portarr_ext.torch.views import views
+from portarr_ext.torch.host import host
 
 _UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 _OLD_MPS = older(torch, "2.8")
@@ -134,9 +133,8 @@ def _torch_is_quicker(x: Array, slow: bool) -> str | None:
 
 
 # torch's tanh is slow, and it does not vectorise a softmax across short rows.
-views.route(pa.gelu, activations.gelu, _torch_is_quicker)
-views.route(
+host.route(pa.gelu, _torch_is_quicker)
+host.route(
     pa.softmax,
-    normalise.softmax,
     lambda x, axis: _torch_is_quicker(x, axis == x.ndim - 1 and x.shape[-1] < 16),
 )

@@ -11,10 +11,9 @@ from torch.nn import functional
 import portarr as pa
 from portarr.ops.channels import channel_affine, channel_moments, channel_sums
 from portarr.plugin import Array, route
-from portarr_ext.host.network import channels, normalise
 from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
-from portarr_ext.torch.views import views
+from portarr_ext.torch.host import host
 
 
 def _wide(x: Array) -> Array:
@@ -98,7 +97,7 @@ def _torch_is_quicker(x: Array, *rest: Any) -> str | None:
     return None if x.numel() >= 2**15 else "torch's own is as quick on a small array"
 
 
-views.route(pa.rms_norm, normalise.rms_norm, _torch_is_quicker)
-views.route(channel_moments, channels.moments, _torch_is_quicker)
-views.route(channel_affine, channels.affine, _torch_is_quicker)
-views.route(channel_sums, channels.sums, _torch_is_quicker)
+host.route(pa.rms_norm, _torch_is_quicker)
+host.route(channel_moments, _torch_is_quicker)
+host.route(channel_affine, _torch_is_quicker)
+host.route(channel_sums, _torch_is_quicker)

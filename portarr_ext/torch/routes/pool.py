@@ -7,10 +7,9 @@ from torch.nn import functional as F
 
 from portarr.plugin import Array, Window, route
 from portarr_ext import pools
-from portarr_ext.host import pool
 from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
-from portarr_ext.torch.views import views
+from portarr_ext.torch.host import host
 
 aten = torch.ops.aten
 _HALF = (torch.float16, torch.bfloat16)
@@ -199,4 +198,4 @@ for _function, _run, _unless in pools.routes(
 ):
     route(_function, "torch", declines=_unless)(_run)
 
-pool.register(views)
+host.route_pools()

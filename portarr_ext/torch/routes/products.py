@@ -9,8 +9,8 @@ import torch
 import portarr as pa
 from portarr.dispatch.known_routes import by_signature, planned
 from portarr.plugin import Array, route
-from portarr_ext.host.products import tiny
-from portarr_ext.torch.views import opaque, views
+from portarr_ext.torch.host import host
+from portarr_ext.torch.opaque import opaque
 
 # torch cannot add or multiply these, and signed integers wrap to the same bits.
 SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
@@ -98,4 +98,4 @@ def linear(x: Array, w: Array, bias: Array) -> Array:
     return torch.nn.functional.linear(x, w, bias) if _inexact(x) else _composed(x, w.mT, bias)
 
 
-tiny.register(views)
+host.route_tiny_products()

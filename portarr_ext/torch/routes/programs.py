@@ -3,7 +3,7 @@
 import torch
 
 from portarr.program.runner import Arrays, Runner, register_runner
-from portarr_ext.torch.views import opaque
+from portarr_ext.torch.opaque import opaque
 
 
 class TorchRunner(Runner):

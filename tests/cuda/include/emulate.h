@@ -12,6 +12,7 @@
 #define __grid_constant__
 #define __shared__ static
 #define __int_as_float std::bit_cast<float>
+#define __longlong_as_double std::bit_cast<double>
 
 namespace emulate {
 enum Fault { NONE, ARGUMENTS, MISALIGNED, DIVERGED };

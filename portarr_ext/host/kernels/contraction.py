@@ -1,0 +1,192 @@
+"""The kernel of products and convolutions: `c[i, j]` is the sum of `a[i, k] * b[k, j]`.
+
+Tables give the offset of each `i`, `j` and `k`, so an operand may be any view, windows included. A
+tile of `c` stays in registers. A task's rows run on through the batch.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from portarr_ext.host.kernels.panels import turn_in
+from portarr_ext.host.llvm.pointers import Pointer
+from portarr_ext.host.llvm.vectors import Lanes
+from portarr_ext.host.runtime.frames import Task
+
+Packing: TypeAlias = Literal["none", "copy", "turn", "gather"]
+"""How an operand gets to a panel: not at all, by runs of lanes, by runs of `k`, or one by one."""
+
+_UNROLLED = 4
+_TILES_AT_ONCE = 2
+"""How many rows of tiles go to the epilogue together."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    vectors: int
+    width: int
+    a: Packing
+    b: Packing
+    ragged: bool
+    """Whether the last panel of `b` is not full. Rows of `c` have room for whole ones."""
+
+    @property
+    def columns(self) -> int:
+        return self.vectors * self.width
+
+
+class Operand(NamedTuple):
+    first: Any
+    by_batch: Any
+    by_lane: Any
+    """By `i` or by `j`. It goes on to the end of a tile, with the last offset again."""
+    by_depth: Any
+
+
+class Frame(NamedTuple):
+    tile: Tile
+    a: Operand
+    b: Operand
+    c: Any
+    rows: Any
+    columns: Any
+    depth: Any
+    depth_step: Any
+    pitch: Any
+    panels_at: Any
+    """In scratch memory, after what the epilogue uses."""
+    epilogue: Any = None
+    """A kernel that is run on each finished part of `c`, while that is in the nearest cache."""
+
+
+class _Block(NamedTuple):
+    """A span of `k` in one matrix of each operand."""
+
+    a: Operand
+    b: Operand
+    depth: Lanes
+    adds: Lanes
+
+
+def contraction(task: Task, frame: Frame) -> None:
+    code, tile = task.code, frame.tile
+    a_panel = (task.scratch + frame.panels_at).of(frame.c.dtype)
+    b_panels = a_panel + frame.depth_step * 16
+    for batch in code.range(task.top // frame.rows, (task.bottom - 1) // frame.rows + 1):
+        origin = batch * frame.rows
+        top, bottom = (task.top - origin).at_least(0), (task.bottom - origin).at_most(frame.rows)
+        for k in code.range(0, frame.depth, frame.depth_step):
+            a, b = (
+                x._replace(first=x.first + x.by_batch[batch], by_depth=x.by_depth + k)
+                for x in (frame.a, frame.b)
+            )
+            block = _Block(a, b, (frame.depth - k).at_most(frame.depth_step), k > 0)
+            for j in code.range(task.left, task.right, tile.columns) if tile.b != "none" else ():
+                panel = b_panels + (j - task.left) * block.depth
+                used = (frame.columns - j).at_most(tile.columns) if tile.ragged else None
+                _pack(tile.b, b, j, used, block.depth, panel, tile.vectors, tile.width)
+            for start in code.range(top, bottom, _TILES_AT_ONCE * tile.rows):
+                end = (start + _TILES_AT_ONCE * tile.rows).at_most(bottom)
+                for i in code.range(start, end, tile.rows):
+                    _row_of_tiles(task, frame, block, i, end, origin, (a_panel, b_panels))
+                if frame.epilogue:
+                    with code.when(k + block.depth == frame.depth):
+                        frame.epilogue(task._replace(top=origin + start, bottom=origin + end))
+
+
+def _pack(
+    how: Packing,
+    x: Operand,
+    lane: Lanes,
+    used: Lanes | None,
+    count: Lanes,
+    panel: Pointer,
+    vectors: int,
+    width: int,
+) -> None:
+    code, pitch = panel.code, vectors * width
+    if how == "copy":
+        first = x.first + x.by_lane[lane]
+        for k in code.range(0, count):
+            run = first + x.by_depth[k]
+            for start in range(0, pitch, width):
+                own = (run + start).load(width, None if used is None else used - start)
+                (panel + k * pitch + start).store(own)
+        return
+    for at in code.range(0, pitch, width):
+        starts = [x.by_lane[lane + at + i] for i in range(width)]
+        squares = count & (-width if how == "turn" else 0)
+        for k in code.range(0, squares, width) if how == "turn" else ():
+            turn_in(x.first + x.by_depth[k], starts, panel + k * pitch + at, pitch)
+        for k in code.range(squares, count):
+            (panel + k * pitch + at).store((x.first + x.by_depth[k]).gather(starts))
+
+
+def _row_of_tiles(
+    task: Task,
+    frame: Frame,
+    block: _Block,
+    i: Lanes,
+    end: Lanes,
+    origin: Lanes,
+    panels: tuple[Pointer, Pointer],
+) -> None:
+    code, tile, (a, b, count, adds), (a_panel, b_panels) = task.code, frame.tile, block, panels
+    if tile.a == "none":
+        rows = [a.first + a.by_lane[i + n] for n in range(tile.rows)]
+    else:
+        _pack(tile.a, a, i, (end - i).at_most(tile.rows), count, a_panel, 1, 8)
+
+    def of_a(k: Lanes) -> Sequence[Pointer]:
+        if tile.a != "none":
+            return [a_panel + k * 8 + n for n in range(tile.rows)]
+        offset = a.by_depth[k]
+        return [row + offset for row in rows]
+
+    for j in code.range(task.left, task.right, tile.columns):
+        first = b.first + b.by_lane[j] if tile.b == "none" else b_panels + (j - task.left) * count
+
+        def of_b(k: Lanes, first: Pointer = first) -> Pointer:
+            return first + (b.by_depth[k] if tile.b == "none" else k * tile.columns)
+
+        # Rows past the end go to the last row's place, and that row is stored after them.
+        places = [
+            frame.c + (origin + (i + n).at_most(end - 1)) * frame.pitch + j + at
+            for n in range(tile.rows)
+            for at in range(0, tile.columns, tile.width)
+        ]
+        totals = _tile(tile, frame.c, count, of_a, of_b)
+        with code.when(adds):
+            for total, place in zip(totals, places, strict=True):
+                total.value += place.load(tile.width)
+        for total, place in reversed([*zip(totals, places, strict=True)]):
+            place.store(total.value)
+
+
+def _tile(
+    tile: Tile,
+    c: Pointer,
+    count: Lanes,
+    of_a: Callable[[Lanes], Sequence[Pointer]],
+    of_b: Callable[[Lanes], Pointer],
+) -> list[Any]:
+    """The variables that hold a tile's sums, row by row."""
+    code, zeros = c.code, c.code.number(0, c.dtype, tile.width)
+    totals = [code.variable(zeros) for _ in range(tile.rows * tile.vectors)]
+
+    def step(k: Lanes) -> None:
+        run, own = of_b(k), iter(totals)
+        vectors = [(run + at).load(tile.width) for at in range(0, tile.columns, tile.width)]
+        for place in of_a(k):
+            number = place.load().repeated(tile.width)
+            for vector in vectors:
+                total = next(own)
+                total.value = number.times_plus(vector, total.value)
+
+    for k in code.range(0, whole := count & -_UNROLLED, _UNROLLED):
+        for n in range(_UNROLLED):
+            step(k + n)
+    for k in code.range(whole, count):
+        step(k)
+    return totals

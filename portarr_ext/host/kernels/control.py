@@ -1,0 +1,121 @@
+"""The kernels that copy, check, jump, and run other kernels."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from portarr_ext.host.kernels.nest import Loop
+from portarr_ext.host.llvm.pointers import Pointer
+from portarr_ext.host.runtime.driver import FAILED
+from portarr_ext.host.runtime.frames import Call, Task
+from portarr_ext.lowering.views import View
+
+ZERO, ARENA, FOUND, FIRST = range(4)
+"""The slots: then come the inputs and the results, and last the buffers that move."""
+
+
+def _copy(task: Task, frame: tuple[Pointer, Pointer]) -> None:
+    x, y = (own.of("uint8") + task.left for own in frame)
+    plain = task.code.number(False, "bool")
+    task.code.call("llvm.memmove.p0.p0.i64", [y, x, task.right - task.left, plain])
+
+
+def copy(x: View, y: View) -> Call:
+    size = x.source.count * x.source.itemsize
+    return Call(_copy, (x, y), (1, size), (1, 1 << 18), size / 8)
+
+
+class Check(NamedTuple):
+    least: Any
+    most: Any
+    start: Any
+    stop: Any
+
+
+def check(task: Task, frame: Check) -> None:
+    """Fail, with what was found, unless two int64s are in a range."""
+    for found in (frame.least.load(), frame.most.load()):
+        with task.code.when((found < frame.start) | (found >= frame.stop)):
+            task.slots[FOUND] = found
+            task.code.leave(FAILED)
+
+
+class Branch(NamedTuple):
+    unless: Any
+    """A bool; None to jump always."""
+    to: Any
+
+
+def branch(task: Task, frame: Branch) -> None:
+    task.code.leave(frame.to if frame.unless is None else frame.unless.load().select(0, frame.to))
+
+
+def nothing(task: Task, frame: None) -> None:
+    """Somewhere to jump to."""
+
+
+class Slice(NamedTuple):
+    """A buffer that goes through another."""
+
+    moving: Any
+    first: Any
+    step: Any
+    """In bytes."""
+
+
+class Turns(NamedTuple):
+    done: Any
+    count: Any
+    slices: Sequence[Slice]
+    start: Any = None
+    """The step before the body."""
+
+
+def begin(task: Task, frame: Turns) -> None:
+    frame.done[0] = 0
+    for moving, first, _ in frame.slices:
+        moving.store(first.address)
+
+
+def advance(task: Task, frame: Turns) -> None:
+    frame.done.store(done := frame.done.load() + 1)
+    for moving, _, step in frame.slices:
+        moving.store(moving.load() + step)
+    task.code.leave((done < frame.count).select(frame.start + 1, 0))
+
+
+class Each(NamedTuple):
+    drive: Any
+    entries: Any
+    count: Any
+    operands: Sequence[Any]
+    loops: Sequence[Loop]
+    arena_at: Any
+    scratch_at: Any
+
+
+def each(task: Task, frame: Each) -> None:
+    """Run a list of kernels for each row, all in this thread's scratch memory."""
+    code, slots, zero = task.code, task.scratch.of("int64"), task.code.number(0)
+    slots[ZERO], slots[ARENA] = 0, (task.scratch + frame.arena_at).address
+    for row in code.range(task.top, task.bottom):
+        operands, rest = frame.operands, row
+        for size, strides in reversed(frame.loops):
+            turn, rest = rest % size, rest // size
+            operands = [x + turn * stride for x, stride in zip(operands, strides, strict=True)]
+        for slot, x in enumerate(operands, FIRST):
+            slots[slot] = x.address
+        where = slots.address, (task.scratch + frame.scratch_at).address
+        code.call_at(frame.drive, frame.entries.address, zero, frame.count, *where, zero, zero)
+
+
+class Pieces(NamedTuple):
+    kernel: Any
+
+
+def pieces(task: Task, frame: Pieces) -> None:
+    """Run a kernel of one row for each row of a table: its slots, then its columns' span."""
+    table, width = Pointer.at(task.slots[FIRST], "int64"), task.slots[FIRST + 1]
+    for row in task.code.range(task.top, task.bottom):
+        slots = table + row * width
+        zero, one = task.code.number(0), task.code.number(1)
+        frame.kernel(Task(slots, zero, one, slots[width - 2], slots[width - 1], task.scratch))

@@ -1,0 +1,361 @@
+"""The kernel of a region: loops around terms, with one loop in the lanes of a vector.
+
+A task's rows are the turns of the outer loops, and its columns those of the vector's loop. Inner
+loops are reduced, or store at an index; they are gone through once for each depth of reductions.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portarr.plugin import HALF
+from portarr_ext.host.llvm.functions import compute, loose_exp
+from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
+from portarr_ext.host.llvm.vectors import BITS, Lanes
+from portarr_ext.host.runtime.frames import Task
+from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths
+
+_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
+_WORTH_SAVING = 12
+"""The cost from which a later pass reads a term back, and does not compute it again."""
+MOST_SAVED = 4
+_AHEAD = 8
+"""How many turns ahead an inner loop asks for lines that no CPU would foresee."""
+
+
+class Moves(NamedTuple):
+    """Along which loops an operand's offset, or a term's value, changes."""
+
+    at_all: bool
+    inside: bool
+    """Along an inner loop."""
+    lanes: bool
+
+
+@dataclass(frozen=True)
+class Form:
+    """What a kernel is compiled for."""
+
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+    moves: tuple[Moves, ...]
+    adjacent: tuple[bool, ...]
+    """For each operand, whether its lanes are consecutive elements."""
+    width: int
+    whole: bool
+    """Whether a row has any whole vector."""
+    ragged: bool
+    """Whether it ends with a part of one."""
+    across: bool
+    """Whether the vector's loop is an inner one."""
+    unrolled: tuple[int | None, ...] = ()
+    """For each other inner loop, its size if that is small."""
+    long: bool = False
+    """Whether sums have so many terms that float32 would lose digits."""
+    saves: bool = False
+    """Whether the terms of a row fit in scratch memory."""
+    far: bool = False
+    """Whether the last inner loop has long strides."""
+
+
+class Loop(NamedTuple):
+    size: Any
+    strides: Sequence[Any]
+
+
+class Frame(NamedTuple):
+    form: Form
+    operands: Sequence[Any]
+    """Each is a pointer, or the first offset of a `position`."""
+    numbers: Sequence[Any]
+    outer: Sequence[Loop]
+    inner: Sequence[Loop]
+    lane_strides: Sequence[Any]
+
+
+class _At(NamedTuple):
+    """A point in the loops, and the terms that are known there."""
+
+    offsets: Sequence[Lanes]
+    known: dict[int, Lanes]
+    used: Lanes | None = None
+    """The lanes that are in use, if not all."""
+
+    def moved(self, turns: Lanes, strides: Sequence[Any]) -> "_At":
+        offsets = [at + turns * stride for at, stride in zip(self.offsets, strides, strict=True)]
+        return _At(offsets, dict(self.known), self.used)
+
+
+def _moves(form: Form) -> list[Moves]:
+    found: list[Moves] = []
+    for op, _, args, leaf in form.terms:
+        parts = [found[i] for i in args]
+        parts += [form.moves[leaf]] if op in ("load", "position") else []
+        own = Moves(*map(any, zip(Moves(False, False, False), *parts, strict=True)))
+        found.append(Moves(True, False, not form.across) if op in REDUCTIONS else own)
+    return found
+
+
+def nest(task: Task, frame: Frame) -> None:
+    _Writer(task, frame).rows()
+
+
+class _Writer:
+    def __init__(self, task: Task, frame: Frame) -> None:
+        self.task, self.code, self.frame = task, task.code, frame
+        self.form = form = frame.form
+        self.terms, self.moves, self.depths = form.terms, _moves(form), depths(form.terms)
+        self.stores = [*enumerate(form.stores, len(frame.operands) - len(form.stores))]
+        self.lane_strides = [
+            1 if adjacent else stride if moves.lanes else 0
+            for adjacent, moves, stride in zip(
+                form.adjacent, form.moves, frame.lane_strides, strict=True
+            )
+        ]
+
+    def rows(self) -> None:
+        code, task, (*slow, fast) = self.code, self.task, self.frame.outer
+        start = _At([code.number(0)] * len(self.frame.operands), {})
+        self._hoist(start, lambda moves: not moves.at_all)
+        row = code.variable(task.top)
+        with code.as_long_as(lambda: row.value < task.bottom):
+            at, first = start, row.value % fast.size if slow else row.value
+            rest = row.value // fast.size
+            for loop in reversed(slow):
+                at, rest = at.moved(rest % loop.size, loop.strides), rest // loop.size
+            turns = (fast.size - first).at_most(task.bottom - row.value)
+            for i in code.range(first, first + turns):
+                own = at.moved(i, fast.strides)
+                self._hoist(own, lambda moves: not (moves.inside or moves.lanes))
+                for part in [own] if self.form.across else self._vectors(own):
+                    self._passes(part)
+            row.value += turns
+
+    def _hoist(self, at: _At, wanted: Callable[[Moves], bool], depth: int = 0) -> None:
+        for i, moves in enumerate(self.moves):
+            if wanted(moves) and self.depths[i] <= depth:
+                self._value(i, at)
+
+    def _vectors(self, at: _At) -> Iterator[_At]:
+        form, left, right = self.form, self.task.left, self.task.right
+        end = left + ((right - left) & -form.width) if form.ragged else right
+        for column in self.code.range(left, end, form.width) if form.whole else ():
+            yield at.moved(column, self.lane_strides)
+        if form.ragged:
+            with self.code.when(end < right):
+                yield at.moved(end, self.lane_strides)._replace(used=right - end)
+
+    def _inside(self, at: _At, level: int = 0) -> Iterator[_At]:
+        if level == len(self.frame.inner):
+            yield from self._vectors(at) if self.form.across else [at]
+            return
+        (size, strides), fixed = self.frame.inner[level], self.form.unrolled[level]
+        for i in map(self.code.number, range(fixed)) if fixed else self.code.range(0, size):
+            own = at.moved(i, strides)
+            if self.form.far and level + 1 == len(self.frame.inner):
+                self._prefetch(own.moved(self.code.number(_AHEAD), strides))
+            yield from self._inside(own, level + 1)
+
+    def _prefetch(self, at: _At) -> None:
+        for x, offset, moves in zip(self.frame.operands, at.offsets, self.form.moves, strict=True):
+            if type(x) is Pointer and moves.inside and moves.lanes:
+                for lane in range(0, self.form.width, 16):
+                    (x + offset + lane).prefetch()
+
+    def _passes(self, at: _At) -> None:
+        inner = [pair for pair in self.stores if self._is_inside(*pair)]
+        passes = []
+        for depth in range(max(self.depths) + 1):
+            sums = [i for i, x in enumerate(self.terms) if x.op in REDUCTIONS]
+            sums = [i for i in sums if self.depths[i] == depth + 1]
+            stores = [pair for pair in inner if self._depth(pair[1]) == depth]
+            roots = [*(self.terms[i].args[0] for i in sums), *(own.term for _, own in stores)]
+            passes.append((sums, stores, roots))
+        saved = self._saved([roots for *_, roots in passes]) if self.form.saves else {}
+        for depth, (sums, stores, roots) in enumerate(passes):
+            self._hoist(at, lambda moves: not moves.inside, depth)
+            if not roots:
+                continue
+            totals = {i: self.code.variable(self._neutral(i)) for i in sums}
+            place = self.code.variable(self.task.scratch.address)
+            for own in self._inside(at):
+                for i, first in saved.items() if depth else ():
+                    if first < depth:
+                        own.known[i] = self._kept(place, saved, i).load(self.form.width)
+                for i, total in totals.items():
+                    total.value = self._added(i, total.value, own)
+                for i in (i for i, first in saved.items() if first == depth):
+                    self._kept(place, saved, i).store(self._value(i, own).repeated(self.form.width))
+                self._store(stores, own)
+                place.value += self._kept_bytes(saved)
+            for i, total in totals.items():
+                combine = functools.partial(compute, _COMBINE[self.terms[i].op])
+                result = total.value.folded(combine) if self.form.across else total.value
+                at.known[i] = rounded(result, self.terms[i].dtype)
+        self._store([pair for pair in self.stores if pair not in inner], at)
+
+    def _is_inside(self, operand: int, store: Store) -> bool:
+        return self.form.moves[operand].inside or any(self.moves[i].inside for i in store.terms)
+
+    def _depth(self, store: Store) -> int:
+        return max(self.depths[i] for i in store.terms)
+
+    # Terms that one pass leaves in scratch memory for later ones
+
+    def _saved(self, passes: Sequence[Sequence[int]]) -> dict[int, int]:
+        """For each, the pass that computes it."""
+        costs: list[int] = []
+        for term, moves in zip(self.terms, self.moves, strict=True):
+            own = min(term.cost + sum(costs[i] for i in term.args), _WORTH_SAVING)
+            costs.append(own * moves.inside)
+        first: dict[int, int] = {}
+        saved: dict[int, int] = {}
+        for depth, roots in enumerate(passes):
+            waiting, seen = [*roots], set()
+            while waiting:
+                if (i := waiting.pop()) in seen or not self.moves[i].inside:
+                    continue
+                seen.add(i)
+                earlier = first.setdefault(i, depth) < depth
+                if (
+                    earlier
+                    and costs[i] >= _WORTH_SAVING
+                    and self.moves[i].lanes
+                    and len(saved) < MOST_SAVED
+                ):
+                    saved[i] = first[i]
+                elif i not in saved:
+                    waiting += self.terms[i].args
+        return saved
+
+    def _kept_bytes(self, terms: Any) -> int:
+        return sum(-(-BITS[_held(self.terms[i].dtype)] // 8) for i in terms) * self.form.width
+
+    def _kept(self, place: Any, saved: dict[int, int], i: int) -> Pointer:
+        before = self._kept_bytes([*saved][: [*saved].index(i)])
+        return Pointer.at(place.value + before, _held(self.terms[i].dtype))
+
+    # Reductions
+
+    def _neutral(self, i: int) -> Lanes:
+        op, dtype = self.terms[i].op, _held(self.terms[i].dtype)
+        if op == "sum":
+            wide = self.form.long and dtype == "float32"
+            return self.code.number(0, "float64" if wide else dtype, self.form.width)
+        limits: Any = np.iinfo(dtype) if "int" in dtype else None
+        ends = (limits.min, limits.max) if limits else (-math.inf, math.inf)
+        value = op == "min" if dtype == "bool" else ends[op == "min"]
+        return self.code.number(value, dtype, self.form.width)
+
+    def _added(self, i: int, total: Lanes, at: _At) -> Lanes:
+        op, _, (arg,), _ = self.terms[i]
+        if op == "sum" and self._fuses(arg) and total.dtype == self.terms[arg].dtype:
+            a, b = (self._value(own, at) for own in self.terms[arg].args)
+            new = a.times_plus(b, total)
+        else:
+            new = compute(_COMBINE[op], total, self._value(arg, at).astype(total.dtype))
+        if at.used is None or not self.form.across:
+            return new
+        return first_lanes(at.used, self.form.width).select(new, total)
+
+    # Terms
+
+    def _fuses(self, i: int) -> bool:
+        """Whether it is a product that may be added with no rounding of its own."""
+        op, dtype, _, loose = self.terms[i]
+        return (
+            op == "multiply"
+            and bool(loose)
+            and dtype in ("float32", "float64")
+            and self._uses[i] == 1
+        )
+
+    @functools.cached_property
+    def _uses(self) -> list[int]:
+        used = [i for term in self.terms for i in term.args] + [x.term for x in self.form.stores]
+        return np.bincount(used, minlength=len(self.terms)).tolist()
+
+    def _value(self, i: int, at: _At) -> Lanes:
+        waiting = [i]
+        while waiting:
+            if (own := waiting[-1]) in at.known:
+                waiting.pop()
+            elif unknown := [arg for arg in self.terms[own].args if arg not in at.known]:
+                waiting += reversed(unknown)
+            else:
+                at.known[own] = self._computed(own, at)
+        return at.known[i]
+
+    def _computed(self, i: int, at: _At) -> Lanes:
+        op, dtype, args, leaf = self.terms[i]
+        values = [at.known[arg] for arg in args]
+        if op == "number":
+            return self.frame.numbers[leaf]
+        if op == "integer":
+            return self.code.number(leaf, dtype)
+        if op == "load":
+            return self._load(leaf, at, *values)
+        if op == "position":
+            first = (self.frame.operands[leaf] + at.offsets[leaf]).astype(dtype)
+            if not self.form.moves[leaf].lanes:
+                return first
+            stride = self.code.number(self.lane_strides[leaf]).astype(dtype)
+            return first + self.code.numbers(range(self.form.width), dtype) * stride
+        if op == "exp" and leaf:
+            return rounded(loose_exp(*values), dtype)
+        if op == "add":
+            for product, other in (args, args[::-1]):
+                if self._fuses(product) and {*self.terms[product].args} <= at.known.keys():
+                    a, b = (at.known[arg] for arg in self.terms[product].args)
+                    return a.times_plus(b, at.known[other])
+        return rounded(values[0] if op == "astype" else compute(op, *values), dtype)
+
+    def _lanes(self, operand: int, at: _At, further: Lanes | None) -> list[Lanes]:
+        """The offset of each lane. Those that are not in use repeat the last that is."""
+        lanes = map(self.code.number, range(self.form.width))
+        used = lanes if at.used is None else (i.at_most(at.used - 1) for i in lanes)
+        offsets = [i * self.lane_strides[operand] for i in used]
+        return offsets if further is None else [x + further.lane(i) for i, x in enumerate(offsets)]
+
+    def _load(self, operand: int, at: _At, further: Lanes | None = None) -> Lanes:
+        x = self.frame.operands[operand] + at.offsets[operand]
+        if further is not None and further.width == 1:
+            x, further = x + further, None
+        if further is None and not self.form.moves[operand].lanes:
+            return x.load()
+        if further is None and self.form.adjacent[operand]:
+            return x.load(self.form.width, at.used)
+        return x.gather(self._lanes(operand, at, further))
+
+    def _store(self, stores: Sequence[tuple[int, Store]], at: _At) -> None:
+        # A result may have the place of an operand, so nothing is stored until all is known.
+        values = [
+            [self._stored(own.term, at), *(self._value(i, at) for i in own.terms[1:])]
+            for _, own in stores
+        ]
+        for (operand, store), (value, *further) in zip(stores, values, strict=True):
+            if store.combine:
+                value = compute(store.combine, self._load(operand, at, *further), value)
+            y = functools.reduce(
+                operator.add, further, self.frame.operands[operand] + at.offsets[operand]
+            )
+            if not self.form.moves[operand].lanes:
+                y.store(value.lane(0))
+            elif self.form.adjacent[operand]:
+                y.store(value.repeated(self.form.width), at.used)
+            else:
+                y.scatter(value.repeated(self.form.width), self._lanes(operand, at, None))
+
+    def _stored(self, i: int, at: _At) -> Lanes:
+        """A term, or what it only rounds as a store will."""
+        op, dtype, args, _ = self.terms[i]
+        return self._value(args[0] if op == "astype" and dtype in HALF else i, at)
+
+
+def _held(dtype: str) -> str:
+    return "float32" if dtype in HALF else dtype

@@ -1,0 +1,22 @@
+"""Turning strided memory into panels, in which a vector's lanes are consecutive."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from portarr_ext.host.llvm.pointers import Pointer
+from portarr_ext.host.llvm.vectors import transposed
+
+
+def turn_in(x: Pointer, starts: Sequence[Any], panel: Pointer, pitch: int) -> None:
+    """A square whose rows start at these offsets, stored with a lane for each row."""
+    rows = [(x + start).load(len(starts)) for start in starts]
+    for i, column in enumerate(transposed(rows)):
+        (panel + i * pitch).store(column)
+
+
+def turn_out(panel: Pointer, y: Pointer, starts: Sequence[Any]) -> None:
+    """The inverse of `turn_in`. Where offsets repeat, the first lane stays."""
+    width = len(starts)
+    rows = transposed([(panel + i * width).load(width) for i in range(width)])
+    for start, row in reversed([*zip(starts, rows, strict=True)]):
+        (y + start).store(row)

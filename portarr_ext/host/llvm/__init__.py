@@ -1,0 +1,1 @@
+"""The one vector layer in which every host kernel is written, and what compiles it."""

@@ -1,0 +1,146 @@
+"""From LLVM's text to machine code, which is kept on disk under a digest of that text."""
+
+import functools
+import hashlib
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from platformdirs import user_cache_dir
+
+from portarr import PortarrWarning
+from portarr_ext.floors import too_old
+from portarr_ext.host.llvm import store
+from portarr_ext.host.llvm.code import Code
+from portarr_ext.host.llvm.vectors import Lanes
+
+_LARGE = 1 << 18  # elements in a call, from which the want of a kernel is worth a warning
+_NAME = "portarr_kernel"
+
+_lock = threading.RLock()
+# A fork waits for a compilation. The child would inherit its lock, and no thread to free it.
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Cpu(NamedTuple):
+    triple: str
+    name: str
+    features: str
+
+    @property
+    def x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.x86 and "+avx512f" not in self.features else 32
+
+    def lanes(self, dtype: str) -> int:
+        """How many numbers a register holds. All but float64 count as four bytes."""
+        size = 64 if "+avx512f" in self.features else 32 if "+avx2" in self.features else 16
+        return size // (8 if dtype == "float64" else 4)
+
+
+@functools.cache
+def missing() -> str | None:
+    """Why no kernel can be compiled, if none can. This imports llvmlite."""
+    with _lock:
+        try:
+            import llvmlite
+
+            if reason := too_old(llvmlite):
+                return reason
+            import llvmlite.binding
+
+            llvmlite.binding.check_jit_execution()
+        except (ImportError, OSError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            return f"host kernels need llvmlite ({cause}); install the extra portarr[fast]"
+    return None
+
+
+def declines(sizes: Iterable[int]) -> str | None:
+    """`missing()`, for a call on arrays of these sizes that a kernel would otherwise take."""
+    if (reason := missing()) and sum(sizes) >= _LARGE:
+        _warn_once(reason)
+    return reason
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(PortarrWarning(f"large arrays take slower routes: {reason}"), stacklevel=1)
+
+
+@functools.cache
+def cpu() -> Cpu:
+    """What kernels are compiled for."""
+    import llvmlite.binding as llvm
+
+    with _lock:
+        features = llvm.get_host_cpu_features().flatten()
+        return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+class _Compiler:
+    def __init__(self) -> None:
+        import llvmlite.binding as llvm
+
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        self.llvm, self.addresses = llvm, dict[str, int]()
+        self.machine = self._machine()
+        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine())
+
+    def _machine(self) -> Any:
+        triple, name, features = own = cpu()
+        reloc = "static" if own.x86 else "default"
+        return self.llvm.Target.from_triple(triple).create_target_machine(
+            name, features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
+        )
+
+    def _object(self, text: str) -> bytes:
+        module = self.llvm.parse_assembly(text)
+        module.triple, module.data_layout = self.machine.triple, str(self.machine.target_data)
+        module.verify()
+        # Kernels are vectorised, unrolled and hoisted as they are written.
+        passes = self.llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.add_simplify_cfg_pass()
+        options = self.llvm.create_pipeline_tuning_options(speed_level=1)
+        passes.run(module, self.llvm.create_pass_builder(self.machine, options))
+        return self.machine.emit_object(module)
+
+    def address(self, text: str) -> int:
+        key = repr((text, cpu(), self.llvm.llvm_version_info))
+        name = f"portarr_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
+        if name not in self.addresses:
+            folder = os.environ.get("PORTARR_CACHE_DIR") or user_cache_dir("portarr", False)
+            if (data := store.read(path := Path(folder, f"{name}.kernel"))) is None:
+                store.write(path, data := self._object(text.replace(_NAME, name)))
+            self.engine.add_object_file(self.llvm.ObjectFileRef.from_data(data))
+            self.engine.finalize_object()
+            self.addresses[name] = self.engine.get_function_address(name)
+        return self.addresses[name]
+
+
+_compiler = functools.cache(_Compiler)
+
+
+def compiled(write: Callable[..., None], parameters: int) -> int:
+    """The address of the function that `write(code, *parameters)` writes. All are int64."""
+    code = Code()
+    given = [Lanes(code, "int64", 1, f"%p{i}") for i in range(parameters)]
+    write(code, *given)
+    text = code.text(_NAME, [*map(str, given)], '"min-legal-vector-width"="512"')
+    with _lock:
+        return _compiler().address(text)

@@ -1,1 +1,0 @@
-"""Kernels for activations, normalisation, lookups and attention."""

@@ -1,1 +1,0 @@
-"""Matrix products that one call to BLAS serves badly."""

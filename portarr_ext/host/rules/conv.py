@@ -1,0 +1,213 @@
+"""`conv` and its gradients, as contractions over the windows of a padded copy."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from portarr.plugin import Window, promote
+from portarr_ext.host.rules.contract import contract, grouped
+from portarr_ext.host.target import HOST
+from portarr_ext.lowering.axes import merged
+from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.views import View
+
+_AT_ONCE = 1 << 21
+"""The elements of the images that are padded at a time, where there are many times that."""
+
+
+class _Taps(NamedTuple):
+    """Along one axis, element `o * stride + t * gap - before` is tap `t` of window `o`."""
+
+    out: int
+    size: int
+    stride: int
+    gap: int
+    before: int
+
+
+def _standard(x: View, window: Window) -> View:
+    """With its channels second."""
+    return x.moved(window.channel_axis, 1)
+
+
+def _padded(lowering: Lowering, x: View, taps: Sequence[_Taps]) -> View:
+    """The elements from the first window's first to the last one's last."""
+    sizes = [(own.out - 1) * own.stride + (own.size - 1) * own.gap + 1 for own in taps]
+    inside = [
+        range(max(0, -own.before), min(length, size - own.before))
+        for own, size, length in zip(taps, sizes, x.shape[2:], strict=True)
+    ]
+    whole = [range(n) for n in x.shape[:2]]
+    if not all(inside):
+        return lowering.stored(View.number(0, x.dtype, (*x.shape[:2], *sizes)))
+    if [*map(len, inside)] == sizes:
+        return lowering.plain(x).part([*whole, *inside])
+    if tuple(map(len, inside)) != x.shape[2:]:
+        x = lowering.plain(x).part([*whole, *inside])
+    channels, last = x.shape[1], abs(lowering.order(x)[1]) == 1
+    # Pixels that lie a power of two apart would push each other out of the cache.
+    room = channels + 16 * (last and channels % 128 == 0)
+    shape = (x.shape[0], *sizes, room) if last else (x.shape[0], room, *sizes)
+    y = View.new(x.dtype, shape).moved(len(shape) - 1 if last else 1, 1).along(1, range(channels))
+    rest = y
+    for i, (own, span, size) in enumerate(zip(taps, inside, sizes, strict=True), 2):
+        start, stop = span.start + own.before, span.stop + own.before
+        for border in filter(None, (range(start), range(stop, size))):
+            lowering.store(View.number(0, x.dtype), rest.along(i, border))
+        rest = rest.along(i, range(start, stop))
+    lowering.store(x, rest)
+    return y
+
+
+def _windows(lowering: Lowering, x: View, taps: Sequence[_Taps], groups: int) -> View:
+    """As `(groups, batch, *out, channels, *taps)`."""
+    x = _padded(lowering, x, taps)
+    pairs = [*zip(taps, x.strides[2:], strict=True)]
+    outs = [merged([(own.out, own.stride * step)]) for own, step in pairs]
+    within = [merged([(own.size, own.gap * step)]) for own, step in pairs]
+    batch, group, channel, *_ = x.split(1, x.shape[1] // groups).axes
+    return x._replace(axes=(group, batch, *outs, channel, *within))
+
+
+def _correlated(lowering: Lowering, x: View, w: View, taps: Sequence[_Taps]) -> View:
+    """With `w` as `(groups, out, in, *taps)`. Half precision gives float32."""
+    rank, groups = len(taps), w.shape[0]
+    windows = _windows(lowering, x, taps, groups)
+    a = grouped(windows, [0], range(1, rank + 2), range(rank + 2, 2 * rank + 3))
+    y = contract(lowering, a, grouped(w, [0], range(2, rank + 3), [1]))
+    y = lowering.reshaped(y, (groups, x.shape[0], *(own.out for own in taps), w.shape[1]))
+    return grouped(y, [1], [0, rank + 2], *([i] for i in range(2, rank + 2)))
+
+
+def _parts(lowering: Lowering, x: View) -> list[range]:
+    """Runs of images, so that a call's working memory does not grow with the batch."""
+    count, split = x.shape[0], lowering.eager and x.size > 4 * _AT_ONCE
+    step = max(1, _AT_ONCE * count // x.size) if split else count
+    return [range(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _by_parts(
+    lowering: Lowering, f: Callable[[View], View], x: View, like: View, window: Window
+) -> View:
+    """`f` takes and gives images whose channels are second. `x` and `like` are the window's."""
+    parts = _parts(lowering, max(x, like, key=lambda own: own.size))
+    if len(parts) == 1:
+        return f(_standard(x, window)).moved(1, window.channel_axis)
+    x, y = lowering.plain(x), View.new(like.dtype, like.shape)
+    for part in parts:
+        lowering.store(f(_standard(x.along(0, part), window)), _standard(y.along(0, part), window))
+    return y
+
+
+def _forward_taps(window: Window) -> list[_Taps]:
+    return [_Taps(x.out, x.size, x.stride, x.dilation, x.before) for x in window.axes]
+
+
+def _by_group(lowering: Lowering, w: View, groups: int) -> View:
+    return lowering.plain(w).split(0, w.shape[0] // groups)
+
+
+@HOST.rule("conv")
+def conv(
+    lowering: Lowering, x: View, w: View, bias: View | None, window: Window, groups: int
+) -> View:
+    dtype = promote(*(own.dtype for own in (x, w, bias) if own))
+    filters = _by_group(lowering, lowering.astype(w, dtype), groups)
+
+    def part(x: View) -> View:
+        y = _correlated(lowering, lowering.astype(x, dtype), filters, _forward_taps(window))
+        if bias is not None:
+            shift = bias._replace(axes=(*bias.axes, *[()] * len(window.axes)))
+            y = lowering.apply("add", y.dtype, y, lowering.astype(shift, y.dtype))
+        return lowering.astype(y, dtype)
+
+    shape = window.result_shape(x.shape, w.shape[0])
+    return _by_parts(lowering, part, x, View.number(0, dtype, shape), window)
+
+
+class _Phase(NamedTuple):
+    """The elements of an axis with one remainder by the stride, and the taps that read them."""
+
+    elements: range
+    taps: range
+    start: int
+    """The window whose last such tap reads the first element."""
+    gap: int
+
+
+def _phases(window: Window) -> Iterator[tuple[_Phase, ...]]:
+    def along(length: int, size: int, stride: int, dilation: int, before: int) -> Iterator[_Phase]:
+        common = math.gcd(stride, dilation)
+        for first in range(min(stride, length)):
+            found = (t for t in range(size) if not (first + before - t * dilation) % stride)
+            taps = range(next(found, size), size, stride // common)
+            start = (first + before - taps[-1] * dilation) // stride if taps else 0
+            yield _Phase(range(first, length, stride), taps, start, dilation // common)
+
+    axes = (along(x.length, x.size, x.stride, x.dilation, x.before) for x in window.axes)
+    return itertools.product(*axes)
+
+
+def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype: str) -> View:
+    """Each phase is a convolution of `dy` with stride 1, by its taps in reverse."""
+    phases, space = [*_phases(window)], range(3, 3 + len(window.axes))
+    shape = dy.shape[0], w.shape[0] * w.shape[2], *(axis.length for axis in window.axes)
+    dx = View.new(dtype, (shape[0], *shape[2:], shape[1])).moved(len(shape) - 1, 1)
+    for phase in phases:
+        y = View.number(0, dtype)
+        if all(own.taps for own in phase):
+            filters = w.part([*map(range, w.shape[:3]), *(own.taps for own in phase)])
+            taps = [_Taps(len(x.elements), len(x.taps), 1, x.gap, -x.start) for x in phase]
+            y = _correlated(lowering, dy, filters.flipped(space).moved(2, 1), taps)
+            y = lowering.astype(y, dtype)
+        if len(phases) == 1:
+            return y.broadcast(shape)
+        lowering.store(y, dx.part([*map(range, shape[:2]), *(own.elements for own in phase)]))
+    return dx
+
+
+def _weight_gradient(lowering: Lowering, dy: View, x: View, window: Window, groups: int) -> View:
+    """As `(groups, out, in, *taps)`."""
+    rank, windows = len(window.axes), _windows(lowering, x, _forward_taps(window), groups)
+    last = abs(windows.strides[rank + 2]) == 1
+    inner = [*range(rank + 2, 2 * rank + 3)]
+    inner = [*inner[1:], inner[0]] if last else inner  # the rows of a tile share their lines
+    dy = lowering.plain(dy).split(1, dy.shape[1] // groups)
+    b = grouped(dy, [1], [0, *range(3, rank + 3)], [2])
+    dw = contract(lowering, grouped(windows, [0], inner, range(1, rank + 2)), b)
+    dw = lowering.reshaped(dw, (groups, *(windows.shape[i] for i in inner), dy.shape[2]))
+    return (dw.moved(rank + 1, 1) if last else dw).moved(rank + 2, 1)
+
+
+@HOST.rule("conv_grad")
+def conv_grad(
+    lowering: Lowering,
+    dy: View,
+    x: View,
+    w: View,
+    window: Window,
+    groups: int,
+    needs: tuple[bool, bool],
+) -> tuple[View | None, View | None]:
+    dx = dw = None
+    wide = promote(x.dtype, w.dtype, "float32")
+    if needs[0]:
+        filters = _by_group(lowering, lowering.astype(w, wide), groups)
+
+        def part(dy: View) -> View:
+            return _input_gradient(lowering, filters, window, lowering.astype(dy, wide), x.dtype)
+
+        dx = _by_parts(lowering, part, dy, x, window)
+    if needs[1]:
+        parts = _parts(lowering, x)
+        given = [lowering.plain(own) if parts[1:] else own for own in (dy, x)]
+        for images in parts:
+            of_dy, of_x = (
+                lowering.astype(_standard(own.along(0, images), window), wide) for own in given
+            )
+            share = _weight_gradient(lowering, of_dy, of_x, window, groups)
+            dw = lowering.stored(lowering.apply("add", share.dtype, dw, share)) if dw else share
+        assert dw is not None
+        dw = lowering.astype(grouped(dw, [0, 1], *([i] for i in range(2, len(dw.axes)))), w.dtype)
+    return dx, dw

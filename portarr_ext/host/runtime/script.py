@@ -1,0 +1,125 @@
+"""A lowered program as one native call."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from portarr_ext.host.kernels import control, loops
+from portarr_ext.host.kernels.control import ARENA, FIRST, FOUND, ZERO
+from portarr_ext.host.runtime import driver, threads
+from portarr_ext.host.runtime.frames import Call, Kernel, linked
+from portarr_ext.lowering.memory import LINE, Placed, aligned
+from portarr_ext.lowering.steps import Nest, Step
+from portarr_ext.lowering.views import Buffer
+
+_MOST_SHARED = 1 << 26
+"""The most working memory that is kept for any script's next call, to spare its page faults.
+
+A compiled function keeps any more for itself, and frees it when it is dropped.
+"""
+
+Spare: TypeAlias = list[tuple[Any, int, int]]
+_spare: Spare = []
+
+
+def call_of(step: Step) -> Call:
+    if isinstance(step, Kernel):
+        return step.call
+    return loops.call(step) if type(step) is Nest else control.copy(*step.reads, *step.writes)
+
+
+def entry(call: Call, places: Any) -> driver.Entry:
+    down, across = (-(-whole // part) for whole, part in zip(call.grid, call.task, strict=True))
+    sharing = min(down * across, threads.worth(call.cycles))
+    sizes = *call.grid, *call.task, across, down * across, sharing, int(call.cycles)
+    return driver.Entry(*linked(call, places), *sizes)
+
+
+class Script:
+    """Kernels in order, with the places of their buffers."""
+
+    def __init__(self, placed: Placed, given: Sequence[Buffer]) -> None:
+        """The addresses of the `given` inputs and results come with each run."""
+        self.kept: list[Any] = []
+        self._placed, self.arena = placed, placed.size
+        self._slots = {x: slot for slot, x in enumerate(given, FIRST)}
+        self._positions = {step: i for i, step in enumerate(placed.steps)}
+        calls, entries = [*map(call_of, placed.steps)], []
+        for self._at, call in enumerate(calls):
+            entries.append(entry(call, self))
+        self.scratch = aligned(max((call.scratch for call in calls), default=0))
+        self.cycles = sum(call.cycles for call in calls)
+        self.entries, self.slots = np.array(entries, np.int64), FIRST + len(self._slots)
+        self._threads = max((own.threads for own in entries), default=1)
+        size = self.arena + self.scratch * self._threads
+        self._spare: Spare | None = None if placed.eager or size <= _MOST_SHARED else []
+        self._start = self.entries.ctypes.data
+        self._errors = {i: x.error for x, i in self._positions.items() if hasattr(x, "error")}
+        del self._placed, self._slots, self._positions
+
+    def of(self, buffer: Buffer) -> tuple[int, int]:
+        if buffer.within is not None:
+            return self._slots.setdefault(buffer, FIRST + len(self._slots)), 0
+        if buffer.constant is not None:
+            self.kept.append(buffer.constant)
+            return ZERO, buffer.constant.ctypes.data
+        if buffer in self._placed.offsets:
+            return ARENA, self._placed.offsets[buffer]
+        return self._slots[self._placed.outside[buffer]], 0
+
+    def distance(self, step: Step) -> int:
+        return self._positions[step] - self._at
+
+    def __call__(self, addresses: Any, like: Any) -> None:
+        slots = np.zeros(self.slots, np.int64)
+        slots[FIRST : FIRST + len(addresses)] = addresses
+        sizes = self.arena, self.scratch, self._threads
+        if (at := run(self._start, len(self.entries), slots, *sizes, self._spare)) < 0:
+            self._errors[-1 - at](int(slots[FOUND]))
+
+
+def release() -> None:
+    """Free the working memory that scripts share."""
+    _spare.clear()
+
+
+def _workspace(size: int, spare: Spare) -> tuple[Any, int, int]:
+    """Memory of at least that many bytes, its first whole line, and its size from there."""
+    try:
+        if (space := spare.pop())[2] >= size:
+            return space
+        del space
+    except IndexError:
+        pass
+    memory = np.empty(size + LINE, np.uint8)
+    return memory, aligned(memory.ctypes.data), size
+
+
+def run(
+    entries: int,
+    count: int,
+    slots: Any,
+    arena: int,
+    scratch: int,
+    sharing: int,
+    own: Spare | None = None,
+) -> int:
+    """Go through a list of entries, on at most `sharing` threads. It returns as the driver does."""
+    spare = _spare if own is None else own
+    space, drive = _workspace(arena + scratch * sharing, spare), driver.driver()
+    slots[ARENA], table, at = space[1], slots.__array_interface__["data"][0], 0
+    team = threads.team(os.getpid())
+    helped = sharing > 1 and team.lock.acquire(blocking=False)
+    try:
+        while 0 <= at < count:
+            if helped:
+                team.wake(sharing)
+            at = drive(entries, at, count, table, space[1] + arena, scratch, team.board * helped)
+    finally:
+        if helped:
+            team.lock.release()
+    if (spare is own or space[2] <= _MOST_SHARED) and not spare:
+        spare.append(space)
+    return at

@@ -1,0 +1,153 @@
+"""Giving buffers their places: the same one where that spares a copy, and else in one arena."""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from portarr_ext.lowering.builder import Builder
+from portarr_ext.lowering.steps import Copy, Step
+from portarr_ext.lowering.views import Buffer
+
+LINE = 64
+"""Each place in an arena starts at a multiple of this many bytes."""
+
+
+def aligned(size: int) -> int:
+    return -(-size // LINE) * LINE
+
+
+@dataclass(eq=False)
+class _Life:
+    buffer: Buffer
+    first: int
+    last: int
+
+
+@dataclass(eq=False)
+class _Home:
+    """Buffers that have one place, in the order of their lives."""
+
+    lives: list[_Life]
+    given: Buffer | None = None
+    result: Buffer | None = None
+    fixed: bool = False
+    """Whether it cannot be written."""
+
+
+class Placed(NamedTuple):
+    steps: list[Step]
+    offsets: dict[Buffer, int]
+    """In bytes, of the buffers that lie in the arena."""
+    outside: dict[Buffer, Buffer]
+    """For each of the others, the input, result or constant on whose memory it is."""
+    size: int
+    """Of the arena."""
+    eager: bool = False
+
+
+def _buffers(step: Step) -> Iterable[Buffer]:
+    sources = (x.source for x in (*step.reads, *step.writes) if type(x.source) is Buffer)
+    return (source.within or source for source in sources)
+
+
+def _lives(
+    steps: Sequence[Step], builder: Builder, inputs: Iterable[Buffer]
+) -> dict[Buffer, _Life]:
+    lives = {x: _Life(x, -1, -1) for x in inputs}
+    ends = dict(builder.loops)
+    places = {step: i for i, step in enumerate(steps)}
+    loops: list[tuple[int, int]] = []  # those that are open, outermost first
+    for i, step in enumerate(steps):
+        for x in _buffers(step):
+            life = lives.setdefault(x, _Life(x, i if x.constant is None else -1, i))
+            # What a loop finds there must be there at each turn.
+            life.last = max(life.last, i, *(end for start, end in loops if life.first < start))
+        loops = [loop for loop in loops if loop[1] > i]
+        if step in ends:
+            loops.append((i, places[ends[step]]))
+    return lives
+
+
+def _meet(a: _Home, b: _Home, steps: Sequence[Step]) -> bool:
+    """Whether their lives overlap, other than in a step that lets them share memory."""
+    small, large = sorted((a.lives, b.lives), key=len)
+    for life in small:
+        at = bisect.bisect_left(large, life.first, key=lambda other: other.last)
+        for other in itertools.islice(large, at, at + 3):
+            early, late = sorted((life, other), key=lambda own: (own.first, own.last))
+            if early.last > late.first or (
+                early.last == late.first
+                and (early.buffer, late.buffer) not in steps[late.first].sharing()
+            ):
+                return True
+    return False
+
+
+def placed(
+    builder: Builder,
+    steps: Sequence[Step],
+    inputs: Sequence[Buffer],
+    results: Sequence[Buffer],
+    spare: Iterable[Buffer] = (),
+) -> Placed:
+    """A `spare` input may become a result."""
+    lives, writable = _lives(steps, builder, inputs), set(spare)
+    homes = {x: _Home([life], fixed=x.constant is not None) for x, life in lives.items()}
+    for x in inputs:
+        homes[x].given, homes[x].fixed = x, x not in writable
+    for y in results:
+        homes[y].result, lives[y].last = y, len(steps)
+
+    def join(a: _Home, b: _Home) -> None:
+        small, large = sorted((a, b), key=lambda home: len(home.lives))
+        large.given, large.result = a.given or b.given, a.result or b.result
+        for life in small.lives:
+            bisect.insort(large.lives, life, key=lambda own: (own.first, own.last))
+            homes[life.buffer] = large
+
+    def offer(x: Buffer, y: Buffer, step: Step) -> None:
+        a, b = homes[x], homes[y]
+        if a is b or a.fixed or b.fixed or (a.given and b.given) or (a.result and b.result):
+            return
+        # The caller's memory is written only where that is the point of giving it.
+        if (type(step) is Copy or not (a.given or b.given)) and not _meet(a, b, steps):
+            join(a, b)
+
+    for group in builder.tied:
+        for x, y in itertools.pairwise(own for own in group if own in homes):
+            join(homes[x], homes[y])
+    for step in sorted(steps, key=lambda step: type(step) is not Copy):
+        for x, y in step.sharing():
+            offer(x, y, step)
+
+    outside = {x: x for x in lives if x.constant is not None}
+    outside |= {x: own for x, home in homes.items() if (own := home.given or home.result)}
+    inside = dict.fromkeys(home for x, home in homes.items() if x not in outside)
+    offsets, size = _packed(inside)
+    needed = [
+        step
+        for step in steps
+        if type(step) is not Copy or homes[step.reads[0].source] is not homes[step.writes[0].source]
+    ]
+    return Placed(needed, offsets, outside, size)
+
+
+def _packed(homes: Iterable[_Home]) -> tuple[dict[Buffer, int], int]:
+    """Each in the lowest gap that is free for its life, which keeps few cache lines in use."""
+    offsets: dict[Buffer, int] = {}
+    taken: list[tuple[int, int, int]] = []  # start, end, and the last step
+    total = 0
+    for home in sorted(homes, key=lambda home: home.lives[0].first):
+        first = home.lives[0]
+        size = aligned(first.buffer.count * first.buffer.itemsize)
+        taken, start = [own for own in taken if own[2] >= first.first], 0
+        for low, high, _ in taken:
+            if low - start >= size:
+                break
+            start = high
+        bisect.insort(taken, (start, start + size, max(life.last for life in home.lives)))
+        offsets.update((life.buffer, start) for life in home.lives)
+        total = max(total, start + size)
+    return offsets, total

@@ -1,0 +1,168 @@
+"""The primitives that are views, regions or copies on any target."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from portarr.ops.scatter import COMBINE
+from portarr.plugin import HALF
+from portarr_ext.lowering.axes import merged
+from portarr_ext.lowering.lower import F, Lowering, Rule
+from portarr_ext.lowering.views import Counting, Number, View
+
+SHARED: dict[str, Rule] = {}
+
+
+def _rule(name: str, suits: Callable[..., bool] | None = None) -> Callable[[F], F]:
+    def add(lower: F) -> F:
+        SHARED[name] = Rule(lower, suits)
+        return lower
+
+    return add
+
+
+# Views
+
+_rule("full")(lambda lowering, site, made, fill: View.number(fill, made.dtype, made.shape))
+_rule("literal")(lambda lowering, site, values: View.constant(values.host))
+_rule("reshape")(Lowering.reshaped)
+_rule("permute_dims")(lambda lowering, x, order: x.permuted(order))
+_rule("broadcast_to")(lambda lowering, x, shape: x.broadcast(shape))
+_rule("flip")(lambda lowering, x, axes: lowering.movable(x).flipped(axes))
+_rule("astype")(Lowering.astype)
+for _name in ("stop_gradient", "real", "conj"):
+    _rule(_name)(lambda lowering, x: x)
+_rule("imag")(lambda lowering, x: View.number(0, x.dtype, x.shape))
+
+
+def counting(shape: Sequence[int], axis: int, dtype: str) -> View:
+    """Each element's position along an axis."""
+    return View.of(Counting, dtype, shape, [int(i == axis) for i in range(len(shape))])
+
+
+@_rule("arange")
+def _arange(lowering: Lowering, site: Any, count: int, dtype: str) -> View:
+    return lowering.astype(counting([count], 0, "int32" if dtype == "int32" else "int64"), dtype)
+
+
+@_rule("part")
+def _part(lowering: Lowering, x: View, spans: Sequence[range]) -> View:
+    cut = [i for i, span in enumerate(spans) if len(span) < x.shape[i]]
+    x = lowering.movable(x) if cut else x
+    return (x if all(len(x.axes[i]) == 1 for i in cut) else lowering.tidy(x)).part(spans)
+
+
+# Arithmetic
+
+
+_PLAIN_POWERS = 0, 1, 2, 3, 4, 0.5, -0.5, -1, -2
+
+
+def _is_plain_power(a: Any, b: Any) -> bool:
+    return type(b) in (int, float) and b in _PLAIN_POWERS[: None if "float" in a.dtype else 5]
+
+
+@_rule("pow", _is_plain_power)
+def _pow(lowering: Lowering, a: Any, b: Any) -> View:
+    if not _is_plain_power(a, b):
+        return lowering.each("pow", a, b)
+    if not b:
+        return View.number(1, a.dtype, a.shape)
+    y = x = _wide(lowering, a)
+    if abs(b) == 0.5:
+        y = lowering.each("sqrt", x)
+    for _ in range(int(abs(b)) - 1):
+        y = lowering.each("multiply", y, x)
+    return lowering.astype(lowering.each("divide", 1, y) if b < 0 else y, a.dtype)
+
+
+def _wide(lowering: Lowering, x: View) -> View:
+    return lowering.astype(x, "float32") if x.dtype in HALF else x
+
+
+def _reduce(op: str, lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
+    along = range(len(x.axes)) if axes is None else axes
+    return lowering.astype(lowering.reduce(op, _wide(lowering, x), along), x.dtype)
+
+
+for _name in ("sum", "max", "min"):
+    _rule(_name)(functools.partial(_reduce, _name))
+
+
+@_rule("any")
+def _any(lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
+    return _reduce("max", lowering, lowering.astype(x, "bool"), axes)
+
+
+def _first_extreme(op: str, lowering: Lowering, x: View, axis: int, dtype: str) -> View:
+    best = _reduce(op, lowering, x, [axis])
+    best = best._replace(axes=(*best.axes[:axis], (), *best.axes[axis:]))
+    same, nan = (
+        lowering.apply(test, "bool", x, y) for test, y in (("equal", best), ("not_equal", x))
+    )
+    found = lowering.apply("logical_or", "bool", same, nan)
+    places = lowering.each("where", found, counting(x.shape, axis, dtype), x.shape[axis])
+    return lowering.reduce("min", places, [axis])
+
+
+for _name in ("max", "min"):
+    _rule(f"arg{_name}")(functools.partial(_first_extreme, _name))
+
+
+# Copies
+
+
+@_rule("concat")
+def _concat(lowering: Lowering, axis: int, *arrays: View) -> View:
+    shape, start = [*arrays[0].shape], 0
+    shape[axis] = sum(x.shape[axis] for x in arrays)
+    largest = max(arrays, key=lambda x: (type(x.source) is not Number, x.size))
+    y = View.new(largest.dtype, shape, lowering.order(largest))
+    for x in arrays:
+        lowering.store(x, y.along(axis, range(start, start := start + x.shape[axis])))
+    return y
+
+
+@_rule("replace")
+def _replace(lowering: Lowering, x: View, values: View, spans: Sequence[range]) -> View:
+    y = lowering.tidy(x)
+    lowering.store(values, y.part(spans), over=True)
+    return y
+
+
+def _indexed(lowering: Lowering, x: View, index: View, axis: int) -> tuple[View, View]:
+    """The first slice of `x` for each index, and the offset of that index's own slice."""
+    index = lowering.astype(index, "int64")
+    # A program has checked its indices. Any other must still stay in the array's memory.
+    index = lowering.each("minimum", lowering.each("maximum", index, 0), x.shape[axis] - 1)
+    at = lowering.each("multiply", index, x.strides[axis])
+    repeated = merged([(index.size, 0)])
+    first = x._replace(axes=(*x.axes[:axis], repeated, *x.axes[axis + 1 :]))
+    return first, at._replace(axes=(*at.axes, *[()] * (len(x.axes) - 1 - axis)))
+
+
+@_rule("take")
+def _take(lowering: Lowering, x: View, index: View, axis: int) -> View:
+    x = lowering.stored(x)
+    x = x if len(x.axes[axis]) <= 1 else lowering.tidy(x)
+    return lowering.gathered(*_indexed(lowering, x, index, axis))
+
+
+@_rule("scatter")
+def _scatter(
+    lowering: Lowering, x: View, index: View, values: View, axis: int, reduce: str, spare: bool
+) -> View:
+    y = lowering.tidy(x if reduce == "set" else _wide(lowering, x))
+    target, at = _indexed(lowering, y, index, axis)
+    lowering.scatter(lowering.astype(values, y.dtype), target, at, COMBINE.get(reduce))
+    return lowering.astype(y, x.dtype)
+
+
+@_rule("embedding_grad", lambda dy, ids, count: count > 0)
+def _embedding_grad(lowering: Lowering, dy: View, ids: View, count: int) -> View:
+    rows, index = (
+        lowering.reshaped(dy, (ids.size, dy.shape[-1])),
+        lowering.reshaped(ids, [ids.size]),
+    )
+    zeros = View.number(0, dy.dtype, (count, dy.shape[-1]))
+    return _scatter(lowering, zeros, index, rows, 0, "sum", False)

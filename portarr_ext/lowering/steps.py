@@ -1,0 +1,114 @@
+"""What a lowered program is made of. A target adds kinds of its own."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from portarr_ext.lowering.views import Buffer, View
+
+REDUCTIONS = frozenset({"sum", "max", "min"})
+_CHEAP = frozenset(
+    {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "astype"}
+    | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "load", "position"}
+    | {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
+    | {"logical_not", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"}
+)
+
+
+class Term(NamedTuple):
+    """One value for each turn of some loops, rounded to its dtype. `args` are earlier terms.
+
+    - `load`: an element of the operand `leaf`; so many elements further on, if it has an argument;
+    - `position`: the offset that a load of that operand would have;
+    - `number`: the nest's `numbers[leaf]`; `integer`: `leaf` itself;
+    - `astype`, and the standard's elementwise functions. If `leaf` is true, a `multiply` may be
+      added to something with no rounding of its own, and an `exp` may be 0 in place of subnormal;
+    - `REDUCTIONS`, over all the reduced loops.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()
+    leaf: Any = None
+
+    @property
+    def cost(self) -> int:
+        """Roughly how many instructions it takes."""
+        if self.op in ("number", "integer"):
+            return 0
+        return 1 if self.op in _CHEAP or self.op in REDUCTIONS else 6 if self.op == "divide" else 16
+
+
+def depths(terms: Sequence[Term]) -> list[int]:
+    """How many passes must have ended before each term is known."""
+    found: list[int] = []
+    for term in terms:
+        found.append(max((found[i] for i in term.args), default=0) + (term.op in REDUCTIONS))
+    return found
+
+
+class Store(NamedTuple):
+    term: int
+    at: int | None = None
+    """A term that says how many elements further on. Such stores happen in their loops' order."""
+    combine: str | None = None
+    """The elementwise function of the old value and the new, if the old one counts."""
+
+    @property
+    def terms(self) -> tuple[int, ...]:
+        return (self.term,) if self.at is None else (self.term, self.at)
+
+
+@dataclass(eq=False)
+class Step:
+    """It uses the sources of these views, of which it may read and write any part."""
+
+    reads: Sequence[View]
+    writes: Sequence[View]
+
+    def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
+        """Each buffer that it reads and one that it writes, which could be the same memory."""
+        return iter(())
+
+    def kept(self, live: set[Buffer]) -> "Step | None":
+        """What is left of it if only these buffers are read later."""
+        needed = not self.writes or any((y.source.within or y.source) in live for y in self.writes)
+        return self if needed else None
+
+
+class Copy(Step):
+    """Of one whole buffer to another. It is dropped if the two can be given the same place."""
+
+    def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
+        yield self.reads[0].source, self.writes[0].source
+
+
+@dataclass(eq=False)
+class Nest(Step):
+    """Loops around terms. Its operands are `reads`, then `writes`; each has an axis for each loop.
+
+    The loops may run in any order, and come in that of the largest operand's memory.
+    """
+
+    sizes: Sequence[int]
+    reduced: Sequence[bool]
+    terms: tuple[Term, ...]
+    numbers: Sequence[bytes]
+    """Each is in its term's dtype, or in float32 for half precision."""
+    stores: tuple[Store, ...]
+    """One for each of `writes`."""
+
+    @property
+    def operands(self) -> list[View]:
+        return [*self.reads, *self.writes]
+
+    def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
+        if any(self.reduced) or any(store.at is not None for store in self.stores):
+            return
+        gathered = {term.leaf for term in self.terms if term.op == "load" and term.args}
+        sources = [x.source for x in self.operands]
+        for y in (y for y in self.writes if y.whole and sources.count(y.source) == 1):
+            for i, x in enumerate(self.reads):
+                alike = x.axes == y.axes and x.whole and x.source.itemsize == y.source.itemsize
+                if alike and i not in gathered and sources.count(x.source) == 1:
+                    yield x.source, y.source

@@ -1,0 +1,152 @@
+"""What a program's array is while it is being lowered: a view of something."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from portarr.plugin import Host, host_dtype
+from portarr_ext.lowering.axes import Axis, cut, dense, flat, length, merged, parted
+
+_SMALL = 1 << 16
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that gets its values once. Buffers whose lives do not meet may share a place."""
+
+    dtype: str
+    count: int
+    constant: Any = None
+    """The array on whose memory it is, if that never changes."""
+    within: "Buffer | None" = None
+    """The buffer through which it moves, as a loop goes from slice to slice."""
+
+    @property
+    def itemsize(self) -> int:
+        return host_dtype(self.dtype).itemsize
+
+
+class Number(NamedTuple):
+    """The same value at every offset."""
+
+    value: Any
+
+
+class Counting:
+    """At each offset, that offset."""
+
+
+class View(NamedTuple):
+    source: Any
+    """A `Buffer`, a `Number`, `Counting`, or what a region will compute."""
+    dtype: str
+    """It may be float32 where the source holds half precision."""
+    axes: tuple[Axis, ...]
+    offset: int = 0
+
+    @classmethod
+    def of(cls, source: Any, dtype: str, shape: Sequence[int], steps: Sequence[int] = ()) -> "View":
+        """With these strides, or else in C order."""
+        pairs = zip(shape, steps or dense(shape, ()), strict=True)
+        return cls(source, dtype, tuple([merged([factor]) for factor in pairs]))
+
+    @classmethod
+    def new(cls, dtype: str, shape: Sequence[int], like: Sequence[int] = ()) -> "View":
+        """Of a new buffer, with its axes in the order of the strides `like`."""
+        return cls.of(Buffer(dtype, math.prod(shape)), dtype, shape, dense(shape, like))
+
+    @classmethod
+    def constant(cls, x: Host) -> "View":
+        """Of an array that never changes. A small one that is all one number takes no memory."""
+        once = x[(*(slice(None if stride else 1) for stride in x.strides), ...)]
+        own = np.require(once, host_dtype(dtype := x.dtype.name), ["C", "A"])
+        if own.size <= _SMALL and own.tobytes() == own.flat[:1].tobytes() * own.size:
+            return cls.number(own.flat[0].item(), dtype, x.shape)
+        return cls.of(Buffer(dtype, own.size, constant=own), dtype, own.shape).broadcast(x.shape)
+
+    @classmethod
+    def number(cls, value: Any, dtype: str, shape: Sequence[int] = ()) -> "View":
+        return cls(Number(value), dtype, ()).broadcast(shape)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(length, self.axes))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def strides(self) -> list[int]:
+        """Of the fastest factor of each axis."""
+        return [axis[-1][1] if axis else 0 for axis in self.axes]
+
+    @property
+    def plain(self) -> bool:
+        """Whether each axis has one stride, as those of a library's arrays do."""
+        return all(len(axis) <= 1 for axis in self.axes)
+
+    @property
+    def whole(self) -> bool:
+        """Whether it holds each element of a buffer once."""
+        source = self.source
+        if type(source) is not Buffer or source.within or self.offset or source.dtype != self.dtype:
+            return False
+        factors = sorted((own for axis in self.axes for own in axis), key=lambda own: -own[1])
+        return merged(factors) == merged([(source.count, 1)])
+
+    def twin(self) -> "View":
+        """The same view of a new buffer. It is `whole`."""
+        return self._replace(source=Buffer(self.dtype, self.source.count))
+
+    def reshaped(self, shape: Sequence[int]) -> "View":
+        """It raises `Misfit` if that takes a copy."""
+        return self._replace(axes=parted(flat(self.axes), shape))
+
+    def permuted(self, order: Sequence[int]) -> "View":
+        return self._replace(axes=tuple([self.axes[i] for i in order]))
+
+    def moved(self, axis: int, to: int) -> "View":
+        axes = list(self.axes)
+        axes.insert(to, axes.pop(axis))
+        return self._replace(axes=tuple(axes))
+
+    def broadcast(self, shape: Sequence[int]) -> "View":
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        pairs = zip(axes, shape, strict=True)
+        return self._replace(axes=tuple([own or merged([(n, 0)]) for own, n in pairs]))
+
+    def along(self, axis: int, span: range) -> "View":
+        """The elements in a span of one axis. That axis has one factor, unless the span is all."""
+        if span == range(length(self.axes[axis])):
+            return self
+        ((_, stride),) = self.axes[axis]
+        axes = (
+            *self.axes[:axis],
+            merged([(len(span), span.step * stride)]),
+            *self.axes[axis + 1 :],
+        )
+        return self._replace(axes=axes, offset=self.offset + span.start * stride)
+
+    def part(self, spans: Sequence[range]) -> "View":
+        x = self
+        for axis, span in enumerate(spans):
+            x = x.along(axis, span)
+        return x
+
+    def flipped(self, axes: Sequence[int]) -> "View":
+        last = sum((size - 1) * stride for i in axes for size, stride in self.axes[i])
+        turned = (
+            tuple((size, -stride) for size, stride in axis) if i in axes else axis
+            for i, axis in enumerate(self.axes)
+        )
+        return self._replace(axes=tuple(turned), offset=self.offset + last)
+
+    def split(self, axis: int, inner: int) -> "View":
+        """With one axis as two."""
+        return self._replace(
+            axes=(*self.axes[:axis], *cut(self.axes[axis], inner), *self.axes[axis + 1 :])
+        )

@@ -1,0 +1,11 @@
+import pytest
+
+from portarr_ext.host.llvm.jit import Cpu
+
+
+@pytest.fixture(params=[(16, 32), (32, 16), (64, 32)], ids=["NEON", "AVX2", "AVX-512"])
+def tiles(request, monkeypatch):
+    """Kernels shaped for each kind of CPU. Any can run them all."""
+    size, registers = request.param
+    monkeypatch.setattr(Cpu, "lanes", lambda _, dtype: size // (8 if dtype == "float64" else 4))
+    monkeypatch.setattr(Cpu, "registers", registers)

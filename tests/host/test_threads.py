@@ -1,0 +1,68 @@
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import portarr as pa
+from portarr_conformance.checks import normal
+from portarr_ext.host.runtime import threads
+
+
+def _loss(params, x):
+    y = pa.max_pool(pa.relu(pa.conv(x, params["conv"], padding=1)), 2)
+    y = pa.layer_norm(pa.linear(y.reshape(6, 4, 96, 48), params["dense"]))
+    return (pa.attention(y, y, y, causal=True) ** 2).mean()
+
+
+def _arrays():
+    return {"conv": normal(32, 5, 3, 3), "dense": normal(40, 48)}, normal(6, 5, 48, 48)
+
+
+def _bytes(tree):
+    return [x.tobytes() for x in pa.leaves(tree)]
+
+
+def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
+    found, arrays = [], _arrays()
+    for count in (1, 2, 3, 7):
+        monkeypatch.setattr(threads, "count", lambda count=count: count)
+        found.append(_bytes(pa.compile(pa.value_and_grad(_loss))(*arrays)))
+    assert found[1:] == found[:1] * 3
+    assert "portarr-6" in [thread.name for thread in threading.enumerate()]
+
+
+def test_callers_in_several_threads_share_one_program():
+    step, (params, x) = pa.compile(pa.value_and_grad(_loss)), _arrays()
+    inputs = [x * (1 + i % 3) for i in range(12)]
+    expected = [_bytes(step(params, own)) for own in inputs[:3]]
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(lambda own: _bytes(step(params, own)), inputs)] == expected * 4
+
+
+def test_no_thread_keeps_an_array_alive():
+    x = normal(1 << 20)
+    x, y = weakref.ref(x), weakref.ref(pa.gelu(x))
+    assert x() is y() is None
+
+
+def test_ctrl_c_ends_a_loop_that_would_never_end():
+    count = pa.compile(lambda x, end: pa.while_loop(lambda x: x != end, lambda x: x + 2, x))
+    assert count(np.array(0), np.array(4)) == 4
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        count(np.array(0), np.array(-1))
+    assert count(np.array(0), np.array(6)) == 6
+
+
+def test_the_first_use_of_threads_may_come_as_python_exits():
+    script = """
+import atexit, numpy as np, portarr as pa
+atexit.register(lambda: print(pa.softmax(np.zeros((1024, 1024))).sum()))
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script], timeout=60)) == 1024
