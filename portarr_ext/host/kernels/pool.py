@@ -16,7 +16,6 @@ from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
-
 _AHEAD = 64
 
 
