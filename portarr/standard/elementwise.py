@@ -11,7 +11,7 @@ from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
 from portarr.dispatch.interpreter import Traced, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.primitive import bind
-from portarr.errors import ArgumentTypeError
+from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.primitives import elementwise as each
 from portarr.primitives.elementwise import NUMBERS, Elementwise, on_numbers
 from portarr.standard.operands import (
@@ -69,6 +69,18 @@ def _checked(name: str, args: Any, least: int, most: int) -> tuple[list[Any], st
     return operands, dtype
 
 
+def _with_integer(primitive: Elementwise, operands: list[Any], dtype: str) -> Array:
+    """A Python int that the array's dtype cannot hold would wrap on some backends."""
+    limits, (x,) = np.iinfo(dtype), (own for own in operands if type(own) is not int)
+    number = next(own for own in operands if type(own) is int)
+    if limits.min <= number <= limits.max:
+        return bind(primitive, operands)
+    if primitive.gives is None:
+        raise ArgumentError(f"{primitive.name}: {dtype} cannot hold {number}; cast the array first")
+    same = on_numbers(primitive.name, *(own if type(own) is int else 0 for own in operands))
+    return filled(x, type_of(x).shape, "bool", same)
+
+
 def _direct(
     primitive: Elementwise,
     count: int,
@@ -89,6 +101,8 @@ def _direct(
         elif type(first) in _REAL and isinstance(last, Traced) and last.type.dtype in quick:
             return bind(primitive, (float(first), last))
         operands, dtype = _checked(name, args, least, most)
+        if kind_of(dtype) == _INTEGER and int in map(type, operands):
+            return _with_integer(primitive, operands, dtype)
         if dtype != "bool":
             return bind(primitive, operands)
         if booleans is None:

@@ -12,7 +12,7 @@ from portarr.dispatch.cache import Plans
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.interpreter import Site, Slot, Type, site_of
 from portarr.dispatch.op import Op, Packed
-from portarr.plugin import DTYPES, Array, Backend, backend_of
+from portarr.plugin import DTYPES, HALF, Array, Backend, backend_of
 from portarr.program.capture import Captured, of_generic
 from portarr.program.program import Node, Program, Value, in_slots
 from portarr.tree.structure import token
@@ -106,6 +106,8 @@ class Target:
         args = [x.type if type(x) is Value else x for x in node.args]
         if primitive.elementwise and not self.lowers(primitive, args):
             (shape, _), dtype = node.results[0].type, node.operands[-1].type.dtype
+            if primitive.name == "nextafter" and dtype in HALF:  # which a register holds as float32
+                return False
             exact = "float" not in dtype and primitive.name in {
                 "pow",
                 "floor",

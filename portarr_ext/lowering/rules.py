@@ -1,6 +1,7 @@
 """The primitives that are views, regions or copies on any target."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -69,6 +70,9 @@ def _pow(lowering: Lowering, a: Any, b: Any) -> View:
     if not b:
         return View.number(1, a.dtype, a.shape)
     y = x = _wide(lowering, a)
+    if b == -0.5:  # the power of -0 or of -inf is that of its size
+        x = lowering.each("where", lowering.each("equal", x, -math.inf, gives="bool"), math.inf, x)
+        x = lowering.each("add", x, 0)
     if abs(b) == 0.5:
         y = lowering.each("sqrt", x)
     for _ in range(int(abs(b)) - 1):

@@ -126,3 +126,20 @@ def test_rules_that_are_not_elementwise_step_as_kernels(rule, device):
         with pa.strict():
             state, x = optim.update(state, x, pa.to_device(dx, device))
     assert_close(x, expected.detach(), atol=5e-5)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_half_precision_is_rounded_once_even_if_it_is_widened_again(dtype):
+    def f(x):
+        xp = pa.namespace(x)
+        half = xp.astype(x, xp.float16)
+        return half, xp.astype(half, xp.float32), xp.nextafter(half, half + 4)
+
+    x = np.array([1.0001, 1e5, 1e-9, 1 + 2**-11 + 2**-40, 65519.9999999, 2**-25 + 2**-60], dtype)
+    assert_close(pa.compile(f)(x), f(x), rtol=0, atol=0, check_dtype=True)
+
+
+def test_an_inverse_root_at_zero_and_infinity():
+    x = np.array([-0.0, -np.inf, 4, -4])
+    assert_close(pa.compile(lambda x: x**-0.5)(x), [np.inf, 0, 0.5, np.nan])

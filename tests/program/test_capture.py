@@ -199,3 +199,12 @@ def test_strided_and_read_only_arguments_give_the_same_result():
     frozen = np.broadcast_to(x[0, :300], (300, 300))
     for given in x[:, :300].copy(), x[:, ::2], x[::-1, :300].T, frozen:
         assert_close(compiled(given), f(given.copy()))
+
+
+def test_an_int_that_the_dtype_cannot_hold_never_wraps(device):
+    x = pa.to_device(np.array([1, 255], np.uint8), device)
+    found = pa.compile(lambda x: [x < 256, x > 300, x == -1, -1 < x, x == 255])(x)  # noqa: SIM300
+    expected = [[True, True], [False, False], [False, False], [True, True], [False, True]]
+    assert [pa.to_device(y, "numpy").tolist() for y in found] == expected
+    with pytest.raises(pa.ArgumentError, match="uint8 cannot hold 300"):
+        pa.compile(lambda x: x + 300)(x)

@@ -335,8 +335,8 @@ class _Writer:
     def _store(self, stores: Sequence[tuple[int, Store]], at: _At) -> None:
         # A result may have the place of an operand, so nothing is stored until all is known.
         values = [
-            [self._stored(own.term, at), *(self._value(i, at) for i in own.terms[1:])]
-            for _, own in stores
+            [self._stored(operand, own.term, at), *(self._value(i, at) for i in own.terms[1:])]
+            for operand, own in stores
         ]
         for (operand, store), (value, *further) in zip(stores, values, strict=True):
             if store.combine:
@@ -351,10 +351,11 @@ class _Writer:
             else:
                 y.scatter(value.repeated(self.form.width), self._lanes(operand, at, None))
 
-    def _stored(self, i: int, at: _At) -> Lanes:
-        """A term, or what it only rounds as a store will."""
+    def _stored(self, operand: int, i: int, at: _At) -> Lanes:
+        """A term, or what it only rounds as its store will."""
         op, dtype, args, _ = self.terms[i]
-        return self._value(args[0] if op == "astype" and dtype in HALF else i, at)
+        twice = op == "astype" and dtype in HALF and dtype == self.frame.operands[operand].dtype
+        return self._value(args[0] if twice else i, at)
 
 
 def _held(dtype: str) -> str:

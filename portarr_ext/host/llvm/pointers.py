@@ -98,7 +98,7 @@ class Pointer:
 
     def _to_memory(self, x: Lanes) -> Lanes:
         if self.dtype not in BITS:
-            x = _to_half(x.astype("float32"), self.dtype)
+            x = _to_half(x, self.dtype)
         return x.astype(self._raw)
 
 
@@ -111,7 +111,7 @@ def rounded(x: Lanes, dtype: str) -> Lanes:
     """`x` as a register holds that dtype."""
     if dtype in BITS:
         return x.astype(dtype)
-    return _from_half(_to_half(x.astype("float32"), dtype), dtype)
+    return _from_half(_to_half(x, dtype), dtype)
 
 
 # Half precision goes by its bits: LLVM's own conversion calls a missing function on some CPUs.
@@ -129,7 +129,12 @@ def _from_half(bits: Lanes, dtype: str) -> Lanes:
 
 
 def _to_half(x: Lanes, dtype: str) -> Lanes:
+    x, exact = x.astype("float32"), x
     bits = x.view("int32")
+    if exact.dtype == "float64":  # to an odd last bit, or the second rounding could see a tie
+        back = x.astype("float64")
+        beyond = back.intrinsic("fabs") > exact.intrinsic("fabs")
+        bits = (back == exact).select(bits, (bits - beyond.astype("int32")) | 1)
     if dtype == "bfloat16":
         return (x != x).select(0x7FC0, (bits + (bits >> 16 & 1) + 0x7FFF) >> 16)
     size = bits & 0x7FFFFFFF
