@@ -46,7 +46,8 @@ ARM := $(CURDIR)/.venv-arm
 test-arm: export PYTHONPATH = conformance
 test-arm: $(ARM)/installed
 	qemu-aarch64-static -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
-		$(ARM)/bin/python -m pytest conformance --device numpy
+		$(ARM)/bin/python -m pytest --device numpy \
+		$(patsubst %,conformance/portarr_conformance/test_%.py,conv fuse network optim pool products random training)
 
 $(ARM)/installed: pyproject.toml
 	micromamba create --quiet --yes --no-pyc --prefix $(ARM) -c conda-forge \

@@ -207,7 +207,8 @@ class Lowering(Builder):
         """An elementwise function of views and numbers, which take the last view's dtype."""
         dtype = next(x.dtype for x in reversed(args) if type(x) is View)
         views = [x if type(x) is View else View.number(x, dtype) for x in args]
-        if self.loose and function == "divide" and 4 * views[1].size <= views[0].size:
+        repeated = type(args[-1]) is View and 4 * views[-1].size <= views[0].size
+        if self.loose and function == "divide" and repeated:
             return self.each("multiply", views[0], self.each("divide", 1, views[1]))
         return self.apply(
             function, gives or dtype, *views, loose=self.loose and function in ("multiply", "exp")
