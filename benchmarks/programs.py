@@ -35,7 +35,7 @@ def _model(name: str, device: str, **sizes: Any) -> Workload:
 PROGRAMS: dict[str, tuple[Callable[[str], Workload], Sequence[str]]] = {
     "digits": (workloads.digits_step, EVERY),
     "transformer": (workloads.transformer_step, EVERY),
-    "transformer-256": (partial(workloads.transformer_step, width=256), EVERY),
+    "transformer-256": (partial(workloads.transformer_step, width=256), HOST),
     "ode": (workloads.ode_gradient, EVERY),
     "sinkhorn": (workloads.sinkhorn_sweeps, HOST),
     "small-arrays": (workloads.small_arrays, EVERY),

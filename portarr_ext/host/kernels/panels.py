@@ -6,9 +6,18 @@ from typing import Any
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import transposed
 
+_AHEAD = 64
+
+
+def _prefetch(x: Pointer, starts: Sequence[Any]) -> None:
+    """No CPU follows so many short runs by itself."""
+    for start in starts:
+        (x + start + _AHEAD).prefetch()
+
 
 def turn_in(x: Pointer, starts: Sequence[Any], panel: Pointer, pitch: int) -> None:
     """A square whose rows start at these offsets, stored with a lane for each row."""
+    _prefetch(x, starts)
     rows = [(x + start).load(len(starts)) for start in starts]
     for i, column in enumerate(transposed(rows)):
         (panel + i * pitch).store(column)
@@ -16,6 +25,7 @@ def turn_in(x: Pointer, starts: Sequence[Any], panel: Pointer, pitch: int) -> No
 
 def turn_out(panel: Pointer, y: Pointer, starts: Sequence[Any]) -> None:
     """The inverse of `turn_in`. Where offsets repeat, the first lane stays."""
+    _prefetch(y, starts)
     width = len(starts)
     rows = transposed([(panel + i * width).load(width) for i in range(width)])
     for start, row in reversed([*zip(starts, rows, strict=True)]):

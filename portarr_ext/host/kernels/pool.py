@@ -16,8 +16,6 @@ from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
-_AHEAD = 64
-
 
 @dataclass(frozen=True)
 class Form:
@@ -101,8 +99,6 @@ def _planes(task: Task, frame: Frame) -> None:
         ) -> None:
             starts, squares = [plane * size for plane in planes], size & -width
             for at in code.range(0, squares, width):
-                for start in starts:  # no CPU follows so many short runs by itself
-                    (own + at + start + _AHEAD).prefetch()
                 if back:
                     turn_out(panel + at * width, own + at, starts)
                 else:

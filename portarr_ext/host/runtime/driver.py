@@ -22,6 +22,8 @@ _SPINS, _YIELDS = 64, 256
 """An idle thread offers its core after so many looks, and sleeps after so many offers."""
 APART = 16
 """Words that different threads write are this far apart."""
+_ASLEEP, BELL, ACQUIRE, RELEASE = range(1, 5)
+"""After a thread's next task: a flag, the lock on which it sleeps, and the lock's functions."""
 
 
 class Entry(NamedTuple):
@@ -66,6 +68,18 @@ class Board:
         """Twice the number of helpers at work, and 1 while more may join."""
         self._next = words + self.WORDS
 
+    def sleep(self, thread: Lanes) -> None:
+        """Until the thread is rung for. One that misses its ring gets the next kernel's."""
+        own = self.next_task(thread)
+        (own + _ASLEEP).release(1)
+        self.code.call_at(own[ACQUIRE], own[BELL], self.code.number(1))
+
+    def ring(self, thread: Lanes) -> None:
+        own = self.next_task(thread)
+        with self.code.when((own + _ASLEEP).acquire() != 0):
+            (own + _ASLEEP).release(0)
+            self.code.call_at(own[RELEASE], own[BELL])
+
     def next_task(self, thread: Any) -> Pointer:
         return self._next + thread * APART
 
@@ -93,6 +107,8 @@ class Board:
             self.next_task(thread).store(entry.tasks * thread // entry.threads)
         self.present.fetch_add(1)
         self.turn.fetch_add(1)
+        for thread in self.code.range(1, entry.threads):
+            self.ring(thread)
         self.work(self.code.number(0))
         self.present.fetch_add(-1)
         _wait(self.code, lambda looks: self.present.acquire() != 0)
@@ -135,19 +151,21 @@ def _drive(code: Code, *parameters: Lanes) -> None:
 
 
 def _help(code: Code, shared: Lanes, thread: Lanes) -> None:
-    """It returns when there has been nothing to do for a while."""
+    """It never returns, and so never needs the GIL, which would hold up the caller's Python."""
     board, seen = Board(shared), code.variable(-1)
 
     def patient(looks: Lanes) -> Lanes:
         soon = (looks < _SPINS * _YIELDS) | (board.driving.acquire() != 0)
         return soon & (board.turn.acquire() == seen.value)
 
-    with code.as_long_as(lambda: board.turn.acquire() != seen.value):
+    with code.as_long_as(lambda: code.number(True, "bool")):
         seen.value = board.turn.acquire()
         with code.when((board.present.fetch_add(2) & 1) != 0):
             board.work(thread)
         board.present.fetch_add(-2)
         _wait(code, patient)
+        with code.when(board.turn.acquire() == seen.value):
+            board.sleep(thread)
 
 
 def native(address: int, parameters: int) -> Any:

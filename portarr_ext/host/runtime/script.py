@@ -113,9 +113,9 @@ def run(
     team = threads.team(os.getpid())
     helped = sharing > 1 and team.lock.acquire(blocking=False)
     try:
+        if helped:
+            team.grow(sharing)
         while 0 <= at < count:
-            if helped:
-                team.wake(sharing)
             at = drive(entries, at, count, table, space[1] + arena, scratch, team.board * helped)
     finally:
         if helped:

@@ -1,6 +1,7 @@
 """The one set of threads that helps with kernels. They spin between kernels, and then sleep."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -47,28 +48,35 @@ class Team:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._bells: list[threading.Lock] = []
+        self._threads = 1
         self._memory = np.zeros(driver.Board.WORDS + driver.APART * _MOST, np.int64)
         self.board = self._memory.ctypes.data
 
-    def wake(self, threads: int) -> None:
-        """Have so many at work, with the caller."""
-        with contextlib.suppress(RuntimeError):  # no thread can start: the others do its share
-            while len(self._bells) < threads - 1 and not sys.is_finalizing():
-                self._start(len(self._bells) + 1)
-        for bell in self._bells[: threads - 1]:
-            if bell.locked():
-                bell.release()
+    def grow(self, threads: int) -> None:
+        """To so many, with the caller. If one cannot start, the others do its share."""
+        while self._threads < threads and not sys.is_finalizing():
+            # Python's own locks are the ones that every system has, and need no GIL.
+            api, own = (
+                ctypes.pythonapi,
+                self._memory[driver.Board.WORDS + driver.APART * self._threads :],
+            )
+            own[driver.BELL] = bell = ctypes.PYFUNCTYPE(ctypes.c_int64)(
+                ("PyThread_allocate_lock", api)
+            )()
+            for place, name in (driver.ACQUIRE, "acquire"), (driver.RELEASE, "release"):
+                own[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value
+            driver.native(int(own[driver.ACQUIRE]), 2)(bell, 1)
+            self._helper, name = driver.helper(), f"portarr-{self._threads}"
+            try:
+                threading.Thread(
+                    target=self._help, args=[self._threads], name=name, daemon=True
+                ).start()
+            except RuntimeError:
+                return
+            self._threads += 1
 
-    def _start(self, number: int) -> None:
-        bell, helper = threading.Lock(), driver.helper()
-
-        def serve() -> None:
-            while bell.acquire():
-                helper(self.board, number)
-
-        threading.Thread(target=serve, name=f"portarr-{number}", daemon=True).start()
-        self._bells.append(bell)
+    def _help(self, number: int) -> None:
+        self._helper(self.board, number)  # this frame keeps the board, even as Python exits
 
 
 @functools.cache
