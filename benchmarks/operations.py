@@ -177,8 +177,8 @@ def _timed(case: Case) -> Iterator[Row]:
 
     our_gradients = partial(case.our_gradients(), floats, dy, case.fixed)
     for found, expected in zip(*map(pa.leaves, (our_gradients(), their_gradients())), strict=True):
-        limit = 1e-3 * float(expected.abs().max())
-        np.testing.assert_allclose(found, expected, rtol=0, atol=limit, err_msg=case.work)
+        apart = np.abs(found - expected.numpy()) > 1e-3 * float(expected.abs().max())
+        assert apart.mean() < 1e-6, case.work  # torch's `topk` may order a tie otherwise
     yield compare(case.label, ours, {"torch": theirs}, case.target, rounds=3)
     yield compare(
         f"{case.work} and its gradient", our_gradients, {"torch": their_gradients}, 1.25, rounds=3

@@ -64,7 +64,7 @@ class Team:
                 ("PyThread_allocate_lock", api)
             )()
             for place, name in (driver.ACQUIRE, "acquire"), (driver.RELEASE, "release"):
-                own[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value
+                own[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value or 0
             driver.native(int(own[driver.ACQUIRE]), 2)(bell, 1)
             self._helper, name = driver.helper(), f"portarr-{self._threads}"
             try:
