@@ -42,19 +42,23 @@ def test_gradients_at_kinks_that_users_meet(device):
     assert_close(slope(lambda xp, x: xp.clip(x, 0, 6), floats(device, [0, 3, 6, 7])), [1, 1, 1, 0])
 
 
+def _kept(xp, y, x):
+    return xp.astype(y, x.dtype)  # on NumPy 2.1, a Python number makes bfloat16 float32
+
+
 WIDE = {
     "sum": lambda xp, x: (xp.sum(x), xp.sum(x, axis=0)),
-    "prod": lambda xp, x: xp.prod(1 + x / 128, axis=0),
-    "mean": lambda xp, x: (xp.mean(x * 128), xp.mean(x, axis=0)),
-    "var": lambda xp, x: (xp.var(x * 64, axis=0), xp.std(x * 1024)),
+    "prod": lambda xp, x: xp.prod(_kept(xp, 1 + x / 128, x), axis=0),
+    "mean": lambda xp, x: (xp.mean(_kept(xp, x * 128, x)), xp.mean(x, axis=0)),
+    "var": lambda xp, x: (xp.var(_kept(xp, x * 64, x), axis=0), xp.std(_kept(xp, x * 1024, x))),
     "cumulative_sum": lambda xp, x: xp.cumulative_sum(x, axis=0),
-    "cumulative_prod": lambda xp, x: xp.cumulative_prod(1 + x / 128, axis=0),
+    "cumulative_prod": lambda xp, x: xp.cumulative_prod(_kept(xp, 1 + x / 128, x), axis=0),
     "matmul": lambda xp, x: xp.matmul(xp.matrix_transpose(x), x),
     "vecdot": lambda xp, x: (xp.vecdot(x, x, axis=-2), xp.linalg.vecdot(x, x, axis=-2)),
     "tensordot": lambda xp, x: xp.tensordot(x, x),
     "linalg.trace": lambda xp, x: xp.linalg.trace(xp.broadcast_to(x[:, :1], (1024, 1024))),
-    "linalg.vector_norm": lambda xp, x: xp.linalg.vector_norm(x * 512, axis=0),
-    "linalg.matrix_norm": lambda xp, x: xp.linalg.matrix_norm(x * 512),
+    "linalg.vector_norm": lambda xp, x: xp.linalg.vector_norm(_kept(xp, x * 512, x), axis=0),
+    "linalg.matrix_norm": lambda xp, x: xp.linalg.matrix_norm(_kept(xp, x * 512, x)),
 }
 
 

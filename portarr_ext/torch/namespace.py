@@ -5,11 +5,13 @@ These are plain functions, so that `torch.compile` can follow them.
 
 from typing import Any
 
+import array_api_compat
 import array_api_compat.torch as compat
 import torch
 
 from portarr.dispatch.namespace import amended
 from portarr.plugin import HALF, Array
+from portarr_ext.floors import older
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
@@ -35,4 +37,9 @@ def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
 # `torch.vmap` has a rule for `movedim`, and none for its alias.
 xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod, "moveaxis": torch.movedim})
 
-COMPOSED = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
+COMPOSED: tuple[str, ...] = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
+OLD_KINKS = ("atan2",) if older(torch, "2.13") else ()
+"""Whose gradient at 0 is NaN in torch 2.6."""
+COMPOSED += OLD_KINKS
+if older(array_api_compat, "1.16"):  # 1.13 takes no numbers here, and clips with other gradients
+    COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter"

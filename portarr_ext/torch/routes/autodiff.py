@@ -11,6 +11,7 @@ from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_z
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.torch.arrays import inside
+from portarr_ext.torch.namespace import OLD_KINKS
 from portarr_ext.torch.opaque import opaque
 
 
@@ -89,7 +90,7 @@ def _inexact(x: Array) -> bool:
 
 
 class TorchAutodiff(Autodiff):
-    overruled = frozenset({"det", "floor_divide", "hypot"})
+    overruled = frozenset({"det", "floor_divide", "hypot", *OLD_KINKS})
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         with _recording() as nested:

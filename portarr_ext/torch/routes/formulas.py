@@ -8,11 +8,17 @@ from torch.nn import functional
 
 import portarr as pa
 from portarr.plugin import Array, route
+from portarr_ext.floors import older
 from portarr_ext.torch.distributed import declines_dtensor
 
 
 def softplus(x: Array) -> Array:
     return functional.softplus(x, threshold=40)  # at its default of 20, float64 would show a step
+
+
+def elu(x: Array, alpha: float = 1.0) -> Array:
+    """For releases whose own may lose digits near 0, as that of 2.6 does."""
+    return torch.where(x > 0, x, alpha * torch.expm1(x.clamp(max=0)))
 
 
 def binary_cross_entropy(logits: Array, target: Array) -> Array:
@@ -27,7 +33,7 @@ _OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.mish, functional.mish),
     (pa.erf, torch.erf),
     (pa.leaky_relu, functional.leaky_relu),
-    (pa.elu, functional.elu),
+    (pa.elu, elu if older(torch, "2.13") else functional.elu),
     (pa.binary_cross_entropy, binary_cross_entropy),
     (pa.hardswish, functional.hardswish),
 ]
