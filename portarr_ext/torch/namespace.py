@@ -34,12 +34,21 @@ def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
     return compat.prod(x, dtype=dtype, **options)
 
 
+def asarray(obj: Any, /, **options: Any) -> Array:
+    """For releases whose own drops a tensor's gradient, as that of 2.6 does."""
+    if isinstance(obj, torch.Tensor) and obj.requires_grad and "requires_grad" not in options:
+        return obj.to(options.get("device"), options.get("dtype"), copy=bool(options.get("copy")))
+    return compat.asarray(obj, **options)
+
+
 # `torch.vmap` has a rule for `movedim`, and none for its alias.
 xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod, "moveaxis": torch.movedim})
+if older(torch, "2.13"):
+    xp.asarray = asarray
 
 COMPOSED: tuple[str, ...] = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
-OLD_KINKS = ("atan2",) if older(torch, "2.13") else ()
-"""Whose gradient at 0 is NaN in torch 2.6."""
+OLD_KINKS = ("atan2", "nextafter") if older(torch, "2.13") else ()
+"""Whose gradient torch 2.6 lacks, or makes NaN at 0."""
 COMPOSED += OLD_KINKS
-if older(array_api_compat, "1.16"):  # 1.13 takes no numbers here, and clips with other gradients
-    COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter"
+if older(array_api_compat, "1.16"):  # 1.12 has no numbers, negative indices or our kinks here
+    COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter", "take"
