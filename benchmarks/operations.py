@@ -169,7 +169,8 @@ def _timed(case: Case) -> Iterator[Row]:
     leaves = [torch.from_numpy(x).requires_grad_() for x in floats]
     ours = partial(case.ours, *floats, *case.fixed)
     theirs = partial(case.theirs, *[x.detach() for x in leaves], *fixed)
-    dy = np.random.default_rng(1).standard_normal(ours().shape, np.float32)
+    # Equal for a tie, which torch's `topk` may order otherwise; not `y`, which a norm would cancel.
+    dy = np.asarray(np.cos(ours()))
 
     def their_gradients() -> Any:
         y = case.theirs(*leaves, *fixed)
@@ -177,8 +178,8 @@ def _timed(case: Case) -> Iterator[Row]:
 
     our_gradients = partial(case.our_gradients(), floats, dy, case.fixed)
     for found, expected in zip(*map(pa.leaves, (our_gradients(), their_gradients())), strict=True):
-        apart = np.abs(found - expected.numpy()) > 1e-3 * float(expected.abs().max())
-        assert apart.mean() < 1e-6, case.work  # torch's `topk` may order a tie otherwise
+        limit = 1e-3 * float(expected.abs().max())
+        np.testing.assert_allclose(found, expected, rtol=0, atol=limit, err_msg=case.work)
     yield compare(case.label, ours, {"torch": theirs}, case.target, rounds=3)
     yield compare(
         f"{case.work} and its gradient", our_gradients, {"torch": their_gradients}, 1.25, rounds=3
