@@ -7,7 +7,8 @@ import numpy as np
 from portarr.plugin import Array, dtype_of
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.products import INT_LIMIT, element_strides, gemm
-from portarr_ext.cuda.source import typed, wide
+from portarr_ext.cuda.source import typed
+from portarr_ext.lowering.steps import wide
 
 SCORES = 2**26
 """How many scores to hold at a time, unless one query of each head needs more."""

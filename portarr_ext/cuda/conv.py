@@ -8,7 +8,7 @@ from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 from portarr_ext.cuda.products import INT_LIMIT, gemm
-from portarr_ext.cuda.source import wide
+from portarr_ext.lowering.steps import wide
 
 COLUMNS = 2**26
 """How many elements of columns to hold at a time, unless one example needs more."""

@@ -1,7 +1,8 @@
 """The standard's elementwise functions in CUDA C++. See kernels/common.cuh for the helpers."""
 
 from portarr.plugin import FLOATING
-from portarr_ext.cuda.source import C_TYPES, wide
+from portarr_ext.cuda.source import C_TYPES
+from portarr_ext.lowering.steps import wide
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _OPERATORS |= {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}

@@ -6,7 +6,7 @@ from portarr.ops.pool_generic import lowest
 from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
-from portarr_ext.cuda.source import wide
+from portarr_ext.lowering.steps import wide
 
 
 def _geometry(x: Array, window: Window) -> Geometry:

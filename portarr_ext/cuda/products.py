@@ -8,7 +8,7 @@ import numpy as np
 
 from portarr.plugin import INEXACT, Array, dtype_of
 from portarr_ext.cuda.driver import Driver
-from portarr_ext.cuda.source import wide
+from portarr_ext.lowering.steps import wide
 
 # cudaDataType_t, then cublasComputeType_t and cublasGemmAlgo_t.
 DATA_TYPES = {

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF, host_dtype
 from portarr_ext.cuda.driver import THREADS
 from portarr_ext.cuda.functions import held, spelt
-from portarr_ext.cuda.source import C_TYPES, wide
-from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths
+from portarr_ext.cuda.source import C_TYPES
+from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths, wide
 from portarr_ext.lowering.views import Counting
 
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _MANY_ROWS = 1 << 13
 """Enough threads for a GPU, so that each may go through a row by itself."""
 
@@ -136,7 +136,7 @@ class _Writer:
         yield from (guard + self._store(i, term) for i, term in stores if not self.moves[i])
 
     def _combined(self, i: int, a: str, b: str) -> str:
-        return spelt(_COMBINE[self.nest.terms[i].op], self.nest.terms[i].dtype, [a, b])
+        return spelt(COMBINE[self.nest.terms[i].op], self.nest.terms[i].dtype, [a, b])
 
 
 def kernel(nest: Nest) -> Kernel:

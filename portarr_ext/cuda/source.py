@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 from portarr.plugin import HALF
+from portarr_ext.lowering.steps import wide
 
 C_TYPES = {
     "bool": "bool",
@@ -22,11 +23,6 @@ C_TYPES = {
     "uint64": "unsigned long long",
 }
 _HEADERS = {"float16": "cuda_fp16.h", "bfloat16": "cuda_bf16.h"}
-
-
-def wide(dtype: str) -> str:
-    """The dtype in which `dtype` accumulates."""
-    return "float32" if dtype in HALF else dtype
 
 
 def assemble(dtypes: Iterable[str], defines: dict[str, object], *parts: str) -> str:

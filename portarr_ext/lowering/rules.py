@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import HALF
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import F, Lowering, Rule
+from portarr_ext.lowering.steps import wide
 from portarr_ext.lowering.views import Counting, Number, View
 
 SHARED: dict[str, Rule] = {}
@@ -81,7 +81,7 @@ def _pow(lowering: Lowering, a: Any, b: Any) -> View:
 
 
 def _wide(lowering: Lowering, x: View) -> View:
-    return lowering.astype(x, "float32") if x.dtype in HALF else x
+    return lowering.astype(x, wide(x.dtype))
 
 
 def _reduce(op: str, lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF
 from portarr_ext.host.llvm.functions import compute, loose_exp
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
 from portarr_ext.host.llvm.vectors import BITS, Lanes
 from portarr_ext.host.runtime.frames import Task
-from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths
+from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths, wide
 
-_COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 _WORTH_SAVING = 12
 """The cost from which a later pass reads a term back, and does not compute it again."""
 MOST_SAVED = 4
@@ -194,7 +194,7 @@ class _Writer:
                 self._store(stores, own)
                 place.value += self._kept_bytes(saved)
             for i, total in totals.items():
-                combine = functools.partial(compute, _COMBINE[self.terms[i].op])
+                combine = functools.partial(compute, COMBINE[self.terms[i].op])
                 result = total.value.folded(combine) if self.form.across else total.value
                 at.known[i] = rounded(result, self.terms[i].dtype)
         self._store([pair for pair in self.stores if pair not in inner], at)
@@ -234,19 +234,19 @@ class _Writer:
         return saved
 
     def _kept_bytes(self, terms: Any) -> int:
-        return sum(-(-BITS[_held(self.terms[i].dtype)] // 8) for i in terms) * self.form.width
+        return sum(-(-BITS[wide(self.terms[i].dtype)] // 8) for i in terms) * self.form.width
 
     def _kept(self, place: Any, saved: dict[int, int], i: int) -> Pointer:
         before = self._kept_bytes([*saved][: [*saved].index(i)])
-        return Pointer.at(place.value + before, _held(self.terms[i].dtype))
+        return Pointer.at(place.value + before, wide(self.terms[i].dtype))
 
     # Reductions
 
     def _neutral(self, i: int) -> Lanes:
-        op, dtype = self.terms[i].op, _held(self.terms[i].dtype)
+        op, dtype = self.terms[i].op, wide(self.terms[i].dtype)
         if op == "sum":
-            wide = self.form.long and dtype == "float32"
-            return self.code.number(0, "float64" if wide else dtype, self.form.width)
+            long = self.form.long and dtype == "float32"
+            return self.code.number(0, "float64" if long else dtype, self.form.width)
         limits: Any = np.iinfo(dtype) if "int" in dtype else None
         ends = (limits.min, limits.max) if limits else (-math.inf, math.inf)
         value = op == "min" if dtype == "bool" else ends[op == "min"]
@@ -258,7 +258,7 @@ class _Writer:
             a, b = (self._value(own, at) for own in self.terms[arg].args)
             new = a.times_plus(b, total)
         else:
-            new = compute(_COMBINE[op], total, self._value(arg, at).astype(total.dtype))
+            new = compute(COMBINE[op], total, self._value(arg, at).astype(total.dtype))
         if at.used is None or not self.form.across:
             return new
         return first_lanes(at.used, self.form.width).select(new, total)
@@ -356,7 +356,3 @@ class _Writer:
         op, dtype, args, _ = self.terms[i]
         twice = op == "astype" and dtype in HALF and dtype == self.frame.operands[operand].dtype
         return self._value(args[0] if twice else i, at)
-
-
-def _held(dtype: str) -> str:
-    return "float32" if dtype in HALF else dtype

@@ -175,10 +175,10 @@ class Lanes:
         first = f"insertelement {spelt(self.dtype, width)} poison, {self}, i32 0"
         return self.code.value(self.dtype, width, first).shuffled([0] * width)
 
-    def folded(self, combine: Callable[["Lanes", "Lanes"], "Lanes"], width: int = 1) -> "Lanes":
-        """Its halves combined, until that many lanes are left."""
+    def folded(self, combine: Callable[["Lanes", "Lanes"], "Lanes"]) -> "Lanes":
+        """Its halves combined, until one lane is left."""
         x = self
-        while x.width > width:
+        while x.width > 1:
             half = x.width // 2
             x = combine(x.shuffled(range(half)), x.shuffled(range(half, x.width)))
         return x

@@ -83,7 +83,8 @@ def _by_head(
 
 @HOST.rule("attention")
 def attention(lowering: Lowering, q: View, k: View, v: View, mask: Any, *options: Any) -> View:
-    like = lowering.stored(q)._replace(axes=(*lowering.stored(q).axes[:-1], v.axes[-1]))
+    stored = lowering.stored(q)
+    like = stored._replace(axes=(*stored.axes[:-1], v.axes[-1]))
     return _by_head(lowering, attended, [q, k, v], mask, options, [like])[0]
 
 

@@ -17,7 +17,7 @@ from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.lowering.axes import Axis, flat, merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.memory import aligned
-from portarr_ext.lowering.steps import Nest, Step
+from portarr_ext.lowering.steps import Nest, Step, wide
 from portarr_ext.lowering.views import Buffer, View
 
 _DEPTH = 288
@@ -39,7 +39,7 @@ def _transposed(x: View) -> View:
 
 def contract(lowering: Lowering, a: View, b: View) -> View:
     """`(batch, rows, depth)` times `(batch, depth, columns)`. Half precision gives float32."""
-    a, b = (lowering.astype(lowering.stored(x), _wide(x.dtype)) for x in (a, b))
+    a, b = (lowering.astype(lowering.stored(x), wide(x.dtype)) for x in (a, b))
     (_, rows, depth), columns, width = a.shape, b.shape[2], cpu().lanes(a.dtype)
     if 1 < columns < min(rows, width) and (columns < 4 or rows >= 2 * width):
         return _transposed(contract(lowering, _transposed(b), _transposed(a)))
@@ -54,10 +54,6 @@ def contract(lowering: Lowering, a: View, b: View) -> View:
     return _by_tiles(lowering, a, b)
 
 
-def _wide(dtype: str) -> str:
-    return "float32" if dtype in HALF else dtype
-
-
 def _runs(axis: Axis, size: int) -> bool:
     """Whether its elements are consecutive, in runs of that size or in one run."""
     return bool(axis) and axis[-1][1] == 1 and (len(axis) == 1 or not axis[-1][0] % size)
@@ -68,8 +64,8 @@ def _tile(a: View, b: View) -> Tile:
     width = min(cpu().lanes(a.dtype), 1 << (columns - 1).bit_length())
     most = 2 if cpu().registers == 16 else 4
     high = min((6, 5, 4), key=lambda n: -(-rows // n) * (n + 1)) if rows > 3 else rows
-    wide = range(most * (2 if high <= 2 else 1), 0, -1)
-    vectors = min(wide, key=lambda n: -(-columns // (n * width)) * (n + 0.5))
+    counts = range(most * (2 if high <= 2 else 1), 0, -1)
+    vectors = min(counts, key=lambda n: -(-columns // (n * width)) * (n + 0.5))
     ragged, of_b = (
         columns % (vectors * width) != 0,
         _packing(b.axes[2], b.axes[1], vectors * width, width),
@@ -128,13 +124,13 @@ def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
     return c
 
 
-def _depth_step(a: View, tile: Tile) -> int:
+def _depth_step(a: View) -> int:
     depth = a.shape[2]
     return -(-depth // -(-depth // _DEPTH) // 16) * 16
 
 
 def _most_columns(a: View, tile: Tile) -> int:
-    size = min(_depth_step(a, tile), a.shape[2]) * tile.columns * (8 if a.dtype == "float64" else 4)
+    size = min(_depth_step(a), a.shape[2]) * tile.columns * (8 if a.dtype == "float64" else 4)
     return max(1, _PANELS // size) * tile.columns
 
 
@@ -146,9 +142,9 @@ def _task(a: View, columns: int, tile: Tile, cycles: float, whole_rows: bool) ->
     packing = {"none": 0.5, "copy": 2.0, "turn": 4.0, "gather": 10.0}
 
     def time(split: tuple[int, int]) -> float:
-        high, wide = -(-tiles // split[0]), -(-panels // split[1])
-        count = batch * -(-tiles // high) * -(-panels // wide)
-        each = high * tile.rows * (wide + packing[tile.a] / 4) + wide * packing[tile.b]
+        high, broad = -(-tiles // split[0]), -(-panels // split[1])
+        count = batch * -(-tiles // high) * -(-panels // broad)
+        each = high * tile.rows * (broad + packing[tile.a] / 4) + broad * packing[tile.b]
         return each * (-(-count // sharing) + 0.1 * (sharing > 1))
 
     least = -(-rows // 1024)
@@ -163,10 +159,11 @@ def _task(a: View, columns: int, tile: Tile, cycles: float, whole_rows: bool) ->
 def _call(
     a: View, b: View, c: View, tile: Tile, epilogue: Call | None = None, whole_rows: bool = False
 ) -> Call:
-    (batch, rows, depth), columns, step = a.shape, b.shape[2], _depth_step(a, tile)
+    (batch, rows, depth), columns, step = a.shape, b.shape[2], _depth_step(a)
     pitch = c.source.count // (batch * rows)
     cycles = batch * (rows + 4) * (depth + 4) * pitch / (2 * tile.width)
-    task = _task(a, columns, tile, cycles + (epilogue.cycles if epilogue else 0), whole_rows)
+    cycles += epilogue.cycles if epilogue else 0
+    task = _task(a, columns, tile, cycles, whole_rows)
     before = aligned(epilogue.scratch if epilogue else 0)
     left = Operand(
         a,
@@ -177,7 +174,6 @@ def _call(
     right = Operand(b, offsets(b.axes[0]), offsets(b.axes[2], pitch - columns), offsets(b.axes[1]))
     frame = Frame(tile, left, right, c, rows, columns, depth, step, pitch, before, epilogue)
     scratch = before + step * (16 + task[1] * (tile.b != "none")) * c.source.itemsize
-    cycles += epilogue.cycles if epilogue else 0
     return Call(contraction, frame, (batch * rows, columns), task, cycles, scratch)
 
 

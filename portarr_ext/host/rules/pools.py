@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from portarr.ops.pool_generic import lowest
-from portarr.plugin import FLOATING, HALF, Window, host_dtype
+from portarr.plugin import FLOATING, Window, host_dtype
 from portarr_ext.host.kernels import pool, top_k
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
@@ -14,6 +14,7 @@ from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.axes import dense
 from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.steps import wide
 from portarr_ext.lowering.views import View
 
 _MOST_TAPS = 27
@@ -52,16 +53,13 @@ def _pool(
     order.insert(rank - 1 if last else 1, order.pop(window.channel_axis))
     like = [rank - order.index(i) for i in range(rank)]
 
-    shape, wide = (
-        x.shape if dy else window.result_shape(x.shape),
-        "float32" if x.dtype in HALF else x.dtype,
-    )
+    shape, held = x.shape if dy else window.result_shape(x.shape), wide(x.dtype)
     if not last and (apart := _bands(window)) > 1:
         first = window.axes[0]
         first = first._replace(length=first.length // apart, out=first.out // apart)
         channels, window = channels * apart, window._replace(axes=(first, *window.axes[1:]))
     pixels, windows = math.prod(axis.length for axis in window.axes), math.prod(window.out)
-    width = cpu().lanes(wide)
+    width = cpu().lanes(held)
     planes = not last and 2 * batch * channels > width and pixels * width <= _MOST_TURNED
     if not last:
         batch, channels = (1, batch * channels) if planes else (batch * channels, 1)
@@ -73,16 +71,16 @@ def _pool(
 
     reads = [lowering.packed(x, like) if maximum or dy is None else None]
     reads += [lowering.packed(lowering.astype(dy, x.dtype), like) if dy else None]
-    made = View.new(wide if dy and not planes else x.dtype, shape, like)
+    made = View.new(held if dy and not planes else x.dtype, shape, like)
     cycles = batch * -(-channels // width) * (windows * (taps + 8) + 2 * pixels) * (2 if dy else 1)
     parts = 4 * threads.worth(cycles)
     bands = 1 if dy or planes else min(window.out[0], -(-parts // batch))
     across = -(-parts // (batch * bands))
     task = -(-batch * bands // parts), -(-channels // across // max(width, 16)) * max(width, 16)
     y, dx = (reads[1], made) if dy else (made, None)
-    axes = _axes(window, padded, "float64" if wide == "float64" else "float32")
+    axes = _axes(window, padded, "float64" if held == "float64" else "float32")
     frame = pool.Frame(form, reads[0], y, dx, axes, channels, pixels, windows, bands)
-    scratch = planes * (2 * pixels + windows) * width * host_dtype(wide).itemsize
+    scratch = planes * (2 * pixels + windows) * width * host_dtype(held).itemsize
     call = Call(pool.pool, frame, (batch * bands, channels), task, cycles, scratch)
     lowering.add(Kernel([own for own in reads if own], [made], call))
     return lowering.astype(made, x.dtype)

@@ -19,12 +19,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from portarr.plugin import HALF
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.llvm.code import Code
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import Lanes
-from portarr_ext.lowering.steps import Step
+from portarr_ext.lowering.steps import Step, wide
 from portarr_ext.lowering.views import Buffer, View
 
 
@@ -111,7 +110,7 @@ def _flattened(x: Any, words: list[int], places: Places) -> Any:
         return View, x.dtype.name
     elif kind is Scalar:
         words.append(int(np.frombuffer(x.raw.ljust(8, b"\0"), np.int64)[0]))
-        return Scalar, "float32" if x.dtype in HALF else x.dtype
+        return Scalar, wide(x.dtype)
     elif kind is Buffer:
         words.append(places.of(x)[0])
     elif kind is Call:
