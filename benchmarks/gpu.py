@@ -1,10 +1,12 @@
 """Steps, operations and whole programs on the first CUDA GPU, against its bandwidth and torch."""
 
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import torch
 from torch.nn import functional
 
@@ -95,10 +97,9 @@ def operations(place: str, device: str, batch: int) -> Iterator[Row]:
 
 def programs(device: str) -> Iterator[Row]:
     """They have no targets on a GPU, and may take generic routes."""
-    for name, (build, _) in PROGRAMS.items():
-        if name != "small-arrays":  # whose peer is JAX
-            workload = build(device)
-            yield timed(f"{workload.name}, {device}", workload.ours, agreeing(workload), None)
+    for build, _ in PROGRAMS.values():
+        workload = build(device)
+        yield timed(f"{workload.name}, {device}", workload.ours, agreeing(workload), None)
 
 
 def in_turn(*calls: Work) -> None:
@@ -111,10 +112,13 @@ def rows() -> Iterator[Row]:
         yield from steps("cuda:0", device, [(5000, 4000)] * 20)
         torch.cuda.empty_cache()
     yield from operations("cuda:0", "cupy:0", 64)
-    torch.backends.cudnn.allow_tf32 = False  # or a float32 peer would compute in fewer bits
+    # Or a float32 peer would compute in fewer bits.
+    torch.backends.cudnn.allow_tf32 = False
+    jax.config.update("jax_default_matmul_precision", "highest")
     for name in ("torch:cuda:0", "cupy:0"):
         yield from programs(name)
 
 
 if __name__ == "__main__":
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     show(rows())

@@ -110,7 +110,7 @@ def resnet_step(device: str, batch: int = 16, size: int = 224) -> Workload:
             return torch.nn.functional.cross_entropy(logits, labels)
 
         rule = partial(torch.optim.SGD, lr=resnet.LR, momentum=0.9, fused=True)
-        return in_torch.step(loss, rule, start.params, (images, labels), place, jit=False)
+        return in_torch.step(loss, rule, start.params, (images, labels), place, jit=None)
 
     place = place_of(device)
     layouts = {"torch": torch.contiguous_format, "torch, channels last": torch.channels_last}

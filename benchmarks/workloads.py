@@ -37,14 +37,13 @@ def place_of(device: str) -> str:
 
 
 def rivals(device: str, **peers: Callable[[], Work]) -> dict[str, Callable[[], Work]]:
-    """JAX and MLX meet their own jit, a GPU meets torch, and the host meets torch and JAX."""
+    """JAX and MLX meet their own jit. Any other device meets torch and JAX."""
     names = {"torch": "torch", "inductor": "torch.compile", "jax": "jax.jit", "mlx": "mx.compile"}
+    names["graphs"] = "torch.compile with CUDA graphs"
     if (backend := device.partition(":")[0]) in ("jax", "mlx"):
         chosen = [backend]
     else:
-        chosen = (
-            ["torch", "inductor", "jax"] if place_of(device) == "cpu" else ["torch", "inductor"]
-        )
+        chosen = ["torch", "inductor", "jax", *["graphs"] * (place_of(device) != "cpu")]
     return {names[key]: peers[key] for key in chosen if key in peers}
 
 
@@ -75,7 +74,7 @@ def normal(*shapes: tuple[int, ...], scale: float = 1.0, seed: int = 0) -> list[
 def _steps(device: str, loss: str, lr: float, decay: float, params: Any, batch: Any) -> Any:
     """The peers of a training step by AdamW, of the loss that has this name in each library."""
 
-    def in_torch(jit: bool) -> Work:
+    def in_torch(jit: str | None) -> Work:
         own, rule = by_hand("torch"), import_module("torch.optim").AdamW
         made = partial(rule, lr=lr, weight_decay=decay, fused=True)
         return own.step(getattr(own, loss), made, params, batch, place_of(device), jit)
@@ -92,8 +91,9 @@ def _steps(device: str, loss: str, lr: float, decay: float, params: Any, batch: 
         return own.step(getattr(own, loss), rule(lr, bias_correction=True), *given)
 
     untied = {key: x for key, x in params.items() if key != "head"}
-    eager, compiled = partial(in_torch, False), partial(in_torch, True)
-    return rivals(device, torch=eager, inductor=compiled, jax=in_jax, mlx=in_mlx)
+    modes = {"torch": None, "inductor": "default", "graphs": "reduce-overhead"}
+    peers = {name: partial(in_torch, mode) for name, mode in modes.items()}
+    return rivals(device, **peers, jax=in_jax, mlx=in_mlx)
 
 
 def digits_batch() -> list[Any]:

@@ -34,13 +34,13 @@ def transformer_loss(params: Any, inputs: Any, targets: Any) -> Any:
 
 
 def step(
-    loss: Callable[..., Any], rule: Any, params: Any, batch: Any, place: str, jit: bool
+    loss: Callable[..., Any], rule: Any, params: Any, batch: Any, place: str, jit: str | None
 ) -> Work:
-    """A training step on a copy of `params`."""
+    """A training step on a copy of `params`. `jit` is a mode of `torch.compile`."""
     params = pa.fmap(lambda x: torch.tensor(x, device=place, requires_grad=True), params)
     inputs, targets = (torch.tensor(x, device=place) for x in (batch[0], batch[1].astype(int)))
     optimiser = rule(pa.leaves(params))
-    loss = torch.compile(loss, dynamic=False) if jit else loss
+    loss = torch.compile(loss, dynamic=False, mode=jit) if jit else loss
 
     def descend() -> Any:
         optimiser.zero_grad()

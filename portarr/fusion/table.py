@@ -79,6 +79,10 @@ class TableCompiler(Compiler):
         """`addresses`, of arrays whose layout is known to be fit."""
         return self.addresses(arrays, False)
 
+    def writable(self, arrays: Sequence[Array]) -> bool:
+        """Whether all of these, which are contiguous, may be written."""
+        return True
+
     def tidy(self, x: Array) -> Array:
         """A contiguous and writable copy of `x`."""
         raise NotImplementedError
@@ -189,9 +193,15 @@ def _overlap(*tables: tuple[tuple[Input, ...], tuple[int, ...], bytes, bytes]) -
             span[1, slot] = (1 if uniform else sizes) * host_dtype(dtype).itemsize
             span[2, slot] = slot in targets
         spans.append(span.reshape(3, -1))
-    joined = np.concatenate(spans, axis=1)
-    start, length, writes = joined.take(joined[0].argsort(), axis=1)
-    end = start + length
+    return collide(*np.concatenate(spans, axis=1))
+
+
+def collide(start: Integers, length: Integers, writes: Any) -> bool:
+    """Whether a span of memory that is written overlaps any other of these."""
+    order = start.argsort()
+    start, end, writes = start[order], (start + length)[order], writes[order]
+    if not np.count_nonzero(start[1:] < end[:-1]):
+        return False
     reach, written_reach = np.maximum.accumulate(end), np.maximum.accumulate(end * writes)
     return bool((start[1:] < np.where(writes[1:], reach[:-1], written_reach[:-1])).any())
 

@@ -27,6 +27,7 @@ from portarr.program.capture import Capture
 from portarr.program.program import Scalars
 from portarr.program.runner import runner_of
 from portarr.standard.operands import copy, filled
+from portarr.tree.flat import pick
 from portarr.tree.walk import walk
 
 
@@ -49,6 +50,12 @@ class Stepping(Op[..., tuple[Array, ...]]):
         self.graph, self.shapes, self.slots = graph, shapes, slots
         self.into = tuple(into) or (None,) * len(graph.outputs)
         self.generic, self.candidates, self.ours = self._evaluated, {}, True
+
+    @functools.cached_property
+    def replaces(self) -> list[int]:
+        """For each result, the position of the argument whose new value it is."""
+        rows = len(self.shapes)
+        return [1 + slot * rows + n for slot in self.slots for n in range(rows)]
 
     def _columns(self, arrays: Sequence[Array]) -> Columns:
         rows = len(self.shapes)
@@ -88,7 +95,7 @@ class Stepping(Op[..., tuple[Array, ...]]):
         return lambda *args: self._by(compiler, backend, *args)
 
     def _by(self, compiler: Compiler | None, backend: Backend, *args: Any) -> tuple[Array, ...]:
-        stepper, rows = stepper_of(backend), len(self.shapes)
+        stepper = stepper_of(backend)
         with computing(backend, args[1]):
             if compiler is None:
                 made = [*self._evaluated(*args)]
@@ -96,7 +103,7 @@ class Stepping(Op[..., tuple[Array, ...]]):
                 made = functools.reduce(operator.iadd, compiler.run([self._launch(*args)])[0], [])
             if self.graph.total:
                 return (stepper.whole(made[0]),)
-            old = [x for slot in self.slots for x in args[1 + slot * rows : 1 + (slot + 1) * rows]]
+            old = pick(args, self.replaces)
             return tuple(
                 made if all(map(operator.is_, old, made)) else stepper.fit_to_replace(old, made)
             )

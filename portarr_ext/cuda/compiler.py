@@ -10,8 +10,7 @@ from portarr.fusion.table import Table, TableCompiler
 from portarr.plugin import Array, Host, host_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.generate import CHUNK, LANES, Program, capacity, program
-from portarr_ext.cuda.target import CudaTarget
-from portarr_ext.lowering.routine import Memory
+from portarr_ext.cuda.target import CudaMemory, CudaTarget
 from portarr_ext.lowering.segments import segmented
 
 
@@ -21,7 +20,8 @@ class CudaCompiler(TableCompiler):
     name = "one CUDA kernel"
 
     def __init__(self, driver: Driver) -> None:
-        self.driver, self._target, self._memory = driver, CudaTarget(driver), Memory(self)
+        self.driver = driver
+        self._target, self._memory = CudaTarget(driver), CudaMemory(self)
 
     def segmented(self, whole: Any) -> Any:
         return segmented(whole, self._target, self._memory)

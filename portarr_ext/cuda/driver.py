@@ -1,13 +1,14 @@
 """All that kernels ask of an array library and of the GPU. CuPy compiles and launches them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from portarr.plugin import Array, Backend
+from portarr.plugin import Array, Backend, Host
+from portarr_ext.cuda.source import typed
 from portarr_ext.floors import too_old
 
 THREADS = 256
@@ -15,6 +16,8 @@ OPTIONS = ("--fmad=false", "--std=c++17")
 """For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
 `max(x * y) - x * y` could be negative. CuPy 13 would ask for C++11. Repeat none of the options that
 CuPy always adds: CUDA 12 refuses that."""
+_MOST_WORDS = 1000
+"""With two arguments more, they fit the 4 KB that a kernel may take."""
 PROBE = """#include <cuda_bf16.h>
 extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
 """Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
@@ -60,8 +63,10 @@ class Driver:
         return x.device
 
     def stream(self, x: Array) -> Any:
-        """The library's current stream on the device of `x`, as CuPy's; None if it is CuPy."""
-        return None
+        """The library's current stream on the device of `x`, which is current, as CuPy's."""
+        import cupy
+
+        return cupy.cuda.get_current_stream()
 
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         """A new C-contiguous array beside `like`."""
@@ -93,6 +98,32 @@ class Driver:
     ) -> None:
         """Launch on the current device."""
         _kernel(source, name)((blocks,), (threads,), args, stream=stream)
+
+    def upload(self, values: Host, address: int, stream: Any) -> None:
+        """Queue a write of a few contiguous numbers, of 32 or 64 bits, on the current device."""
+        words = values.reshape(-1).view(np.int32)
+        room = min(_MOST_WORDS, max(64, 1 << len(words).bit_length()))
+        for start in range(0, len(words), room):
+            part, padded = words[start : start + room], np.zeros(room, np.int32)
+            padded[: len(part)] = part
+            args = padded.view(f"V{4 * room}"), np.int64(address + 4 * start), np.int64(len(part))
+            self.start(typed("int32", "upload", WORDS=room), "upload", 1, THREADS, args, stream)
+
+    def recorded(
+        self, source: str, names: Iterable[str], start: Callable[[Any], None]
+    ) -> Callable[[Any], None]:
+        """A function like `start`, which launches these kernels on a stream, as one CUDA graph."""
+        import cupy
+
+        for name in names:  # loading one may wait for the device, which a capture forbids
+            _kernel(source, name).compile()
+        stream = cupy.cuda.Stream(non_blocking=True)
+        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+        try:
+            start(stream)
+        finally:
+            graph = stream.end_capture()
+        return graph.launch
 
     def gemm(self, *args: int) -> None:
         """`cublasGemmStridedBatchedEx`, after its handle, on the current device and stream."""

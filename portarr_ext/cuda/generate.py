@@ -120,7 +120,7 @@ def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int
     # Every load comes before any store, since an output may be one of the inputs.
     for slot in sorted({nodes[i].args[0] for i in varying if nodes[i].function == "input"}):
         kind = C_TYPES[graph.inputs[slot].dtype]
-        yield f"  const auto in{slot} = pack_at<{kind}, N>(table.address[{slot}][row], i);"
+        yield f"  const auto in{slot} = pack_in<{kind}, N>(table.address[{slot}][row], i);"
     yield from (f"  Pack<{kind}, N> out{slot};" for _, kind, slot in stores)
     yield "  each_turn<N>([&](int j) {"
     yield from (f"    {_define(graph, i, known)}" for i in varying)
@@ -128,7 +128,7 @@ def _stage(graph: Graph, stage: Stage, targets: tuple[int, ...], known: list[int
     yield from (f"    out{slot}.lane[j] = {_stored(node, kind)};" for node, kind, slot in stores)
     yield "  });"
     for _, kind, slot in stores:
-        yield f"  pack_at<{kind}, N>(table.address[{slot}][row], i) = out{slot};"
+        yield f"  pack_in<{kind}, N>(table.address[{slot}][row], i) = out{slot};"
     yield "});"
     for i, _, op in reductions:
         yield f"leave_partial(table, {known.index(i)}, {len(known)}, r{i}, {op});"

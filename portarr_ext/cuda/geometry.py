@@ -8,10 +8,7 @@ import numpy as np
 from portarr.plugin import Array, Window, dtype_of
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.source import typed
-
-NARROW = 2**30
-"""Below this, indices are 32-bit, which a GPU divides several times faster. It leaves room for
-the sum of two of them, and for the threads of a last block."""
+from portarr_ext.cuda.terms import NARROW
 
 
 class Geometry(NamedTuple):

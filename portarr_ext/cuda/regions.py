@@ -1,36 +1,48 @@
-"""CUDA source for a region. A row is one thread's, or one block's if it has much to reduce."""
+"""The kernel of a region. A row is one thread's, or a team's if it has much to reduce."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import HALF, host_dtype
 from portarr_ext.cuda.driver import THREADS
 from portarr_ext.cuda.functions import held, spelt
-from portarr_ext.cuda.source import C_TYPES
-from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths, wide
-from portarr_ext.lowering.views import Counting
+from portarr_ext.cuda.terms import Kernel, defined, index_types, literal, stored
+from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths
 
-_MANY_ROWS = 1 << 13
-"""Enough threads for a GPU, so that each may go through a row by itself."""
+_BUSY = 1 << 17
+"""Enough threads for a large GPU. It is not asked of the device, as it orders the sums."""
+_LARGEST_BLOCK = 1024
+_SHORT = 64
+"""The most terms that are written out several times, for their loads to be under way together."""
 
 
-class Kernel(NamedTuple):
-    text: str
-    """From its parameters on: the address of each operand that is in memory."""
-    blocks: int
+class _Team(NamedTuple):
+    size: int
+    apart: int
+    """How many threads lie from one of its threads to the next."""
     threads: int
+    """Of a block."""
 
 
-def _literal(value: Any, dtype: str) -> str:
-    if dtype == "float64":
-        return f"__longlong_as_double({value.view(np.uint64)}ull)"
-    if dtype == "float32":
-        return f"__int_as_float({value.view(np.uint32)}u)"
-    return f"({held(dtype)}){int(value) % 2**64}ull"
+def _power_of_two(least: float) -> int:
+    return 1 << max(0, math.ceil(least) - 1).bit_length()
+
+
+def _team(rows: int, length: int, across: bool) -> _Team:
+    """Neighbouring threads read neighbouring elements: `across` a row, or else of several rows."""
+    if length < 16:
+        return _Team(1, 1, THREADS)
+    most = min(_LARGEST_BLOCK, _power_of_two(length / 4))
+    if across:
+        size = min(most, _power_of_two(max(32, length / 32, _BUSY / rows)))
+        return _Team(size, 1, max(size, THREADS // 2))
+    abreast = min(_power_of_two(rows), 32 if rows >= 4096 else 8)
+    size = min(most, _LARGEST_BLOCK // abreast, _power_of_two(_BUSY / rows))
+    threads = max(size * abreast, THREADS // 2)
+    return _Team(size, threads // size, threads)
 
 
 def _neutral(op: str, dtype: str) -> str:
@@ -38,58 +50,54 @@ def _neutral(op: str, dtype: str) -> str:
         return "0"
     if "int" in dtype:
         limits = np.iinfo(dtype)
-        return _literal(np.array(limits.min if op == "max" else limits.max, dtype)[()], dtype)
+        return literal(np.array(limits.min if op == "max" else limits.max, dtype)[()], dtype)
     return ("false", "true")[op == "min"] if dtype == "bool" else ("-INF", "INF")[op == "min"]
 
 
 class _Writer:
     def __init__(self, nest: Nest) -> None:
-        self.nest, self.operands, self.depths = nest, nest.operands, depths(nest.terms)
-        loops = range(len(nest.sizes))
-        self.outer, self.inner = ([i for i in loops if nest.reduced[i] == x] for x in (False, True))
-        self.rows, self.length = (
-            math.prod(nest.sizes[i] for i in x) for x in (self.outer, self.inner)
-        )
-        across = bool(self.inner) and nest.reduced[-1]
-        self.by_block = self.length >= 32 and (across or self.rows < _MANY_ROWS)
-        self.moves = [any(x.strides[i] for i in self.inner) for x in self.operands]
+        self.nest, self.depths = nest, depths(nest.terms)
+        self.outer = [i for i, reduced in enumerate(nest.reduced) if not reduced]
+        self.inner = [i for i, reduced in enumerate(nest.reduced) if reduced]
+        self.rows = math.prod(nest.sizes[i] for i in self.outer)
+        self.length = math.prod(nest.sizes[i] for i in self.inner)
+        self.team = _team(self.rows, self.length, bool(self.inner) and nest.reduced[-1])
+        self.unroll = 4 if len(nest.terms) <= _SHORT else 1
+        self.moves = [any(x.strides[i] for i in self.inner) for x in nest.operands]
         self.inside: list[bool] = []
         """For each term, whether it differs within a row."""
         for op, _, args, leaf in nest.terms:
             own = op in ("load", "position") and self.moves[leaf]
             self.inside.append(op not in REDUCTIONS and (own or any(self.inside[i] for i in args)))
 
+    def kernel(self) -> Kernel:
+        size, apart, threads = self.team
+        lines = [index_types(self.rows * self.length, self.nest.operands)]
+        if size == 1:
+            each = self.unroll if self.length == 1 and self.rows >= 4 * _BUSY else 1
+            lines += [
+                f"each_row<{each}, {threads}>(U({self.rows}), [&](U row) {{",
+                "const U lane = 0; const bool live = true;",
+                *self._row(),
+                "});",
+            ]
+            return Kernel(self.nest.operands, lines, -(-self.rows // (each * threads)), threads)
+        within = f"threadIdx.x / {size * apart} * {apart} + threadIdx.x % {apart}"
+        lines += [
+            f"const U lane = threadIdx.x / {apart} % {size};",
+            f"const U own = U(blockIdx.x) * {threads // size} + {within};",
+            # A team with no row of its own must still meet the barriers.
+            f"const bool live = own < {self.rows}; const U row = live ? own : 0;",
+            *self._row(),
+        ]
+        return Kernel(self.nest.operands, lines, -(-self.rows // (threads // size)), threads)
+
     def _counters(self, name: str, loops: Sequence[int]) -> Iterator[str]:
         after = 1
         for i in reversed(loops):
-            yield f"const i64 i{i} = {name} / {after} % {self.nest.sizes[i]};"
+            wrapped = f" % {self.nest.sizes[i]}" * (i != loops[0])
+            yield f"const I i{i} = {name} / {after}{wrapped};"
             after *= self.nest.sizes[i]
-
-    def _offset(self, operand: int) -> str:
-        moving = [f"i{i} * {step}" for i, step in enumerate(self.operands[operand].strides) if step]
-        return " + ".join(moving) or "0"
-
-    def _define(self, i: int) -> str:
-        op, dtype, args, leaf = self.nest.terms[i]
-        operands = [f"v{arg}" for arg in args]
-        if op == "load":
-            value = f"widen(p{leaf}[{' + '.join([self._offset(leaf), *operands])}])"
-        elif op == "position":
-            value = f"{self.operands[leaf].offset} + {self._offset(leaf)}"
-        elif op == "number":
-            number = np.frombuffer(self.nest.numbers[leaf], host_dtype(wide(dtype)))[0]
-            value = _literal(number, wide(dtype))
-        elif op == "integer":
-            value = str(leaf)
-        else:
-            given = self.nest.terms[args[-1]].dtype
-            value = operands[0] if op == "astype" else spelt(op, given, operands)
-            value = f"widen(({C_TYPES[dtype]})float({value}))" if dtype in HALF else value
-        return f"const {held(dtype)} v{i} = ({held(dtype)})({value});"
-
-    def _store(self, operand: int, term: int) -> str:
-        kind = C_TYPES[self.operands[operand].source.dtype]
-        return f"p{operand}[{self._offset(operand)}] = ({kind})v{term};"
 
     def _needed(self, roots: Sequence[int]) -> list[int]:
         found = set(roots)
@@ -98,55 +106,46 @@ class _Writer:
                 found.update(self.nest.terms[i].args)
         return sorted(i for i in found if self.inside[i])
 
-    def lines(self) -> Iterator[str]:
-        terms = self.nest.terms
-        stores = [(i, own.term) for i, own in enumerate(self.nest.stores, len(self.nest.reads))]
-        first, step = ("threadIdx.x", "blockDim.x") if self.by_block else (0, 1)
-        row = "blockIdx.x" if self.by_block else "i64(blockIdx.x) * blockDim.x + threadIdx.x"
-        yield f"const i64 row = {row};"
-        yield f"if (row >= {self.rows}) return;"
+    def _row(self) -> Iterator[str]:
+        nest, moves = self.nest, self.moves[len(self.nest.reads) :]
         yield from self._counters("row", self.outer)
         for depth in range(max(self.depths) + 1):
-            for i, term in enumerate(terms):
-                if self.depths[i] == depth and not (self.inside[i] or term.op in REDUCTIONS):
-                    yield self._define(i)
-            sums = [
-                i for i, x in enumerate(terms) if x.op in REDUCTIONS and self.depths[i] == depth + 1
+            sums = []
+            for i, term in enumerate(nest.terms):
+                if term.op in REDUCTIONS:
+                    sums += [i] * (self.depths[i] == depth + 1)
+                elif self.depths[i] == depth and not self.inside[i]:
+                    yield defined(nest, i)
+            due = [
+                n for n, x in enumerate(nest.stores) if moves[n] and self.depths[x.term] == depth
             ]
-            due = [(i, term) for i, term in stores if self.moves[i] and self.depths[term] == depth]
-            if not (sums or due):
-                continue
-            yield from (f"{held(terms[i].dtype)} v{i} = {_neutral(*terms[i][:2])};" for i in sums)
-            yield f"each_turn({first}, {self.length}, {step}, [&](i64 at) {{"
-            roots = [*(terms[i].args[0] for i in sums), *(term for _, term in due)]
-            body = [*self._counters("at", self.inner), *map(self._define, self._needed(roots))]
-            body += [f"v{i} = {self._combined(i, f'v{i}', f'v{terms[i].args[0]}')};" for i in sums]
-            yield from (f"  {line}" for line in (*body, *(self._store(*pair) for pair in due)))
-            yield "});"
-            for i in sums if self.by_block else ():
-                kind = (
-                    "int" if terms[i].dtype[-1] in "l86" else held(terms[i].dtype)
-                )  # for a shuffle
-                both = (
-                    f"[]({kind} a, {kind} b) {{ return ({kind})({self._combined(i, 'a', 'b')}); }}"
-                )
-                yield f"v{i} = over_block(({kind})v{i}, {both});"
+            if sums or due:
+                yield from self._pass(sums, due)
         # A result may have the place of an operand, so these come after every load.
-        guard = "if (threadIdx.x == 0) " * self.by_block
-        yield from (guard + self._store(i, term) for i, term in stores if not self.moves[i])
+        yield from (
+            f"if (live && !lane) {stored(nest, n)}" for n, own in enumerate(moves) if not own
+        )
+
+    def _pass(self, sums: Sequence[int], due: Sequence[int]) -> Iterator[str]:
+        """Go through the row once, for these reductions and these stores."""
+        nest, terms = self.nest, self.nest.terms
+        roots = [*(terms[i].args[0] for i in sums), *(nest.stores[n].term for n in due)]
+        yield from (f"{held(terms[i].dtype)} v{i} = {_neutral(*terms[i][:2])};" for i in sums)
+        yield f"each_share<{self.team.size}, {self.unroll}, {self.length}>(lane, [&](U at) {{"
+        yield from self._counters("at", self.inner)
+        yield from (defined(nest, i) for i in self._needed(roots))
+        yield from (f"v{i} = {self._combined(i, f'v{i}', f'v{terms[i].args[0]}')};" for i in sums)
+        yield from (f"if (live) {stored(nest, n)}" for n in due)
+        yield "});"
+        for i in sums if self.team.size > 1 else ():
+            dtype = terms[i].dtype  # a shuffle takes nothing narrower than an int
+            kind = held(dtype) if dtype.endswith(("32", "64")) else "int"
+            both = f"[]({kind} a, {kind} b) {{ return ({kind})({self._combined(i, 'a', 'b')}); }}"
+            yield f"v{i} = over_team<{', '.join(map(str, self.team))}>(({kind})v{i}, {both});"
 
     def _combined(self, i: int, a: str, b: str) -> str:
         return spelt(COMBINE[self.nest.terms[i].op], self.nest.terms[i].dtype, [a, b])
 
 
 def kernel(nest: Nest) -> Kernel:
-    writer = _Writer(nest)
-    given = [
-        f"{'const ' * (i < len(nest.reads))}{C_TYPES[x.source.dtype]}* p{i}"
-        for i, x in enumerate(nest.operands)
-        if x.source is not Counting
-    ]
-    text = "\n  ".join([f"({', '.join(given)}) {{", *writer.lines()]) + "\n}"
-    if writer.by_block:
-        return Kernel(text, writer.rows, min(THREADS, -(-writer.length // 32) * 32))
-    return Kernel(text, -(-writer.rows // THREADS), THREADS)
+    return _Writer(nest).kernel()

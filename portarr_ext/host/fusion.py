@@ -18,10 +18,10 @@ from portarr_ext.host.kernels import control, loops
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.rules import HOST
 from portarr_ext.host.runtime import driver, script, threads
-from portarr_ext.host.runtime.frames import Call, linked
+from portarr_ext.host.runtime.frames import Call, Places, linked
 from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.segments import segmented
-from portarr_ext.lowering.steps import Nest, Step, Store, Term
+from portarr_ext.lowering.steps import Nest, Store, Term
 from portarr_ext.lowering.views import Buffer, Counting, View
 
 _PIECE = 1 << 16
@@ -31,11 +31,11 @@ _IN_PLACE = 1 << 14
 _COMBINE: dict[str, Any] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 
 
-class _Stage:
+class _Stage(Places):
     """The kernel of one pass. Its slots are the inputs, scalars, reductions and results."""
 
     def __init__(self, graph: Graph, number: int) -> None:
-        self.kept: list[Any] = []
+        super().__init__()
         self._graph, self._terms, self._reads = graph, list[Term](), list[View]()
         self._slots: dict[Buffer, int] = {}
         known = [node for stage in stages(graph) for node in stage.reductions]
@@ -67,9 +67,6 @@ class _Stage:
 
     def of(self, buffer: Buffer) -> tuple[int, int]:
         return self._slots[buffer], 0
-
-    def distance(self, step: Step) -> int:
-        raise NotImplementedError
 
     def _view(self, slot: int, dtype: str, uniform: bool, offset: int = 0) -> View:
         self._slots[source := Buffer(dtype, 0)] = slot

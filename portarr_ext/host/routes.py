@@ -1,7 +1,7 @@
 """Host kernels as the routes of operations, for any backend with host memory."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import portarr as pa
@@ -31,8 +31,10 @@ class HostRoutes:
         """Why a kernel cannot take the arrays among `values`, if it cannot."""
         raise NotImplementedError
 
-    def kernel(self, function: Callable[..., Any], spare: Sequence[int] = ()) -> Callable[..., Any]:
-        """An operation as a program of one node. It may overwrite its `spare` arrays."""
+    def kernel(
+        self, function: Callable[..., Any], over: Mapping[int, int] | None = None
+    ) -> Callable[..., Any]:
+        """An operation as a program of one node. `over` is as for a `Routine`."""
         op, plans, array_type = operation_of(function), Plans[Any](signatures=256), self.array_type
 
         # These follow their argument's layout, as for channels-last or for heads split by a view.
@@ -50,7 +52,7 @@ class HostRoutes:
 
             suits = all(map(fits, types)) and HOST.lowers(op, kinds)
             return (
-                Routine(HOST, self.memory, lower, types, spare, True, any_order) if suits else None
+                Routine(HOST, self.memory, lower, types, over, True, any_order) if suits else None
             )
 
         def run(*args: Any) -> Any:

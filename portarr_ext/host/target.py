@@ -4,43 +4,46 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from portarr.plugin import Array
+from portarr.plugin import FLOATING, Array
+from portarr_ext.host.contract import contract
 from portarr_ext.host.llvm.functions import VECTORED
+from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime.script import Script
-from portarr_ext.lowering import rules
-from portarr_ext.lowering.lower import Target
+from portarr_ext.lowering.lower import Lowering, Target
 from portarr_ext.lowering.memory import Placed
-from portarr_ext.lowering.steps import Nest, Step
-from portarr_ext.lowering.views import Buffer
+from portarr_ext.lowering.rules import SHARED
+from portarr_ext.lowering.steps import Nest
+from portarr_ext.lowering.table import Rules
+from portarr_ext.lowering.views import Buffer, View
 
 _FEW = 1 << 12
 """The most elements for which a kernel calls the C library, and does not leave them to NumPy."""
+_LARGE = 1 << 24
+"""From so many products, a library may do better off x86: Apple's has a matrix unit."""
+
+
+def is_quickest(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether a kernel should take the product of floating arrays of these shapes."""
+    rows = math.prod(a[:-1])
+    return cpu().x86 or rows == 1 or rows * math.prod(b[-2:]) < _LARGE
 
 
 class HostTarget(Target):
     def computes(self, function: str, dtype: str, size: int) -> bool:
         return function in VECTORED or size <= _FEW
 
-    def arranged(self, steps: list[Step]) -> list[Step]:
-        """A step that can have an epilogue waits for its reader, past small regions between."""
-        found: list[Step] = []
-        waiting: Any = None
-        for step in steps:
-            if waiting:
-                (made,) = waiting.writes
-                reads = any(x.source is made.source for x in step.reads)
-                if type(step) is Nest and not reads and 2 * math.prod(step.sizes) <= made.size:
-                    found.append(step)
-                    continue
-                both = reads and waiting.followed_by(step)
-                found += [] if both else [waiting]
-                step = both or step
-            waiting = step if hasattr(step, "followed_by") else None
-            found += [] if waiting else [step]
-        return [*found, waiting] if waiting else found
+    def contract(self, lowering: Lowering, a: View, b: View) -> View:
+        return contract(lowering, a, b)
+
+    def overtakes(self, region: Nest, made: View) -> bool:
+        return 2 * math.prod(region.sizes) <= made.size  # the product's operands stay in the cache
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
         return Script(placed, given)
 
 
-HOST = HostTarget("host kernels", rules.SHARED)
+HOST = HostTarget("host kernels", Rules(SHARED))
+for _name in ("matmul", "batched_matmul", "linear"):
+    HOST.rules.limits[_name] = lambda a, b, *_: (
+        a.dtype in FLOATING and is_quickest(a.shape, b.shape)
+    )

@@ -144,6 +144,20 @@ class Builder:
 
         return self._joining(add, [x])
 
+    def together(self, views: Sequence[View]) -> list[View]:
+        """Those of the first one's shape as terms of one region, which all their work will join."""
+        found = [*map(self.stored, views)]
+        alike = [i for i, x in enumerate(found) if x.shape == found[0].shape]
+
+        def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
+            for i, x in zip(alike, operands, strict=True):
+                term = self._term(region, positions, x)
+                found[i] = _view(region, positions, term)._replace(dtype=x.dtype)
+            return found[0]
+
+        self._in_new_region(add, [found[i] for i in alike], found[0])
+        return found
+
     def gathered(self, x: View, at: View) -> View:
         """The elements that lie `at` elements beyond those of `x`, which is in memory."""
 

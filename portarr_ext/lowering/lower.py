@@ -1,38 +1,34 @@
 """Going through a program, and giving each node to its rule or else to its generic body."""
 
 import contextvars
+import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from portarr.dispatch import routes
 from portarr.dispatch.cache import Plans
 from portarr.dispatch.dtypes import COMPLEX
-from portarr.dispatch.interpreter import Site, Slot, Type, site_of
+from portarr.dispatch.interpreter import Site, Slot, Type, refilled, site_of
 from portarr.dispatch.op import Op, Packed
+from portarr.ops.lookup import in_range
+from portarr.optim.staged import Stepping
 from portarr.plugin import DTYPES, HALF, Array, Backend, backend_of
+from portarr.primitives.elementwise import stop_gradient
 from portarr.program.capture import Captured, of_generic
 from portarr.program.program import Node, Program, Value, in_slots
 from portarr.tree.structure import token
 from portarr_ext.lowering.builder import Builder
 from portarr_ext.lowering.memory import Placed, placed
-from portarr_ext.lowering.steps import Step
+from portarr_ext.lowering.steps import Nest, Step, wide
+from portarr_ext.lowering.table import Rules
 from portarr_ext.lowering.views import Buffer, View
 
-F = TypeVar("F", bound=Callable[..., Any])
 HELD = DTYPES - COMPLEX
 """The dtypes that kernels have."""
-
-
-class Rule(NamedTuple):
-    lower: Callable[..., Any]
-    """It takes the `Lowering`, and the primitive's arguments with a `View` for each array."""
-    suits: Callable[..., bool] | None = None
-    """Of the arguments, with a `Type` for each array."""
-    of_instance: bool = False
-    """Whether both take the primitive too, before its arguments."""
+_NOT_ON_INTEGERS = frozenset({"pow", "floor", "ceil", "trunc", "round"})
 
 
 class Body(NamedTuple):
@@ -40,7 +36,7 @@ class Body(NamedTuple):
 
     program: Program
     closed: Sequence[Array]
-    made: Any
+    form: Any
 
 
 class Target:
@@ -51,34 +47,50 @@ class Target:
     largest_constant = math.inf
     """The most elements of one that kernels keep for themselves. A larger one is an input."""
 
-    def __init__(self, name: str, rules: Mapping[str, Rule]) -> None:
-        self.name, self.rules = name, dict(rules)
+    fills_padding = False
+    """Whether a padded copy is first filled whole, in one kernel, and not border by border."""
+
+    def __init__(self, name: str, rules: Rules) -> None:
+        self.name, self.rules = name, rules
         self._bodies = Plans[Body](signatures=512)
 
     def computes(self, function: str, dtype: str, size: int) -> bool:
         """Whether a region should compute an elementwise function of so many elements."""
         raise NotImplementedError
 
+    def contract(self, lowering: "Lowering", a: View, b: View) -> View:
+        """`(batch, rows, depth)` times `(batch, depth, columns)`, both stored and `wide`."""
+        raise NotImplementedError
+
+    def overtakes(self, region: Nest, made: View) -> bool:
+        """Whether a region may go ahead of a step that waits for the reader of what it made."""
+        return True
+
     def arranged(self, steps: list[Step]) -> list[Step]:
-        return steps
+        """A step that can have an epilogue waits for its reader, past regions between."""
+        found: list[Step] = []
+        waiting: Step | None = None
+        last = {x: step for step in steps for x in step.buffers()}
+        for step in steps:
+            if waiting:
+                (made,) = waiting.writes
+                reads = any(x.source is made.source for x in step.reads)
+                if type(step) is Nest and not reads and self.overtakes(step, made):
+                    found.append(step)
+                    continue
+                both = waiting.followed_by(step, last[made.source] is not step) if reads else None
+                found += [] if both else [waiting]
+                step = both or step
+            waiting = step if step.has_room else None
+            found += [] if waiting else [step]
+        return [*found, waiting] if waiting else found
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
         """What runs the steps, given the addresses of these buffers and an array beside them."""
         raise NotImplementedError
 
-    def rule(
-        self, name: str, suits: Callable[..., bool] | None = None, of_instance: bool = False
-    ) -> Callable[[F], F]:
-        def add(lower: F) -> F:
-            self.rules[name] = Rule(lower, suits, of_instance)
-            return lower
-
-        return add
-
-    def rule_of(self, primitive: Any) -> Rule | None:
-        if isinstance(primitive, Op) and (not primitive.ours or type(primitive) is Packed):
-            return None
-        return self.rules.get(primitive.name)
+    def rule_of(self, primitive: Any) -> Callable[..., Any] | None:
+        return self.rules.lowers.get(primitive.name) if _is_ours(primitive) else None
 
     def body(self, f: Callable[..., Any], args: Sequence[Any]) -> Body:
         """For arguments with a `Type` in place of each array."""
@@ -86,7 +98,8 @@ class Target:
 
         def capture() -> Body:
             with routes.withheld():
-                return Body(*of_generic(f, args, _on_host()))
+                program, closed, made = of_generic(f, args, _on_host())
+            return Body(_unchecked(program), closed, form_of(made))
 
         found = self._bodies.get(key)
         return found[0] if found else self._bodies.add(key, contextvars.Context().run(capture))
@@ -108,29 +121,46 @@ class Target:
             (shape, _), dtype = node.results[0].type, node.operands[-1].type.dtype
             if primitive.name == "nextafter" and dtype in HALF:  # which a register holds as float32
                 return False
-            exact = "float" not in dtype and primitive.name in {
-                "pow",
-                "floor",
-                "ceil",
-                "trunc",
-                "round",
-            }
+            exact = "float" not in dtype and primitive.name in _NOT_ON_INTEGERS
             return not exact and self.computes(primitive.name, dtype, math.prod(shape))
         return type(primitive) is Captured or self.lowers(primitive, args)
 
     def lowers(self, primitive: Any, args: Sequence[Any]) -> bool:
         """`takes`, for a primitive of portarr's own and arguments with a `Type` for each array."""
-        if (rule := self.rule_of(primitive)) is not None:
-            given = [primitive, *args] if rule.of_instance else args
-            return rule.suits is None or rule.suits(*given)
-        # A step is one kernel for many arrays already, and writes over them.
-        if not isinstance(primitive, Op) or not primitive.ours or primitive.name == "optim.update":
+        limit = self.rules.limits.get(primitive.name) if _is_ours(primitive) else None
+        if limit and not limit(*_given(primitive, args)):
+            return False
+        if self.rule_of(primitive):
+            return True
+        if not (isinstance(primitive, Op) and primitive.ours):
             return False
         return self._takes_all(self.body(primitive.generic, args).program, _on_host().backend)
 
     def _takes_all(self, program: Program, backend: Backend) -> bool:
         held = all(fits(x.type) for x in (*program.inputs, *program.outputs))
         return held and all(self.takes(node, backend) for node in program.nodes)
+
+
+def _unchecked(body: Program) -> Program:
+    """A generic body without its checks of indices, which were made before its operation."""
+    nodes = [
+        node._replace(primitive=stop_gradient, args=node.args[:1])
+        if node.primitive is in_range
+        else node
+        for node in body.nodes
+    ]
+    return dataclasses.replace(body, nodes=nodes)
+
+
+def _is_ours(primitive: Any) -> bool:
+    """Whether its name means what the rules take it to."""
+    return not isinstance(primitive, Op) or (primitive.ours and type(primitive) is not Packed)
+
+
+def _given(primitive: Any, args: Sequence[Any]) -> Sequence[Any]:
+    return (
+        [primitive, *args] if hasattr(primitive, "bodies") or type(primitive) is Stepping else args
+    )
 
 
 def _on_host() -> Site:
@@ -151,21 +181,11 @@ def typed(x: Any) -> Any:
     return Type(x.shape, x.dtype) if type(x) is View else x
 
 
-def views_in(result: Any) -> Iterator[View]:
-    if type(result) is View:
-        yield result
-    elif isinstance(result, tuple | list):
-        for part in result:
-            yield from views_in(part)
-
-
-def refilled(form: Any, arrays: Iterator[Any]) -> Any:
-    """A result with the next of `arrays` in place of each of its own, or of their types."""
-    if form is Slot or type(form) in (View, Type):
-        return next(arrays)
-    return (
-        tuple([refilled(own, arrays) for own in form]) if isinstance(form, tuple | list) else form
-    )
+def form_of(result: Any) -> Any:
+    """A result with `Slot` in place of each of its views, or of their types."""
+    if type(result) in (View, Type):
+        return Slot
+    return tuple(map(form_of, result)) if isinstance(result, tuple | list) else result
 
 
 class Lowering(Builder):
@@ -189,9 +209,7 @@ class Lowering(Builder):
 
     def call(self, primitive: Any, *args: Any) -> Any:
         if rule := self.target.rule_of(primitive):
-            return (
-                rule.lower(self, primitive, *args) if rule.of_instance else rule.lower(self, *args)
-            )
+            return rule(self, *_given(primitive, args))
         if type(primitive) is Captured:
             closed = map(_constant, primitive.closed)
             given = [*(x for x in args if type(x) is View), *closed]
@@ -214,14 +232,25 @@ class Lowering(Builder):
             function, gives or dtype, *views, loose=self.loose and function in ("multiply", "exp")
         )
 
+    def contract(self, a: View, b: View) -> View:
+        """`(batch, rows, depth)` times `(batch, depth, columns)`. Half precision gives float32."""
+        return self.target.contract(
+            self, *(self.astype(self.stored(x), wide(x.dtype)) for x in (a, b))
+        )
+
+    def dots(self, a: View, b: View) -> View:
+        """What a target's `contract` gives, as a region. It suits few rows or few columns."""
+        terms = a._replace(axes=(*a.axes[:2], (), a.axes[2])), b.mT.split(0, 1)
+        return self.reduce("sum", self.apply("multiply", a.dtype, *terms, loose=True), [3])
+
     def traced(self, f: Callable[..., Any], *args: Any, loose: bool = True) -> Any:
         """`f`, which is array-API code, of views and other arguments."""
-        program, closed, made = self.target.body(f, [*map(typed, args)])
+        program, closed, form = self.target.body(f, [*map(typed, args)])
         given = [*(x for x in args if type(x) is View), *map(_constant, closed)]
         before, self.loose = self.loose, loose
         results = self.program(program, given)
         self.loose = before
-        return refilled(made, iter(results))
+        return refilled(form, iter(results))
 
     def placed(
         self, inputs: Sequence[Buffer], results: Sequence[Buffer], spare: Sequence[Buffer] = ()

@@ -47,11 +47,6 @@ class Placed(NamedTuple):
     eager: bool = False
 
 
-def _buffers(step: Step) -> Iterable[Buffer]:
-    sources = (x.source for x in (*step.reads, *step.writes) if type(x.source) is Buffer)
-    return (source.within or source for source in sources)
-
-
 def _lives(
     steps: Sequence[Step], builder: Builder, inputs: Iterable[Buffer]
 ) -> dict[Buffer, _Life]:
@@ -60,7 +55,7 @@ def _lives(
     places = {step: i for i, step in enumerate(steps)}
     loops: list[tuple[int, int]] = []  # those that are open, outermost first
     for i, step in enumerate(steps):
-        for x in _buffers(step):
+        for x in step.buffers():
             life = lives.setdefault(x, _Life(x, i if x.constant is None else -1, i))
             # What a loop finds there must be there at each turn.
             life.last = max(life.last, i, *(end for start, end in loops if life.first < start))

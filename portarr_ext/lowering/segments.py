@@ -2,16 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from portarr.dispatch import routes
 from portarr.dispatch.interpreter import Slot
 from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
+from portarr.optim.staged import Stepping
+from portarr.optim.stepper import stepper_of
+from portarr.plugin import Array, host_dtype
 from portarr.program.program import Node, Program, Value
 from portarr.program.simplify import pruned
+from portarr.tree.flat import pick, replaced_at
 from portarr_ext.lowering.lower import Target
 from portarr_ext.lowering.routine import Memory, Routine
 
@@ -20,15 +26,43 @@ _FREE = {"full", "arange", "literal", "reshape", "permute_dims", "broadcast_to",
 
 
 class Segment(Primitive):
-    """A program that is one call of a target's kernels."""
+    """A program that is one call of a target's kernels. Its `Scalars` are its last inputs."""
 
     def __init__(
-        self, target: Target, memory: Memory, inside: Program, spare: Sequence[int]
+        self, target: Target, memory: Memory, inside: Program, over: Mapping[int, int]
     ) -> None:
+        super().__init__(target.name.replace(" ", "_"), run=self._run)
+        self.inside, self.raises, self._memory = inside, inside.raises, memory
         types = [x.type for x in inside.inputs]
-        routine = Routine(target, memory, lambda own, *xs: own.program(inside, xs), types, spare)
-        super().__init__(target.name.replace(" ", "_"), run=lambda xp, *arrays: routine(*arrays))
-        self.inside, self.raises = inside, inside.raises
+        self._routine = Routine(
+            target, memory, lambda own, *xs: own.program(inside, xs), types, over
+        )
+        self._scalars = [host_dtype(x.type.dtype) for x in inside.inputs if x.on_host]
+        self._stepped = _origins(inside, lambda own: own.replaces if type(own) is Stepping else ())
+
+    def _run(self, xp: Any, *args: Any) -> Sequence[Array]:
+        count = len(args) - len(self._scalars)
+        pairs = zip(args[count:], self._scalars, strict=True)
+        numbers = [self._memory.numbers(args[0], np.array(own, dtype)) for own, dtype in pairs]
+        results = self._routine(*args[:count], *numbers)
+        new = [i for i, at in self._stepped.items() if results[i] is not args[at]]
+        if not new:
+            return results
+        old, stepper = [args[self._stepped[i]] for i in new], stepper_of(self.inside.site.backend)
+        return replaced_at(results, new, stepper.fit_to_replace(old, pick(results, new)))
+
+
+def _origins(program: Program, replaces: Callable[[Any], Sequence[int | None]]) -> dict[int, int]:
+    """For each output that is a new version of an input, the position of that input.
+
+    `replaces` gives, for each result of a primitive, the position of the argument it replaces.
+    """
+    first = {x: i for i, x in enumerate(program.inputs)}
+    for node in program.nodes:
+        for y, at in zip(node.results, replaces(node.primitive), strict=False):
+            if at is not None and node.args[at] in first:
+                first[y] = first[node.args[at]]
+    return {i: first[y] for i, y in enumerate(program.outputs) if y in first}
 
 
 def _is_free(node: Node) -> bool:
@@ -125,15 +159,21 @@ def _segment(
     read = dict.fromkeys(x for node in nodes for x in node.operands if x not in made)
     small = (x for x in read if math.prod(x.type.shape) <= target.largest_constant)
     constants = {x: program.constants[x] for x in small if x in program.constants}
-    inputs = [x for x in read if x not in constants] or [*read][:1]
+    arrays = [x for x in read if not x.on_host]
+    inputs = [x for x in arrays if x not in constants] or arrays[:1]
     if not inputs:
         return []
     constants.pop(inputs[0], None)
+    inputs += [x for x in read if x.on_host]
     nodes = [_announced(node, target, program.site.backend.name) for node in nodes]
     inside = Program(program.site, inputs, nodes, outputs, constants)
-    segment = Segment(target, memory, inside, ())
-    scattered = {node.args[0] for node in nodes if node.primitive.overwriting}
-    if spare := [i for i, x in enumerate(inputs) if x.donated and x in scattered]:
-        segment.overwriting = Segment(target, memory, inside, spare), spare
+    segment = Segment(target, memory, inside, {})
+    origins = _origins(inside, lambda own: own.overwriting[1] if own.overwriting else ())
+    last = {at: i for i, at in origins.items() if inputs[at].donated}
+    if over := {i: at for at, i in last.items() if outputs[i].type == inputs[at].type}:
+        segment.overwriting = (
+            Segment(target, memory, inside, over),
+            [*map(over.get, range(len(outputs)))],
+        )
     node = Node(segment, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), nodes[-1].line)
     return [_routed(node, program.site.backend.name, f"a run of {target.name}")]

@@ -72,6 +72,18 @@ class Step:
     reads: Sequence[View]
     writes: Sequence[View]
 
+    has_room = False
+    """Whether it writes one view, and can take the region that reads that as an epilogue."""
+
+    def buffers(self) -> Iterator[Buffer]:
+        """Those whose memory it uses."""
+        sources = (x.source for x in (*self.reads, *self.writes) if type(x.source) is Buffer)
+        return (source.within or source for source in sources)
+
+    def followed_by(self, step: "Step", later: bool) -> "Step | None":
+        """One step for both, if there can be one. `later` steps may read its result too."""
+        return None
+
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
         """Each buffer that it reads and one that it writes, which could be the same memory."""
         return iter(())
@@ -108,6 +120,14 @@ class Nest(Step):
     def operands(self) -> list[View]:
         return [*self.reads, *self.writes]
 
+    def sole_load(self, source: Buffer) -> int | None:
+        """The operand by which it reads a buffer, if there is just one, and no index in the way."""
+        own = [i for i, x in enumerate(self.reads) if x.source is source]
+        gathers = any(term.op == "load" and term.args and term.leaf in own for term in self.terms)
+        if len(own) != 1 or gathers or any(store.at is not None for store in self.stores):
+            return None
+        return None if self.reads[own[0]].offset else own[0]
+
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
         if any(self.reduced) or any(store.at is not None for store in self.stores):
             return
@@ -118,3 +138,27 @@ class Nest(Step):
                 alike = x.axes == y.axes and x.whole and x.source.itemsize == y.source.itemsize
                 if alike and i not in gathered and sources.count(x.source) == 1:
                     yield x.source, y.source
+
+
+class Slice(NamedTuple):
+    """A buffer that goes through another."""
+
+    moving: Any
+    first: Any
+    step: Any
+    """In bytes."""
+
+
+@dataclass(eq=False)
+class Turn(Step):
+    """One end of a loop of so many turns. It is never dropped."""
+
+    done: View
+    """Where a target may count them."""
+    count: int
+    slices: Sequence[Slice]
+    start: Step | None = None
+    """The step before the body, if this is the one after it."""
+
+    def kept(self, live: set[Buffer]) -> Step:
+        return self

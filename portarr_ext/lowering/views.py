@@ -1,7 +1,7 @@
 """What a program's array is while it is being lowered: a view of something."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -108,6 +108,14 @@ class View(NamedTuple):
 
     def permuted(self, order: Sequence[int]) -> "View":
         return self._replace(axes=tuple([self.axes[i] for i in order]))
+
+    @property
+    def mT(self) -> "View":
+        return self.moved(-1, len(self.axes) - 2)
+
+    def grouped(self, *groups: Iterable[int]) -> "View":
+        """With one axis for each group of its axes."""
+        return self._replace(axes=tuple([flat(self.axes[i] for i in group) for group in groups]))
 
     def moved(self, axis: int, to: int) -> "View":
         axes = list(self.axes)

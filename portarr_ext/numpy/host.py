@@ -32,6 +32,9 @@ class NumpyCompiler(HostCompiler):
     def addresses(self, arrays: Sequence[Array], written: bool) -> Any:
         return private.addresses(arrays, written)
 
+    def writable(self, arrays: Sequence[Array]) -> bool:
+        return bool(self.addresses(arrays, True).all())
+
     def tidy(self, x: Array) -> Array:
         return np.array(x, host_dtype(x.dtype.name), order="C")
 

@@ -3,6 +3,7 @@
 Each source is also compiled by NVRTC, so whatever a test runs is known to build for a GPU.
 """
 
+import copy
 import ctypes
 import functools
 import math
@@ -10,6 +11,7 @@ import re
 import subprocess
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,7 +88,9 @@ class Toolchain:
     def build(self, source):
         if source not in self.built:
             for_gpu(source)
-            entries = [f"ENTRY({name})" for name in re.findall(r"__global__ void (\w+)", source)]
+            entries = [
+                f"ENTRY({name})" for name in re.findall(r"__global__ (?:\S+ )?void (\w+)", source)
+            ]
             path = self.folder / f"kernel{len(self.built)}.cpp"
             path.write_text("\n".join(["#include <emulate.h>", source, *entries]))
             self.run("-c", path, "-o", path.with_suffix(".o"))
@@ -113,6 +117,7 @@ class Emulator(Driver):
         super().__init__(backend)
         self.toolchain = toolchain
         self.launches, self.products, self.buffers = [], [], []
+        self.graphs, self.capturing = 0, False
         self.last_blocks = None  # to run only so many blocks, at the end of the grid
 
     def address(self, x):
@@ -120,6 +125,19 @@ class Emulator(Driver):
 
     def current(self, x):
         return nullcontext()
+
+    def stream(self, x):
+        return SimpleNamespace(ptr=0, is_capturing=lambda: self.capturing)
+
+    def recorded(self, source, names, start):
+        """As in a graph, the launches keep the arguments that they had then."""
+        launches = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(self, "start", lambda *args: launches.append(copy.deepcopy(args[:-1])))
+            start(None)
+        assert {launch[1] for launch in launches} == set(names)
+        self.graphs += 1
+        return lambda stream: [self.start(*launch, stream) for launch in launches]
 
     def empty(self, like, shape, dtype):
         """Full of NaN, between margins that no kernel may touch."""
@@ -142,7 +160,9 @@ class Emulator(Driver):
         pointers = np.array([x.ctypes.data for x in values])
         # Only a kernel with barriers needs a stack for each thread, which is far slower.
         body = source.partition(f"void {name}(")[2].partition("\n}")[0]
-        barriers = bool(re.search(r"_partial|over_block|row_total|__syncthreads", body))
+        barriers = bool(
+            re.search(r"_partial|over_block|over_team|tile<|row_total|__syncthreads", body)
+        )
         first = max(0, blocks - (self.last_blocks or blocks))
         launch = [first, blocks, threads, barriers, len(args)]
         launch = np.array([*launch, sizes.ctypes.data, pointers.ctypes.data])

@@ -49,7 +49,7 @@ def test_training_steps(target):
     run, batch = digits.new_run(target), [x[:4] for x in digits.dataset()[0]]
     rule = functools.partial(torch.optim.Adam, lr=digits.LR)
     theirs = in_torch.step(
-        in_torch.digits_loss, rule, digits.new_run("numpy").params, batch, "cpu", False
+        in_torch.digits_loss, rule, digits.new_run("numpy").params, batch, "cpu", None
     )
     descend = pa.compile(digits.descend.__wrapped__)
     for _ in range(3):
@@ -92,7 +92,7 @@ def test_reductions_are_fused_with_what_feeds_and_follows_them(target, emulator,
         expected,
         atol=1e-5 if dtype == "float32" else 0.06,
     )
-    assert len(emulator.launches) <= len(expected)
+    assert sum(name != "upload" for _, name, _ in emulator.launches) <= len(expected)
 
 
 def test_a_draw_inside_a_reduction(target):

@@ -101,7 +101,7 @@ def test_products_of_any_size_layout_and_dtype(seed, tiles):
 
 @pytest.mark.parametrize("last", [False, True])
 def test_a_large_batch_is_convolved_in_parts(last, monkeypatch):
-    monkeypatch.setattr("portarr_ext.host.rules.conv._AT_ONCE", 700)
+    monkeypatch.setattr("portarr_ext.lowering.rules.conv._AT_ONCE", 700)
     x, w, dy = normal(11, 3, 10, 11), normal(5, 3, 3, 3), normal(11, 5, 5, 6)
     given = [own.requires_grad_() for own in pa.to_device([x, w], "torch:cpu", dtype="float64")]
     y = F.conv2d(*given, None, 2, 1)

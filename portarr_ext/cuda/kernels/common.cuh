@@ -13,6 +13,14 @@ __device__ inline float widen(__half x) { return __half2float(x); }
 __device__ inline float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
 #endif
 
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+  T lane[N];
+};
+
+template <int N, class T> __device__ inline Pack<T, N> pack_at(const T* first) {
+  return *reinterpret_cast<const Pack<T, N>*>(first);
+}
+
 // Unlike fmax and fmin, these propagate NaN.
 template <class V> __device__ inline V larger(V a, V b) { return a > b || a != a ? a : b; }
 template <class V> __device__ inline V smaller(V a, V b) { return a < b || a != a ? a : b; }
@@ -28,9 +36,6 @@ template <class V> __device__ inline V modulo(V a, V b) {
 template <int N, class Body> __device__ inline void each_turn(Body body) {
 #pragma unroll
   for (int j = 0; j < N; ++j) body(j);
-}
-template <class Body> __device__ inline void each_turn(i64 first, i64 end, i64 step, Body body) {
-  for (i64 at = first; at < end; at += step) body(at);
 }
 
 struct Sum {

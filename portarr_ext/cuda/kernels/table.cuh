@@ -14,11 +14,7 @@ struct Table {
 
 template <int N> struct Width { static constexpr int value = N; };
 
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
-  T lane[N];
-};
-
-template <class T, int N> __device__ inline Pack<T, N>& pack_at(i64 address, i64 i) {
+template <class T, int N> __device__ inline Pack<T, N>& pack_in(i64 address, i64 i) {
   return *reinterpret_cast<Pack<T, N>*>(reinterpret_cast<T*>(address) + i);
 }
 

@@ -7,6 +7,7 @@ from portarr_ext.host.kernels.nest import Loop
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.runtime.driver import FAILED
 from portarr_ext.host.runtime.frames import Call, Task
+from portarr_ext.lowering.steps import Slice, Turn
 from portarr_ext.lowering.views import View
 
 ZERO, ARENA, FOUND, FIRST = range(4)
@@ -53,34 +54,29 @@ def nothing(task: Task, frame: None) -> None:
     """Somewhere to jump to."""
 
 
-class Slice(NamedTuple):
-    """A buffer that goes through another."""
-
-    moving: Any
-    first: Any
-    step: Any
-    """In bytes."""
-
-
-class Turns(NamedTuple):
+class _Turns(NamedTuple):
     done: Any
     count: Any
     slices: Sequence[Slice]
-    start: Any = None
-    """The step before the body."""
+    start: Any
 
 
-def begin(task: Task, frame: Turns) -> None:
+def _begin(task: Task, frame: _Turns) -> None:
     frame.done[0] = 0
     for moving, first, _ in frame.slices:
         moving.store(first.address)
 
 
-def advance(task: Task, frame: Turns) -> None:
+def _advance(task: Task, frame: _Turns) -> None:
     frame.done.store(done := frame.done.load() + 1)
     for moving, _, step in frame.slices:
         moving.store(moving.load() + step)
     task.code.leave((done < frame.count).select(frame.start + 1, 0))
+
+
+def turn(step: Turn) -> Call:
+    frame = _Turns(step.done, step.count, step.slices, step.start)
+    return Call(_begin if step.start is None else _advance, frame)
 
 
 class Each(NamedTuple):
@@ -100,8 +96,8 @@ def each(task: Task, frame: Each) -> None:
     for row in code.range(task.top, task.bottom):
         operands, rest = frame.operands, row
         for size, strides in reversed(frame.loops):
-            turn, rest = rest % size, rest // size
-            operands = [x + turn * stride for x, stride in zip(operands, strides, strict=True)]
+            at, rest = rest % size, rest // size
+            operands = [x + at * stride for x, stride in zip(operands, strides, strict=True)]
         for slot, x in enumerate(operands, FIRST):
             slots[slot] = x.address
         where = slots.address, (task.scratch + frame.scratch_at).address

@@ -81,14 +81,14 @@ def _by_head(
     return results
 
 
-@HOST.rule("attention")
+@HOST.rules.add("attention")
 def attention(lowering: Lowering, q: View, k: View, v: View, mask: Any, *options: Any) -> View:
     stored = lowering.stored(q)
     like = stored._replace(axes=(*stored.axes[:-1], v.axes[-1]))
     return _by_head(lowering, attended, [q, k, v], mask, options, [like])[0]
 
 
-@HOST.rule("attention_grad")
+@HOST.rules.add("attention_grad")
 def attention_grad(
     lowering: Lowering, dy: View, q: View, k: View, v: View, mask: Any, *options: Any
 ) -> Sequence[View]:

@@ -1,4 +1,4 @@
-"""Loops, branches and checks of indices, as jumps in the list of kernels."""
+"""`while_loop`, branches and checks of indices, as jumps in the list of kernels."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from portarr_ext.host.kernels import control
 from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.rules.scan import Carry
 from portarr_ext.lowering.steps import Step
 from portarr_ext.lowering.views import Buffer, View
 
@@ -30,58 +31,11 @@ def _mark(
     return lowering.add(_Marker(reads, writes, call or Call(control.nothing, None)))
 
 
-class _Carry:
-    """A loop's arrays, each in one place before, inside and after it."""
-
-    def __init__(self, lowering: Lowering, first: Sequence[View]) -> None:
-        self.lowering, self.before = lowering, [lowering.tidy(x) for x in first]
-        self.inside, self.after = ([x.twin() for x in self.before] for _ in range(2))
-        groups = zip(self.before, self.inside, self.after, strict=True)
-        lowering.tied += [[x.source for x in group] for group in groups]
-
-    def update(self, new: Sequence[View]) -> None:
-        """Only when all have been computed is any replaced."""
-        made = [self.lowering.tidy(x) for x in new]
-        self.lowering.barrier()
-        for x, y in zip(made, self.after, strict=True):
-            self.lowering.copy(x, y)
-
-
-def _slice(x: View, reverse: bool) -> tuple[View, control.Slice]:
-    """The view of one step's part, and how that moves."""
-    x = x.flipped([0]) if reverse else x
-    moving = Buffer(x.source.dtype, 0, within=x.source.within or x.source)
-    return View(moving, x.dtype, x.axes[1:]), control.Slice(
-        moving, x, x.strides[0] * moving.itemsize
-    )
-
-
-@HOST.rule("scan", lambda scan, *args: scan.length > 0, of_instance=True)
-def _scan(lowering: Lowering, scan: Any, site: Any, *arrays: View) -> Sequence[View]:
-    first, xs, closed = scan.parted(arrays)
-    xs = [x if len((x := lowering.stored(own)).axes[0]) <= 1 else lowering.tidy(x) for own in xs]
-    carry, done = _Carry(lowering, first), View.new("int64", ())
-    ys = [View.new(dtype, shape) for shape, dtype in scan.made[len(first) :]]
-    slices = [_slice(x, scan.reverse) for x in (*xs, *ys)]
-    turns = control.Turns(done, scan.length, [moves for _, moves in slices])
-    start = _mark(
-        lowering, [*carry.before, *xs], [*carry.inside, *ys, done], Call(control.begin, turns)
-    )
-    parts = [part for part, _ in slices]
-    results = lowering.program(scan.bodies[0], [*carry.inside, *parts[: len(xs)], *closed])
-    for y, target in zip(results[len(first) :], parts[len(xs) :], strict=True):
-        lowering.store(y, target)
-    carry.update(results[: len(first)])
-    call = Call(control.advance, turns._replace(start=start))
-    lowering.loops.append((start, _mark(lowering, [*carry.after, *xs, *ys, done], (), call)))
-    return *carry.after, *ys
-
-
-@HOST.rule("while_loop", of_instance=True)
+@HOST.rules.add("while_loop")
 def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequence[View]:
     first, in_test, in_body = loop.parted(arrays)
     counts = loop.bound is not None
-    carry = _Carry(lowering, [*first, *[View.number(0, "int64")] * counts])
+    carry = Carry(lowering, [*first, *[View.number(0, "int64")] * counts])
     start = _mark(lowering, carry.before, carry.inside)
     values, counted = carry.inside[: len(first)], carry.inside[len(first) :]
     (going,) = lowering.program(loop.bodies[0], [*values, *in_test])
@@ -100,7 +54,7 @@ def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequ
     return tuple(carry.after[: len(first)])
 
 
-@HOST.rule("cond", of_instance=True)
+@HOST.rules.add("cond")
 def _cond(lowering: Lowering, cond: Any, site: Any, chosen: View, *arrays: View) -> Sequence[View]:
     results = [View.new(dtype, shape) for shape, dtype in cond.made]
     marks = [_mark(lowering, [chosen := lowering.stored(chosen)])]
@@ -127,7 +81,7 @@ def _raise(dtype: str, allowed: range, what: str, line: Any, found: int) -> None
         raise
 
 
-@HOST.rule("in_range")
+@HOST.rules.add("in_range")
 def _in_range(lowering: Lowering, ids: View, allowed: range, what: str) -> View:
     ids, along = lowering.stored(ids), range(len(ids.axes))
     wide = lowering.astype(ids, "int64")

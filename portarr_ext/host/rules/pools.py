@@ -100,11 +100,11 @@ def _backward(
 
 for _prefix in ("", "adaptive_"):
     for _kind in ("max", "avg"):
-        HOST.rule(f"{_prefix}{_kind}_pool")(functools.partial(_forward, _kind == "max"))
-        HOST.rule(f"{_prefix}{_kind}_pool_grad")(functools.partial(_backward, _kind == "max"))
+        HOST.rules.add(f"{_prefix}{_kind}_pool")(functools.partial(_forward, _kind == "max"))
+        HOST.rules.add(f"{_prefix}{_kind}_pool_grad")(functools.partial(_backward, _kind == "max"))
 
 
-@HOST.rule("top_k", lambda x, k: k > 0 and x.dtype in FLOATING)
+@HOST.rules.add("top_k", lambda x, k: k > 0 and x.dtype in FLOATING)
 def _top_k(lowering: Lowering, x: View, k: int) -> View:
     x, y = lowering.packed(x), View.new("int64", (*x.shape[:-1], k))
     rows, length = x.size // x.shape[-1], x.shape[-1]

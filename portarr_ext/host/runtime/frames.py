@@ -13,9 +13,9 @@
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,17 +75,19 @@ class Kernel(Step):
     call: Call
 
 
-class Places(Protocol):
+class Places:
     """Where the things lie that frames name."""
 
-    kept: list[Any]
-    """What owns the memory at each address that has been taken."""
+    def __init__(self, steps: Sequence[Step] = ()) -> None:
+        self.kept: list[Any] = []
+        """What owns the memory at each address that has been taken."""
+        self.positions = {step: i for i, step in enumerate(steps)}
+        self.at = 0
+        """The position of the step that is being linked."""
 
     def of(self, buffer: Buffer) -> tuple[int, int]:
         """A slot, and the bytes from its address."""
-
-    def distance(self, step: Step) -> int:
-        """From the step that is being linked."""
+        raise NotImplementedError
 
 
 def linked(call: Call, places: Places) -> tuple[int, int]:
@@ -116,7 +118,7 @@ def _flattened(x: Any, words: list[int], places: Places) -> Any:
     elif kind is Call:
         words += linked(x, places)
     elif isinstance(x, Step):
-        words.append(places.distance(x))
+        words.append(places.positions[x] - places.at)
         return (int,)
     elif isinstance(x, tuple | list):
         return getattr(kind, "_make", tuple), *[_flattened(own, words, places) for own in x]

@@ -9,9 +9,9 @@ import numpy as np
 from portarr_ext.host.kernels import control, loops
 from portarr_ext.host.kernels.control import ARENA, FIRST, FOUND, ZERO
 from portarr_ext.host.runtime import driver, threads
-from portarr_ext.host.runtime.frames import Call, Kernel, linked
+from portarr_ext.host.runtime.frames import Call, Kernel, Places, linked
 from portarr_ext.lowering.memory import LINE, Placed, aligned
-from portarr_ext.lowering.steps import Nest, Step
+from portarr_ext.lowering.steps import Nest, Step, Turn
 from portarr_ext.lowering.views import Buffer
 
 _MOST_SHARED = 1 << 26
@@ -27,27 +27,28 @@ _spare: Spare = []
 def call_of(step: Step) -> Call:
     if isinstance(step, Kernel):
         return step.call
+    if type(step) is Turn:
+        return control.turn(step)
     return loops.call(step) if type(step) is Nest else control.copy(*step.reads, *step.writes)
 
 
-def entry(call: Call, places: Any) -> driver.Entry:
+def entry(call: Call, places: Places) -> driver.Entry:
     down, across = (-(-whole // part) for whole, part in zip(call.grid, call.task, strict=True))
     sharing = min(down * across, threads.worth(call.cycles))
     sizes = *call.grid, *call.task, across, down * across, sharing, int(call.cycles)
     return driver.Entry(*linked(call, places), *sizes)
 
 
-class Script:
+class Script(Places):
     """Kernels in order, with the places of their buffers."""
 
     def __init__(self, placed: Placed, given: Sequence[Buffer]) -> None:
         """The addresses of the `given` inputs and results come with each run."""
-        self.kept: list[Any] = []
+        super().__init__(placed.steps)
         self._placed, self.arena = placed, placed.size
         self._slots = {x: slot for slot, x in enumerate(given, FIRST)}
-        self._positions = {step: i for i, step in enumerate(placed.steps)}
         calls, entries = [*map(call_of, placed.steps)], []
-        for self._at, call in enumerate(calls):
+        for self.at, call in enumerate(calls):
             entries.append(entry(call, self))
         self.scratch = aligned(max((call.scratch for call in calls), default=0))
         self.cycles = sum(call.cycles for call in calls)
@@ -56,8 +57,8 @@ class Script:
         size = self.arena + self.scratch * self._threads
         self._spare: Spare | None = None if placed.eager or size <= _MOST_SHARED else []
         self._start = self.entries.ctypes.data
-        self._errors = {i: x.error for x, i in self._positions.items() if hasattr(x, "error")}
-        del self._placed, self._slots, self._positions
+        self._errors = {i: x.error for x, i in self.positions.items() if hasattr(x, "error")}
+        del self._placed, self._slots, self.positions
 
     def of(self, buffer: Buffer) -> tuple[int, int]:
         if buffer.within is not None:
@@ -68,9 +69,6 @@ class Script:
         if buffer in self._placed.offsets:
             return ARENA, self._placed.offsets[buffer]
         return self._slots[self._placed.outside[buffer]], 0
-
-    def distance(self, step: Step) -> int:
-        return self._positions[step] - self._at
 
     def __call__(self, addresses: Any, like: Any) -> None:
         slots = np.zeros(self.slots, np.int64)

@@ -50,7 +50,7 @@ def _not_combining(
     return "NumPy's own assignment is as quick" if reduce == "set" else _not_floating(x)
 
 
-_anew, _in_place = host.kernel(pa.scatter), host.kernel(pa.scatter, spare=[0])
+_anew, _in_place = host.kernel(pa.scatter), host.kernel(pa.scatter, over={0: 0})
 
 
 def combine(x: Host, index: Host, values: Host, axis: int, reduce: str, spare: bool) -> Host:

@@ -10,7 +10,7 @@ import portarr as pa
 from portarr.dispatch.known_routes import planned
 from portarr.plugin import FLOATING, HALF, Host, dtype_of, route
 from portarr_ext.host.llvm import jit
-from portarr_ext.host.rules.products import is_quickest
+from portarr_ext.host.target import is_quickest
 from portarr_ext.numpy.host import host
 
 _LEAST_WORK = 1 << 18

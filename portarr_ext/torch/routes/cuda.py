@@ -1,5 +1,6 @@
 """Fusion for CUDA tensors: portarr's kernels, which CuPy compiles, or else `torch._foreach_*`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,16 @@ class _Handle(NamedTuple):
         return 0, self.address
 
 
+@functools.lru_cache(64)
+def _wrapped(address: int) -> Any:
+    """A stream of torch's, which lasts as long as the process, as CuPy's."""
+    import cupy
+
+    if older(cupy, "14"):
+        return cupy.cuda.ExternalStream(address)
+    return cupy.cuda.Stream.from_external(_Handle(address))
+
+
 class TorchDriver(Driver):
     def address(self, x: Array) -> int:
         return x.data_ptr()
@@ -33,12 +44,7 @@ class TorchDriver(Driver):
         return cupy.cuda.Device(x.device.index)
 
     def stream(self, x: Array) -> Any:
-        import cupy
-
-        address = torch.cuda.current_stream(x.device).cuda_stream
-        if older(cupy, "14"):
-            return cupy.cuda.ExternalStream(address)
-        return cupy.cuda.Stream.from_external(_Handle(address))
+        return _wrapped(torch.cuda.current_stream(x.device).cuda_stream)
 
 
 class TorchCudaCompiler(TensorTables, CudaCompiler):

@@ -10,6 +10,8 @@
 #undef __global__
 #define __global__
 #define __grid_constant__
+#undef __launch_bounds__
+#define __launch_bounds__(threads)
 #define __shared__ static
 #define __int_as_float std::bit_cast<float>
 #define __longlong_as_double std::bit_cast<double>
@@ -18,7 +20,7 @@ namespace emulate {
 enum Fault { NONE, ARGUMENTS, MISALIGNED, DIVERGED };
 struct Index { unsigned x; };
 struct Fiber { ucontext_t context; bool done; unsigned shuffles; char stack[1 << 14]; };
-static Fiber fibers[256];
+static Fiber fibers[1024];
 static ucontext_t scheduler;
 static int fault;
 static bool fibered;
@@ -32,7 +34,7 @@ static void __syncthreads() {
 }
 
 template <class V> V __shfl_xor_sync(unsigned, V value, int step) {
-  static V offered[2][256];
+  static V offered[2][1024];
   V* round = offered[emulate::fibers[threadIdx.x].shuffles++ % 2];
   round[threadIdx.x] = value;
   __syncthreads();

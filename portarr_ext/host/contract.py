@@ -17,7 +17,7 @@ from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.lowering.axes import Axis, flat, merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.memory import aligned
-from portarr_ext.lowering.steps import Nest, Step, wide
+from portarr_ext.lowering.steps import Nest, Step
 from portarr_ext.lowering.views import Buffer, View
 
 _DEPTH = 288
@@ -28,29 +28,14 @@ _NEAR = 16 << 10
 """The bytes of `b` that are read where they lie, since the first cache holds them."""
 
 
-def grouped(x: View, *groups: Any) -> View:
-    """`x` with one axis for each group of its axes."""
-    return x._replace(axes=tuple([flat(x.axes[i] for i in group) for group in groups]))
-
-
-def _transposed(x: View) -> View:
-    return x.permuted((0, 2, 1))
-
-
 def contract(lowering: Lowering, a: View, b: View) -> View:
-    """`(batch, rows, depth)` times `(batch, depth, columns)`. Half precision gives float32."""
-    a, b = (lowering.astype(lowering.stored(x), wide(x.dtype)) for x in (a, b))
     (_, rows, depth), columns, width = a.shape, b.shape[2], cpu().lanes(a.dtype)
     if 1 < columns < min(rows, width) and (columns < 4 or rows >= 2 * width):
-        return _transposed(contract(lowering, _transposed(b), _transposed(a)))
+        return contract(lowering, b.mT, a.mT).mT
     tiny = max(rows, depth, columns) <= 4 or columns == 1 or a.dtype not in FLOATING
-    if (
-        tiny
-        or (rows <= 2 and not _runs(b.axes[2], 4 * width))
-        or (rows == 1 and depth * columns <= _NEAR)
-    ):
-        terms = a._replace(axes=(*a.axes[:2], (), a.axes[2])), _transposed(b).split(0, 1)
-        return lowering.reduce("sum", lowering.apply("multiply", a.dtype, *terms, loose=True), [3])
+    thin = rows <= 2 and not _runs(b.axes[2], 4 * width)
+    if tiny or thin or (rows == 1 and depth * columns <= _NEAR):
+        return lowering.dots(a, b)
     return _by_tiles(lowering, a, b)
 
 
@@ -66,10 +51,8 @@ def _tile(a: View, b: View) -> Tile:
     high = min((6, 5, 4), key=lambda n: -(-rows // n) * (n + 1)) if rows > 3 else rows
     counts = range(most * (2 if high <= 2 else 1), 0, -1)
     vectors = min(counts, key=lambda n: -(-columns // (n * width)) * (n + 0.5))
-    ragged, of_b = (
-        columns % (vectors * width) != 0,
-        _packing(b.axes[2], b.axes[1], vectors * width, width),
-    )
+    ragged = columns % (vectors * width) != 0
+    of_b = _packing(b.axes[2], b.axes[1], vectors * width, width)
     near = b.source.dtype == b.dtype and depth * abs(b.strides[1]) * b.source.itemsize <= _NEAR
     if (
         of_b == "copy"
@@ -110,7 +93,7 @@ def _packed_once(b: View, columns: int) -> View:
     where = b.offset + lanes.reshape(-1, 1, columns) + depth[:, None]
     own = b.source.constant.reshape(-1)[where]
     panels = View.of(Buffer(b.source.dtype, own.size, constant=own), b.dtype, own.shape)
-    return grouped(panels, (), [1], [0, 2]).broadcast(b.shape)
+    return panels.grouped((), [1], [0, 2]).broadcast(b.shape)
 
 
 def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
@@ -180,17 +163,14 @@ def _call(
 @dataclass(eq=False)
 class Contraction(Kernel):
     tile: Tile
+    has_room = True
 
-    def followed_by(self, step: Step) -> Step | None:
+    def followed_by(self, step: Step, later: bool) -> Step | None:
         """One step for both, if the other can be run on a rectangle of this one's result."""
         (a, b), (c,) = self.reads, self.writes
-        if type(step) is not Nest or any(store.at is not None for store in step.stores):
+        if type(step) is not Nest or (own := step.sole_load(c.source)) is None:
             return None
-        own = [i for i, x in enumerate(step.reads) if x.source is c.source]
-        gathers = any(term.op == "load" and term.args and term.leaf in own for term in step.terms)
-        if len(own) != 1 or gathers or step.reads[own[0]].offset:
-            return None
-        if (order := _in_order(step, own[0], c)) is None:
+        if (order := _in_order(step, own, c)) is None:
             return None
         if order.across and c.shape[2] > _most_columns(a, self.tile):
             return None
@@ -205,10 +185,7 @@ def _in_order(step: Nest, operand: int, c: View) -> loops.Loops | None:
     ordered = sorted(pairs, key=lambda pair: -pair[0].strides[operand])
     if not ordered or merged((x.size, x.strides[operand]) for x, _ in ordered) != flat(c.axes):
         return None
-    (
-        *slow,
-        (last, across),
-    ) = ordered
+    slow, (last, across) = ordered[:-1], ordered[-1]
     rest, odd = divmod(last.size, columns := c.shape[2])
     if odd or any(reduced for _, reduced in slow) or (across and rest > 1):
         return None

@@ -2,38 +2,28 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from portarr.ops.scatter import COMBINE
 from portarr_ext.lowering.axes import merged
-from portarr_ext.lowering.lower import F, Lowering, Rule
+from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.steps import wide
+from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import Counting, Number, View
-
-SHARED: dict[str, Rule] = {}
-
-
-def _rule(name: str, suits: Callable[..., bool] | None = None) -> Callable[[F], F]:
-    def add(lower: F) -> F:
-        SHARED[name] = Rule(lower, suits)
-        return lower
-
-    return add
-
 
 # Views
 
-_rule("full")(lambda lowering, site, made, fill: View.number(fill, made.dtype, made.shape))
-_rule("literal")(lambda lowering, site, values: View.constant(values.host))
-_rule("reshape")(Lowering.reshaped)
-_rule("permute_dims")(lambda lowering, x, order: x.permuted(order))
-_rule("broadcast_to")(lambda lowering, x, shape: x.broadcast(shape))
-_rule("flip")(lambda lowering, x, axes: lowering.movable(x).flipped(axes))
-_rule("astype")(Lowering.astype)
+SHARED.add("full")(lambda lowering, site, made, fill: View.number(fill, made.dtype, made.shape))
+SHARED.add("literal")(lambda lowering, site, values: View.constant(values.host))
+SHARED.add("reshape")(Lowering.reshaped)
+SHARED.add("permute_dims")(lambda lowering, x, order: x.permuted(order))
+SHARED.add("broadcast_to")(lambda lowering, x, shape: x.broadcast(shape))
+SHARED.add("flip")(lambda lowering, x, axes: lowering.movable(x).flipped(axes))
+SHARED.add("astype")(Lowering.astype)
 for _name in ("stop_gradient", "real", "conj"):
-    _rule(_name)(lambda lowering, x: x)
-_rule("imag")(lambda lowering, x: View.number(0, x.dtype, x.shape))
+    SHARED.add(_name)(lambda lowering, x: x)
+SHARED.add("imag")(lambda lowering, x: View.number(0, x.dtype, x.shape))
 
 
 def counting(shape: Sequence[int], axis: int, dtype: str) -> View:
@@ -41,12 +31,12 @@ def counting(shape: Sequence[int], axis: int, dtype: str) -> View:
     return View.of(Counting, dtype, shape, [int(i == axis) for i in range(len(shape))])
 
 
-@_rule("arange")
+@SHARED.add("arange")
 def _arange(lowering: Lowering, site: Any, count: int, dtype: str) -> View:
     return lowering.astype(counting([count], 0, "int32" if dtype == "int32" else "int64"), dtype)
 
 
-@_rule("part")
+@SHARED.add("part")
 def _part(lowering: Lowering, x: View, spans: Sequence[range]) -> View:
     cut = [i for i, span in enumerate(spans) if len(span) < x.shape[i]]
     x = lowering.movable(x) if cut else x
@@ -63,7 +53,7 @@ def _is_plain_power(a: Any, b: Any) -> bool:
     return type(b) in (int, float) and b in _PLAIN_POWERS[: None if "float" in a.dtype else 5]
 
 
-@_rule("pow", _is_plain_power)
+@SHARED.add("pow", _is_plain_power)
 def _pow(lowering: Lowering, a: Any, b: Any) -> View:
     if not _is_plain_power(a, b):
         return lowering.each("pow", a, b)
@@ -90,10 +80,10 @@ def _reduce(op: str, lowering: Lowering, x: View, axes: Sequence[int] | None) ->
 
 
 for _name in ("sum", "max", "min"):
-    _rule(_name)(functools.partial(_reduce, _name))
+    SHARED.add(_name)(functools.partial(_reduce, _name))
 
 
-@_rule("any")
+@SHARED.add("any")
 def _any(lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
     return _reduce("max", lowering, lowering.astype(x, "bool"), axes)
 
@@ -110,13 +100,13 @@ def _first_extreme(op: str, lowering: Lowering, x: View, axis: int, dtype: str) 
 
 
 for _name in ("max", "min"):
-    _rule(f"arg{_name}")(functools.partial(_first_extreme, _name))
+    SHARED.add(f"arg{_name}")(functools.partial(_first_extreme, _name))
 
 
 # Copies
 
 
-@_rule("concat")
+@SHARED.add("concat")
 def _concat(lowering: Lowering, axis: int, *arrays: View) -> View:
     shape, start = [*arrays[0].shape], 0
     shape[axis] = sum(x.shape[axis] for x in arrays)
@@ -127,7 +117,7 @@ def _concat(lowering: Lowering, axis: int, *arrays: View) -> View:
     return y
 
 
-@_rule("replace")
+@SHARED.add("replace")
 def _replace(lowering: Lowering, x: View, values: View, spans: Sequence[range]) -> View:
     y = lowering.tidy(x)
     lowering.store(values, y.part(spans), over=True)
@@ -145,15 +135,15 @@ def _indexed(lowering: Lowering, x: View, index: View, axis: int) -> tuple[View,
     return first, at._replace(axes=(*at.axes, *[()] * (len(x.axes) - 1 - axis)))
 
 
-@_rule("take")
+@SHARED.add("take")
 def _take(lowering: Lowering, x: View, index: View, axis: int) -> View:
     x = lowering.stored(x)
     x = x if len(x.axes[axis]) <= 1 else lowering.tidy(x)
     return lowering.gathered(*_indexed(lowering, x, index, axis))
 
 
-@_rule("scatter")
-def _scatter(
+@SHARED.add("scatter")
+def scatter(
     lowering: Lowering, x: View, index: View, values: View, axis: int, reduce: str, spare: bool
 ) -> View:
     y = lowering.tidy(x if reduce == "set" else _wide(lowering, x))
@@ -162,11 +152,21 @@ def _scatter(
     return lowering.astype(y, x.dtype)
 
 
-@_rule("embedding_grad", lambda dy, ids, count: count > 0)
+@SHARED.add("embedding_grad", lambda dy, ids, count: count > 0)
 def _embedding_grad(lowering: Lowering, dy: View, ids: View, count: int) -> View:
     rows, index = (
         lowering.reshaped(dy, (ids.size, dy.shape[-1])),
         lowering.reshaped(ids, [ids.size]),
     )
     zeros = View.number(0, dy.dtype, (count, dy.shape[-1]))
-    return _scatter(lowering, zeros, index, rows, 0, "sum", False)
+    return lowering.target.rules.lowers["scatter"](lowering, zeros, index, rows, 0, "sum", False)
+
+
+# A row takes some milliseconds to lower. Thousands are better left to a table.
+@SHARED.add("optim.update", lambda stepping, *args: len(stepping.shapes) <= 256)
+def _step(lowering: Lowering, stepping: Any, scalars: Any, *arrays: View) -> Sequence[View]:
+    lowering.barrier()  # or the gradients' regions, and all that they read, would last until now
+    count = len(stepping.shapes)
+    rows = [lowering.together(arrays[row::count]) for row in range(count)]
+    columns = (x for column in zip(*rows, strict=True) for x in column)
+    return lowering.traced(stepping.generic, scalars, *columns, loose=False)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from portarr.plugin import Window, promote
-from portarr_ext.host.rules.contract import contract, grouped
-from portarr_ext.host.target import HOST
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import View
 
 _AT_ONCE = 1 << 21
@@ -50,13 +49,15 @@ def _padded(lowering: Lowering, x: View, taps: Sequence[_Taps]) -> View:
     room = channels + 16 * (last and channels % 128 == 0)
     shape = (x.shape[0], *sizes, room) if last else (x.shape[0], room, *sizes)
     y = View.new(x.dtype, shape).moved(len(shape) - 1 if last else 1, 1).along(1, range(channels))
-    rest = y
+    rest, zero, filled = y, View.number(0, x.dtype), lowering.target.fills_padding
+    if filled:
+        lowering.store(zero, y)
     for i, (own, span, size) in enumerate(zip(taps, inside, sizes, strict=True), 2):
         start, stop = span.start + own.before, span.stop + own.before
-        for border in filter(None, (range(start), range(stop, size))):
-            lowering.store(View.number(0, x.dtype), rest.along(i, border))
+        for border in () if filled else filter(None, (range(start), range(stop, size))):
+            lowering.store(zero, rest.along(i, border))
         rest = rest.along(i, range(start, stop))
-    lowering.store(x, rest)
+    lowering.store(x, rest, over=filled)
     return y
 
 
@@ -74,10 +75,10 @@ def _correlated(lowering: Lowering, x: View, w: View, taps: Sequence[_Taps]) -> 
     """With `w` as `(groups, out, in, *taps)`. Half precision gives float32."""
     rank, groups = len(taps), w.shape[0]
     windows = _windows(lowering, x, taps, groups)
-    a = grouped(windows, [0], range(1, rank + 2), range(rank + 2, 2 * rank + 3))
-    y = contract(lowering, a, grouped(w, [0], range(2, rank + 3), [1]))
+    a = windows.grouped([0], range(1, rank + 2), range(rank + 2, 2 * rank + 3))
+    y = lowering.contract(a, w.grouped([0], range(2, rank + 3), [1]))
     y = lowering.reshaped(y, (groups, x.shape[0], *(own.out for own in taps), w.shape[1]))
-    return grouped(y, [1], [0, rank + 2], *([i] for i in range(2, rank + 2)))
+    return y.grouped([1], [0, rank + 2], *([i] for i in range(2, rank + 2)))
 
 
 def _parts(lowering: Lowering, x: View) -> list[range]:
@@ -108,7 +109,7 @@ def _by_group(lowering: Lowering, w: View, groups: int) -> View:
     return lowering.plain(w).split(0, w.shape[0] // groups)
 
 
-@HOST.rule("conv")
+@SHARED.add("conv")
 def conv(
     lowering: Lowering, x: View, w: View, bias: View | None, window: Window, groups: int
 ) -> View:
@@ -153,8 +154,8 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
     """Each phase is a convolution of `dy` with stride 1, by its taps in reverse."""
     phases, space = [*_phases(window)], range(3, 3 + len(window.axes))
     shape = dy.shape[0], w.shape[0] * w.shape[2], *(axis.length for axis in window.axes)
-    dx = View.new(dtype, (shape[0], *shape[2:], shape[1])).moved(len(shape) - 1, 1)
-    for phase in phases:
+    dx = None
+    for phase in sorted(phases, key=lambda phase: not all(own.taps for own in phase)):
         y = View.number(0, dtype)
         if all(own.taps for own in phase):
             filters = w.part([*map(range, w.shape[:3]), *(own.taps for own in phase)])
@@ -163,7 +164,9 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
             y = lowering.astype(y, dtype)
         if len(phases) == 1:
             return y.broadcast(shape)
+        dx = dx or View.new(dtype, shape, lowering.order(y))
         lowering.store(y, dx.part([*map(range, shape[:2]), *(own.elements for own in phase)]))
+    assert dx is not None
     return dx
 
 
@@ -174,13 +177,13 @@ def _weight_gradient(lowering: Lowering, dy: View, x: View, window: Window, grou
     inner = [*range(rank + 2, 2 * rank + 3)]
     inner = [*inner[1:], inner[0]] if last else inner  # the rows of a tile share their lines
     dy = lowering.plain(dy).split(1, dy.shape[1] // groups)
-    b = grouped(dy, [1], [0, *range(3, rank + 3)], [2])
-    dw = contract(lowering, grouped(windows, [0], inner, range(1, rank + 2)), b)
+    b = dy.grouped([1], [0, *range(3, rank + 3)], [2])
+    dw = lowering.contract(windows.grouped([0], inner, range(1, rank + 2)), b)
     dw = lowering.reshaped(dw, (groups, *(windows.shape[i] for i in inner), dy.shape[2]))
     return (dw.moved(rank + 1, 1) if last else dw).moved(rank + 2, 1)
 
 
-@HOST.rule("conv_grad")
+@SHARED.add("conv_grad")
 def conv_grad(
     lowering: Lowering,
     dy: View,
@@ -209,5 +212,5 @@ def conv_grad(
             share = _weight_gradient(lowering, of_dy, of_x, window, groups)
             dw = lowering.stored(lowering.apply("add", share.dtype, dw, share)) if dw else share
         assert dw is not None
-        dw = lowering.astype(grouped(dw, [0, 1], *([i] for i in range(2, len(dw.axes)))), w.dtype)
+        dw = lowering.astype(dw.grouped([0, 1], *([i] for i in range(2, len(dw.axes)))), w.dtype)
     return dx, dw

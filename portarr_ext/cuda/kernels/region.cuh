@@ -1,0 +1,51 @@
+// What the kernels of a lowered program share.
+
+// An operand lies so many bytes past the address in a slot of a table, or past 0 if it has no slot.
+// A graph of such kernels serves any arrays: only the table changes.
+struct Operand { const i64* slot; i64 offset; };
+
+template <int N> struct Operands {
+  Operand each[N];
+  __device__ void* operator[](int i) const {
+    return reinterpret_cast<void*>((each[i].slot ? *each[i].slot : 0) + each[i].offset);
+  }
+};
+
+// Calls body(row) for N rows of this thread. With no test between them, their loads go together.
+template <int N, int THREADS, class U, class Body> __device__ inline void each_row(U rows, Body body) {
+  const U first = U(blockIdx.x) * (N * THREADS) + threadIdx.x;
+  if (N > 1 && first + (N - 1) * THREADS < rows) {
+    each_turn<N>([&](int j) { body(first + j * THREADS); });
+  } else {
+#pragma unroll 1
+    for (int j = 0; j < N; ++j)
+      if (first + j * THREADS < rows) body(first + j * THREADS);
+  }
+}
+
+// Calls body(at) for this thread's share of a row, which TEAM threads go through together.
+template <int TEAM, int UNROLL, i64 LENGTH, class U, class Body>
+__device__ inline void each_share(U lane, Body body) {
+#pragma unroll UNROLL
+  for (U turn = 0; turn < U(LENGTH / TEAM); ++turn) body(turn * TEAM + lane);
+  if (lane + 1 <= U(LENGTH % TEAM)) body(U(LENGTH - LENGTH % TEAM) + lane);
+}
+
+// The reduction over a team, whose threads lie APART. Every thread of the block must call this.
+template <int TEAM, int APART, int THREADS, class V, class Op>
+__device__ inline V over_team(V value, Op op) {
+  constexpr int SPAN = TEAM * APART, STEP = APART > 32 ? APART : 32;
+#pragma unroll
+  for (int step = APART; step < (SPAN < 32 ? SPAN : 32); step *= 2)
+    value = op(value, __shfl_xor_sync(~0u, value, step));
+  if constexpr (SPAN > STEP) {
+    __shared__ V parts[THREADS];
+    __syncthreads();  // an earlier call may still be reading
+    parts[threadIdx.x] = value;
+    __syncthreads();
+    const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % APART;
+    value = parts[first];
+    for (int at = STEP; at < SPAN; at += STEP) value = op(value, parts[first + at]);
+  }
+  return value;
+}

@@ -1,0 +1,31 @@
+"""A target's rules, by the name of their primitive."""
+
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Rules:
+    """Each function takes a primitive's arguments, after the primitive if that holds more."""
+
+    def __init__(self, base: "Rules | None" = None) -> None:
+        self.lowers: ChainMap[str, Callable[..., Any]] = ChainMap()
+        """They take the `Lowering` first, and a `View` for each array. An operation that has none
+        is lowered as its generic body."""
+        self.limits: ChainMap[str, Callable[..., bool]] = ChainMap()
+        """Whether to lower it at all, with a `Type` for each array. If not, it keeps its route."""
+        if base is not None:
+            self.lowers, self.limits = base.lowers.new_child(), base.limits.new_child()
+
+    def add(self, name: str, limit: Callable[..., bool] | None = None) -> Callable[[F], F]:
+        def added(lower: F) -> F:
+            self.lowers[name] = lower
+            self.limits.update({name: limit} if limit else {})
+            return lower
+
+        return added
+
+
+SHARED = Rules()
