@@ -125,7 +125,7 @@ class Contraction(Step):
     """`(parts, batch, rows, columns)`. They reach memory only if it is among `writes`."""
     epilogue: Nest
 
-    has_room = True
+    takes_epilogue = True
 
     def followed_by(self, step: Step, later: bool) -> Step | None:
         """One step for both, if the other reads each sum once."""
@@ -175,7 +175,7 @@ class Contraction(Step):
 
 
 class _Chained(Contraction):
-    has_room = False
+    takes_epilogue = False
 
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
         taken = {x.source for x in (*self.reads[:2], self.sums)}
@@ -186,7 +186,7 @@ def _reading(x: View, aligned: bool) -> tuple[int, int]:
     """Whether threads go along its depth, and how many elements each reads at once."""
     _, along_lines, along_depth = (abs(step) or math.inf for step in x.strides)
     deep = along_depth <= along_lines
-    *others, (size, step) = [*x.axes[0], *x.axes[2 - deep], *(x.axes[1 + deep] or [(1, 0)])]
+    *others, (size, step) = [*x.axes[0], *x.axes[2 - deep], *(x.axes[1 + deep] or ((1, 0),))]
     fours = aligned and step == 1 and not size % 4 and not any(own % 4 for _, own in others)
     return int(deep), 4 if fours else 1
 

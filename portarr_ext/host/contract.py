@@ -163,7 +163,7 @@ def _call(
 @dataclass(eq=False)
 class Contraction(Kernel):
     tile: Tile
-    has_room = True
+    takes_epilogue = True
 
     def followed_by(self, step: Step, later: bool) -> Step | None:
         """One step for both, if the other can be run on a rectangle of this one's result."""

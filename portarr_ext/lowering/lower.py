@@ -16,7 +16,7 @@ from portarr.dispatch.op import Op, Packed
 from portarr.ops.lookup import in_range
 from portarr.optim.staged import Stepping
 from portarr.plugin import DTYPES, HALF, Array, Backend, backend_of
-from portarr.primitives.elementwise import stop_gradient
+from portarr.primitives import elementwise
 from portarr.program.capture import Captured, of_generic
 from portarr.program.program import Node, Program, Value, in_slots
 from portarr.tree.structure import token
@@ -81,7 +81,7 @@ class Target:
                 both = waiting.followed_by(step, last[made.source] is not step) if reads else None
                 found += [] if both else [waiting]
                 step = both or step
-            waiting = step if step.has_room else None
+            waiting = step if step.takes_epilogue else None
             found += [] if waiting else [step]
         return [*found, waiting] if waiting else found
 
@@ -144,7 +144,7 @@ class Target:
 def _unchecked(body: Program) -> Program:
     """A generic body without its checks of indices, which were made before its operation."""
     nodes = [
-        node._replace(primitive=stop_gradient, args=node.args[:1])
+        node._replace(primitive=elementwise.stop_gradient, args=node.args[:1])
         if node.primitive is in_range
         else node
         for node in body.nodes

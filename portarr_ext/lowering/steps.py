@@ -72,7 +72,7 @@ class Step:
     reads: Sequence[View]
     writes: Sequence[View]
 
-    has_room = False
+    takes_epilogue = False
     """Whether it writes one view, and can take the region that reads that as an epilogue."""
 
     def buffers(self) -> Iterator[Buffer]:

@@ -17,6 +17,7 @@ def opaque(*values: Any) -> str | None:
         return "torch.func cannot see into a kernel"
     if private.modes_active():
         return "a dispatch mode cannot see into a kernel"
+    dual = private.may_have_tangents()
     for x in values:
         if not isinstance(x, torch.Tensor):
             continue
@@ -24,6 +25,6 @@ def opaque(*values: Any) -> str | None:
             return "kernels take only plain dense tensors"
         if x.requires_grad and torch.is_grad_enabled():
             return "autograd cannot see into a kernel"
-        if forward_ad.unpack_dual(x).tangent is not None:
+        if dual and forward_ad.unpack_dual(x).tangent is not None:
             return "forward-mode autodiff cannot see into a kernel"
     return None
