@@ -9,6 +9,7 @@ from portarr.dispatch.arrays import as_array, from_host, scope_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.interpreter import Site
+from portarr.primitives import shapes
 from portarr.program.plan import Plan
 from portarr.program.program import Program, Value
 
@@ -47,7 +48,10 @@ class Runner:
         """A late number, or `Scalars`, as the input of a program."""
         if value.on_host:
             return number
-        return from_host(on_host(value, number), *site)
+        host = on_host(value, number)
+        if host.ndim or site.backend.shares_host(site.place or ""):
+            return from_host(host, *site)
+        return shapes.full.compute(site, value.type, host.item())  # a copy would wait for a GPU
 
     def scan(
         self,

@@ -32,13 +32,13 @@ class HostRoutes:
         raise NotImplementedError
 
     def kernel(
-        self, function: Callable[..., Any], over: Mapping[int, int] | None = None
+        self,
+        function: Callable[..., Any],
+        over: Mapping[int, int] | None = None,
+        any_order: bool = False,
     ) -> Callable[..., Any]:
-        """An operation as a program of one node. `over` is as for a `Routine`."""
+        """An operation as a program of one node. The options are those of a `Routine`."""
         op, plans, array_type = operation_of(function), Plans[Any](signatures=256), self.array_type
-
-        # These follow their argument's layout, as for channels-last or for heads split by a view.
-        any_order = "pool" in op.name or "attention" in op.name
 
         def planned(args: Sequence[Any]) -> Routine | None:
             kinds = [
@@ -94,8 +94,10 @@ class HostRoutes:
 
             return avg_pool
 
-        means = padded(self.kernel(pa.avg_pool), 3), padded(self.kernel(pa.avg_pool_grad), 4)
-        kernels = self.kernel(pa.max_pool), means[0], self.kernel(pa.max_pool_grad), means[1]
+        # Their results follow their argument's layout, as for channels-last.
+        functions = pa.max_pool, pa.avg_pool, pa.max_pool_grad, pa.avg_pool_grad
+        largest, mean, largest_grad, mean_grad = (self.kernel(f, any_order=True) for f in functions)
+        kernels = largest, padded(mean, 3), largest_grad, padded(mean_grad, 4)
         for function, run, _ in pools.routes(*kernels):
             self.route(function, run=run)
 

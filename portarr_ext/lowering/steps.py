@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from portarr.plugin import HALF
+from portarr_ext.lowering.axes import reach
 from portarr_ext.lowering.views import Buffer, View
 
 REDUCTIONS = frozenset({"sum", "max", "min"})
@@ -129,15 +130,24 @@ class Nest(Step):
         return None if self.reads[own[0]].offset else own[0]
 
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
-        if any(self.reduced) or any(store.at is not None for store in self.stores):
+        if any(store.at is not None for store in self.stores):
             return
         gathered = {term.leaf for term in self.terms if term.op == "load" and term.args}
         sources = [x.source for x in self.operands]
-        for y in (y for y in self.writes if y.whole and sources.count(y.source) == 1):
+        for y in (y for y in self.writes if self._one_for_each_row(y)):
             for i, x in enumerate(self.reads):
-                alike = x.axes == y.axes and x.whole and x.source.itemsize == y.source.itemsize
-                if alike and i not in gathered and sources.count(x.source) == 1:
+                alike = x.axes == y.axes and self._one_for_each_row(x) and i not in gathered
+                alone = sources.count(x.source) == 1 == sources.count(y.source)
+                if alike and alone and x.source.itemsize == y.source.itemsize:
                     yield x.source, y.source
+
+    def _one_for_each_row(self, x: View) -> bool:
+        """Whether it is a whole buffer that only the loops which are not reduced go through."""
+        pairs = [*zip(x.axes, self.reduced, strict=True)]
+        still = all(reach(axis) == 1 for axis, reduced in pairs if reduced)
+        return (
+            still and x._replace(axes=tuple([axis for axis, reduced in pairs if not reduced])).whole
+        )
 
 
 class Slice(NamedTuple):

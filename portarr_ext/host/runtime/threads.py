@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 import numpy as np
 
+from portarr.plugin import Host
 from portarr_ext.host.runtime import driver
 
 _WORTH_A_THREAD = 15_000
@@ -43,6 +44,16 @@ def alone() -> Iterator[None]:
         _alone.reset(token)
 
 
+def _hang_bell(words: Host) -> None:
+    """Give a thread a lock to sleep on. Python's own exist on every system, and need no GIL."""
+    api = ctypes.pythonapi
+    allocate = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", api))
+    words[driver.BELL] = bell = allocate()
+    for place, name in (driver.ACQUIRE, "acquire"), (driver.RELEASE, "release"):
+        words[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value or 0
+    driver.native(int(words[driver.ACQUIRE]), 2)(bell, 1)
+
+
 class Team:
     """Helpers for whichever thread holds `lock`. Any other works alone meanwhile."""
 
@@ -55,22 +66,12 @@ class Team:
     def grow(self, threads: int) -> None:
         """To so many, with the caller. If one cannot start, the others do its share."""
         while self._threads < threads and not sys.is_finalizing():
-            # Python's own locks are the ones that every system has, and need no GIL.
-            api, own = (
-                ctypes.pythonapi,
-                self._memory[driver.Board.WORDS + driver.APART * self._threads :],
-            )
-            own[driver.BELL] = bell = ctypes.PYFUNCTYPE(ctypes.c_int64)(
-                ("PyThread_allocate_lock", api)
-            )()
-            for place, name in (driver.ACQUIRE, "acquire"), (driver.RELEASE, "release"):
-                own[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value or 0
-            driver.native(int(own[driver.ACQUIRE]), 2)(bell, 1)
-            self._helper, name = driver.helper(), f"portarr-{self._threads}"
+            number = self._threads
+            _hang_bell(self._memory[driver.Board.WORDS + driver.APART * number :])
+            self._helper = driver.helper()
+            helper = threading.Thread(None, self._help, f"portarr-{number}", [number], daemon=True)
             try:
-                threading.Thread(
-                    target=self._help, args=[self._threads], name=name, daemon=True
-                ).start()
+                helper.start()
             except RuntimeError:
                 return
             self._threads += 1

@@ -52,6 +52,8 @@ for function in (
     *(pa.layer_norm, layer_norm_grad, pa.rms_norm, rms_norm_grad),
     *(channel_moments, channel_affine, channel_sums),
     *(pa.logsumexp, logsumexp_grad, pa.cross_entropy, cross_entropy_grad),
-    *(pa.attention, attention_grad, pa.conv, pa.conv_grad),
+    *(pa.conv, pa.conv_grad),
 ):
     host.route(function)
+for operation in (pa.attention, attention_grad):  # heads that a view split are joined by one
+    host.route(operation, run=host.kernel(operation, any_order=True))
