@@ -55,7 +55,7 @@ class Backend:
     """The functions that `xp` gets wrong, such as "linalg.vector_norm". `portarr.namespace` makes
     these, and any that `xp` lacks, out of simpler ones."""
     composed_for_half: Collection[str] = ACCUMULATING
-    """The same, for calls in half precision alone."""
+    """The functions that `xp` gets wrong in half precision alone; see `composed`."""
     routes: str | None = None
     """A module that registers routes, or a package of them; imported on the first operation."""
     integer = "int64"
@@ -277,7 +277,7 @@ class Backend:
         return None
 
     def unfollowed(self, f: Callable[..., Any]) -> Callable[..., Any]:
-        """`f`, which that compiler leaves to run as Python."""
+        """`f`, marked so that a compiler that traces Python leaves it to run as Python."""
         return f
 
     @constant_result
@@ -302,7 +302,7 @@ class Wrapper(Backend):
     inner: Backend
 
     def transfer(self, x: Array, target: Backend, place: str, dtype: str, copy: bool | None) -> Any:
-        """Move a stand-in."""
+        """The stand-in `x` at that place of `target` and in `dtype`, as `to_device` moves it."""
         raise NotImplementedError
 
     def lift(self, x: Array) -> Array:

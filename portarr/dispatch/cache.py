@@ -28,6 +28,7 @@ class Plans(Generic[P]):
         return found or []
 
     def add(self, signature: Hashable, plan: P) -> P:
+        """Keep `plan` as the newest for this signature, and return it."""
         with self._lock:
             self._plans[signature] = [plan, *self._plans.pop(signature, [])][: self._each]
             if len(self._plans) > self._signatures:

@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     forms: tuple[Any, ...]
     """For each argument: None for one value, or a sequence's class and then its items' forms."""
     keywords: tuple[str, ...] = ()
-    """The names of the last few."""
+    """The names of the last few arguments, which are passed by keyword."""
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> tuple["Layout", list[Any]]:

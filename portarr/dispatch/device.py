@@ -46,10 +46,15 @@ def _spelling(backend: Backend, place: str) -> str:
     return f"{backend.name}:{place}" if place else backend.name
 
 
+def default_place(backend: Backend) -> str:
+    """Where the backend puts an array that is given no device."""
+    return backend.parse("") or ""
+
+
 def device_at(backend: Backend, place: str | None) -> Device:
     """The device of a place that is known to exist; None is the backend's default."""
     if place is None:
-        place = backend.parse("") or ""
+        place = default_place(backend)
     return str.__new__(Device, _spelling(backend, place))
 
 

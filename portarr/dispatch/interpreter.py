@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
-from portarr.dispatch.device import array_device, device_at
+from portarr.dispatch.device import array_device, default_place, device_at
 from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import DeviceError, PortarrError, TraceError
@@ -39,7 +39,7 @@ class Site(NamedTuple):
 
     @property
     def dtypes(self) -> frozenset[str]:
-        return self.backend.dtypes(self.place or self.backend.parse("") or "")
+        return self.backend.dtypes(self.place or default_place(self.backend))
 
     @property
     def integer(self) -> str:
@@ -76,7 +76,7 @@ _levels = itertools.count(1)
 
 
 def opens_interpreter(f: Callable[P, R]) -> Callable[P, R]:
-    """For a function with such a `with` block. A Ctrl-C may come before its `__exit__` has run."""
+    """Make `f` restore the current interpreter, even if Ctrl-C comes before an `__exit__` runs."""
 
     @functools.wraps(f)
     def closing(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -93,7 +93,7 @@ class Interpreter:
     """A context in which its stand-ins may be used."""
 
     name: str
-    """The public function that opens it, for messages."""
+    """The public function that opens the interpreter, for messages."""
     error: type[PortarrError] = TraceError
     """What is raised for code that it cannot follow."""
     stages = False
@@ -104,7 +104,9 @@ class Interpreter:
     def __init__(self, stand_ins: Wrapper, place: str | None, floating: str | None = None) -> None:
         self.cls: Any = stand_ins.array_types[0]
         self.backend = stand_ins.inner
-        self.site, self.level, self.open = Site(self.backend, place), next(_levels), True
+        self.site = Site(self.backend, place)
+        self.level = next(_levels)
+        self.open = True
         self.outer: Any = current.get()
         outer = self.outer
         self.floating: str | None = floating or (outer.floating if outer else None)
@@ -185,6 +187,7 @@ class Interpreter:
         return f"is inside {self.name}, and cannot move to {device}; move it outside"
 
     def escaped(self) -> PortarrError:
+        """The error for a stand-in that is used after its interpreter has closed."""
         return self.error(
             f"an array from inside a finished call of {self.name} has escaped; return it from the "
             "function in place of keeping it"

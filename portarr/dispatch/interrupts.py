@@ -10,7 +10,7 @@ _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 class Uninterrupted:
-    """A block at whose end, and not before, Python's handlers of those signals run.
+    """A block at whose end, and not before, Python's handlers of `_SIGNALS` run.
 
     Blocking them would not do: any thread may take a signal, and the main one then handles it.
     """
@@ -19,7 +19,7 @@ class Uninterrupted:
         self.waiting: dict[Any, Any] = {}
         """The signals that have come and are not yet handled, each with its frame."""
         self.handles = True
-        """False leaves them in `waiting` at the end."""
+        """Whether the handlers run at the end. If not, the signals are left in `waiting`."""
         self._handlers: dict[int, Any] = {}
         self._holding = False
 

@@ -76,11 +76,14 @@ class KnownRoutes:
         if plain and (known := self._settled(backend.name, a, b)):
             if len(self._known) >= _MOST:
                 self._known.clear()
-            self._known[signature(a), signature(b)], _signatures[type(a)] = known, signature
+            self._known[signature(a), signature(b)] = known
+            _signatures[type(a)] = signature
         return y
 
     def _settled(self, backend: str, a: Array, b: Array) -> _Known | None:
-        among, rest, declined = self._candidates.get(backend, []), self._rest, []
+        """The route of these arrays, if every test up to it goes by their signature alone."""
+        among, rest = self._candidates.get(backend, []), self._rest
+        declined = []
         for candidate in among:
             lasting = getattr(candidate.declines, "by_signature", None)
             if reason := lasting and lasting(a, b, *rest):

@@ -156,17 +156,19 @@ class Numbers:
         self._made: dict[Hashable, Late] = {}
 
     def computed(self, f: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """`f(*args)` as a late number, noted for `again`. Once closed, it is a plain number."""
+        present = [x.value if type(x) is Late else x for x in args]
         if self.owner is None:
-            return f(*[x.value if type(x) is Late else x for x in args])
+            return f(*present)
         key = f, *map(_token, args)
         if key not in self._made:
-            value = f(*[x.value if type(x) is Late else x for x in args])
-            self._made[key] = Late(self, len(self._all), value)
+            self._made[key] = Late(self, len(self._all), f(*present))
             self._all.append(self._made[key])
             self._steps.append((f, args))
         return self._made[key]
 
     def relied_on(self, late: Late) -> Any:
+        """The present value of `late`, noted as one that the program needs unchanged."""
         if self.owner is not None:
             self.relied[late.position] = late.value
         return late.value

@@ -37,7 +37,7 @@ def _is_installed(frame: FrameType) -> bool:
 
 @contextmanager
 def blaming(line: Line | TracebackType | None) -> Iterator[None]:
-    """Inside the block, that line is the user's. Of a traceback, the last that is in no library."""
+    """Make `user_line` give `line` inside the block, or a traceback's last line in no library."""
     if isinstance(line, TracebackType):
         own = [(f, n) for f, n in traceback.walk_tb(line) if not _is_installed(f)]
         line = Line(own[-1][0].f_code.co_filename, own[-1][1]) if own else None

@@ -82,6 +82,6 @@ class Blank:
 
     shape: tuple[int, ...]
     device: str | None = None
-    """None is where the tree's other arrays are."""
+    """Where the array goes. With None, it goes where the tree's other arrays are."""
     arrange: Callable[[Any], Any] | None = None
     """What lays out the array once it is on that device."""

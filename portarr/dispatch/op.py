@@ -47,7 +47,7 @@ class Op(Primitive, Generic[P, R]):
 
     explainable = True
     announced = True
-    """Whether to follow its generic body is a route that watchers are told of."""
+    """Whether watchers are told of a generic route when an interpreter follows that body."""
     __qualname__: str
 
     def __init__(self, generic: Callable[P, R]) -> None:
@@ -82,9 +82,8 @@ class Op(Primitive, Generic[P, R]):
         if backend.scope is None:
             result = run(*args, **kwargs)
         else:
-            with backend.scope(
-                next(x for x in spread([*args, *kwargs.values()]) if find_backend(x))
-            ):
+            first = next(filter(find_backend, spread([*args, *kwargs.values()])))
+            with backend.scope(first):
                 result = run(*args, **kwargs)
         if result is NotImplemented:
             raise ArgumentTypeError(
@@ -109,11 +108,9 @@ class Op(Primitive, Generic[P, R]):
         """From the gradient of the result `y` to those of the `wanted` arguments, by the rule."""
 
         def pull(dy: Any) -> Iterator[Any]:
-            if isinstance(
-                y, tuple | list
-            ):  # a rule is given zeros for the results that went unused
-                results = arrays_in(y)
-                dy = refilled(results[1], iter(autodiff.or_zeros(dy, results[0])))
+            if isinstance(y, tuple | list):  # a rule gets zeros for the results that went unused
+                results, skeleton = arrays_in(y)
+                dy = refilled(skeleton, iter(autodiff.or_zeros(dy, results)))
             return ruled(*self.ruling(len(args)), dy, y, args, wanted)
 
         return pull
@@ -153,11 +150,12 @@ class Op(Primitive, Generic[P, R]):
 
         def add(run: F) -> F:
             name = backend.lower()
-            listed, own = [*self.candidates.get(name, ())], ships(name, run)
+            listed = [*self.candidates.get(name, ())]
+            own = ships(name, run)
             # A backend's routes load lazily, perhaps after a user's; the user's still come first.
             ahead = sum(not c.own for c in listed) if own else 0
             listed.insert(ahead, Candidate(run, kind, declines, own))
-            self.candidates[name] = listed  # a new list, which ends the routes that are known
+            self.candidates[name] = listed  # a new list, by which `KnownRoutes` sees the change
             if not own:
                 routes.revision += 1
             return run

@@ -44,7 +44,7 @@ class _Watch:
     logs: tuple[list[Route], ...] = ()
     strict: bool = False
     """Whether a generic route raises."""
-    whole: bool = False
+    strict_trees: bool = False
     """Whether an array left behind raises."""
     explain: bool = False
 
@@ -61,7 +61,7 @@ _count_lock = threading.Lock()
 watchers = 0
 
 revision = 0
-"""Goes up when a user adds a route or a rule, which ends what programs have chosen."""
+"""Goes up when a user adds a route or a rule, so that programs choose their routes again."""
 
 
 @contextmanager
@@ -86,12 +86,14 @@ def announce(op: str, backend: str, kind: Kind, reason: str) -> None:
 
 def tell(taken: Sequence[Route]) -> None:
     """`announce`, for the routes of a whole program. `explain` gets a generic one, or the first."""
-    watch, generic = _watch.get(), [route for route in taken if route.kind == "generic"]
+    watch = _watch.get()
+    generic = [route for route in taken if route.kind == "generic"]
     if watch.explain and taken:
         raise _Explained((generic or taken)[0])
     for log in watch.logs:
         log.extend(taken)
-    for route in generic if watch.strict else ():
+    if watch.strict and generic:
+        route = generic[0]
         raise FallbackError(
             f"{route.op} would take its generic route on {route.backend} inside strict(): "
             f"{route.reason}"
@@ -108,7 +110,7 @@ def withheld() -> Iterator[list[Route]]:
 
 def left_behind(message: str) -> None:
     """Warn that part of a tree was passed over, or raise inside `strict()`."""
-    if _watch.get().whole:
+    if _watch.get().strict_trees:
         raise LeftBehindError(message)
     warn(LeftBehindWarning(message))
 
@@ -162,5 +164,5 @@ def strict() -> Iterator[None]:
     >>> with strict():
     ...     y = pa.matmul(np.eye(64), np.eye(64))
     """
-    with _watching(strict=True, whole=True):
+    with _watching(strict=True, strict_trees=True):
         yield

@@ -70,7 +70,7 @@ class Elementwise(Primitive):
         symbol: Callable[..., Any] | None = None,
         holomorphic: bool = True,
     ) -> None:
-        """`gives` maps that dtype to the result's, and `symbol` is its Python operator."""
+        """`gives` maps the operands' dtype to the result's, and `symbol` is the Python operator."""
         super().__init__(
             name, infer=self._infer, pullbacks=pullbacks, batch=self._batch, holomorphic=holomorphic
         )

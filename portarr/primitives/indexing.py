@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import merged, parted
 from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of
-from portarr.errors import PortarrError
 from portarr.ops.lookup import embedding_grad, into_one_table
-from portarr.primitives.shapes import inverse, permute_dims, reshape
+from portarr.primitives.shapes import inverse, permute_dims, reshape, with_length
 
 
 def _take_type(x: Array, index: Array, axis: int) -> Type:
     shape, dtype = type_of(x)
-    return Type((*shape[:axis], index.shape[0], *shape[axis + 1 :]), dtype)
+    return Type(with_length(shape, axis, index.shape[0]), dtype)
 
 
 def _take_pullbacks(y: Array, x: Array, index: Array, axis: int) -> Pullbacks:
@@ -53,7 +52,7 @@ take: Primitive = entry(
 """`take(x, index, axis)`, for one axis of indices from 0 up. One past the end gives NaN."""
 
 
-def _depends_on_values(x: Array, *rest: Any) -> PortarrError:
+def _depends_on_values(x: Array, *rest: Any) -> NoReturn:
     raise x.interpreter.refusal(
         f"a shape that depends on values, as that of x[mask], nonzero or unique does, cannot be "
         f"known inside {x.interpreter.name}; keep the shape, with xp.where(mask, x, 0)"

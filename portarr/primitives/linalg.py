@@ -34,7 +34,8 @@ def _entry(name: str, infer: Any, pullbacks: Any, run: Any = None) -> Primitive:
         return tuple(result) if isinstance(result, tuple | list) else result
 
     primitive = Primitive(name, run=run or by_name, infer=infer, pullbacks=pullbacks)
-    primitive.batch, primitive.raises = leading(primitive), name != "fft"
+    primitive.batch = leading(primitive)
+    primitive.raises = name != "fft"
     return entry(primitive)
 
 
@@ -210,15 +211,18 @@ def _leading(x: Array, axis: int, count: int) -> Array:
 
 
 def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
+    whole_u, values, whole_vh = y
+
     def pull(gs: Any) -> Array:
         # The columns that only complete a basis are arbitrary, and have no gradient.
-        k = y[1].shape[-1]
-        u, s, v = _leading(y[0], -1, k), _as(y[1], a), _adjoint(_leading(y[2], -2, k))
-        diagonal = _row(_as(_or_zeros(gs[1], y[1]), a))
+        k = values.shape[-1]
+        u, v = _leading(whole_u, -1, k), _adjoint(_leading(whole_vh, -2, k))
+        s = _as(values, a)
+        diagonal = _row(_as(_or_zeros(gs[1], values), a))
         if gs[0] is None and gs[2] is None:
             return matmul(u * diagonal, _adjoint(v))
-        gu = _leading(_or_zeros(gs[0], y[0]), -1, k)
-        gv = _adjoint(_leading(_or_zeros(gs[2], y[2]), -2, k))
+        gu = _leading(_or_zeros(gs[0], whole_u), -1, k)
+        gv = _adjoint(_leading(_or_zeros(gs[2], whole_vh), -2, k))
         left, right = matmul(_adjoint(u), gu), matmul(_adjoint(v), gv)
         turn_u, turn_v = left - _adjoint(left), right - _adjoint(right)
         both = concat(gu.ndim - 2, gu, gv)
@@ -260,7 +264,8 @@ svdvals = _entry("svdvals", lambda a: _svd_types(a, False)[1], _svdvals)
 
 
 def _qr(y: tuple[Array, Array], a: Array, mode: str) -> Pullbacks:
-    (q, r), (rows, columns) = y, a.shape[-2:]
+    q, r = y
+    rows, columns = a.shape[-2:]
 
     def of_tall(gq: Array, gr: Array, r: Array) -> Array:
         inner = matmul(r, _adjoint(gr)) - matmul(_adjoint(gq), q)

@@ -24,6 +24,7 @@ from portarr.primitives.shapes import (
     permute_dims,
     reshape,
     shifted,
+    with_length,
 )
 
 Axes: TypeAlias = tuple[int, ...] | None
@@ -76,7 +77,7 @@ def _before(x: Array, axis: int, step: int, fill: float) -> Array:
     """For each element, the one that lies `step` before it along the axis, or else `fill`."""
     shape, dtype = type_of(x)
     step = builtins.min(step, shape[axis])
-    front = full_on_device_of(x, Type((*shape[:axis], step, *shape[axis + 1 :]), dtype), fill)
+    front = full_on_device_of(x, Type(with_length(shape, axis, step), dtype), fill)
     return concat(axis, front, part(x, along(shape, axis, range(shape[axis] - step))))
 
 

@@ -73,6 +73,11 @@ def full_on_device_of(like: Array, made: Type, fill: Any) -> Array:
     return backend_of(like).full(like, made.shape, made.dtype, rounded(fill, made.dtype))
 
 
+def with_length(shape: Shape, axis: int, length: int) -> Shape:
+    """`shape`, with another length along one axis."""
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
 def _retyped(x: Array, shape: Sequence[int]) -> Type:
     return Type(tuple(shape), type_of(x).dtype)
 
@@ -220,9 +225,8 @@ replace: Primitive = entry(
 
 
 def _concat_type(axis: int, *arrays: Array) -> Type:
-    shape = list(arrays[0].shape)
-    shape[axis] = sum(x.shape[axis] for x in arrays)
-    return _retyped(arrays[0], shape)
+    length = sum(x.shape[axis] for x in arrays)
+    return _retyped(arrays[0], with_length(arrays[0].shape, axis, length))
 
 
 def _concat_pullbacks(y: Array, axis: int, *arrays: Array) -> Pullbacks:

@@ -19,7 +19,8 @@ class Constants(Interpreter):
 
     def __init__(self, stand_ins: Wrapper) -> None:
         super().__init__(stand_ins, None)
-        self.level, self.staging, self.floating, self.lenient = 0, None, None, True
+        self.level, self.lenient = 0, True
+        self.staging = self.floating = None
 
     def lift(self, x: Array) -> Any:
         """`x` as a stand-in."""

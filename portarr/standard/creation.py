@@ -1,16 +1,16 @@
-"""The standard's functions that make arrays, or that name a dtype or a device."""
+"""The standard's functions that make arrays, or give one another dtype or device."""
 
 import math
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
-from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.dtypes import HALF, host_dtype, promote, real_part, spell
-from portarr.dispatch.interpreter import Site, Traced, Type, site_of, type_of
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.backend import Array
+from portarr.dispatch.device import default_place
+from portarr.dispatch.interpreter import Site, Type, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.namespace import place_on
 from portarr.dispatch.registry import find_backend
@@ -20,10 +20,11 @@ from portarr.primitives import shapes
 from portarr.standard import elementwise, operands
 from portarr.standard.manipulation import broadcast_to, concat, expand_dims, span
 from portarr.standard.operands import (
+    FLOAT_KIND,
+    INT_KIND,
     SCALARS,
     as_operand,
     cast,
-    common_dtype,
     default_dtype,
     filled,
     from_python,
@@ -47,7 +48,7 @@ def _on_a_site(function: F) -> F:
     return function
 
 
-def _dtype(site: Site, dtype: Any, kind: int = 2) -> str:
+def _dtype(site: Site, dtype: Any, kind: int = FLOAT_KIND) -> str:
     return default_dtype(site, kind) if dtype is None else named(site, dtype)
 
 
@@ -69,7 +70,9 @@ def asarray(site: Site, obj: Any, /, dtype: Any = None, *, copy: bool | None = N
     name = None if dtype is None else named(site, dtype)
     if not find_backend(obj):
         if copy is False:
-            raise ArgumentError(f"a {type(obj).__name__} is no array without a copy")
+            raise ArgumentError(
+                f"a {type(obj).__name__} is no array without a copy; leave out copy=False"
+            )
         return from_python(site, obj, name)
     name = name or held(site, type_of(obj).dtype)
     if site_of(obj).backend is site.backend:
@@ -77,7 +80,7 @@ def asarray(site: Site, obj: Any, /, dtype: Any = None, *, copy: bool | None = N
     elif isinstance(obj, np.ndarray):
         x = from_python(site, obj, name)
     else:
-        x = move(obj, site.backend, site.place or site.backend.parse("") or "", name, None)
+        x = move(obj, site.backend, site.place or default_place(site.backend), name, None)
     if copy is False and x is not obj:
         raise ArgumentError("asarray cannot change a dtype or a device with copy=False")
     return operands.copy(x) if copy and x is obj else x
@@ -90,7 +93,7 @@ def from_dlpack(site: Site, x: Any, /, *, copy: bool | None = None) -> Array:
 
 @standard
 def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Array:
-    x = np.asarray(x) if isinstance(x, np.generic) else x
+    x = as_array(x)
     y = moved(cast(x, named(site_of(x), dtype)), _site(x, device))
     return operands.copy(x) if copy and y is x else y
 
@@ -152,7 +155,7 @@ def arange(site: Site, start: Any, /, stop: Any = None, step: Any = 1, dtype: An
     if step == 0:
         raise ArgumentError("arange needs a step other than 0")
     whole = all(type(bound) is not float for bound in bounds)
-    name = _dtype(site, dtype, 1 if whole else 2)
+    name = _dtype(site, dtype, INT_KIND if whole else FLOAT_KIND)
     if not whole or max(map(abs, bounds)) >= 2**30:
         count = len(range(*bounds)) if whole else max(0, math.ceil((stop - start) / step))
         return from_python(site, [start + i * step for i in range(count)], name)
@@ -165,7 +168,7 @@ def arange(site: Site, start: Any, /, stop: Any = None, step: Any = 1, dtype: An
 def _number(x: Any) -> Any:
     x = as_operand(x)
     kind = kind_of_number(x) if type(x) in SCALARS else kind_of(type_of(x).dtype)
-    return float(x) if kind == 2 else operator.index(x)
+    return float(x) if kind == FLOAT_KIND else operator.index(x)
 
 
 @_on_a_site
@@ -174,15 +177,15 @@ def linspace(
 ) -> Array:
     ends = [as_operand(end) for end in (start, stop)]
     if all(type(end) in SCALARS for end in ends):
-        name = _dtype(site, dtype, max(2, *map(kind_of_number, ends)))
+        name = _dtype(site, dtype, max(FLOAT_KIND, *map(kind_of_number, ends)))
         if Late not in map(type, ends):
             return from_python(site, np.linspace(ends[0], ends[1], num, endpoint=endpoint), name)
         ends[0] = from_python(site, ends[0], name)
-    first, last = operands.together(ends, kind=2)
+    first, last = operands.together(ends, kind=FLOAT_KIND)
     shares = from_python(site, np.linspace(0, 1, num, endpoint=endpoint), type_of(first).dtype)
     shares = expand_dims(shares, tuple(range(1, 1 + max(first.ndim, last.ndim))))
     y = each.add(first, each.multiply(shares, each.subtract(last, first)))
-    if endpoint and num > 1:  # exactly
+    if endpoint and num > 1:  # rounding may have missed the end
         y = concat([span(y, 0, num - 1), broadcast_to(last, (1, *y.shape[1:]))])
     return y if dtype is None else cast(y, named(site, dtype))
 
@@ -207,60 +210,3 @@ def fftfreq(site: Site, n: int, /, d: float = 1.0, *, dtype: Any = None) -> Arra
 @_on_a_site
 def rfftfreq(site: Site, n: int, /, d: float = 1.0, *, dtype: Any = None) -> Array:
     return from_python(site, np.fft.rfftfreq(n, float(d)), _dtype(site, dtype))
-
-
-class Dtypes:
-    """The standard's questions about dtypes, answered with one backend's."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-
-    def result_type(self, *arrays_and_dtypes: Any) -> Any:
-        values = [v.item() if isinstance(v, np.generic) else v for v in arrays_and_dtypes]
-        kind = max((kind_of_number(v) for v in values if type(v) in SCALARS), default=0)
-        names = [_name(v) for v in values if type(v) not in SCALARS]
-        site = Site(self.backend, None)
-        like = next((v for v in values if find_backend(v)), None)
-        like = from_python(site, False) if like is None else like
-        return self.backend.dtype(common_dtype(names or ["bool"], kind, like))
-
-    def can_cast(self, from_: Any, to: Any, /) -> bool:
-        have, wanted = _name(from_), spell(to)
-        exact = bool(np.can_cast(host_dtype(have), host_dtype(wanted)))
-        return exact and promote(have, wanted) == wanted
-
-    def isdtype(self, dtype: Any, kind: Any) -> bool:
-        if isinstance(kind, tuple):
-            return any(self.isdtype(dtype, one) for one in kind)
-        name = spell(dtype)
-        if not isinstance(kind, str):
-            return name == spell(kind)
-        return np.isdtype(np.dtype("float16" if name in HALF else name), kind)
-
-    def finfo(self, type: Any, /) -> "Limits":
-        name = real_part(_name(type))
-        info = ml_dtypes.finfo(host_dtype(name))
-        numbers = {key: float(getattr(info, key)) for key in _FLOAT_LIMITS}
-        return Limits(info, bits=info.bits, dtype=self.backend.dtype(name), **numbers)
-
-    def iinfo(self, type: Any, /) -> "Limits":
-        info = np.iinfo(host_dtype(_name(type)))
-        return Limits(info, dtype=self.backend.dtype(_name(type)))
-
-
-_FLOAT_LIMITS = ("eps", "max", "min", "smallest_normal", "tiny")
-
-
-class Limits:
-    """NumPy's `finfo` or `iinfo`, with Python's numbers and a backend's dtype."""
-
-    def __init__(self, info: Any, **own: Any) -> None:
-        vars(self).update(own, _info=info)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._info, name)
-
-
-def _name(value: Any) -> str:
-    is_array = isinstance(value, Traced) or find_backend(value)
-    return type_of(value).dtype if is_array else spell(value)

@@ -15,7 +15,11 @@ from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.primitives import elementwise as each
 from portarr.primitives.elementwise import NUMBERS, Elementwise, on_numbers
 from portarr.standard.operands import (
+    BOOL_KIND,
+    COMPLEX_KIND,
+    FLOAT_KIND,
     FUNCTIONS,
+    INT_KIND,
     SCALARS,
     as_operand,
     cast,
@@ -30,9 +34,8 @@ from portarr.standard.operands import (
 )
 
 ELEMENTWISE: dict[str, int] = {}
-"""How many operands each of them takes."""
+"""How many operands each elementwise function takes."""
 
-_BOOLEAN, _INTEGER, _FLOATING, _COMPLEX = range(4)
 _REAL = (float, int)
 
 
@@ -84,12 +87,12 @@ def _with_integer(primitive: Elementwise, operands: list[Any], dtype: str) -> Ar
 def _direct(
     primitive: Elementwise,
     count: int,
-    least: int = _BOOLEAN,
-    most: int = _COMPLEX,
+    least: int = BOOL_KIND,
+    most: int = COMPLEX_KIND,
     booleans: Callable[..., Array] | None = None,
 ) -> Callable[..., Any]:
     """The function that is this primitive. Operands below the kind `least` are cast up to it."""
-    name, quick = primitive.name, FLOATING if most >= _FLOATING else frozenset()
+    name, quick = primitive.name, FLOATING if most >= FLOAT_KIND else frozenset()
 
     def body(*args: Any) -> Array:
         first, last = args[0], args[-1]
@@ -101,7 +104,7 @@ def _direct(
         elif type(first) in _REAL and isinstance(last, Traced) and last.type.dtype in quick:
             return bind(primitive, (float(first), last))
         operands, dtype = _checked(name, args, least, most)
-        if kind_of(dtype) == _INTEGER and int in map(type, operands):
+        if kind_of(dtype) == INT_KIND and int in map(type, operands):
             return _with_integer(primitive, operands, dtype)
         if dtype != "bool":
             return bind(primitive, operands)
@@ -113,7 +116,7 @@ def _direct(
 
 
 def truth(x: Any) -> Any:
-    """An operand as a boolean one."""
+    """Whether each element of an operand is nonzero."""
     x = as_operand(x)
     if type(x) in SCALARS:
         return x != 0
@@ -130,55 +133,55 @@ logical_xor, logical_not = _logical(each.logical_xor, 2), _logical(each.logical_
 equal = _direct(each.equal, 2, booleans=lambda a, b: logical_not(logical_xor(a, b)))
 not_equal = _direct(each.not_equal, 2, booleans=logical_xor)
 less, less_equal, greater, greater_equal = (
-    _direct(primitive, 2, _INTEGER, _FLOATING)
+    _direct(primitive, 2, INT_KIND, FLOAT_KIND)
     for primitive in (each.less, each.less_equal, each.greater, each.greater_equal)
 )
 
 add = _direct(each.add, 2, booleans=logical_or)
 subtract, negative = _direct(each.subtract, 2), _direct(each.negative, 1)
 multiply = _direct(each.multiply, 2, booleans=logical_and)
-divide, pow = _direct(each.divide, 2, _FLOATING), _direct(each.pow, 2, _INTEGER)
-floor_divide = _direct(each.floor_divide, 2, _INTEGER, _FLOATING)
-remainder = _direct(each.remainder, 2, _INTEGER, _FLOATING)
-maximum = _direct(each.maximum, 2, most=_FLOATING, booleans=logical_or)
-minimum = _direct(each.minimum, 2, most=_FLOATING, booleans=logical_and)
+divide, pow = _direct(each.divide, 2, FLOAT_KIND), _direct(each.pow, 2, INT_KIND)
+floor_divide = _direct(each.floor_divide, 2, INT_KIND, FLOAT_KIND)
+remainder = _direct(each.remainder, 2, INT_KIND, FLOAT_KIND)
+maximum = _direct(each.maximum, 2, most=FLOAT_KIND, booleans=logical_or)
+minimum = _direct(each.minimum, 2, most=FLOAT_KIND, booleans=logical_and)
 abs, sign = _direct(each.abs, 1, booleans=copy), _direct(each.sign, 1)
 
-bitwise_and = _direct(each.bitwise_and, 2, most=_INTEGER, booleans=logical_and)
-bitwise_or = _direct(each.bitwise_or, 2, most=_INTEGER, booleans=logical_or)
-bitwise_xor = _direct(each.bitwise_xor, 2, most=_INTEGER, booleans=logical_xor)
-bitwise_invert = _direct(each.bitwise_invert, 1, most=_INTEGER, booleans=logical_not)
-bitwise_left_shift = _direct(each.bitwise_left_shift, 2, _INTEGER, _INTEGER)
-bitwise_right_shift = _direct(each.bitwise_right_shift, 2, _INTEGER, _INTEGER)
+bitwise_and = _direct(each.bitwise_and, 2, most=INT_KIND, booleans=logical_and)
+bitwise_or = _direct(each.bitwise_or, 2, most=INT_KIND, booleans=logical_or)
+bitwise_xor = _direct(each.bitwise_xor, 2, most=INT_KIND, booleans=logical_xor)
+bitwise_invert = _direct(each.bitwise_invert, 1, most=INT_KIND, booleans=logical_not)
+bitwise_left_shift = _direct(each.bitwise_left_shift, 2, INT_KIND, INT_KIND)
+bitwise_right_shift = _direct(each.bitwise_right_shift, 2, INT_KIND, INT_KIND)
 
 sqrt, exp, expm1, log, log1p, log2, log10 = (
-    _direct(primitive, 1, _FLOATING)
+    _direct(primitive, 1, FLOAT_KIND)
     for primitive in (each.sqrt, each.exp, each.expm1, each.log, each.log1p, each.log2, each.log10)
 )
 sin, cos, tan, asin, acos, atan = (
-    _direct(primitive, 1, _FLOATING)
+    _direct(primitive, 1, FLOAT_KIND)
     for primitive in (each.sin, each.cos, each.tan, each.asin, each.acos, each.atan)
 )
 sinh, cosh, tanh, asinh, acosh, atanh = (
-    _direct(primitive, 1, _FLOATING)
+    _direct(primitive, 1, FLOAT_KIND)
     for primitive in (each.sinh, each.cosh, each.tanh, each.asinh, each.acosh, each.atanh)
 )
 atan2, hypot, copysign, nextafter = (
-    _direct(primitive, 2, _FLOATING, _FLOATING)
+    _direct(primitive, 2, FLOAT_KIND, FLOAT_KIND)
     for primitive in (each.atan2, each.hypot, each.copysign, each.nextafter)
 )
 
 
-def _stepping(primitive: Elementwise, most: int = _FLOATING) -> Callable[..., Any]:
+def _stepping(primitive: Elementwise, most: int = FLOAT_KIND) -> Callable[..., Any]:
     def body(x: Array) -> Array:
-        (x,), dtype = _checked(primitive.name, [x], _BOOLEAN, most)
+        (x,), dtype = _checked(primitive.name, [x], BOOL_KIND, most)
         return primitive(x) if dtype in INEXACT else copy(x)
 
     return _listed(primitive.name, 1, body)
 
 
 floor, ceil, trunc = _stepping(each.floor), _stepping(each.ceil), _stepping(each.trunc)
-round = _stepping(each.round, _COMPLEX)
+round = _stepping(each.round, COMPLEX_KIND)
 
 
 def _is_complex(x: Array) -> bool:
@@ -241,7 +244,7 @@ def signbit(x: Array) -> Array:
 
 @_composite
 def logaddexp(x1: Any, x2: Any) -> Array:
-    x1, x2 = together(_checked("logaddexp", [x1, x2], _FLOATING, _FLOATING)[0])
+    x1, x2 = together(_checked("logaddexp", [x1, x2], FLOAT_KIND, FLOAT_KIND)[0])
     a, b = widened(x1), widened(x2)
     # Not by maximum and abs, whose kinks would spoil the second derivative where the two are equal.
     first = each.greater(a, b)
@@ -283,7 +286,7 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Any:
 
 def _unreachable(bound: Any, x: Array, lower: bool) -> bool:
     """Whether an integer bound lies beyond all that the dtype of `x` holds."""
-    if type(bound) is not int or type(x) in NUMBERS or kind_of(type_of(x).dtype) != _INTEGER:
+    if type(bound) is not int or type(x) in NUMBERS or kind_of(type_of(x).dtype) != INT_KIND:
         return False
     limits = np.iinfo(type_of(x).dtype)
     return bound <= limits.min if lower else bound >= limits.max

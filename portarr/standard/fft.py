@@ -41,15 +41,16 @@ def _opposite(norm: str) -> str:
 def _resized(x: Array, n: int, axis: int) -> Array:
     """`x` as a complex array with `n` elements along the axis: cut short, or padded with zeros."""
     x, axis = inexact(x), axis_of(axis, x.ndim)
-    z, missing = cast(x, held(site_of(x), complex_of(type_of(x).dtype))), n - x.shape[axis]
-    if missing <= 0:
+    z = cast(x, held(site_of(x), complex_of(type_of(x).dtype)))
+    if (missing := n - x.shape[axis]) <= 0:
         return span(z, axis, n) if missing else z
-    shape = (*x.shape[:axis], missing, *x.shape[axis + 1 :])
+    shape = shapes.with_length(x.shape, axis, missing)
     return shapes.concat(axis, z, filled(z, shape, type_of(z).dtype, 0))
 
 
 def _transform(x: Array, n: int | None, axis: int, norm: str, backwards: bool) -> Array:
-    n, unscaled = _length(x, n, axis), _opposite(norm) == ("backward" if backwards else "forward")
+    n = _length(x, n, axis)
+    unscaled = _opposite(norm) == ("backward" if backwards else "forward")
     y = moveaxis(linalg.fft(moveaxis(_resized(x, n, axis), axis, -1), backwards), -1, axis)
     return y if unscaled else each.divide(y, complex(math.sqrt(n) if norm == "ortho" else n))
 

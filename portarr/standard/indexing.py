@@ -18,11 +18,10 @@ from portarr.ops.scatter import scattered
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, shapes
 from portarr.standard.elementwise import truth, where
-from portarr.standard.manipulation import broadcast_to, flat
+from portarr.standard.manipulation import broadcast_to, flat, with_axis
 from portarr.standard.operands import (
     SCALARS,
     as_operand,
-    axis_of,
     cast,
     copy,
     filled,
@@ -47,15 +46,15 @@ def _index_array(site: Site, index: Any) -> Array:
     return index
 
 
-def _offsets(indices: Sequence[Array], lengths: Sequence[int], own: int = 0) -> Array:
+def _offsets(indices: Sequence[Array], lengths: Sequence[int], trusted: int = 0) -> Array:
     """Indices for several axes as indices for all of them in a row, where a wrong one is the end.
 
-    The first `own` were made here, and need no check.
+    The first `trusted` indices are known to be in range.
     """
     dtype = site_of(indices[-1]).integer
     terms, checks = [], []
     for axis, (index, length) in enumerate(zip(indices, lengths, strict=True)):
-        if axis >= own:
+        if axis >= trusted:
             index = cast(in_range(index, range(-length, length), "an array holds the index"), dtype)
             checks += [each.greater_equal(index, -length), each.less(index, length)]
             index = each.where(each.less(index, 0), each.add(index, length), index)
@@ -73,7 +72,7 @@ def _taken(x: Array, offsets: Array, axis: int) -> Array:
 
 @standard
 def take(x: Array, indices: Any, /, axis: int | None = None) -> Array:
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x, axis = with_axis(x, axis)
     return _taken(x, _offsets([_integers(x, indices)], [x.shape[axis]]), axis)
 
 
@@ -86,7 +85,7 @@ def _integers(x: Array, indices: Any) -> Array:
 
 @standard
 def take_along_axis(x: Array, indices: Array, /, axis: int | None = -1) -> Array:
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x, axis = with_axis(x, axis)
     indices, site = _integers(x, indices), site_of(x)
     if indices.ndim != x.ndim:
         raise ArgumentError(
@@ -169,14 +168,15 @@ class Selection:
     def _by_slices(self, x: Array) -> Array:
         whole = all(len(span) == n for span, n in zip(self.spans, x.shape, strict=True))
         y = self._flipped(x if whole else shapes.part(x, tuple(self.spans)))
-        return (
-            y if y is not x and list(y.shape) == self.sliced else shapes.reshape(y, (*self.sliced,))
-        )
+        shape = tuple(self.sliced)
+        return y if y is not x and tuple(y.shape) == shape else shapes.reshape(y, shape)
 
     def _in_a_row(self, x: Array) -> tuple[Array, Array, int, tuple[int, ...]]:
-        """What the slices leave with the arrays' axes as one; offsets; that axis; the order."""
+        """The sliced array with the axes that arrays index merged into one, the offsets along that
+        axis, its position, and the order into which the axes were permuted first."""
         picked, y = list(self.arrays), self._by_slices(x)
-        axis, rest = 0 if self.apart else picked[0], [i for i in range(y.ndim) if i not in picked]
+        axis = 0 if self.apart else picked[0]
+        rest = [i for i in range(y.ndim) if i not in picked]
         order = (*rest[:axis], *picked, *rest[axis:])
         lengths, others = [y.shape[i] for i in picked], [y.shape[i] for i in rest]
         y = shapes.reshape(

@@ -28,6 +28,7 @@ from portarr.standard.manipulation import (
     unstack,
 )
 from portarr.standard.operands import (
+    FLOAT_KIND,
     FUNCTIONS,
     cast,
     copy,
@@ -147,7 +148,7 @@ def inv(x: Array, /) -> Array:
 
 @standard
 def solve(x1: Array, x2: Array, /) -> Array:
-    a, b = together([_matrices("solve", x1, square=True), x2], kind=2)
+    a, b = together([_matrices("solve", x1, square=True), x2], kind=FLOAT_KIND)
     columns = expand_dims(b, -1) if b.ndim == 1 else _matrices("solve", b)
     if columns.shape[-2] != a.shape[-1]:
         raise ArgumentError(f"solve: x2 {tuple(b.shape)} does not fit x1 {tuple(a.shape)}")
@@ -227,7 +228,8 @@ def cross(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
 @standard
 def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Array:
     x = inexact(x)
-    wide, dtype, order = widened(x), real_part(type_of(x).dtype), float(ord)
+    wide, order = widened(x), float(ord)
+    dtype = real_part(type_of(x).dtype)
     total = functools.partial(statistics.sum, axis=axis, keepdims=keepdims)
     if order == 2:
         return cast(statistics.root(total(statistics.squared(wide))), dtype)

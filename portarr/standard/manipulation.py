@@ -46,6 +46,11 @@ def flat(x: Array) -> Array:
     return x if x.ndim == 1 else shapes.reshape(x, (math.prod(x.shape),))
 
 
+def with_axis(x: Array, axis: int | None) -> tuple[Array, int]:
+    """`x` and an `axis` argument from 0 up; for None, `x` flattened and its one axis."""
+    return (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+
+
 @standard
 def permute_dims(x: Array, /, axes: Any = None) -> Array:
     order = tuple(range(x.ndim))[::-1] if axes is None else axes_of(axes, x.ndim)
@@ -144,7 +149,7 @@ def roll(x: Array, /, shift: Any, axis: Any = None) -> Array:
     if axis is None:
         return shapes.reshape(roll(flat(x), sum(as_tuple(shift)), 0), tuple(x.shape))
     shifts, axes = as_tuple(shift), [axis_of(i, x.ndim) for i in as_tuple(axis)]
-    shifts, axes = (shifts * len(axes), axes) if len(shifts) == 1 else (shifts, axes)
+    shifts = shifts * len(axes) if len(shifts) == 1 else shifts
     axes = axes * len(shifts) if len(axes) == 1 else axes
     if len(shifts) != len(axes):
         raise ArgumentError(f"roll needs a shift for each of the axes {axis}, not {shift}")
@@ -217,7 +222,7 @@ def diff(x: Array, /, n: int = 1, axis: int = -1, prepend: Any = None, append: A
     axis = axis_of(axis, x.ndim)
     if n < 0:
         raise ArgumentError(f"diff: n must be 0 or more, not {n}")
-    edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    edge = shapes.with_length(x.shape, axis, 1)
     pieces = together([piece for piece in (prepend, x, append) if piece is not None])
     y = concat([piece if piece.ndim else broadcast_to(piece, edge) for piece in pieces], axis)
     difference = not_equal if type_of(y).dtype == "bool" else subtract

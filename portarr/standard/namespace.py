@@ -15,10 +15,11 @@ from portarr.dispatch.registry import find_backend
 from portarr.errors import PortarrError
 from portarr.standard import fft, linalg, sorting  # noqa: F401  (they list their functions)
 from portarr.standard.constants import is_constant, real
-from portarr.standard.creation import ON_A_SITE, Dtypes
+from portarr.standard.creation import ON_A_SITE
+from portarr.standard.dtypes import Dtypes
 from portarr.standard.elementwise import ELEMENTWISE
 from portarr.standard.manipulation import broadcast_shapes
-from portarr.standard.operands import FUNCTIONS, default_dtype
+from portarr.standard.operands import COMPLEX_KIND, FLOAT_KIND, FUNCTIONS, INT_KIND, default_dtype
 
 VERSION = "2025.12"
 _CONSTANTS = {"e": math.e, "inf": math.inf, "nan": math.nan, "pi": math.pi, "newaxis": None}
@@ -79,12 +80,13 @@ class Namespace:
         return self._library(name)(*real(args), **{k: real(v) for k, v in options.items()})
 
     def _lifting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        lift, numbers = self._stand_ins.lift, name in (*ELEMENTWISE, *ON_A_SITE, "clip")
+        lift = self._stand_ins.lift
+        takes_numbers = name in (*ELEMENTWISE, *ON_A_SITE, "clip")
 
         @functools.wraps(function)
         def lifted(*args: Any, **options: Any) -> Any:
             try:
-                given = args if numbers or not args else (as_array(args[0]), *args[1:])
+                given = args if takes_numbers or not args else (as_array(args[0]), *args[1:])
                 # A real array is lifted, so that a view of it is known for the caller's.
                 if given and find_backend(given[0]) is self._stand_ins.inner:
                     given = (lift(given[0]).borrowed(), *given[1:])
@@ -146,7 +148,8 @@ class Info:
         return tuple(self._backend.devices().values())
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, Any]:
-        kinds = {"real floating": 2, "complex floating": 3, "integral": 1, "indexing": 1}
+        kinds = {"real floating": FLOAT_KIND, "complex floating": COMPLEX_KIND}
+        kinds |= {"integral": INT_KIND, "indexing": INT_KIND}
         site = self._xp._site(device)
         return {key: self._backend.dtype(default_dtype(site, kind)) for key, kind in kinds.items()}
 

@@ -28,7 +28,9 @@ from portarr.primitives.elementwise import NUMBERS
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_KINDS = {bool: 0, int: 1, float: 2, complex: 3}
+BOOL_KIND, INT_KIND, FLOAT_KIND, COMPLEX_KIND = range(4)
+"""The kinds of dtype, in the order in which they promote."""
+_KINDS = {bool: BOOL_KIND, int: INT_KIND, float: FLOAT_KIND, complex: COMPLEX_KIND}
 SCALARS = NUMBERS | {Late}
 
 
@@ -44,18 +46,20 @@ def standard(function: F) -> F:
 
 
 def kind_of(dtype: str) -> int:
-    """0 for bool, 1 for integers, 2 for real floats and 3 for complex numbers."""
-    return 3 if dtype in COMPLEX else 2 if "float" in dtype else int(dtype != "bool")
+    """The kind of a dtype, from `BOOL_KIND` up to `COMPLEX_KIND`."""
+    if dtype in COMPLEX:
+        return COMPLEX_KIND
+    return FLOAT_KIND if "float" in dtype else BOOL_KIND if dtype == "bool" else INT_KIND
 
 
 def default_dtype(site: Site, kind: int, traced: bool = True) -> str:
     """The dtype that a number of that kind has where no array says otherwise."""
-    if kind < 2:
-        return site.integer if kind else "bool"
+    if kind < FLOAT_KIND:
+        return site.integer if kind == INT_KIND else "bool"
     innermost = current.get() if traced else None
     floating = innermost and innermost.floating
     floating = floating or site.backend.dtype_name(site.backend.xp.asarray(0.0))
-    return floating if kind == 2 else held(site, complex_of(floating), quietly=True)
+    return floating if kind == FLOAT_KIND else held(site, complex_of(floating), quietly=True)
 
 
 def held(site: Site, dtype: str, quietly: bool = False) -> str:
@@ -92,7 +96,9 @@ def cast(x: Array, dtype: str) -> Array:
         return x
     if have in COMPLEX and dtype not in COMPLEX:
         if dtype != "bool":
-            raise ArgumentTypeError(f"a cast of {have} to {dtype} would drop the imaginary part")
+            raise ArgumentTypeError(
+                f"a cast of {have} to {dtype} would drop the imaginary part; take xp.real(x) first"
+            )
         return elementwise.not_equal(x, 0)
     return elementwise.astype(x, dtype)
 
@@ -110,7 +116,7 @@ def fresh(y: Array, x: Array) -> Array:
 
 def inexact(x: Array) -> Array:
     """`x`, cast to the default floating dtype if it holds integers."""
-    return cast(x, common_dtype([type_of(x).dtype], 2, x))
+    return cast(x, common_dtype([type_of(x).dtype], FLOAT_KIND, x))
 
 
 def widened(x: Array) -> Array:
@@ -148,7 +154,7 @@ def from_python(site: Site, value: Any, dtype: str | None = None, traced: bool =
     if _holds_stand_ins(value):
         items = [x if type(x) in SCALARS else as_operand(x, site) for x in value]
         if all(type(x) in SCALARS for x in items):
-            items[0] = from_python(site, items[0], dtype or default_dtype(site, 2))
+            items[0] = from_python(site, items[0], dtype or default_dtype(site, FLOAT_KIND))
         rows = [shapes.reshape(x, (1, *x.shape)) for x in together(items)]
         if len({tuple(x.shape) for x in rows}) > 1:
             raise ArgumentError("the items of a list must have one shape to make an array")
@@ -185,7 +191,7 @@ def as_operand(x: Any, site: Site | None = None) -> Any:
     return x
 
 
-def promoted(values: Sequence[Any], kind: int = 0) -> tuple[list[Any], str]:
+def promoted(values: Sequence[Any], kind: int = BOOL_KIND) -> tuple[list[Any], str]:
     """The values with their arrays in one dtype, of at least that kind, and the dtype.
 
     Python numbers stay numbers, and widen nothing. At least one value is an array.
@@ -213,7 +219,7 @@ def promoted(values: Sequence[Any], kind: int = 0) -> tuple[list[Any], str]:
     return operands, dtype
 
 
-def together(values: Sequence[Any], kind: int = 0) -> list[Array]:
+def together(values: Sequence[Any], kind: int = BOOL_KIND) -> list[Array]:
     """`promoted`, with the numbers as 0-d arrays too."""
     operands, dtype = promoted(values, kind)
     like = next(x for x in operands if type(x) not in NUMBERS)
@@ -228,7 +234,7 @@ class AxisError(ArgumentError, IndexError):
 
 
 def axis_of(axis: Any, ndim: int) -> int:
-    """One axis, from 0 up."""
+    """An `axis` argument, counted from 0 up."""
     axis = operator.index(axis)
     if not -ndim <= axis < ndim:
         raise AxisError(f"axis {axis} is out of range for an array of {ndim} axes")
@@ -251,7 +257,7 @@ def as_tuple(sizes: Any) -> tuple[int, ...]:
 
 
 def shape_of(shape: Any) -> tuple[int, ...]:
-    """A `shape` argument."""
+    """A `shape` argument as a tuple of sizes, none of them negative."""
     sizes = as_tuple(shape)
     if min(sizes, default=0) < 0:
         raise ArgumentError(f"shape must have no negative size: {sizes}")

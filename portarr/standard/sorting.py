@@ -11,11 +11,18 @@ from portarr.primitives import indexing, reductions, shapes
 from portarr.standard import elementwise, statistics
 from portarr.standard.elementwise import isnan, logical_and, logical_not, logical_or, where
 from portarr.standard.indexing import nonzero, take, take_along_axis
-from portarr.standard.manipulation import broadcast_to, concat, diff, flat, repeated, span
+from portarr.standard.manipulation import (
+    broadcast_to,
+    concat,
+    diff,
+    flat,
+    repeated,
+    span,
+    with_axis,
+)
 from portarr.standard.operands import (
     SCALARS,
     as_operand,
-    axis_of,
     cast,
     filled,
     shape_of,
@@ -28,9 +35,8 @@ def _order(x: Array, axis: int) -> Array:
     dtype = type_of(x).dtype
     if dtype in COMPLEX:  # by real parts, and equal ones by imaginary parts
         first = _order(each.imag(x), axis)
-        return take_along_axis(
-            first, _order(take_along_axis(each.real(x), first, axis), axis), axis
-        )
+        second = _order(take_along_axis(each.real(x), first, axis), axis)
+        return take_along_axis(first, second, axis)
     return reductions.argsort(cast(x, "int32") if dtype == "bool" else x, axis, site_of(x).integer)
 
 
@@ -38,7 +44,7 @@ def _order(x: Array, axis: int) -> Array:
 def argsort(
     x: Array, /, axis: int | None = -1, *, descending: bool = False, stable: bool | None = True
 ) -> Array:
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    x, axis = with_axis(x, axis)
     if not descending:
         return _order(x, axis)
     backwards = shapes.flip(_order(shapes.flip(x, (axis,)), axis), (axis,))
@@ -91,12 +97,12 @@ def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Array:
 
 @standard
 def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
-    x, axis = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
-    repeats = as_operand(repeats, site_of(x))
+    x, axis = with_axis(x, axis)
+    site = site_of(x)
+    repeats = as_operand(repeats, site)
     if type(repeats) in SCALARS:
         (count,) = shape_of(repeats)
         return repeated(x, [count if i == axis else 1 for i in range(x.ndim)], whole=False)
-    site = site_of(x)
     counts = broadcast_to(cast(repeats, site.integer), (x.shape[axis],))
     ends = statistics.cumulative_sum(counts, include_initial=True)
     places = shapes.arange(site, int(ends[-1]), site.integer)

@@ -84,7 +84,7 @@ class StandIn(Traced):
 
     stand_ins: ClassVar[Wrapper]
     source: tuple["StandIn", Any] | None = None
-    """The array and the key, if it came of indexing."""
+    """The array and the key of which this one is a view, if indexing made it."""
     spoilt_by: Interpreter | None = None
     frozen = False
     """Whether it stands for an array that says of itself that it does not train."""

@@ -13,7 +13,7 @@ from portarr.primitives import elementwise as each
 from portarr.primitives import reductions, shapes
 from portarr.standard import elementwise
 from portarr.standard.elementwise import logical_not, truth
-from portarr.standard.manipulation import flat
+from portarr.standard.manipulation import flat, with_axis
 from portarr.standard.operands import (
     axes_of,
     axis_of,
@@ -155,7 +155,7 @@ def _running(primitive: Primitive, x: Array, axis: Any, dtype: Any, initial: int
     y = _widely(x, lambda x: primitive(x, axis))
     if initial is None:
         return y
-    first = filled(y, (*y.shape[:axis], 1, *y.shape[axis + 1 :]), type_of(y).dtype, initial)
+    first = filled(y, shapes.with_length(y.shape, axis, 1), type_of(y).dtype, initial)
     return shapes.concat(axis, first, y)
 
 
@@ -176,7 +176,7 @@ def cumulative_prod(
 def _place_of(primitive: Primitive, x: Array, axis: Any, keepdims: bool) -> Array:
     x = _ordered(primitive.name, x, axis)
     x = cast(x, "int32") if type_of(x).dtype == "bool" else x
-    line, i = (flat(x), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    line, i = with_axis(x, axis)
     y = primitive(line, i, site_of(x).integer)
     return reductions.kept(y, tuple(x.shape), axes_of(axis, x.ndim)) if keepdims else y
 
