@@ -4,6 +4,7 @@ from portarr.dispatch.device import device_at
 from portarr.dispatch.op import built_in
 from portarr.dispatch.registry import usable_backends
 from portarr.errors import DeviceError
+from portarr.tree.summary import in_columns
 
 
 def main() -> None:
@@ -19,9 +20,7 @@ def main() -> None:
     for name, operation in sorted(built_in.items()):
         kinds = [[c.kind for c in operation.candidates.get(d.backend, ())] for d in devices]
         rows.append([name, *("+".join(dict.fromkeys(found)) or "generic" for found in kinds)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(*in_columns(rows), sep="\n")
     print("\nA route may decline a call; portarr.explain(op, *args) gives the one taken, and why.")
     for problem in errors:
         print(problem)

@@ -54,7 +54,7 @@ _PIECE = 4 << 20
 class Tensor(NamedTuple):
     name: str
     dtype: str
-    """Its name, or else the file's code for one that cannot be read."""
+    """The dtype's name, or else the file's code for a dtype that cannot be read."""
     shape: tuple[int, ...]
 
     @property
@@ -172,16 +172,18 @@ def write(
             f"{HEADER_LIMIT:,} bytes that a safetensors header holds; stack small arrays into "
             "larger ones, or save parts of the tree in separate files"
         )
-    version, tree, text = 1, tabulate(), None
-    if len(tree) > room or len(json.dumps(tree)) > room:
-        version, text, names = 2, np.frombuffer(tree.encode(), np.uint8), {t.name for t in tensors}
+    tree = tabulate()
+    version = 2 if len(tree) > room or len(json.dumps(tree)) > room else 1
+    if version == 2:  # the table becomes a tensor, and the header has only that tensor's name
+        text = np.frombuffer(tree.encode(), np.uint8)
+        names = {t.name for t in tensors}
         tree = next(name for n in range(len(names) + 1) if (name := f"portarr.{n}") not in names)
         tensors.append(Tensor(tree, "uint8", text.shape))
         entries = _entries(tensors)
     with _replacing(path) as file:
         file.seek(len(_header(version, tree, "0" * 8 * len(tensors), "0" * 8, entries)))
         crcs = {
-            t.name: _through(fetch(t) if text is None or t.name != tree else text, file.write)
+            t.name: _through(text if version == 2 and t.name == tree else fetch(t), file.write)
             for t in tensors
         }
         checksums = "".join(crcs[name] for name in sorted(crcs))

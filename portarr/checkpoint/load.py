@@ -1,4 +1,4 @@
-"""`load`."""
+"""Reading a checkpoint into a tree, and bringing its arrays to their devices."""
 
 import contextlib
 import os

@@ -85,7 +85,10 @@ def _slot(readings: Readings) -> int | None:
 
 @uncollected
 def match_arrays(like: Flat, lookup: Lookup) -> tuple[list[list[Stored]], list[str], list[str]]:
-    """The distinct arrays at each leaf's paths; how they fail to fit; the paths of those unused."""
+    """Match the file's arrays to the leaves of `like`.
+
+    Returns the distinct arrays at each leaf's paths, each misfit, and the paths of unused arrays.
+    """
     file, problems = lookup.file, []
     slots: dict[int, dict[int, None]] = {slot: {} for slot in like.leaf_slots}
     for slot, ref in lookup.pairs(like, like.holders):

@@ -126,7 +126,7 @@ class Match:
     def _add(self, slot: int, ref: int, used: set[int]) -> None:
         """Keep the plain values that only the file's container has."""
         ours, kind = self.like.objects[slot], self.like.node_at[slot][1]
-        is_mapping = isinstance(ours, MutableMapping)
+        is_mapping, has_dict = isinstance(ours, MutableMapping), hasattr(ours, "__dict__")
         if is_mapping and type(self.file.objects[ref]) is Fields:
             return  # a dict that stands for an object takes only what it asks for
         for key, child in zip(*self.file.node_at[ref][3:], strict=True):
@@ -134,9 +134,7 @@ class Match:
             skipped = type(theirs) is Absent or type(key) is Attribute or not kind.saves(key)
             if skipped or child in used or child in self.file.holders:
                 continue
-            free = (
-                isinstance(key, str) and hasattr(ours, "__dict__") and not hasattr(type(ours), key)
-            )
+            free = has_dict and isinstance(key, str) and not hasattr(type(ours), key)
             if (is_mapping or free) and type(key) is not Text and child not in self._needs_like:
                 self.extras.setdefault(slot, {})[key] = theirs
             else:

@@ -1,4 +1,4 @@
-"""`save`."""
+"""Writing a tree as a checkpoint: how each array is named and stored."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ from portarr.tree.walk import walk
 
 
 def file_path(path: Any) -> Path:
-    """A user's `path` argument."""
+    """A user's `path` argument as a `Path`, with `~` expanded."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(
             f"path must be a str or a Path, not {type(path).__name__}; it is the first argument"
@@ -78,10 +78,15 @@ def _describe(flat: Flat, target: Path) -> tuple[dict[int, Stored], dict[str, Ar
         backend, encoding = backend_of(x), None
         if (special := backend.special(x)) is not None:
             if (encoded := backend.encode(x)) is None:
-                raise CheckpointError(f"cannot save {target}: {quoted(where)} is {special}")
+                raise CheckpointError(
+                    f"cannot save {target}: {quoted(where)} is {special}; make it a plain array"
+                )
             encoding, x = (backend.name, encoded[0]), encoded[1]
         if (place := backend.place(x)) is None or not backend.holds_values(place):
-            raise CheckpointError(f"cannot save {target}: {quoted(where)} has no values")
+            raise CheckpointError(
+                f"cannot save {target}: {quoted(where)} has no values; save arrays that hold "
+                "data, and do so outside any jit"
+            )
         dtype, shape = backend.dtype_name(x), tuple(x.shape)
         if paired := dtype == "complex128":
             dtype, shape = "float64", (*shape, 2)

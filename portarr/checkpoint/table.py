@@ -39,7 +39,7 @@ class Stored:
     """Whether it is complex128, which safetensors lacks, held as pairs of float64."""
     encoding: tuple[str, str] | None = None
     trains: bool | None = None
-    """For a module's parameter or a frozen array, which of the two it is."""
+    """True for a module's parameter that trains, False for a frozen array, and else None."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
-from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, host_dtype
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, complex_of, host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.errors import DeviceError
 
@@ -31,7 +31,7 @@ def at_precision(dtype: str, precision: str | None) -> str:
     if precision is not None and is_floating(dtype):
         return precision
     if precision is not None and dtype in COMPLEX:
-        return "complex128" if precision == "float64" else "complex64"
+        return complex_of(precision)
     return dtype
 
 

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Backend
 from portarr.dispatch.device import array_device, device_at, resolve
-from portarr.dispatch.dtypes import COMPLEX, FLOATING, HALF, INEXACT, parse_dtype
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, HALF, INEXACT, parse_dtype, real_part
 from portarr.dispatch.registry import backend_of
 from portarr.errors import (
     ArgumentError,
@@ -23,8 +23,6 @@ from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
 T = TypeVar("T")
-
-_PRECISION = {"complex64": "float32", "complex128": "float64"}
 
 
 def to_device(tree: T, device: Any, *, dtype: Any = None, copy: bool | None = None) -> T:
@@ -174,9 +172,9 @@ def adapt(tree: T, like: Any) -> T:
     flat = walk(like)
     device = tree_device(flat, "like")
     precisions = {
-        i: _PRECISION.get(dtype, dtype)
+        i: real_part(dtype)
         for i, dtype in enumerate(map(dtype_of, flat.leaves))
-        if dtype in FLOATING | COMPLEX
+        if dtype in INEXACT
     }
     # Optimiser state and buffers are often wider than the model, so they count only when alone.
     aside = flat.marked("state") | flat.marked("counter") | flat.marked("frozen")

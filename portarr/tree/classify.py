@@ -27,18 +27,8 @@ from portarr.tree.objects import ObjectKind, RecordKind
 
 # Values, and the machinery of a program, from which all of its data can often be reached.
 _NEVER_ENTERED = (
-    *(
-        Late,
-        str,
-        bytes,
-        bytearray,
-        range,
-        numbers.Number,
-        enum.Enum,
-        pathlib.PurePath,
-        random.Random,
-    ),
-    *(type, types.ModuleType, types.CodeType, types.FrameType, BaseException),
+    *(Late, str, bytes, bytearray, range, numbers.Number, enum.Enum, pathlib.PurePath),
+    *(random.Random, type, types.ModuleType, types.CodeType, types.FrameType, BaseException),
     *(logging.Filterer, logging.LoggerAdapter, io.IOBase, threading.Thread),
 )
 
@@ -105,7 +95,7 @@ def _backend_kind(cls: type) -> NodeKind | None:
 
 
 def by_class(labels: list[Any], values: list[Any]) -> Iterator[tuple[Backend, Any, list[Any]]]:
-    """For each class of array among walked `values`: its backend, their labels, and them."""
+    """The arrays among walked `values`, a class at a time: `(backend, labels, arrays)`."""
     classes = set(map(type, values))
     for cls in classes & array_types:
         own = labels, values
@@ -186,9 +176,8 @@ class _Registered(NodeKind):
         return (aux, False), range(len(children)), children
 
     def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
-        return self.unflatten(
-            aux[0], dict(zip(keys, children, strict=True)) if aux[1] else children
-        )
+        own, keyed = aux
+        return self.unflatten(own, dict(zip(keys, children, strict=True)) if keyed else children)
 
 
 def register_kind(cls: type, make: Callable[[type], NodeKind]) -> None:

@@ -36,7 +36,7 @@ class Flat:
     nodes: list[Node]
     """The containers, children before their parents."""
     bare: list[int] = field(default_factory=list)
-    """Positions in `nodes`. Every other node is known to lead to a leaf."""
+    """The positions in `nodes` of those that may hold no leaf. Every other leads to one."""
     sealed: list[int] = field(default_factory=list)
     """The slots of objects that could not be entered."""
     merged: dict[int, tuple[Any, int]] = field(default_factory=dict)
@@ -230,6 +230,7 @@ class Flat:
         return [node for node in self.nodes if node[0] not in kept]
 
     def cyclic(self, nodes: list[Node]) -> bool:
+        """Whether one of `nodes` holds itself or a later one, so they cannot be built in turn."""
         if not self.shared:
             return False
         unfinished = {node[0] for node in nodes}

@@ -1,6 +1,7 @@
 """A table of the arrays in a tree."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from portarr.dispatch.arrays import dtype_of
@@ -12,6 +13,12 @@ from portarr.tree.walk import walk
 
 class _Table(str):
     __repr__ = str.__str__  # shown as a table at a prompt too
+
+
+def in_columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row, with the cells aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def summary(tree: Any) -> str:
@@ -35,8 +42,7 @@ def summary(tree: Any) -> str:
         size = "" if tied else "?" if special else f"{sizes[i]:,}"
         first = flat.paths[i] if tied else ""
         rows.append((path, str(tuple(x.shape)), dtype_of(x), array_device(x), size, first))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = in_columns(rows)
     count = f"{len(arrays):,} array{'s' * (len(arrays) != 1)}"
     elements = sum(math.prod(x.shape) for x in arrays)
     lines.append(f"{count}, {elements:,} elements, {sum(sizes.values()):,} bytes")

@@ -1,6 +1,5 @@
 """What a function can read besides its arguments, and whether that is still as it was."""
 
-import dis
 import functools
 import gc
 import io
@@ -19,6 +18,7 @@ import numpy as np
 
 from portarr.dispatch.op import Op
 from portarr.dispatch.registry import backend_of, loaded
+from portarr.tree.bytecode import names_read
 from portarr.tree.flat import Flat, outline
 from portarr.tree.kinds import ATOMS
 from portarr.tree.structure import token
@@ -29,69 +29,10 @@ _NEVER_THE_USERS = {"portarr", "portarr_ext", *sys.stdlib_module_names}
 _ABSENT = object()
 _IMPLICIT = {
     *(f"__{side}{name.rstrip('_')}__" for name in operator.__all__ for side in ("", "r")),
-    *(
-        "__init__",
-        "__post_init__",
-        "__getattr__",
-        "__iter__",
-        "__len__",
-        "__bool__",
-        "__contains__",
-    ),
-    *("__float__", "__int__", "__enter__", "__exit__"),
+    *("__init__", "__post_init__", "__getattr__", "__iter__", "__len__", "__bool__"),
+    *("__contains__", "__float__", "__int__", "__enter__", "__exit__"),
 }
 """The methods that code calls without naming them."""
-_NOTING = {"append", "extend", "add"}
-_AUGMENTING = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_ATTR", "COPY", "SWAP", "BINARY_", "EXTENDED_")
-
-
-class _Names(NamedTuple):
-    """What a function's code reads, and the code of the functions inside it."""
-
-    globals: frozenset[str]
-    cells: frozenset[str]
-    attributes: frozenset[str]
-
-
-@functools.lru_cache(1024)
-def _names(code: types.CodeType) -> _Names:
-    steps = list(dis.get_instructions(code))
-
-    def loaded_by(*kinds: str) -> frozenset[str]:
-        loads = (i for i, step in enumerate(steps) if step.opname in kinds)
-        return frozenset(steps[i].argval for i in loads if not _only_notes(steps, i))
-
-    own = _Names(
-        loaded_by("LOAD_GLOBAL", "LOAD_NAME"),
-        loaded_by("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"),
-        frozenset(step.argval for step in steps if step.opname.endswith(("_ATTR", "_METHOD")))
-        | {text for text in code.co_consts if type(text) is str},  # as for `getattr`
-    )
-    inner = [_names(value) for value in code.co_consts if isinstance(value, types.CodeType)]
-    return _Names(*(frozenset().union(*parts) for parts in zip(own, *inner, strict=True)))
-
-
-def _only_notes(steps: list[dis.Instruction], i: int) -> bool:
-    """Whether a variable is loaded only to be added to, as in `log.append(x)` or `calls += 1`."""
-    if steps[i + 1].opname in ("LOAD_ATTR", "LOAD_METHOD") and steps[i + 1].argval in _NOTING:
-        return _is_a_statement(steps, i)
-    adds = False
-    for step in steps[i + 1 : i + 16]:
-        if not step.opname.startswith(_AUGMENTING):
-            own = step.argval == steps[i].argval or step.opname in ("STORE_SUBSCR", "STORE_ATTR")
-            return adds and own and step.opname.startswith("STORE_")
-        adds = adds or step.argrepr == "+="
-    return False
-
-
-def _is_a_statement(steps: list[dis.Instruction], i: int) -> bool:
-    """Whether the call that starts here has its result thrown away."""
-    start = steps[i].positions
-    for step, after in zip(steps[i:], steps[i + 1 :], strict=False):
-        at = step.positions
-        if step.opname == "CALL" and at and start and at.col_offset == start.col_offset:
-            return after.opname == "POP_TOP"
-    return False
 
 
 class _Snapshot(NamedTuple):
@@ -106,6 +47,12 @@ class _Snapshot(NamedTuple):
         structure, arrays = outline(flat), flat.leaves
         hash(structure)
         return cls(structure, arrays, [backend_of(x).revision(x) for x in arrays])
+
+    @property
+    def checksummed(self) -> int:
+        """How many elements `holds` reads. A revision that is a tuple is a checksum."""
+        pairs = zip(self.arrays, self.revisions, strict=True)
+        return sum(math.prod(x.shape) for x, revision in pairs if type(revision) is tuple)
 
     def holds(self, tree: Any) -> bool:
         now = _Snapshot.of(walk(tree, brief=True))
@@ -157,6 +104,7 @@ class Surroundings:
     """
 
     def __init__(self, call: Flat, name: Callable[[int], str]) -> None:
+        """`call` is a walked tree whose first child is the function. `name` describes its slots."""
         self._bindings: list[tuple[str, Callable[[], Any], Any]] = []
         self._trees: list[tuple[str, Any, _Snapshot]] = []
         self._generators: list[tuple[str, Any]] = []
@@ -177,19 +125,13 @@ class Surroundings:
     @property
     def checksummed(self) -> dict[str, int]:
         """For each variable, how many elements are read at each call to see if they changed."""
-        return {
-            name: sum(
-                math.prod(x.shape) for x, own in zip(*tree[1:], strict=True) if type(own) is tuple
-            )
-            for name, _, tree in self._trees
-        }
+        return {name: was.checksummed for name, _, was in self._trees}
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
         for name, read, value in self._bindings:
-            if (now := read()) is not value and not (
-                type(now) in ATOMS and token(now) == token(value)
-            ):
+            now = read()
+            if now is not value and not (type(now) in ATOMS and token(now) == token(value)):
                 return name
         return next((name for name, tree, was in self._trees if not was.holds(tree)), None)
 
@@ -203,7 +145,10 @@ class Surroundings:
         }
 
     def _is_new(self, key: Any, kept: Any) -> bool:
-        return key not in self._seen and self._seen.setdefault(key, [kept]) is not None
+        """Whether `key` is met for the first time. `kept` stays alive, so its `id` is its own."""
+        new = key not in self._seen
+        self._seen.setdefault(key, kept)
+        return new
 
     def _bind(self, name: str, holder: Any, key: str) -> None:
         if self._is_new((id(holder), key), holder):
@@ -224,9 +169,7 @@ class Surroundings:
         return not (installed or package in _NEVER_THE_USERS)
 
     def _follow(self, name: str, x: Any) -> None:
-        if type(x) in ATOMS or x is _ABSENT or not self._is_new(id(x), x):
-            return
-        if _never_changes(x):
+        if x is _ABSENT or not self._is_new(id(x), x) or _never_changes(x):
             return
         if isinstance(x, Op):
             self._waiting += [] if x.ours else [(name, x.generic), (name, x.gradient_rule)]
@@ -265,7 +208,7 @@ class Surroundings:
             held = [*map(_in_cell, cells.values()), vars(f).get("__wrapped__")]
             self._waiting += [(getattr(x, "__name__", f.__name__), x) for x in held if callable(x)]
             return
-        names = _names(f.__code__)
+        names = names_read(f.__code__)
         self._attributes |= names.attributes
         self._holders.append((f.__name__, f))
         for name in names.cells & cells.keys():

@@ -19,7 +19,10 @@ IsLeaf: TypeAlias = Callable[[Any], bool] | None
 
 @uncollected
 def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True, brief: bool = False) -> Flat:
-    """Give each value in `tree` a slot, depth first. An object met again keeps its first slot."""
+    """Give each value in `tree` a slot, depth first. An object met again keeps its first slot.
+
+    With `brief`, a node is taken apart by its kind's `NodeKind.brief`, where it has one.
+    """
     flat = _visit(tree, is_leaf, ties, brief, unfold=False)
     if reclassify():
         flat = _visit(tree, is_leaf, ties, brief, unfold=False)
