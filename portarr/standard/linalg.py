@@ -239,7 +239,7 @@ def vector_norm(x: Array, /, *, axis: Any = None, keepdims: bool = False, ord: A
     elif math.isinf(order):
         y = (statistics.max if order > 0 else statistics.min)(size, axis, keepdims=keepdims)
     elif order == 0:
-        y = total(each.sign(size))
+        y = total(each.where(elementwise.isnan(size), 1.0, each.sign(size)))  # NaN is nonzero
     else:
         y = statistics.root(total(statistics.root(size, order)), 1 / order)
     return cast(y, dtype)

@@ -57,7 +57,7 @@ def move(
         raise DeviceError(f"is on {array_device(x)} and has no values; make a new one with similar")
     if copy is False and (have != dtype or source is target):
         raise _cannot_share(x, target, place)
-    if have in INTEGER and have != dtype and 0 not in x.shape:
+    if have != dtype and {have, dtype} <= INTEGER and 0 not in x.shape:
         _check_range(x, source, dtype, device_at(target, place))
     if source is target:
         return target.move(x, place, dtype)

@@ -180,3 +180,11 @@ def test_similar_under_jit_and_on_a_second_device():
     x = pa.to_device(np.ones(2, np.float32), "jax:cpu:1")
     assert pa.device_of(pa.similar(x, (3,))) == "jax:cpu:1"
     assert pa.device_of(jax.jit(lambda x: x + pa.similar(x, fill=1))(x)) == "jax:cpu:1"
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.bool_, np.complex64])
+def test_asarray_of_stand_ins_casts_another_backends_integers(dtype):
+    def scaled(x):
+        return x * pa.namespace(x).asarray(torch.tensor([0, 300]), dtype=dtype)
+
+    assert pa.vjp(scaled, np.ones(2, np.float32))[0].tolist() == [0, dtype(300)]
