@@ -53,9 +53,10 @@ def random_graph(rng):
         pool.append((rng.choice(pool), rng.choice(pool)))
     for node in mutable:
         a, b = rng.choice(pool), rng.choice(pool)
-        node.extend([a, b]) if type(node) is list else getattr(node, "__dict__", node).update(
-            a=a, b=b
-        )
+        if type(node) is list:
+            node.extend([a, b])
+        else:
+            getattr(node, "__dict__", node).update(a=a, b=b)
     return [mutable[0], rng.choice(pool)]
 
 
