@@ -7,7 +7,7 @@ import numpy as np
 
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
-from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, host_dtype
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, complex_of, host_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.errors import DeviceError
 
@@ -31,7 +31,7 @@ def at_precision(dtype: str, precision: str | None) -> str:
     if precision is not None and is_floating(dtype):
         return precision
     if precision is not None and dtype in COMPLEX:
-        return "complex128" if precision == "float64" else "complex64"
+        return complex_of(precision)
     return dtype
 
 
@@ -57,7 +57,7 @@ def move(
         raise DeviceError(f"is on {array_device(x)} and has no values; make a new one with similar")
     if copy is False and (have != dtype or source is target):
         raise _cannot_share(x, target, place)
-    if have in INTEGER and have != dtype and 0 not in x.shape:
+    if have != dtype and {have, dtype} <= INTEGER and 0 not in x.shape:
         _check_range(x, source, dtype, device_at(target, place))
     if source is target:
         return target.move(x, place, dtype)
