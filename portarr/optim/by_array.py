@@ -10,6 +10,7 @@ from portarr.dispatch import routes
 from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.interpreter import staging
 from portarr.dispatch.late import Count
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.dispatch.routes import Kind
@@ -22,7 +23,7 @@ from portarr.optim.rule import Rule, users_classes
 from portarr.optim.state import Form
 from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.trace import applied, stored
-from portarr.program.compile import quietly_compiled
+from portarr.program.compile import Preparer
 from portarr.standard.operands import SCALARS, as_operand, copy, filled
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
@@ -43,6 +44,8 @@ class _Pending(BaseException):
 
 @dataclass(frozen=True)
 class _Step:
+    """A rule at one step count, as a function of rows that `compile` can capture."""
+
     rule: Rule
     form: Form
     t: Any
@@ -79,10 +82,8 @@ class _Step:
         xp = RuleNamespace(x, dtype, tree_sum)
         step, state = applied(self.rule, self.form, self.t, xp, inputs)
         step = self._conform(step, x, x.shape, dtype)
-        new = [
-            self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x)),
-            None,
-        ]
+        stepped = self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x))
+        new = [stepped, None]  # laid out as the row is, with nothing in the gradient's place
         for old, value in zip(row[2:], state, strict=True):
             value = self._conform(value, old, old.shape, stored(dtype_of(old)))
             shared = value is not old and any(value is other for other in (*row, *new))
@@ -107,7 +108,7 @@ class _Step:
         return astype(value, dtype)
 
 
-_COMPILED = quietly_compiled(_Step.__call__)
+_prepared = Preparer(_Step.__call__)
 
 
 class EagerJob:
@@ -123,35 +124,36 @@ class EagerJob:
         entry, users = group.entry, bool(users_classes(rule))
         self._step = _Step(rule, entry.form, group.t, delta, users, entry.path)
         self._run: Callable[..., list[Any]] = self._step
-        self._rows, self._done = [*zip(*group.columns, strict=True)], dict[int, list[Array]]()
+        self._rows = [*zip(*group.columns, strict=True)]
+        self._done: dict[int, list[Array]] = {}
 
     def as_program(self) -> "EagerJob":
         """The job, as one program for all of its arrays if kernels will run that."""
-        group, step = self.group, self._step
-        if step.copies:  # a user's rule may count its calls, or read values
+        # A user's rule may count its calls or read values, and a capture takes eager code in.
+        if self._step.copies or staging() is not None:
             return self
-        step = replace(step, t=Count(group.t), path="")
-        with routes.withheld(), computing(group.backend, self._rows[0][0]):
+        backend, like = self.group.backend, self._rows[0][0]
+        step = replace(self._step, t=Count(self.group.t), path="")
+        with routes.withheld(), computing(backend, like):
             try:
-                nodes = _COMPILED.program(step, self._rows, []).nodes
+                program, before_any_sum = _prepared(step, self._rows, [])
             except PortarrError:  # for arrays that `compile` does not take
                 return self
 
         def run(rows: Sequence[Any], totals: Sequence[Array]) -> list[Any]:
-            sums = [total_for(total, rows[0][0]) for total in totals]
-            with routes.withheld(), computing(group.backend, rows[0][0]):
-                return _COMPILED(step, rows, sums)
+            sums = [total_for(total, like) for total in totals]
+            with routes.withheld(), computing(backend, like):
+                return _prepared(step, rows, sums)[1]() if sums else before_any_sum()
 
-        if any(node.route and node.route.kind == "kernel" for node in nodes):
+        if any(node.route and node.route.kind == "kernel" for node in program.nodes):
             self._run, self.kind, self.reason = run, "kernel", "a program of kernels"
         return self
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
+        """Step each row that these sums suffice for, and give the others' shares of the next."""
         waiting = [n for n in range(len(self._rows)) if n not in self._done]
         found = self._run([self._rows[n] for n in waiting], totals) if waiting else []
-        self._done.update(
-            pair for pair in zip(waiting, found, strict=True) if type(pair[1]) is list
-        )
+        self._done |= {n: new for n, new in zip(waiting, found, strict=True) if type(new) is list}
         return [stepper_of(self.group.backend).whole(x) for x in found if type(x) is not list]
 
     def results(self) -> Columns:

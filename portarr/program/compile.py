@@ -141,9 +141,7 @@ class CompiledFunction(Generic[P, R]):
         if not call.arrays:
             raise ArgumentError("a program needs an array among its arguments, to know its device")
         compiled, numbers = self._captures.find(call)
-        if compiled.declined(call):
-            return compiled.program
-        return compiled.executable(compiled.inputs(call, numbers, compiled.runner))[0].program
+        return compiled.as_it_runs(call, numbers)
 
 
 register_kind(CompiledFunction, lambda cls: Sealed(lambda f: [f.__wrapped__]))
@@ -166,8 +164,15 @@ def compile(f: Callable[P, R]) -> CompiledFunction[P, R]:
     return f if isinstance(f, CompiledFunction) else CompiledFunction(f)
 
 
-def quietly_compiled(f: Callable[P, R]) -> CompiledFunction[P, R]:
-    """`compile`, for a function of portarr's own, whose many captures need no warning."""
-    compiled = CompiledFunction(f)
-    compiled._captures.count = MANY
-    return compiled
+class Preparer(Generic[P, R]):
+    """`compile`, for a caller in portarr that looks at the program before it decides to run it."""
+
+    def __init__(self, f: Callable[P, R]) -> None:
+        self._f, self._captures = f, _Captures(f.__name__)
+        self._captures.count = MANY  # past the warning, about which the user could do nothing
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Program, Callable[[], R]]:
+        """The program for these arguments, and a function that runs it on them."""
+        call = Call(self._f, args, kwargs)
+        compiled, numbers = self._captures.find(call)
+        return compiled.as_it_runs(call, numbers), functools.partial(compiled, call, numbers)

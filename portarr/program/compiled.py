@@ -22,6 +22,7 @@ from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import Route
 from portarr.errors import ArgumentTypeError, TieError, TraceError
 from portarr.program.capture import Capture
+from portarr.program.program import Program
 from portarr.program.runner import Executable, Runner, runner_of
 from portarr.program.signature import Call, described, name_in, number_slots
 from portarr.program.simplify import with_new_outputs
@@ -119,16 +120,22 @@ class Compiled:
         constants = self.program.constants.values()
         return not any(isinstance(x, Traced) or site_of(x).place is None for x in constants)
 
-    def inputs(self, call: Call, numbers: Sequence[Any], runner: Runner) -> list[Any]:
+    def _inputs(self, call: Call, numbers: Sequence[Any], runner: Runner) -> list[Any]:
         return [*call.arrays, *[runner.number(self.site, x, numbers[at]) for at, x in self.fed]]
 
-    def executable(self, inputs: list[Any]) -> tuple[Executable, list[Route]]:
+    def _prepare(self, inputs: list[Any]) -> tuple[Executable, list[Route]]:
         """The program made ready to run, and all of its routes."""
-        if self._executable is None:
-            with routes.withheld() as taken:
-                ready = self.runner.prepare(self.program, inputs)
-            self._executable = ready, [self._route(ready.how), *self.routes, *taken]
+        with routes.withheld() as taken:
+            ready = self.runner.prepare(self.program, inputs)
+        self._executable = ready, [self._route(ready.how), *self.routes, *taken]
         return self._executable
+
+    def as_it_runs(self, call: Call, numbers: Sequence[Any]) -> Program:
+        """The program with its kernels and routes, unless this call must replay it as captured."""
+        if self.declined(call):
+            return self.program
+        ready, _ = self._executable or self._prepare(self._inputs(call, numbers, self.runner))
+        return ready.program
 
     def _route(self, reason: str) -> Route:
         return Route(self.name, self.site.backend.name, "native", reason, *user_line())
@@ -155,12 +162,12 @@ class Compiled:
         if self.has_counts:
             check_counts_advance(self.name, call.arrays)
         if reason := self.declined(call):
-            inputs = self.inputs(call, numbers, Runner())
+            inputs = self._inputs(call, numbers, Runner())
             run: Callable[..., Sequence[Array]] = self._replay
             taken = [self._route(reason), *self.routes] if routes.watchers else []
         else:
-            inputs = self.inputs(call, numbers, self.runner)
-            (_, run, _), taken = self._executable or self.executable(inputs)
+            inputs = self._inputs(call, numbers, self.runner)
+            (_, run, _), taken = self._executable or self._prepare(inputs)
         if routes.watchers:
             routes.tell(taken)
         if not (self.written or self.advanced) or any(isinstance(x, Traced) for x in call.arrays):
