@@ -8,6 +8,7 @@ from portarr.batching.batch import Batch
 from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.operands import check_functions
 from portarr.standard.constants import real
 from portarr.standard.manipulation import moveaxis
 from portarr.standard.operands import copy
@@ -29,8 +30,7 @@ def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callab
     >>> vmap(lambda x, w: x @ w, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
     """
-    if not callable(f):
-        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+    check_functions("vmap", f=f)
     for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
         each = axes if isinstance(axes, tuple | list) else [axes]
         if not all(axis is None or type(axis) is int for axis in each):

@@ -3,7 +3,6 @@
 Every autodiff follows the formulas, so neither side of a `where` may overflow.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.fusion.fuse import fuse
-from portarr.ops.activations import TAIL_SCALE, tail_polynomial
+from portarr.ops.activations import TAIL_SCALE, polynomial, tail_polynomial
 from portarr.ops.operands import checked_dtype, real_number
 
 A = TypeVar("A")
@@ -173,10 +172,6 @@ def elu(x: A, alpha: float = 1) -> A:
     return _applied(_elu, x, alpha=alpha)
 
 
-def _polynomial(coefficients: Any, x: Array) -> Array:
-    return functools.reduce(lambda p, c: p * x + c, coefficients)
-
-
 _ERF_SERIES = [
     (-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in range(13)
 ]
@@ -189,8 +184,8 @@ def _erf(xp: Any, x: Array) -> Array:
     size = xp.where(negative, -x, x)
     size = xp.where(size > 7, 7.0, size)
     square, t = size * size, TAIL_SCALE / (TAIL_SCALE + math.sqrt(2) * size)
-    near = size * _polynomial(_ERF_SERIES[12 if dtype == "float64" else 5 :: -1], square)
-    far = 1 - 2 * _polynomial(tail_polynomial(dtype), t - 0.5) * t * xp.exp(-square)
+    near = size * polynomial(_ERF_SERIES[12 if dtype == "float64" else 5 :: -1], square)
+    far = 1 - 2 * polynomial(tail_polynomial(dtype), t - 0.5) * t * xp.exp(-square)
     y = xp.where(size < 0.5, near, far)
     return xp.where(negative, -y, y)
 

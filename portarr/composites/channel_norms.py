@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from portarr.composites.composite import Composite
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.channels import channel_affine, channel_moments
@@ -18,14 +18,15 @@ from portarr.ops.normalise import checked_eps
 from portarr.ops.operands import (
     checked_dtype,
     flag,
+    integer,
     misfit,
     narrowed,
     promoted,
     real_number,
     reshaped,
+    wide_dtype,
     widened,
 )
-from portarr.ops.window_checks import integer
 from portarr.primitives.elementwise import stop_gradient
 
 A = TypeVar("A")
@@ -70,7 +71,7 @@ def _operands(name: str, x: Array, last: Any, weight: Any, bias: Any, **statisti
     if x.ndim < 2 or any(shape != (x.shape[axis],) for shape in shapes):
         layout = "(batch, *space, channels)" if last else "(batch, channels, *space)"
         raise misfit(name, f"need x {layout}, and the others (channels,)", x=x, **vectors)
-    wide = "float32" if dtype_of(planes) in HALF else dtype_of(planes)
+    wide = wide_dtype(dtype_of(planes))
     return planes, *[astype(stop_gradient(a), wide) for a in statistics.values()], gain, shift
 
 

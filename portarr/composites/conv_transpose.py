@@ -12,13 +12,12 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.conv import _conv_grad
-from portarr.ops.operands import misfit, promoted, reshaped
+from portarr.ops.operands import integer, misfit, promoted, reshaped
 from portarr.ops.pad import pad
 from portarr.ops.window import Axis, Window
 from portarr.ops.window_checks import (
     Padding,
     Sizes,
-    integer,
     padding_per_axis,
     per_axis,
     sides,

@@ -15,10 +15,11 @@ from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
 from portarr.dispatch.interpreter import Traced, site_of, type_of
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, GradientError, TreeError
+from portarr.errors import ArgumentError, DeviceError, GradientError, TreeError
 from portarr.grad.gradients import autodiff_of, differentiable
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
+from portarr.ops.operands import check_functions
 from portarr.primitives import shapes
 from portarr.standard.constants import real
 from portarr.standard.creation import eye
@@ -33,8 +34,6 @@ class _OfTrees:
     """A function of a tree, as one from its arrays that train to its results' arrays."""
 
     def __init__(self, f: Callable[..., Any], x: Any) -> None:
-        if not callable(f):
-            raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
         self.f, self.given = f, walk(x)
         self.chosen, self.backend = differentiable(self.given)
         self.arrays = pick(self.given.leaves, self.chosen)
@@ -103,6 +102,7 @@ def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     >>> pullback(np.array([1.0, 10.0]))
     array([ 2., 40.])
     """
+    check_functions("vjp", f=f)
     function = _OfTrees(f, x)
     function.arrays = [*map(_kept_apart, function.arrays)]
     ys, pull = autodiff_of(function.backend).vjp(function, function.arrays)
@@ -130,6 +130,7 @@ def jvp(f: Callable[[Any], Any], x: Any, dx: Any) -> tuple[Any, Any]:
     >>> jvp(lambda x: x * x, np.array([1.0, 2.0]), np.array([1.0, 10.0]))
     (array([1., 4.]), array([ 2., 40.]))
     """
+    check_functions("jvp", f=f)
     function = _OfTrees(f, x)
     trained = dict(zip(function.chosen, function.arrays, strict=True))
     parts = _matched("dx", dx, function.given, trained).values()
@@ -148,8 +149,7 @@ def jacobian(f: Callable[..., Any]) -> Callable[..., Any]:
     array([[4., 2.],
            [2., 0.]])
     """
-    if not callable(f):
-        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+    check_functions("jacobian", f=f)
 
     @functools.wraps(f, updated=())
     def derivative(x: Any, /, *args: Any, **kwargs: Any) -> Any:

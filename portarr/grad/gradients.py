@@ -12,7 +12,6 @@ from portarr.dispatch.dtypes import FLOATING, INEXACT
 from portarr.dispatch.interpreter import Traced, current
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import (
-    ArgumentTypeError,
     DeviceError,
     GradientError,
     PortarrError,
@@ -21,6 +20,7 @@ from portarr.errors import (
 )
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
+from portarr.ops.operands import check_functions
 from portarr.tree.flat import Flat, replaced_at
 from portarr.tree.maps import fmap
 from portarr.tree.path import quoted
@@ -55,8 +55,7 @@ def value_and_grad(
     >>> value_and_grad(loss)({"in": w, "out": w}, np.ones(2))
     (array(5.), {'in': array([2., 4.]), 'out': None})
     """
-    if not callable(f):
-        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+    check_functions("value_and_grad", f=f)
 
     @functools.wraps(f, updated=())
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,11 @@ A = TypeVar("A")
 # Hendrycks and Gimpel's approximation, with 0.5 * (1 + tanh(z)) written as sigmoid(2 * z).
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 TAIL_SCALE = 3.5
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """The value at `x` of the polynomial with these coefficients, highest first."""
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
 @functools.cache
@@ -50,7 +55,7 @@ def _gate(x: Array, approximate: bool) -> tuple[Array, Callable[[], Array]]:
         return gate, lambda: x * gate * (1 - gate) * (square * (3 * TANH_CUBIC) + 1) * TANH_SCALE
     t = TAIL_SCALE / (TAIL_SCALE + xp.where(x < 0, -x, x))  # abs has no slope at 0
     centred, bell = t - 0.5, xp.exp(square * -0.5)
-    tail = functools.reduce(lambda p, c: p * centred + c, tail_polynomial(dtype_of(x))) * t * bell
+    tail = polynomial(tail_polynomial(dtype_of(x)), centred) * t * bell
     return xp.where(x < 0, tail, 1 - tail), lambda: x * bell * (2 * math.pi) ** -0.5
 
 

@@ -22,6 +22,7 @@ from portarr.ops.operands import (
     broadcast,
     checked_dtype,
     flag,
+    integer,
     misfit,
     narrowed,
     promoted,
@@ -29,7 +30,6 @@ from portarr.ops.operands import (
     reshaped,
     widened,
 )
-from portarr.ops.window_checks import integer
 
 A = TypeVar("A")
 SCORES = 2**23

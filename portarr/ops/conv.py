@@ -10,9 +10,9 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError
 from portarr.ops.conv_generic import correlate, correlate_grad
-from portarr.ops.operands import REAL, checked_dtype, promoted, widened
+from portarr.ops.operands import REAL, checked_dtype, integer, promoted, widened
 from portarr.ops.window import Window
-from portarr.ops.window_checks import Padding, Sizes, check_dy, integer, sliding, spatial_shape
+from portarr.ops.window_checks import Padding, Sizes, check_dy, sliding, spatial_shape
 
 A = TypeVar("A")
 

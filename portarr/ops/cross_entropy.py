@@ -18,6 +18,7 @@ from portarr.ops.normalise import _log_softmax
 from portarr.ops.operands import (
     REAL,
     checked_dtype,
+    integer,
     misfit,
     narrowed,
     one_of,
@@ -27,7 +28,6 @@ from portarr.ops.operands import (
     widened,
 )
 from portarr.ops.products import matmul
-from portarr.ops.window_checks import integer
 
 A = TypeVar("A")
 Reduction: TypeAlias = Literal["mean", "sum", "none"]

@@ -1,6 +1,7 @@
-"""Checking an operation's arrays and numbers, and bringing them to one dtype."""
+"""Checking an operation's arguments, and bringing its arrays to one dtype."""
 
 import numbers
+import operator
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -72,6 +73,22 @@ def real_number(op: str, name: str, value: Any) -> float:
     return float(value)
 
 
+def integer(op: str, x: Array, name: str, value: Any, least: int = 1) -> int:
+    """`value` as a Python int of at least `least`. An error shows the shape of `x`."""
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool) or getattr(value, "ndim", None):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise ArgumentTypeError(f"{op}: {name} takes ints, not {value!r}") from None
+    if value < least:
+        raise ArgumentError(
+            f"{op}: {name} must be at least {least}, not {value} (x has shape {tuple(x.shape)})"
+        )
+    return value
+
+
 def flag(op: str, name: str, value: Any) -> bool:
     """`value` as a bool. A string such as "none" is refused, since it would count as True."""
     if not isinstance(value, _FLAGS):
@@ -85,6 +102,13 @@ def one_of(op: str, name: str, value: Any, choices: Collection[str]) -> str:
         *others, last = map(repr, choices)
         raise ArgumentError(f"{op}: {name} must be {', '.join(others)} or {last}, not {value!r}")
     return value
+
+
+def check_functions(op: str, **functions: Any) -> None:
+    """Raise unless each of these arguments can be called."""
+    for name, f in functions.items():
+        if not callable(f):
+            raise ArgumentTypeError(f"{op}: {name} must be a function, not {type(f).__name__}")
 
 
 def checked_axis(op: str, x: Array, axis: Any, least: int = 0) -> int:
@@ -103,6 +127,16 @@ def reshaped(x: Array, shape: Sequence[int]) -> Array:
         return x
     x = x.A if type(x) is np.matrix else x  # which would keep its two axes
     return namespace(x).reshape(x, tuple(shape))
+
+
+def wide_dtype(dtype: str) -> str:
+    """float32 in place of half precision; any other dtype as it is."""
+    return "float32" if dtype in HALF else dtype
+
+
+def working_dtype(dtype: str) -> str:
+    """The real floating dtype that work on this one is done in: float32, unless it has doubles."""
+    return "float64" if dtype in ("float64", "complex128") else "float32"
 
 
 def widened(x: Array) -> Array:

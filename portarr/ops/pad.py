@@ -11,9 +11,9 @@ from portarr.dispatch.dtypes import COMPLEX, DTYPES, FLOATING, host_dtype
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.ops.operands import checked_dtype, misfit, one_of, real_number
+from portarr.ops.operands import checked_dtype, integer, misfit, one_of, real_number
 from portarr.ops.resize import Stretch, resize_grad, sources
-from portarr.ops.window_checks import integer, is_listed
+from portarr.ops.window_checks import is_listed
 
 A = TypeVar("A")
 Widths: TypeAlias = tuple[tuple[int, int], ...]

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -51,16 +51,18 @@ def _matmul(a: Array, b: Array) -> Array:
     return narrowed(namespace(a).matmul(widened(a), widened(b)), a)
 
 
-@_matmul.gradient
-def _matmul_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
+def _of_factors(product: Callable[..., Array], dy: Array, a: Array, b: Array) -> tuple[Any, ...]:
+    """Functions that give the gradients of `product(a, b)` with respect to `a` and to `b`."""
+
     def of_b() -> Array:
         if b.ndim == 2:  # one product sums over the batch too
-            return _matmul(_transposed(_rows(a)), _rows(dy))
-        return _matmul(_transposed(a), dy)
+            return product(_transposed(_rows(a)), _rows(dy))
+        return product(_transposed(a), dy)
 
-    return lambda: _matmul(dy, _transposed(b)), of_b
+    return lambda: product(dy, _transposed(b)), of_b
 
 
+_matmul.gradient(lambda dy, y, a, b: _of_factors(_matmul, dy, a, b))
 # On stand-ins the generic body is this operation again, so it has every rule of its own.
 _matmul.infer = lambda a, b: Type(_product_shape(a, b) or (), dtype_of(a))
 _matmul.batch = lambda size, mapped, a, b: _matmul(*aligned(mapped, (a, b)))
@@ -109,12 +111,7 @@ def _batched_matmul_rule(
     def product(left: Array, right: Array) -> Array:
         return _batched_matmul(left, right, None, alpha, 0, None)
 
-    def of_b() -> Array:
-        if b.ndim == 2:
-            return product(_transposed(_rows(a)), _rows(dy))
-        return product(_transposed(a), dy)
-
-    return lambda: product(dy, _transposed(b)), of_b, lambda: widened(dy) * beta
+    return *_of_factors(product, dy, a, b), lambda: widened(dy) * beta
 
 
 def _factor(name: str, value: Any, dtype: str) -> Any:

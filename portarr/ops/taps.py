@@ -10,12 +10,13 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
+from portarr.ops.operands import working_dtype
 from portarr.ops.window import Axis
 
 
 def matched(dy: Array, x: Array) -> Array:
     """`dy` in the dtype in which a gradient of `x` accumulates."""
-    return astype(dy, "float64" if dtype_of(x) == "float64" else "float32")
+    return astype(dy, working_dtype(dtype_of(x)))
 
 
 def along(values: Any, x: Array, position: int, dtype: str) -> Array:

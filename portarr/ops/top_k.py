@@ -8,8 +8,7 @@ from portarr.dispatch.batches import leading
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
-from portarr.ops.operands import REAL, checked_axis, checked_dtype, misfit, widened
-from portarr.ops.window_checks import integer
+from portarr.ops.operands import REAL, checked_axis, checked_dtype, integer, misfit, widened
 
 A = TypeVar("A")
 

@@ -1,15 +1,14 @@
 """From the arguments of a pool or of `conv` to a `Window`."""
 
 import math
-import operator
 from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
-from portarr.errors import ArgumentError, ArgumentTypeError
-from portarr.ops.operands import checked_dtype, flag
+from portarr.errors import ArgumentError
+from portarr.ops.operands import checked_dtype, flag, integer
 from portarr.ops.window import Axis, Window
 
 Sizes = int | tuple[int, ...] | list[int]
@@ -24,21 +23,6 @@ def check_dy(name: str, dy: Array, x: Array, window: Window, channels: int | Non
             f"{name}: dy must have the result's shape, {expected} for x of shape "
             f"{tuple(x.shape)}, not {tuple(dy.shape)}"
         )
-
-
-def integer(name: str, x: Array, label: str, value: Any, least: int = 1) -> int:
-    if type(value) is not int:
-        try:
-            if isinstance(value, bool) or getattr(value, "ndim", None):
-                raise TypeError
-            value = operator.index(value)
-        except TypeError:
-            raise ArgumentTypeError(f"{name}: {label} takes ints, not {value!r}") from None
-    if value < least:
-        raise ArgumentError(
-            f"{name}: {label} must be at least {least}, not {value} (x has shape {tuple(x.shape)})"
-        )
-    return value
 
 
 def is_listed(value: Any) -> bool:

@@ -17,12 +17,12 @@ from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentError, ArgumentTypeError, PortarrError
 from portarr.fusion.compiler import Columns
 from portarr.fusion.namespace import RuleNamespace
+from portarr.ops.operands import wide_dtype, working_dtype
 from portarr.optim.groups import Group
-from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, users_classes
 from portarr.optim.state import Form
 from portarr.optim.stepper import computing, stepper_of
-from portarr.optim.trace import applied, stored
+from portarr.optim.trace import applied
 from portarr.program.compile import Preparer
 from portarr.standard.operands import SCALARS, as_operand, copy, filled
 from portarr.transfer.array import move
@@ -85,7 +85,7 @@ class _Step:
         stepped = self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x))
         new = [stepped, None]  # laid out as the row is, with nothing in the gradient's place
         for old, value in zip(row[2:], state, strict=True):
-            value = self._conform(value, old, old.shape, stored(dtype_of(old)))
+            value = self._conform(value, old, old.shape, wide_dtype(dtype_of(old)))
             shared = value is not old and any(value is other for other in (*row, *new))
             new.append(copy(value) if shared else value)
         return new

@@ -10,7 +10,7 @@ from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
-from portarr.optim.pairs import working_dtype
+from portarr.ops.operands import working_dtype
 from portarr.tree.path import quoted
 
 

@@ -18,9 +18,10 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
 from portarr.fusion.compiler import Columns, Findings
 from portarr.fusion.traces import Traces
+from portarr.ops.operands import working_dtype
 from portarr.optim.gradient import as_gradient, elsewhere
 from portarr.optim.match import Match
-from portarr.optim.pairs import as_pairs, working_dtype
+from portarr.optim.pairs import as_pairs
 from portarr.optim.start import initial
 from portarr.optim.state import Entry, Layout, State, nest
 from portarr.optim.stepper import computing, stepper_of

@@ -3,11 +3,7 @@
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX
-
-
-def working_dtype(dtype: str) -> str:
-    """The dtype in which a parameter of this dtype is stepped."""
-    return "float64" if dtype in ("float64", "complex128") else "float32"
+from portarr.ops.operands import working_dtype
 
 
 def as_pairs(z: Array, dtype: str) -> Array:

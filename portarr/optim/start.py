@@ -5,10 +5,10 @@ from typing import Any
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
 from portarr.fusion.namespace import RuleNamespace
+from portarr.ops.operands import wide_dtype
 from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
@@ -108,6 +108,6 @@ def initial(rule: Rule, x: Array) -> tuple[Form, tuple[Array, ...]]:
                     f"them, or None, not a {type(value).__name__}; xp.zeros(()) holds one number"
                 )
             # A copy, as it will be overwritten and may be `x`, a view, or there twice.
-            dtype = "float32" if dtype_of(value) in HALF else dtype_of(value)
+            dtype = wide_dtype(dtype_of(value))
             made[i] = backend.xp.astype(value, backend.dtype(dtype), copy=True)
     return form, tuple(made)

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.device import whereabouts
-from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Site, opens_interpreter
 from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.fusion.traces import Traces
+from portarr.ops.operands import wide_dtype, working_dtype
 from portarr.optim.groups import Group
-from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, contents, users_classes, with_floats
 from portarr.optim.state import Form, nest, sketch, unnest
 from portarr.standard.operands import as_operand
@@ -34,11 +34,6 @@ def applied(rule: Rule, form: Form, t: Any, xp: Any, row: Sequence[Any]) -> tupl
             f"{sketch(form)}; a state keeps its form"
         )
     return result[1], state
-
-
-def stored(dtype: str) -> str:
-    """The dtype in which a state array of this one is kept after a step."""
-    return "float32" if dtype in HALF else dtype
 
 
 class Row(NamedTuple):
@@ -104,7 +99,7 @@ def _record(rule: Rule, t: Any, row: Row) -> tuple[Trace, Sequence[Any]]:
         step, state = applied(rule, row.form, t, RuleNamespace(x, wide, tree_sum), inputs)
         values = [-step if row.delta else x - step, *state]
         for slot, value in zip([0, *range(2, len(inputs))], values, strict=True):
-            dtype = stored(row.dtypes[slot]) if slot else row.dtypes[0]
+            dtype = wide_dtype(row.dtypes[slot]) if slot else row.dtypes[0]
             node = tracer.output(tracer.number(as_operand(value)), row.shapes[slot])
             if node != slot or dtype != row.dtypes[slot]:
                 changed.append(slot)

@@ -13,6 +13,7 @@ from portarr.dispatch.interpreter import Site, current, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
+from portarr.ops.operands import check_functions
 from portarr.primitives import shapes
 from portarr.program import flow
 from portarr.program.capture import captured
@@ -39,14 +40,6 @@ def _unreadable() -> Site | None:
     """Where the arrays are, if this is inside `compile` or `vmap`, which hide their values."""
     innermost = current.get()
     return None if innermost is None or innermost.lenient else innermost.site
-
-
-def _check_functions(name: str, **functions: Any) -> None:
-    for argument, f in functions.items():
-        if not callable(f):
-            raise ArgumentTypeError(
-                f"{name}: {argument} must be a function, not {type(f).__name__}"
-            )
 
 
 def _count(name: str, value: Any) -> int:
@@ -102,7 +95,7 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))[1]
     array([0., 1., 3.])
     """
-    _check_functions("scan", f=f)
+    check_functions("scan", f=f)
     given = walk(xs)
     steps, site, leaves = _length(given, length), _unreadable(), given.leaves
     if site is None and steps:
@@ -174,7 +167,7 @@ def while_loop(
     >>> while_loop(lambda x: x.sum() < 10, lambda x: 2 * x, np.ones(2))
     array([8., 8.])
     """
-    _check_functions("while_loop", cond=cond, body=body)
+    check_functions("while_loop", cond=cond, body=body)
     what = "while_loop: the result of cond"
     bound = None if max_steps is None else _count("while_loop: max_steps", max_steps)
     if (site := _unreadable()) is None:
@@ -207,7 +200,7 @@ def cond(
     >>> cond(np.array(2) > 1, lambda x: x + 1, lambda x: x - 1, np.zeros(2))
     array([1., 1.])
     """
-    _check_functions("cond", if_true=if_true, if_false=if_false)
+    check_functions("cond", if_true=if_true, if_false=if_false)
     site = _unreadable()
     if site is None or (is_constant(pred) and type(pred) is not Late):
         return (if_true if _predicate("cond: pred", pred) else if_false)(*operands)

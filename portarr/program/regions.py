@@ -14,6 +14,7 @@ from portarr.fusion.graph import ELEMENTWISE, INTEGER_OPERATIONS, ON_INTEGERS
 from portarr.fusion.launched import Launched
 from portarr.fusion.table import TableCompiler
 from portarr.fusion.trace import Tracer, Untraceable
+from portarr.ops.operands import wide_dtype
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
 
@@ -41,7 +42,7 @@ def _computes_in(node: Node, integers: bool) -> set[str] | None:
     elif primitive not in _FILLING and not (primitive.elementwise and primitive.name in known):
         return None
     exact = {"bool", "int32"} if integers else {"bool"}
-    wide = {"float32" if dtype in HALF else dtype for dtype in dtypes - exact}
+    wide = set(map(wide_dtype, dtypes - exact))
     return wide if wide <= FLOATING and len(wide) <= 1 else None
 
 

@@ -9,7 +9,7 @@ from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
 from portarr.ops.lookup import in_range
-from portarr.ops.operands import REAL, checked_dtype
+from portarr.ops.operands import REAL, checked_dtype, working_dtype
 from portarr.primitives.elementwise import stop_gradient
 from portarr.random.arguments import (
     MOST,
@@ -22,7 +22,7 @@ from portarr.random.arguments import (
 )
 from portarr.random.draw import Draw, Recipe
 from portarr.random.keys import split
-from portarr.random.threefry import TOP_BIT, Words, top, unit, wide_of
+from portarr.random.threefry import TOP_BIT, Words, top, unit
 from portarr.standard.operands import filled
 
 A = TypeVar("A")
@@ -139,7 +139,7 @@ def categorical(key: A, logits: Any, *, axis: int = -1) -> A:
         raise ArgumentError(f"categorical: logits of shape {shape} has no choices on axis {axis}")
     logits = stop_gradient(logits)
     largest = namespace(logits).max(logits, axis=axis, keepdims=True)
-    recipe = Recipe("categorical", _with_gumbel_noise, wide_of(dtype))
+    recipe = Recipe("categorical", _with_gumbel_noise, working_dtype(dtype))
     (scores,) = Draw.of(recipe, shape, *words, logits, largest)
     xp = namespace(scores)
     picked = xp.astype(xp.argmax(scores, axis=axis, keepdims=True), xp.int32)

@@ -19,8 +19,9 @@ from portarr.fusion.graph import Graph, Input
 from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer
+from portarr.ops.operands import working_dtype
 from portarr.primitives import shapes
-from portarr.random.threefry import threefry, wide_of
+from portarr.random.threefry import threefry
 from portarr.standard.standin import UNKNOWN
 
 
@@ -38,7 +39,7 @@ class Recipe(NamedTuple):
 
     @property
     def wide(self) -> str:
-        return wide_of(self.dtype)
+        return working_dtype(self.dtype)
 
     def results(self, arrays: Sequence[Array], counter: Array) -> tuple[Array, ...]:
         """The formula's results for the key's two words and the parameters."""

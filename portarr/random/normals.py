@@ -4,7 +4,6 @@ import functools
 import math
 import operator
 import statistics
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,9 +14,11 @@ from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
+from portarr.ops.activations import polynomial
+from portarr.ops.operands import working_dtype
 from portarr.random.arguments import checked_shape, floating_dtype, real, words_of
 from portarr.random.draw import Draw, Recipe
-from portarr.random.threefry import MANTISSA, Words, unit, wide_of
+from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
 
 A = TypeVar("A")
@@ -62,25 +63,19 @@ def _fitted(degree: int) -> tuple[float, ...]:
     return tuple(np.polynomial.chebyshev.cheb2poly(series).tolist())
 
 
-def _horner(coefficients: Sequence[float], x: Array) -> Array:
-    total: Any = coefficients[-1]
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
-
-
 def _quantile(xp: Any, u: Array, rest: Array, wide: str) -> Array:
     """√2 erfinv(u), where `rest` is 1 − u² to full precision."""
     s = xp.sqrt(_SHIFT - xp.log(rest))
     x = (2 / (_MOST - _LEAST)) / s - (_MOST + _LEAST) / (_MOST - _LEAST)
     terms, square = _coefficients(wide), x * x  # two short chains run side by side
-    return u * s * (_horner(terms[::2], square) + x * _horner(terms[1::2], square))
+    even, odd = terms[::2][::-1], terms[1::2][::-1]
+    return u * s * (polynomial(even, square) + x * polynomial(odd, square))
 
 
 def _normal(xp: Any, words: Words, dtype: str) -> Array:
     nearly_one = 1 - 2.0 ** -(MANTISSA[dtype] + 1)
     u = 2 * unit(xp, words, dtype) - nearly_one
-    return _quantile(xp, u, (1 - u) * (1 + u), wide_of(dtype))
+    return _quantile(xp, u, (1 - u) * (1 + u), working_dtype(dtype))
 
 
 @explainable
@@ -147,6 +142,6 @@ def truncated_normal(
     dtype = floating_dtype(name, dtype, words[0])
     found = Late.apply(_truncation, real(name, "low", low), real(name, "high", high), dtype)
     numbers = [Late.apply(operator.getitem, found, i) for i in range(6)]
-    parameters = [filled(words[0], (), wide_of(dtype), number) for number in numbers]
-    recipe = Recipe(name, _truncated, dtype, (wide_of(dtype),))
+    parameters = [filled(words[0], (), working_dtype(dtype), number) for number in numbers]
+    recipe = Recipe(name, _truncated, dtype, (working_dtype(dtype),))
     return Draw.of(recipe, shape, *words, *parameters)[0]

@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 from portarr.dispatch.backend import Array
+from portarr.ops.operands import working_dtype
 
 Words: TypeAlias = tuple[Array, Array]
 
@@ -39,17 +40,12 @@ def threefry(key: Words, counter: Array) -> Words:
 MANTISSA = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
-def wide_of(dtype: str) -> str:
-    """The floating dtype in which a draw of this dtype is computed."""
-    return "float64" if dtype == "float64" else "float32"
-
-
 def unit(xp: Any, words: Words, dtype: str, like: Array = None) -> Array:
     """A multiple of the epsilon of `dtype` in [0, 1), of the bits that `jax.random.uniform` takes.
 
-    It is held in the dtype of `like`, or else in `wide_of(dtype)`.
+    It is held in the dtype of `like`, or else in `working_dtype(dtype)`.
     """
-    (a, b), wide = words, getattr(xp, wide_of(dtype)) if like is None else like.dtype
+    (a, b), wide = words, getattr(xp, working_dtype(dtype)) if like is None else like.dtype
     if dtype == "float64":
         upper, lower = xp.astype(a ^ TOP_BIT, wide), xp.astype(top(b, 20), wide)
         return (upper * 2.0**-32 + 0.5) + lower * 2.0**-52
