@@ -26,7 +26,7 @@ from portarr.standard.constants import real
 
 
 class Batch(Interpreter):
-    """Each stand-in holds an array with a first axis more, of `size` examples."""
+    """Runs primitives on `size` examples at once. A stand-in holds them along a first axis."""
 
     name = "vmap"
 

@@ -65,11 +65,13 @@ def _batch_of(flats: list[Flat], axes: list[int | None]) -> tuple[Array, int]:
     """A mapped array, and the number of examples."""
     found: dict[int, tuple[Array, str]] = {}
     for n, (flat, axis) in enumerate(zip(flats, axes, strict=True)):
-        for i, x in enumerate(flat.leaves if axis is not None else ()):
-            if axis is not None and -x.ndim <= axis < x.ndim and x.shape[axis] in found:
+        if axis is None:
+            continue
+        for i, x in enumerate(flat.leaves):
+            if (has_axis := -x.ndim <= axis < x.ndim) and x.shape[axis] in found:
                 continue
             where = f"argument {n}" + (f" at {quoted(flat.paths[i])}" if flat.paths[i] else "")
-            if axis is None or not -x.ndim <= axis < x.ndim:
+            if not has_axis:
                 raise ArgumentError(
                     f"vmap: {where} has shape {tuple(x.shape)}, and no axis {axis}; give None in "
                     "in_axes for an argument that all examples share"
@@ -115,7 +117,9 @@ def _results(batch: Batch, result: Any, out_axes: Axes) -> Any:
     def whole(y: Array, axis: int | None) -> Array:
         if axis is None:
             if batch.owns(y):
-                raise ArgumentError("vmap: out_axes is None for a result that depends on the batch")
+                raise ArgumentError(
+                    "vmap: out_axes is None for a result that depends on the batch; give it an axis"
+                )
             return real(y)
         y = batch.whole(y) if batch.owns(y) and y.memory is None else copy(batch.whole(y))
         if not -y.ndim <= axis < y.ndim:

@@ -11,9 +11,10 @@ from portarr.dispatch.op import Op
 
 
 class Composite(Op[..., Any]):
-    """Its generic body is no fallback, so watchers hear only of the parts.
+    """An operation whose generic body is no fallback, so that watchers hear only of its parts.
 
-    Stand-ins follow that body, unless it is given a gradient rule. Its first argument is an array.
+    Stand-ins follow that body, unless it is given a gradient rule. One that has such a rule must
+    take an array first.
     """
 
     announced = False

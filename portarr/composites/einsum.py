@@ -50,10 +50,9 @@ def _only(term: Term, needed: str) -> Term:
 
 
 def _product(first: Term, second: Term, needed: str) -> Term:
-    (a, left), (b, right) = first, second = (
-        _only(first, needed + second[1]),
-        _only(second, needed + first[1]),
-    )
+    """The product of two terms, summed over the letters that are not needed."""
+    first, second = _only(first, needed + second[1]), _only(second, needed + first[1])
+    (a, left), (b, right) = first, second
     lengths = dict(zip(left + right, (*a.shape, *b.shape), strict=True))
     batch = "".join([c for c in left if c in right and c in needed])
     inner = "".join([c for c in left if c in right and c not in needed])

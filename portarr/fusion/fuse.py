@@ -69,10 +69,12 @@ def fused_call(name: str, f: Callable[..., Any], *arrays: Array) -> Any:
 
 
 class _Call:
+    """One call of a fused function, which runs as a kernel if it can and eagerly if not."""
+
     def __init__(self, name: str, f: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self.name, self.f, self.keywords = name, f, list(kwargs)
-        self.values = [v.item() if isinstance(v, np.generic) else v for v in args]
-        self.values += [v.item() if isinstance(v, np.generic) else v for v in kwargs.values()]
+        given = *args, *kwargs.values()
+        self.values = [v.item() if isinstance(v, np.generic) else v for v in given]
         self.backend: Backend = common_backend(name, self.values)
         self.positions = [i for i, value in enumerate(self.values) if find_backend(value)]
         if not self.positions:

@@ -45,7 +45,7 @@ _LEAVES = frozenset({"input", "scalar", "int_input", "int_constant"})
 
 
 class Node(NamedTuple):
-    """One value. `args` are the positions of earlier nodes, except for the first two of:
+    """One value. `args` are the positions of earlier nodes, except for `input` and `scalar`.
 
     - `input`: the array `inputs[args[0]]`, converted to the graph's dtype unless it is boolean;
     - `scalar`: the launch's `scalars[args[0]]`, in the graph's dtype;
@@ -105,7 +105,7 @@ class Graph(NamedTuple):
     dtype: str
     """What all floating arithmetic is done in: float32 or float64."""
     inputs: tuple[Input, ...]
-    """There is at least one. All may be uniform only if the graph is `indexed`."""
+    """At least one input. All may be uniform only if the graph is `indexed`."""
     nodes: tuple[Node, ...]
     outputs: tuple[Output, ...]
     total: bool = False

@@ -34,7 +34,7 @@ class Launched(Op[..., tuple[Array, ...]]):
         shape: tuple[int, ...],
         fuse: Callable[..., Any],
     ) -> None:
-        """`fuse(name, f, *arrays)` runs the function `f(xp, *arrays)` as another such."""
+        """`fuse(name, f, *arrays)` must run the function `f(xp, *arrays)` as a kernel."""
         Primitive.__init__(self, name)
         self.graph, self.scalars, self.shape, self.fuse = graph, scalars, shape, fuse
         self.generic, self.gradient_rule, self.ours = self._evaluated, None, True

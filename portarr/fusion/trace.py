@@ -80,7 +80,7 @@ class Tracer(Interpreter):
         self.inputs: list[Input] = []
         self.nodes: list[Node] = []
         self.scalars: list[Any] = []
-        """Floats, or late numbers."""
+        """The value of each scalar node: a float, or a late number."""
         self.ruled = False
         """Whether the code has a gradient that is not its graph's derivative."""
 
@@ -88,10 +88,10 @@ class Tracer(Interpreter):
         """The stand-in for the next input, which may be written to. A `total` is 0-d."""
         uniform, boolean = not shape and (bool(self.shape) or total), dtype == "bool"
         integer = self._is_integer(dtype)
-        self._node("int_" * integer + "input", (len(self.inputs),), boolean, uniform)
+        node = self._node("int_" * integer + "input", (len(self.inputs),), boolean, uniform)
         self.inputs.append(Input(dtype, uniform))
         made = Type(shape, dtype if boolean or integer else self.dtype)
-        return self.wrap(len(self.nodes) - 1, made).borrowed(False)
+        return self.wrap(node, made).borrowed(False)
 
     def index(self) -> Any:
         """The stand-in for each element's position in the row."""
@@ -133,8 +133,7 @@ class Tracer(Interpreter):
         if integer:
             return self._integer(int(x))
         self.scalars.append(float(x))
-        self.nodes.append(Node("scalar", (len(self.scalars) - 1,), False, True))
-        return len(self.nodes) - 1
+        return self._node("scalar", (len(self.scalars) - 1,), False, True)
 
     def _integer(self, number: int) -> int:
         if not -(2**31) <= number < 2**31:
@@ -184,13 +183,8 @@ class Tracer(Interpreter):
         integer = self._is_integer(dtype)
         if dtype in INTEGER and not boolean and name not in (ON_INTEGERS if integer else _EXACT):
             raise Untraceable(f"kernels have no {name} of {dtype}")
-        operands, nodes, uniform = (
-            tuple([self._operand(x, integer) for x in args]),
-            self.nodes,
-            True,
-        )
-        for node in operands:
-            uniform = uniform and nodes[node].uniform
+        operands = tuple([self._operand(x, integer) for x in args])
+        uniform = all(self.nodes[node].uniform for node in operands)
         node = self._node("int_" + name if integer else name, operands, boolean, uniform)
         return self.wrap(node, Type(shape, "bool" if boolean else dtype))
 

@@ -68,12 +68,16 @@ def _matched(name: str, tree: Any, flat: Flat, arrays: dict[int, Array]) -> dict
             raise TreeError(f"{name} has no array at {quoted(path)}; give one there, or None")
         if (value := at.pop(path, None)) is not None and i in arrays:
             found[i][id(value)] = _like(f"{name} at {quoted(path)}", value, arrays[i])
-    for path in (path for path, value in at.items() if find_backend(value)):
-        raise TreeError(f"{name} has an array at {quoted(path)}, where there is none to match it")
+    for path, value in at.items():
+        if find_backend(value):
+            raise TreeError(
+                f"{name} has an array at {quoted(path)}, where there is none to match it"
+            )
     return {i: [*own.values()] for i, own in found.items()}
 
 
 def _like(what: str, value: Any, x: Array) -> Array:
+    """A user's `dx` or `dy` for the array `x`, checked and in its dtype."""
     shape, dtype = type_of(x)
     if isinstance(value, int | float | complex | np.number) and not shape:
         return filled(x, (), dtype, value.item() if isinstance(value, np.number) else value)
@@ -89,7 +93,7 @@ def _like(what: str, value: Any, x: Array) -> Array:
 
 
 def _kept_apart(x: Array) -> Array:
-    """A pullback reads arrays later, by when their owner may have written to them."""
+    """`x`, copied if its owner could write to it before a pullback reads it."""
     return copy(x) if not isinstance(x, Traced) and backend_of(x).mutable else x
 
 
@@ -106,19 +110,19 @@ def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     function = _OfTrees(f, x)
     function.arrays = [*map(_kept_apart, function.arrays)]
     ys, pull = autodiff_of(function.backend).vjp(function, function.arrays)
-    made, smooth = function.made, {i: y for i, y in enumerate(ys) if dtype_of(y) in INEXACT}
+    made, taped = function.made, autodiff_of(function.backend) is TAPED
+    inexact = {i: y for i, y in enumerate(ys) if dtype_of(y) in INEXACT}
 
     def pullback(dy: Any) -> Any:
-        parts = _matched("dy", dy, made, smooth)
+        parts = _matched("dy", dy, made, inexact)
         dys = [functools.reduce(add, parts[i]) if parts.get(i) else None for i in range(len(ys))]
-        if not smooth:
+        if not inexact:
             return function.gradient(or_zeros([None] * len(function.arrays), function.arrays))
         # A stand-in can follow only the tape, and the library's autodiff may have made `pull`.
         if autodiff_of(function.backend) is TAPED and not taped:
             return function.gradient(TAPED.vjp(function, function.arrays)[1](dys))
         return function.gradient(pull(or_zeros(dys, ys)))
 
-    taped = autodiff_of(function.backend) is TAPED
     return function.result([*map(_kept_apart, ys)]), pullback
 
 

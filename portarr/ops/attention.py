@@ -103,6 +103,7 @@ def _joined(parts: list[Array]) -> Array:
 
 
 def _block(mask: Array, rows: slice, seen: slice, q: Array, k: Array) -> Array:
+    """The part of a mask for these queries and keys. An axis that broadcasts stays whole."""
     mask = _rows(mask, rows, q.shape[-2])
     return mask if mask is None or mask.shape[-1] != k.shape[-2] else mask[..., seen]
 
@@ -110,7 +111,7 @@ def _block(mask: Array, rows: slice, seen: slice, q: Array, k: Array) -> Array:
 def attended(
     q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float, step: int | None = None
 ) -> Array:
-    """The generic body, by runs of `step` queries."""
+    """The generic body of `attention`, by runs of `step` queries."""
     xp, keys, values = namespace(q), widened(k), widened(v)
     parts = []
     for rows, seen in _blocks(q, k, causal, step):
@@ -147,7 +148,7 @@ def _backward(
 
 
 def _for_all_keys(x: Array, axis: int, k: Array) -> Array:
-    """With zeros for the keys that a block does not see."""
+    """`x`, extended along `axis` with zeros for the keys that its block does not see."""
     if not (unseen := k.shape[-2] - x.shape[axis]):
         return x
     shape = [*x.shape]
@@ -155,13 +156,22 @@ def _for_all_keys(x: Array, axis: int, k: Array) -> Array:
     return namespace(x).concat([x, backend_of(x).full(x, (*shape,), dtype_of(x), 0)], axis=axis)
 
 
-def attended_grad(dy: Array, q: Array, k: Array, v: Array, *rest: Any) -> tuple[Array, ...]:
-    """The generic body of `attention_grad`. A `step` may follow its arguments."""
+def attended_grad(
+    dy: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array,
+    causal: bool,
+    scale: float,
+    step: int | None = None,
+) -> tuple[Array, ...]:
+    """The generic body of `attention_grad`, by runs of `step` queries."""
     xp, dq, sums = namespace(q), [], None
-    for queries, dout, weights, dscores in _backward(dy, q, k, v, *rest):
+    for queries, dout, weights, dscores in _backward(dy, q, k, v, mask, causal, scale, step):
         grouped = _by_group(dscores, k)
         keys = widened(k[..., : grouped.shape[-1], :])
-        dq.append(_by_head(xp.matmul(grouped, keys), queries) * rest[2])
+        dq.append(_by_head(xp.matmul(grouped, keys), queries) * scale)
         shares = [
             _for_all_keys(xp.matmul(xp.matrix_transpose(a), _by_group(b, k)), -2, k)
             for a, b in ((grouped, queries), (_by_group(weights, k), dout))

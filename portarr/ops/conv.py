@@ -46,7 +46,7 @@ def _conv_rule(
 def _conv_grad_rule(
     g: Any, result: Any, dy: Array, x: Array, w: Array, window: Window, groups: int, needs: Any
 ) -> tuple[Any, ...]:
-    """`dx` is a transposed convolution, which models use as a layer."""
+    """The gradient of `conv_grad`, whose `dx` models use as a transposed convolution."""
     xp = namespace(dy)
     gx, gw = (xp.zeros_like(a) if b is None else b for a, b in zip((x, w), g, strict=True))
 
@@ -123,7 +123,7 @@ def conv_grad(
 ) -> tuple[A, A]:
     """The gradients `(dx, dw)` of `conv`, given `dy`, that of its result.
 
-    That of a bias is `dy` summed over all but its channel axis.
+    The gradient of a bias is `dy` summed over all but its channel axis.
 
     >>> import numpy as np
     >>> conv_grad(np.ones((1, 1, 2)), np.array([[[1.0, 2.0, 4.0]]]), np.array([[[-1.0, 1.0]]]))

@@ -79,6 +79,7 @@ def _spread(dy: Array, w: Array, axes: tuple[Axis, ...]) -> Array:
 
 
 def correlate(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    """The generic body of `conv`."""
     xp, dtype = namespace(x), conv_dtype(x, w, bias)
     x, w = widened(astype(x, dtype)), widened(astype(w, dtype))
     matrices = xp.matrix_transpose(_matrices(w, groups))
@@ -96,6 +97,7 @@ def correlate(x: Array, w: Array, bias: Array | None, window: Window, groups: in
 def correlate_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
+    """The generic body of `conv_grad`. Of `(dx, dw)`, one that is not in `needs` is None."""
     xp, dtype = namespace(x), promote(conv_dtype(x, w), "float32")
     dy = _grouped(astype(dy, dtype), window, groups)
     dx = dw = None

@@ -56,9 +56,8 @@ def logsumexp(x: A, axis: Any = None, *, keepdims: bool = False) -> A:
     scores: Array = x
     checked_dtype(name, "x", x, FLOATING)
     shape, keepdims = tuple(scores.shape), flag(name, "keepdims", keepdims)
-    listed = (
-        range(len(shape)) if axis is None else axis if isinstance(axis, tuple | list) else [axis]
-    )
+    given = [*range(len(shape))] if axis is None else axis
+    listed = given if isinstance(given, tuple | list) else [given]
     axes = sorted({checked_axis(name, x, one) for one in listed})
     if len(axes) < len(listed):
         raise ArgumentError(f"{name}: axis={axis} names an axis twice")

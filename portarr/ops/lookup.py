@@ -63,7 +63,7 @@ def into_one_table(ids: Array, count: int) -> Array:
 
 
 def checked_ids(name: str, what: str, ids: Array, count: int) -> Array:
-    """`ids` as routes get them."""
+    """`ids` as int32 or int64. If they can be read, one that is not below `count` raises."""
     ids = in_range(ids, range(count), f"{name}: {what} holds the id")
     dtype = dtype_of(ids)
     if dtype in ("int32", "int64"):
@@ -72,6 +72,7 @@ def checked_ids(name: str, what: str, ids: Array, count: int) -> Array:
 
 
 def positions_of(count: int, like: Array) -> Array:
+    """The integers below `count`, in the dtype and on the device of `like`."""
     backend = backend_of(like)
     return backend.xp.arange(count, dtype=like.dtype, device=backend.device_argument(like))
 

@@ -201,7 +201,7 @@ def rms_norm(x: A, weight: A | None = None, *, eps: float = 1e-6) -> A:
 
 
 def _batch_rules(norm: Op[..., Array], grad: Op[..., Any], vectors: int) -> None:
-    """For a norm that takes a weight and, if it has two `vectors`, a bias."""
+    """Give batching rules to a norm that takes a weight and, with two `vectors`, a bias."""
 
     def unit(x: Array, eps: float) -> Array:
         return norm(widened(x), *[None] * vectors, eps)

@@ -11,7 +11,7 @@ from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.ops.operands import widened
-from portarr.ops.taps import along, keep, matched, pick, readers
+from portarr.ops.taps import constant_along, keep, matched, pick, readers
 from portarr.ops.window import Axis, Window
 
 
@@ -64,7 +64,7 @@ def maximum(x: Array, window: Window) -> Array:
 def maximum_grad(dy: Array, x: Array, window: Window) -> Array:
     xp, steps, best = namespace(x), [], x
     for position, axis in reversed(window.placed()):
-        index = along(np.arange(axis.length), x, position, "int32")
+        index = constant_along(np.arange(axis.length), x, position, "int32")
         index = xp.reshape(index, (1,) * position + tuple(index.shape))
         best, chosen = _scan(best, position, axis, index)
         steps.append((position, axis, index, chosen))
@@ -76,11 +76,11 @@ def maximum_grad(dy: Array, x: Array, window: Window) -> Array:
 
 
 def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
-    """Windows' sums over their divisors."""
+    """Each window's sum in `y`, divided by the number of elements that count towards it."""
     factors = [(at, axis.divisors(count_include_pad)) for at, axis in window.placed()]
     if all((factor == factor[0]).all() for _, factor in factors):
         return y / math.prod(float(factor[0]) for _, factor in factors)
-    parts = (along(factor, y, position, dtype_of(y)) for position, factor in factors)
+    parts = (constant_along(factor, y, position, dtype_of(y)) for position, factor in factors)
     return y / functools.reduce(operator.mul, parts)
 
 

@@ -14,7 +14,7 @@ from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.ops.operands import checked_dtype, flag, one_of, widened
 from portarr.ops.scatter import scattered
-from portarr.ops.taps import along
+from portarr.ops.taps import constant_along
 from portarr.ops.window_checks import Sizes, adaptive
 
 A = TypeVar("A")
@@ -55,20 +55,20 @@ def sources(stretch: Stretch) -> tuple[Host, Host]:
     return places[None], np.ones((1, size))
 
 
-def in_turn(stretches: tuple[Stretch, ...]) -> list[Stretch]:
-    """Those that change an axis, in the order that keeps the work on the last axis least."""
+def _in_turn(stretches: tuple[Stretch, ...]) -> list[Stretch]:
+    """The stretches that change an axis, in the order that leaves the last axis least work."""
     shrinking = [one for one in stretches if one.size < one.length]
     return shrinking + [one for one in reversed(stretches) if one.size > one.length]
 
 
 def _weighted(x: Array, weights: Host, axis: int) -> Array:
-    return x if (weights == 1).all() else x * along(weights, x, axis, dtype_of(x))
+    return x if (weights == 1).all() else x * constant_along(weights, x, axis, dtype_of(x))
 
 
 @op
 def _resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
     xp, y = namespace(x), widened(x)
-    for one in in_turn(stretches):
+    for one in _in_turn(stretches):
         axis = x.ndim + one.axis
         first, *others = (
             _weighted(xp.take(y, constant(index, x, "int32"), axis=axis), weights, axis)
@@ -82,7 +82,7 @@ def _resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
 def resize_grad(dy: Array, stretches: tuple[Stretch, ...]) -> Array:
     """The gradient of `resize` with respect to `x`."""
     dx = widened(dy)
-    for one in reversed(in_turn(stretches)):
+    for one in reversed(_in_turn(stretches)):
         axis, part = dy.ndim + one.axis, dx
         shape = (*part.shape[:axis], one.length, *part.shape[axis + 1 :])
         dx = backend_of(part).full(part, shape, dtype_of(part), 0)

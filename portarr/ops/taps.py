@@ -19,7 +19,7 @@ def matched(dy: Array, x: Array) -> Array:
     return astype(dy, working_dtype(dtype_of(x)))
 
 
-def along(values: Any, x: Array, position: int, dtype: str) -> Array:
+def constant_along(values: Any, x: Array, position: int, dtype: str) -> Array:
     """Host values as an array beside `x` that broadcasts along its axis at `position`."""
     return constant(np.reshape(values, (-1,) + (1,) * (x.ndim - 1 - position)), x, dtype)
 
@@ -28,7 +28,9 @@ def keep(x: Array, position: int, kept: Host, fill: Any = 0) -> Array:
     """`x` where `kept` holds along one axis, and `fill` elsewhere."""
     if kept.all():
         return x
-    return namespace(x).where(along(kept, x, position, "bool"), x, constant(fill, x, dtype_of(x)))
+    return namespace(x).where(
+        constant_along(kept, x, position, "bool"), x, constant(fill, x, dtype_of(x))
+    )
 
 
 def pick(x: Array, position: int, index: Host) -> Array:

@@ -16,6 +16,7 @@ Padding = int | str | tuple[int | tuple[int, int], ...] | list[Any]
 
 
 def check_dy(name: str, dy: Array, x: Array, window: Window, channels: int | None = None) -> None:
+    """Raise unless `dy` is a floating array with the shape of the result for `x`."""
     checked_dtype(name, "dy", dy, FLOATING)
     expected = window.result_shape(x.shape, channels)
     if tuple(dy.shape) != expected:
@@ -30,6 +31,7 @@ def is_listed(value: Any) -> bool:
 
 
 def per_axis(name: str, x: Array, label: str, value: Any) -> Any:
+    """The argument `label` with one entry for each spatial axis of `x`, still unchecked."""
     rank = x.ndim - 2
     if not is_listed(value):
         return (value,) * rank
@@ -47,6 +49,7 @@ def padding_per_axis(name: str, x: Array, padding: Any) -> Any:
 
 
 def spatial_shape(name: str, x: Array, channels_last: bool) -> tuple[int, ...]:
+    """The lengths of the spatial axes of `x`, which must be 1 to 3, none empty."""
     shape = tuple(x.shape)
     lengths = shape[1:-1] if flag(name, "channels_last", channels_last) else shape[2:]
     if not 1 <= len(lengths) <= 3 or 0 in lengths:
@@ -58,6 +61,7 @@ def spatial_shape(name: str, x: Array, channels_last: bool) -> tuple[int, ...]:
 
 
 def sides(name: str, x: Array, padding: Any, needed: int) -> tuple[int, int]:
+    """One axis's padding as `(before, after)`. For 'same', they add up to what is `needed`."""
     if isinstance(padding, str):
         if padding not in ("same", "valid"):
             raise ArgumentError(f"{name}: padding takes ints, 'same' or 'valid', not {padding!r}")

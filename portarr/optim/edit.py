@@ -62,6 +62,7 @@ def check_state_suffices(entry: Entry, rule: Rule) -> None:
 
 
 def _covers(have: Any, need: Any) -> bool:
+    """Whether a state of the form `have` has an array wherever one of the form `need` does."""
     if type(have) is tuple and type(need) is tuple:
         return len(have) >= len(need) and all(map(_covers, have[1:], need[1:]))
     return need is None or have == need
@@ -87,9 +88,11 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
             key = id(entry.rule), len(entry.shape), entry.form
             if key not in made:
                 made[key] = adjusted(entry.rule, hyperparameters, seen)
-                if hyperparameters.keys() != {"lr"}:  # which shapes no state
+                if hyperparameters.keys() != {"lr"}:  # lr never changes what state there is
                     check_state_suffices(entry, made[key])
-            entries[i] = Entry(entry.path, entry.tied, entry.shape, made[key], *entry[4:])
+            entries[i] = Entry(
+                entry.path, entry.tied, entry.shape, made[key], entry.form, entry.frozen
+            )
     for name in hyperparameters.keys() - seen:
         close = difflib.get_close_matches(name, seen, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"they have {', '.join(sorted(seen))}"

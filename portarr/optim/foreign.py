@@ -53,7 +53,7 @@ def parts(state: State) -> tuple[Layout, Any, Sequence[tuple[Array, ...]]]:
 
 
 def changes(state: State, params: Any, grads: Any) -> tuple[State, Any]:
-    """`update`, but with what to add to each parameter that takes a step in its place."""
+    """`update`, whose tree has what to add to each stepped parameter, and not its new value."""
     return advance(state, params, grads, delta=True)
 
 
@@ -93,7 +93,9 @@ class Stepping:
         entries, arrays = [], []
         for i, (rule, x, record) in enumerate(zip(rules, xs, records, strict=True)):
             if "state" not in record:
-                raise ArgumentError(f"the state of parameter {i} is another optimiser's")
+                raise ArgumentError(
+                    f"the state of parameter {i} is another optimiser's; clear it to start afresh"
+                )
             own: list[Array] = []
             entries.append(Entry(str(i), (), tuple(x.shape), rule, unnest(record["state"], own)))
             arrays.append(tuple(own))

@@ -69,7 +69,7 @@ class Cohort(NamedTuple):
     guard: Callable[..., bool]
     """Whether other arrays would pass the same checks and be as alike."""
     findings: Findings | None
-    """None unless the guard sees all that a compiler might, such as strides."""
+    """Kept between steps only if the guard sees all that a compiler might, such as strides."""
     traces: Traces[Any]
 
     def columns(self, match: Match, state: State) -> Columns:
@@ -79,6 +79,7 @@ class Cohort(NamedTuple):
         return self.guard(*functools.reduce(iadd, columns, []))
 
     def groups(self, layout: Layout, columns: Columns, steps: Any) -> Iterator[Group]:
+        """The cohort as a group for each step count; none if its parameters are frozen."""
         backend, findings = backend_of(columns[0][0]), self.findings or Findings()
         if not backend.trains(columns[0][0]):
             return
@@ -93,6 +94,7 @@ class Cohort(NamedTuple):
 
 
 def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
+    """`pick`, for rising indices, which is a plain copy if they are all there."""
     return list(values) if len(indices) == len(values) else pick(values, indices)
 
 
@@ -104,7 +106,8 @@ def _columns(indices: list[int], match: Match, state: State) -> Columns:
 
 def cohorts_of(match: Match, state: State) -> list[Cohort]:
     """Check each parameter that has a gradient, and gather those that may share a kernel."""
-    entries, found, cohorts = state._layout.numbered[0], dict[Any, list[int]](), []
+    entries, cohorts = state._layout.numbered.entries, []
+    found: dict[Any, list[int]] = {}
     for i, (entry, x, dx) in enumerate(zip(entries, match.xs, match.dxs, strict=True)):
         if dx is not None:
             _check(entry, *(row := (x, dx, *state._arrays[i])))
@@ -146,7 +149,10 @@ def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> None:
             "call setup again"
         )
     if dtype_of(x) not in INEXACT:
-        raise ArgumentTypeError(f"the parameter at {path} is {dtype_of(x)} now, and cannot train")
+        raise ArgumentTypeError(
+            f"the parameter at {path} is {dtype_of(x)} now, and cannot train; cast it back to a "
+            "floating dtype"
+        )
     for array in state:
         if not find_backend(array):
             found = type(array).__name__
@@ -183,6 +189,7 @@ def _paired(have: Any, need: Any) -> Iterator[tuple[Array, Array]]:
 
 
 def _as_real(group: Group) -> Group:
+    """The group with complex arrays as pairs, and with integer gradients cast to floats."""
     xs, dxs = group.columns[:2]
     dtype = dtype_of(xs[0])
     if dtype in COMPLEX:

@@ -37,6 +37,7 @@ def plain(value: Any, what: str) -> Any:
 
 
 def scheduled(schedule: Callable[[Any], Any], t: Any) -> Any:
+    """The schedule's rate at step `t`: a checked float, unless a jit is tracing `t`."""
     try:
         lr = schedule(t)
     except TypeError as error:

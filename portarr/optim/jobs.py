@@ -23,32 +23,33 @@ from portarr.standard.standin import NeedsShape
 
 
 class KernelJob:
-    """A traced step. With `delta` its first output is the change, and not the new parameter."""
+    """A group's traced step, and the compiler that runs it as one kernel."""
 
     compiler: Compiler
     kind: Kind
     reason: str
 
     def __init__(self, group: Group, trace: Trace, scalars: Sequence[float], inplace: bool) -> None:
-        self.group, (graph, self.shares, self.changed, into) = group, trace
+        self.group, self.shares, self.changed = group, trace.shares, trace.changed
         # The sums are not known yet; a compiler looks only at what sort of arrays it is given.
         columns = [*group.columns, *[group.columns[0]] * len(self.shares)]
-        into = into if inplace else (None,) * len(into)
-        self.step = Launch(graph, columns, group.shapes, scalars, into, findings=group.findings)
+        into = trace.into if inplace else (None,) * len(trace.into)
+        self.step = Launch(
+            trace.graph, columns, group.shapes, scalars, into, findings=group.findings
+        )
 
     def launch(self, totals: Sequence[Array], graph: Graph | None = None) -> Launch:
         """The launch of the step itself, or of one of its shares."""
         if not self.shares:
             return self.step
-        group, step = (
-            self.group,
-            replace(self.step, graph=graph, into=(None,)) if graph else self.step,
-        )
+        group = self.group
+        step = replace(self.step, graph=graph, into=(None,)) if graph else self.step
         known = totals[: len(step.graph.inputs) - len(group.columns)]
         sums = [[total_for(total, group.columns[0][0])] * len(group.shapes) for total in known]
         return replace(step, columns=[*group.columns, *sums])
 
     def share(self, totals: Sequence[Array]) -> list[Array]:
+        """The group's share of the first sum that is not in `totals`, if the rule asks for one."""
         if len(totals) >= len(self.shares):
             return []
         return list(self.compiler.run([self.launch(totals, self.shares[len(totals)])])[0][0])

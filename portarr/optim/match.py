@@ -24,19 +24,22 @@ class Matching:
     """Where each entry's values are. It holds for as long as the trees keep their structure."""
 
     leaves: list[int]
+    """The position of each entry's array among the leaves of the parameters."""
     slots: list[int]
+    """The slot of each entry's gradient, or `_ABSENT`."""
     tied: dict[int, tuple[list[int], list[int]]]
     """For an entry with several paths, the leaf and the gradient's slot at each."""
     numbers: list[int]
-    """The other entries whose gradient is neither None nor an array."""
+    """The entries with one path whose gradient is neither None nor an array."""
     unties: bool
     """Whether one array stands at the paths of several entries, and must become several."""
     self_frozen: list[int]
     """The slots of arrays that have no state or no gradient, and say that they are frozen."""
     footprints: list[Footprint] = field(default_factory=list)
-    """Of the arrays that the last step took and gave, which are known not to overlap."""
+    """The footprints of what the last step took and gave, which are known not to overlap."""
 
     def holds(self, flat: Flat) -> bool:
+        """Whether the arrays that were left out for being frozen still are."""
         return not any(backend_of(x).trains(x) for x in pick(flat.objects, self.self_frozen))
 
 

@@ -22,7 +22,7 @@ class Signature(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """It keeps no array alive."""
+    """How two trees match a state, and which arrays step together. It keeps no array alive."""
 
     matching: Matching
     cohorts: list[Cohort]
@@ -39,7 +39,7 @@ def planned(
     """The trees as they match the state, and the groups that take a step. All are checked."""
     layout, flat, given = state._layout, walk(params), walk(grads, ties=False)
     types = [*map(type, given.objects)]
-    signature = Signature(layout.numbered[0], _outline(flat), _outline(given), types)
+    signature = Signature(layout.numbered.entries, _outline(flat), _outline(given), types)
     plans = [plan for plan in layout.plans.get(signature) if plan.matching.holds(flat)]
     matching = plans[0].matching if plans else matching_of(layout, flat, given)
     match = Match(layout, matching, flat, given, tied_grads)

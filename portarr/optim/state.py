@@ -48,11 +48,20 @@ class Entry(NamedTuple):
 
     path: str
     tied: tuple[str, ...]
-    """Its other paths."""
+    """The other paths at which the tree has this parameter."""
     shape: tuple[int, ...]
     rule: Rule
     form: Form
     frozen: bool = False
+
+
+class Numbered(NamedTuple):
+    """A layout's entries, in a form that is equal for layouts that differ only in their rules."""
+
+    entries: list[Entry]
+    """Each has its rule's position in `rules` in place of the rule."""
+    rules: dict[Any, Rule]
+    """The distinct rules, by fingerprint."""
 
 
 class Layout:
@@ -63,7 +72,7 @@ class Layout:
         self.counts_place = counts_place
         """See `Stepper.place_for_counts`."""
         self.plans: Plans[Any] = Plans(signatures=8)
-        """Of its steps. The layouts that are made of it by `adjust` and `freeze` share them."""
+        """The plans of `update`, shared with the layouts that `adjust` and `freeze` make of it."""
         self.recorded = False
         """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
 
@@ -73,19 +82,18 @@ class Layout:
         return new
 
     @cached_property
-    def numbered(self) -> tuple[list[Entry], dict[Any, Rule]]:
-        """The entries with a number for each rule, and the distinct rules by fingerprint."""
+    def numbered(self) -> Numbered:
         given = {id(entry.rule): entry.rule for entry in self.entries}
         prints, numbers = [*map(fingerprint, given.values())], dict[Any, Any]()
         of = dict(zip(given, (numbers.setdefault(p, len(numbers)) for p in prints), strict=True))
         entries = [
             Entry(e.path, e.tied, e.shape, of[id(e.rule)], e.form, e.frozen) for e in self.entries
         ]
-        return entries, dict(zip(prints, given.values(), strict=True))
+        return Numbered(entries, dict(zip(prints, given.values(), strict=True)))
 
     @cached_property
     def _key(self) -> Any:
-        return self.ties, self.numbered[0], [*self.numbered[1]]
+        return self.ties, self.numbered.entries, [*self.numbered.rules]
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._key == other._key)
@@ -99,34 +107,26 @@ class Layout:
     @cached_property
     def blueprint_and_floats(self) -> tuple["Blueprint", list[float]]:
         """The layout as a program's signature has it, and the floats of its distinct rules."""
-        entries, rules = self.numbered[0], self.numbered[1].values()
+        entries, rules = self.numbered.entries, self.numbered.rules.values()
         floats = [value for rule in rules for value in floats_of(rule)]
         return Blueprint(entries, [*map(without_floats, rules)], self, floats), floats
 
 
 class Blueprint:
-    """A layout without the floats of its rules. Each entry has its rule's number for a rule."""
+    """A layout without the floats of its rules. Its entries are those of `Numbered`."""
 
     def __init__(
         self, entries: list[Any], rules: list[Rule], of: Layout, floats: list[Any]
     ) -> None:
-        self.entries, self.rules, self.ties, self.counts_place = (
-            entries,
-            rules,
-            of.ties,
-            of.counts_place,
-        )
+        self.entries, self.rules = entries, rules
+        self.ties, self.counts_place = of.ties, of.counts_place
         self._key = of.ties, entries, [*map(fingerprint, rules)]
         self._last = floats, of
         self.sizes = [sketch(entry.form).count(ARRAY) for entry in entries]
-        self.keys = (
-            *(f"hyperparameter {n}" for n in range(len(floats))),
-            *(
-                f"{e.path}.state.{i}"
-                for e, n in zip(entries, self.sizes, strict=True)
-                for i in range(n)
-            ),
-        )
+        """How many state arrays each entry has."""
+        pairs = zip(entries, self.sizes, strict=True)
+        arrays = [f"{entry.path}.state.{i}" for entry, size in pairs for i in range(size)]
+        self.keys = (*(f"hyperparameter {n}" for n in range(len(floats))), *arrays)
         self.step_keys = (*self.keys, *(f"{entry.path}.step" for entry in entries))
 
     def __eq__(self, other: object) -> bool:
@@ -166,7 +166,7 @@ class State:
     def __init__(self, layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> None:
         self._layout, self._arrays = layout, arrays
         self._steps = steps
-        """A tuple of ints; one vector in a jit, and as it comes out of one."""
+        """Each entry's step count: a tuple of ints, or one vector in a jit and after it."""
 
     def _counts(self) -> Any:
         """The steps taken by each entry: a tuple, unless they are being traced."""
@@ -246,9 +246,8 @@ class _BriefKind(NodeKind):
 
     def fill(self, node: State, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         (blueprint, counted), source = aux, iter(children)
-        node._layout = blueprint.filled(
-            [*itertools.islice(source, len(blueprint.keys) - sum(blueprint.sizes))]
-        )
+        floats = itertools.islice(source, len(blueprint.keys) - sum(blueprint.sizes))
+        node._layout = blueprint.filled([*floats])
         node._arrays = [(*itertools.islice(source, n),) for n in blueprint.sizes]
         node._steps = (
             (*(int(t) if type(t) is Count else t for t in source),) if counted else next(source)
@@ -277,7 +276,7 @@ register_kind(State, _StateKind)
 
 
 def check_state(state: Any, usage: str) -> None:
-    """Raise unless `state` is one."""
+    """Raise unless `state` is a `State`. `usage` shows the caller's order of arguments."""
     if not isinstance(state, State):
         hint = "; load a checkpoint with like= to get one back" if isinstance(state, dict) else ""
         raise ArgumentTypeError(

@@ -13,13 +13,14 @@ from portarr.tree.path import quoted
 
 
 def _equal(xp: Any, a: Array, b: Array) -> bool:
-    """By functions, since CuPy's operators run on the current GPU and not on the arrays'."""
+    """Whether two arrays have the same values, NaN included."""
+    # CuPy's operators would run on the current GPU, and not on that of the arrays.
     both_nan = xp.logical_and(xp.not_equal(a, a), xp.not_equal(b, b))
     return bool(xp.all(xp.logical_or(xp.equal(a, b), both_nan)))
 
 
 def check_still_tied(entry: Entry, xs: list[Array]) -> None:
-    """A jit returns a tied array as equal copies. Anything else would lose a value."""
+    """Raise unless the entry's paths have one array, or equal copies as a jit returns them."""
     x, backend = xs[0], backend_of(xs[0])
     for path, other in zip(entry.tied, xs[1:], strict=True):
         if other is x:

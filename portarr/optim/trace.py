@@ -43,7 +43,7 @@ class Row(NamedTuple):
     form: Form
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """Each is the parameter's, which may be `UNKNOWN`, or that of a 0-d state."""
+    """For each column, the parameter's shape, which may be `UNKNOWN`, or () for a 0-d state."""
     delta: bool
     """Whether the first output is the change, and not the new parameter."""
 
@@ -61,13 +61,15 @@ class Row(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The graph of a rule's step, and how its outputs go back into a group's columns."""
+
     graph: Graph
     shares: tuple[Graph, ...]
     """For each sum over the tree that the rule asks for, one row's share."""
     changed: tuple[int, ...]
     """The column that each output replaces."""
     into: tuple[int | None, ...]
-    """The same, where the output has that column's dtype and so can be written over it."""
+    """The column that each output may be written over; None if their dtypes differ."""
 
 
 def traced(traces: Traces[Trace], rule: Rule, t: int, row: Row) -> tuple[Trace, Sequence[float]]:

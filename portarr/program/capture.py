@@ -39,7 +39,7 @@ _SHAPED = {shapes.reshape, shapes.broadcast_to, shapes.part, elementwise.astype}
 
 
 class Capture(Interpreter):
-    """A stand-in holds a `Value`. The same call on the same values is written down only once."""
+    """Writes each primitive as a node, once for the same values. A stand-in holds a `Value`."""
 
     name = "compile"
     stages = True
@@ -180,6 +180,7 @@ def _as_it_is(x: Array) -> Array:
 
 
 def _form(made: Any, types: list[Type]) -> Any:
+    """`made` with `Slot` in place of each `Type`. Those are added to `types`."""
     if type(made) is Type:
         types.append(made)
         return Slot
@@ -196,9 +197,8 @@ def captured(
     with Capture(site) as capture:
         program = capture.program(f(*map(capture.input, types)))
     closed = program.constants
-    return Program(site, [*program.inputs, *closed], program.nodes, program.outputs), [
-        *closed.values()
-    ]
+    opened = Program(site, [*program.inputs, *closed], program.nodes, program.outputs)
+    return opened, [*closed.values()]
 
 
 def of_generic(f: Callable[..., Any], args: Sequence[Any], site: Site) -> tuple[Program, Any, Any]:

@@ -59,7 +59,8 @@ def differing(what: str, a: Flat, b: Flat) -> list[int]:
     def described(flat: Flat, slot: int) -> str:
         x, node = flat.objects[slot], flat.node_at.get(slot)
         if node is not None:
-            return f"a {node[1].cls.__name__} with the keys {list(node[3])}"
+            _, kind, _, keys, _ = node
+            return f"a {kind.cls.__name__} with the keys {list(keys)}"
         return "an array" if find_backend(x) else repr(x)
 
     found = []
@@ -68,7 +69,8 @@ def differing(what: str, a: Flat, b: Flat) -> list[int]:
             if described(a, slot) != described(b, slot):
                 raise refuse(slot, described(a, slot), described(b, slot))
         elif all(find_backend(z) or is_number(z) for z in (x, y)):
-            found += [slot] * (not (is_number(x) and _identical(x, y)))
+            if not (is_number(x) and _identical(x, y)):
+                found.append(slot)
         elif not _identical(x, y):
             raise refuse(slot, described(a, slot), described(b, slot))
     return found

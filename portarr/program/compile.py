@@ -23,7 +23,7 @@ R = TypeVar("R")
 MANY = 10
 """How many captures of one function draw a warning."""
 LARGE = 1 << 22
-"""How many elements outside the arguments, to be checked at every call, draw one."""
+"""How many elements outside the arguments, to be checked at every call, draw a warning."""
 
 
 class _Captures:
@@ -52,7 +52,7 @@ class _Captures:
         return compiled, compiled.numbers.values
 
     def _with_late_floats(self, call: Call) -> Compiled | None:
-        """None if the function may have failed for want of true floats."""
+        """The capture with floats as inputs; None if it may have failed for want of true ones."""
         try:
             return Compiled(self.name, call, pinned=False)
         except Exception as error:

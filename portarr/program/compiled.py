@@ -38,7 +38,7 @@ class Compiled:
     @opens_interpreter
     def __init__(self, name: str, call: Call, pinned: bool) -> None:
         """With `pinned`, the function sees its floats as they are, and they join the signature."""
-        self.name, self.site, self.revision = name, call.site(), routes.revision
+        self.name, self.site = name, call.site()
         self.runner = runner_of(self.site.backend)
         self.surroundings = Surroundings(call.flat, call.name)
         wide = any(type_of(x).dtype in ("float64", "complex128") for x in call.arrays)
@@ -57,23 +57,23 @@ class Compiled:
                     "numbers at every call; use portarr.random with a key as an argument, or draw "
                     "outside and pass the array"
                 )
-        self.revision = routes.revision
+        self.revision = routes.revision  # only now, as capturing may load a backend's routes
         self._check_apart(call)
         self._executable: tuple[Executable, list[Route]] | None = None
 
     def _capture(self, capture: Capture, call: Call, pinned: bool) -> None:
         inputs = [*map(functools.partial(_input, capture, call), call.flat.leaf_slots, call.arrays)]
-        values, counts = [x.held for x in inputs], pick(call.flat.objects, call.slots)
+        values, originals = [x.held for x in inputs], pick(call.flat.objects, call.slots)
         numbers = [
             Late.read(x) if pinned and type(own) is not Count else x
-            for x, own in zip(self.numbers.given, counts, strict=True)
+            for x, own in zip(self.numbers.given, originals, strict=True)
         ]
         tree = call.flat.without(call.slots).fill([*inputs, *numbers])
-        self.has_counts = Count in map(type, counts)
+        self.has_counts = Count in map(type, originals)
         before = walk(tree, brief=True)
         was = described(before, _identity)
         made = walk(tree[0](*tree[1], **tree[2]), brief=True)
-        self.advanced = self._advanced(was, before, walk(tree, brief=True), counts)
+        self.advanced = self._advanced(was, before, walk(tree, brief=True), originals)
         self.written = [i for i, x in enumerate(inputs) if x.held is not values[i]]
         """The arrays that the caller gave leave to overwrite, and that get a new value."""
         late = [slot for slot in number_slots(made) if type(made.objects[slot]) is Late]
@@ -81,12 +81,15 @@ class Compiled:
         outputs = {id(y): y for y in (*made.leaves, *pick(inputs, self.written))}
         positions = {identity: n for n, identity in enumerate(outputs)}
         self.returned = len(made.leaf_slots)
+        """How many of the program's outputs, from the first, are in the function's result."""
         self.new = [positions[id(inputs[i])] for i in self.written]
+        """For each array that is `written`, the output that has its new value."""
         self.program = capture.program([*outputs.values()])
         self.fed = [(x.position, value) for x, value in capture.late]
+        """The position of each late number that is an input, and that input."""
 
     def _advanced(
-        self, was: dict[Any, Any], before: Flat, after: Flat, counts: list[Any]
+        self, was: dict[Any, Any], before: Flat, after: Flat, originals: list[Any]
     ) -> list[tuple[int, int]]:
         """Each step count that has a new value, and that one's position. Other changes raise."""
         now, found = described(after, _identity), []
@@ -95,8 +98,8 @@ class Compiled:
                 continue
             old = before.objects[slot]
             new: Any = after.objects[now[path][0]] if path in now else None
-            given = type(old) is Late is type(new) and old.position < len(counts)
-            if not (given and type(counts[old.position]) is Count):
+            given = type(old) is Late is type(new) and old.position < len(originals)
+            if not (given and type(originals[old.position]) is Count):
                 raise TraceError(
                     f"{user_line()}: {self.name} changed its argument {name_in(before, slot)}, "
                     "which later calls of its program would not; return the new value instead"

@@ -49,7 +49,7 @@ def _count(name: str, value: Any) -> int:
 
 
 def _predicate(what: str, value: Any, site: Site | None = None) -> Any:
-    """A bool, or a 0-d array of one if a `site` is given."""
+    """`value` as a bool, or as a 0-d boolean array if a `site` is given."""
     if not (is_number(value) or (find_backend(value) and np.prod(value.shape) == 1)):
         found = f"shape {tuple(value.shape)}" if find_backend(value) else type(value).__name__
         raise ArgumentTypeError(
@@ -127,15 +127,14 @@ def _site_among(tree: Any) -> Site:
 
 
 def _stacked(rows: list[Any], others: Any) -> Any:
+    """The steps' `y`s as one tree. Plain numbers are stacked beside the arrays of `others`."""
     if all(y is None for y in rows):
         return None
     flats = [walk(y, ties=False) for y in rows]
     slots = sorted({*flats[0].leaf_slots, *loose_numbers(flats[0])})
-    for flat in flats[1:]:
-        if [node[:2] for node in flat.nodes] != [node[:2] for node in flats[0].nodes] or any(
-            a[3] != b[3] for a, b in zip(flat.nodes, flats[0].nodes, strict=True)
-        ):
-            raise TreeError("scan: f must return a y of the same structure at every step")
+    outlines = [[(slot, kind, keys) for slot, kind, _, keys, _ in flat.nodes] for flat in flats]
+    if outlines.count(outlines[0]) != len(outlines):
+        raise TreeError("scan: f must return a y of the same structure at every step")
     stacks: dict[tuple[int, ...], Array] = {}
 
     def stack(slot: int) -> Array:
@@ -216,14 +215,12 @@ def cond(
     def typed(run: Callable[[], list[Any]]) -> Callable[[], Arrays]:
         return lambda: [*map(as_typed, itertools.repeat(site), pick(run(), slots), types)]
 
-    found = dict(
-        zip(slots, flow.branched(site, chosen, typed(of_first), typed(of_second)), strict=True)
-    )
+    results = flow.branched(site, chosen, typed(of_first), typed(of_second))
+    found = dict(zip(slots, results, strict=True))
     tied: dict[tuple[int, int], Array] = {}
     for slot in set(first.leaf_slots) & set(second.leaf_slots):
-        found[slot] = tied.setdefault(
-            (id(first.objects[slot]), id(second.objects[slot])), found[slot]
-        )
+        origins = id(first.objects[slot]), id(second.objects[slot])
+        found[slot] = tied.setdefault(origins, found[slot])
     numbers = [slot for slot in slots if slot not in first.leaf_slots]
     return first.without(numbers).fill([found[slot] for slot in (*first.leaf_slots, *numbers)])
 

@@ -37,10 +37,12 @@ _COSTLY = {
     *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "tanh"),
     *("sinh", "cosh", "sum", "prod", "max", "min", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
 }
-"""With every operation, the primitives whose results a scan keeps for its gradient."""
+"""The primitives whose results a scan keeps for its gradient, as it does any operation's."""
 
 
 class Flow(Primitive):
+    """A primitive that runs programs of its own, its `bodies`, to give arrays of types `made`."""
+
     linearises = True
 
     def __init__(self, name: str, bodies: Sequence[Program], made: Sequence[Type]) -> None:
@@ -68,7 +70,7 @@ def _types(arrays: Arrays) -> list[Type]:
     return [*map(type_of, arrays)]
 
 
-def _smooth(arrays: Arrays) -> list[int]:
+def _inexact(arrays: Arrays) -> list[int]:
     return [i for i, x in enumerate(arrays) if type_of(x).dtype in INEXACT]
 
 
@@ -114,7 +116,7 @@ def scanned(
 
 
 class Scan(Flow):
-    """Its program takes the carry and a slice of each of `xs`, and gives a carry and more."""
+    """A `scan`. Its program takes the carry and a slice of each of `xs`, to give `carry, y`."""
 
     def __init__(
         self, body: Program, carried: int, sliced: int, length: int, reverse: bool
@@ -174,7 +176,7 @@ class Scan(Flow):
             return results[:n], [*carry, *results[n:]]
 
         last, stacked = scanned(site, keeping, carry, xs, self.length, self.reverse)
-        smooth = _smooth(carry)
+        inexact = _inexact(carry)
         of_xs = [i - 1 for i in wanted if n < i <= end]
         of_closed = [i - 1 for i in wanted if i > end]
 
@@ -182,22 +184,22 @@ class Scan(Flow):
             used = [i for i in range(n, len(gs)) if gs[i] is not None]
 
             def back(sums: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
-                count, kept = len(smooth), end + len(used)
+                count, kept = len(inexact), end + len(used)
                 known = [*sums[:count], *row[end:kept]]
                 if costly:
                     capture: Any = staging()
                     for pair in zip(whole(*row[:end], *closed)[made:], row[kept:], strict=True):
                         capture.recall(*pair)
-                dys = replaced_at([None] * len(gs), smooth + used, known)
-                found = _pulled(body, [*row[:end], *closed], smooth + of_closed + of_xs, dys)
+                dys = replaced_at([None] * len(gs), inexact + used, known)
+                found = _pulled(body, [*row[:end], *closed], inexact + of_closed + of_xs, dys)
                 totals = map(each.add, sums[count:], found[count : len(sums)])
                 return [*found[:count], *totals], found[len(sums) :]
 
-            start = [*pick(gs, smooth), *[None] * len(of_closed)]
-            sums = or_zeros(start, pick(args[1:], smooth + of_closed))
+            start = [*pick(gs, inexact), *[None] * len(of_closed)]
+            sums = or_zeros(start, pick(args[1:], inexact + of_closed))
             rows = [*stacked[:n], *xs, *pick(gs, used), *stacked[made:]]
             totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
-            found = dict(zip(smooth + of_closed + of_xs, [*totals, *dxs], strict=True))
+            found = dict(zip(inexact + of_closed + of_xs, [*totals, *dxs], strict=True))
             return [found[i - 1] for i in wanted]
 
         return (*last, *stacked[n:made]), pull
@@ -230,7 +232,7 @@ def looped(
 
 
 class While(Flow):
-    """Its programs are the test and the body. Each takes the carry, and its own closed arrays."""
+    """A `while_loop` of a test and a body. Each takes the carry, and its own closed arrays."""
 
     def __init__(self, test: Program, body: Program, bound: int | None) -> None:
         super().__init__("while_loop", [test, body], [y.type for y in body.outputs])
@@ -326,7 +328,7 @@ def _only_where(
         if body.raises and size:
             places = shapes.arange(site, size, site.integer)
             x = indexing.take(x, each.where(chosen, places, statistics.argmax(chosen)), 0)
-        return _selected(chosen, [x], [each.stop_gradient(x)])[0] if _smooth([x]) else x
+        return _selected(chosen, [x], [each.stop_gradient(x)])[0] if _inexact([x]) else x
 
     inputs = [guarded(x) if own else x for own, x in zip(mapped, args, strict=True)]
     return batched(body, site, size, mapped, inputs)
@@ -341,7 +343,7 @@ def branched(
 
 
 class Cond(Flow):
-    """It takes the predicate, and then the arrays that each of its two programs takes."""
+    """A `cond`, which takes the predicate and then the arrays of each of its two programs."""
 
     def __init__(self, if_true: Program, if_false: Program) -> None:
         super().__init__("cond", [if_true, if_false], [y.type for y in if_true.outputs])

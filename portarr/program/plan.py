@@ -30,7 +30,7 @@ _FOLDED = 1 << 16
 
 
 class Plan:
-    """Calling it runs the program on real arrays of the backend.
+    """A program as a function of real arrays of its backend.
 
     Constants are folded, regions fused and routes chosen. Each array is freed after its last use,
     or overwritten by a primitive that can.
@@ -38,7 +38,7 @@ class Plan:
 
     @uncollected
     def __init__(self, program: Program, whole: bool = True) -> None:
-        """Unless it is the `whole` program, and so a body in one, its outputs may be any arrays."""
+        """A `whole` program's outputs are new arrays. Those of a loop's body need not be."""
         self.site, self.backend = program.site, program.site.backend
         self.backend.load_routes()
         program = _reusing(fused(_folded(program, whole), self._placeholder))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,7 @@ class _Region:
 
 
 def _computes_in(node: Node, integers: bool) -> set[str] | None:
-    """The floating dtypes of a node that a kernel can hold."""
+    """The floating dtype that a node computes in, if it has one; None if no kernel holds it."""
     primitive, dtypes = node.primitive, {x.type.dtype for x in (*node.operands, *node.results)}
     known = ON_INTEGERS if "int32" in dtypes else ELEMENTWISE
     if primitive is elementwise.astype:
@@ -85,17 +86,13 @@ def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
 
     A compiler that lowers whole programs does so. Any other is given elementwise graphs.
     """
-    if not compilers.get(program.site.backend.name):
+    if not (own := compilers.get(program.site.backend.name)):
         return program
-    for compiler in compilers[program.site.backend.name]:
+    for compiler in own:
         if isinstance(compiler, TableCompiler) and (whole := compiler.segmented(program)):
             return whole
-    uses: dict[Value, int] = dict.fromkeys(program.outputs, 1)
-    for node in program.nodes:
-        for x in node.operands:
-            uses[x] = uses.get(x, 0) + 1
+    uses = Counter([*program.outputs, *(x for node in program.nodes for x in node.operands)])
     nodes: list[Node] = []
-    own = compilers[program.site.backend.name]
     for item in _grouped(program.nodes, any(one.operations >= INTEGER_OPERATIONS for one in own)):
         if isinstance(item, Node):
             nodes.append(item)
@@ -111,7 +108,7 @@ def _kernel(
     program: Program,
     region: _Region,
     nodes: list[Node],
-    uses: dict[Value, int],
+    uses: Counter[Value],
     placeholder: Callable[[Value], Any],
 ) -> Node | None:
     backend, shape = program.site.backend, region.shape
@@ -120,7 +117,7 @@ def _kernel(
         return None
     made, read = [node.results[0] for node in nodes], [x for n in nodes for x in n.operands]
     inputs = [x for x in dict.fromkeys(read) if x not in made]
-    outputs = [y for y in made if uses.get(y, 0) > read.count(y)]
+    outputs = [y for y in made if uses[y] > read.count(y)]
     if not shape or not any(x.type.shape for x in inputs):
         return None
     if region.dtype is None and all(x.type.dtype == "bool" for x in (*made, *read)):

@@ -69,6 +69,7 @@ class Call:
 
 
 def name_in(flat: Flat, slot: int) -> str:
+    """What the user calls the value in a slot of a walked `[f, args, kwargs]`."""
     keys = flat.path(slot).keys
     if not keys[1:]:
         return "the function" if keys == (0,) else "the list of arguments"
@@ -90,7 +91,8 @@ def described(flat: Flat, of_variable: Callable[[Any], Any]) -> dict[tuple[Any, 
     own: object
     for slot, x in enumerate(flat.objects):
         if node := flat.node_at.get(slot):
-            own = node[1].cls, token(node[2]), node[3], type(node[4]) is range or len(set(node[4]))
+            _, kind, aux, keys, refs = node
+            own = kind.cls, token(aux), keys, type(refs) is range or len(set(refs))
         else:
             own = of_variable(x) if slot in variable else token(x)
         found[flat.path(slot).keys] = slot, own
@@ -98,5 +100,5 @@ def described(flat: Flat, of_variable: Callable[[Any], Any]) -> dict[tuple[Any, 
 
 
 def type_or_float(x: Any) -> Any:
-    """For `described`, as a signature sees a value."""
+    """What a signature holds of an array or a number."""
     return float if type(x) in _LATE else (type_of(x), *_of_arrays([x]))

@@ -42,7 +42,7 @@ def may_alias(node: Node) -> bool:
 
 
 def owners(program: Program) -> dict[Value, Value]:
-    """For each value whose memory the program made and may write to, the one that was made so."""
+    """For each value in memory that the program made and may write, the value it is a view of."""
     found: dict[Value, Value] = {}
     for node in program.nodes:
         if not is_view(node):
@@ -57,11 +57,7 @@ def with_new_outputs(program: Program) -> Program:
     owner, taken, outputs = owners(program), set(), []
     copies: dict[Value, list[Node]] = {}
     for y in program.outputs:
-        if (
-            y not in taken
-            and (y.donated or owner.get(y, y) not in taken)
-            and (y.donated or y in owner)
-        ):
+        if y not in taken and (y.donated or (y in owner and owner[y] not in taken)):
             taken.add(owner.get(y, y))
             outputs.append(y)
         else:

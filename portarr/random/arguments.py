@@ -22,7 +22,7 @@ MOST = 2**31 - 1
 
 
 def is_array(x: Any) -> bool:
-    """False for NumPy's scalars, which count as numbers."""
+    """Whether `x` is an array. NumPy's scalars count as numbers."""
     return not isinstance(x, np.generic) and find_backend(x) is not None
 
 
@@ -57,11 +57,10 @@ def whole_number(name: str, what: str, value: Any, allowed: range) -> int:
 
 
 def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
-    """A `shape` argument, or an array's shape."""
+    """A `shape` argument or an array's shape, as a tuple of ints whose product fits an int32."""
     try:
-        sizes = tuple(
-            map(operator.index, shape if isinstance(shape, tuple | list) else _any(shape))
-        )
+        listed = isinstance(shape, tuple | list) or np.iterable(shape)
+        sizes = tuple(map(operator.index, shape if listed else (shape,)))
     except TypeError:
         raise ArgumentTypeError(
             f"{name}: shape must be an int or a sequence of known ints, not {shape!r}"
@@ -74,10 +73,6 @@ def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
             "from fold_in"
         )
     return sizes
-
-
-def _any(shape: Any) -> Any:
-    return shape if np.iterable(shape) else (shape,)
 
 
 def floating_dtype(name: str, dtype: Any, like: Array) -> str:

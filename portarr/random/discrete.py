@@ -36,7 +36,7 @@ def chosen(xp: Any, words: Words, p: Array) -> Array:
 
 
 def probability(name: str, what: str, value: Any) -> Any:
-    """A number from 0 to 1."""
+    """`value` as a float, which must be from 0 to 1."""
     p = real(name, what, value)
     if not 0 <= p <= 1:
         raise ArgumentError(f"{name}: {what} must be from 0 to 1, not {p}")

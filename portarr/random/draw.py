@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Recipe(NamedTuple):
     formula: Callable[..., Any]
     """`formula(xp, words, *parameters, *options)` gives an array, or a tuple of them."""
     dtype: str
-    """That of the results. Floating ones are computed in float32 unless it is float64."""
+    """The dtype of the results. Floating ones are computed in float32 unless it is float64."""
     options: tuple[Hashable, ...] = ()
     counted: bool = False
     """Whether the last array holds the counters, which are otherwise the elements' positions."""
@@ -78,8 +78,8 @@ class Draw(Launched):
         self.infer = lambda *arrays: (Type(shape, recipe.dtype),) * len(graph.outputs)
 
     @classmethod
-    def of(cls: type[Self], recipe: Recipe, shape: tuple[int, ...], *arrays: Array) -> Any:
-        """The tuple of results."""
+    def of(cls, recipe: Recipe, shape: tuple[int, ...], *arrays: Array) -> Any:
+        """The results of a draw by this recipe, as a tuple."""
         if backend_of(arrays[0]).follows_python():
             return _plainly(recipe, shape, arrays)
         return cls(recipe, shape, arrays)(*arrays)

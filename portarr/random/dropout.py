@@ -24,7 +24,7 @@ def _dropped(xp: Any, words: Words, keep: Array, scale: Array, x: Array) -> Arra
 
 
 class _Dropout(Draw):
-    """Its gradient is itself with the same key, so that no mask is ever stored."""
+    """Dropout as a draw. Its gradient is the same draw on `dy`, so no mask is ever stored."""
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         before, after = args[:4], args[5:]

@@ -12,7 +12,7 @@ from portarr.optim.rules.base import Checked
 
 @dataclass(frozen=True)
 class Chain(Rule):
-    """What `chain` makes."""
+    """Rules in turn, each of whose steps is the next one's gradient. `chain` makes it."""
 
     rules: tuple[Rule, ...]
 
