@@ -3,7 +3,7 @@
 import math
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import astype, common_backend, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.routes import explainable
@@ -98,7 +98,8 @@ def randint(key: A, shape: Any, *, low: Any = 0, high: Any) -> A:
             return filled(words[0], (), "int32", whole_number("randint", what, x, allowed) - less)
         x = parameter("randint", what, x, INTEGER, words[0], shape)
         x = astype(in_range(x, allowed, f"randint: {what} holds the bound"), "int32")
-        return namespace(x).subtract(x, filled(x, (), "int32", less))
+        # NumPy's 0-d difference is a scalar, which has no memory for a kernel to read.
+        return as_array(namespace(x).subtract(x, filled(x, (), "int32", less)))
 
     first, last = as_bound("low", low, 0), as_bound("high", high, 1)
     if is_array(low) or is_array(high):

@@ -216,3 +216,11 @@ MISTAKES = [
 def test_mistakes(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("as_arrays", [("low",), ("high",), ("low", "high")])
+def test_randint_takes_bounds_of_no_axes(as_arrays):
+    bounds = {"low": -3, "high": 9}
+    arrays = {name: np.array(bounds[name]) for name in as_arrays}
+    found = random.randint(KEY, 50, **bounds | arrays)
+    assert_close(found, random.randint(KEY, 50, **bounds), **EXACTLY)
