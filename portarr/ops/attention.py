@@ -230,7 +230,10 @@ def _checked_offset(offset: Any, q: Array, k: Array) -> Any:
     common_backend("attention", (q, offset))
     if offset.ndim:
         raise misfit("attention", "offset must be an int or 0-d; use vmap or a mask", offset=offset)
-    if dtype == "int64":
+    if dtype in ("uint32", "uint64"):  # one that wraps to below 0 lies beyond all keys
+        xp, offset = namespace(offset), astype(offset, dtype.removeprefix("u"))
+        offset = xp.where(offset < 0, xp.full_like(offset, high), offset)
+    if dtype_of(offset) == "int64":
         offset = as_array(namespace(offset).clip(offset, low, high))
     return astype(offset, "int32")
 

@@ -95,3 +95,13 @@ def test_only_the_ignored_id_may_be_out_of_range(smoothing):
     with pytest.raises(pa.ArgumentError, match="the id -1,"):
         loss(*arrays)
     assert np.isnan(pa.compile(loss)(*pa.to_device(arrays, "jax")))
+
+
+@pytest.mark.parametrize("dtype", ["uint32", "uint64"])
+@pytest.mark.parametrize("transform", [lambda f: f, pa.compile], ids=["eager", "compiled"])
+def test_the_largest_unsigned_offset_sees_every_key(dtype, transform):
+    def attend(q, v, offset):
+        return pa.attention(q, q, v, causal=True, offset=offset)
+
+    q, v = np.ones((1, 2, 4)), np.array([[[1.0], [3.0]]])
+    assert_close(transform(attend)(q, v, np.array(np.iinfo(dtype).max, dtype)), [[[2], [2]]])
