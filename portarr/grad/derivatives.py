@@ -15,7 +15,7 @@ from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
 from portarr.dispatch.interpreter import Traced, site_of, type_of
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.errors import ArgumentError, DeviceError, GradientError, TreeError
+from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, GradientError, TreeError
 from portarr.grad.gradients import autodiff_of, differentiable
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
@@ -80,6 +80,8 @@ def _like(what: str, value: Any, x: Array) -> Array:
     """A user's `dx` or `dy` for the array `x`, checked and in its dtype."""
     shape, dtype = type_of(x)
     if isinstance(value, int | float | complex | np.number) and not shape:
+        if np.iscomplexobj(value) and dtype not in COMPLEX:
+            raise ArgumentTypeError(f"{what} is complex but its array is not; pass its real part")
         return filled(x, (), dtype, value.item() if isinstance(value, np.number) else value)
     if not find_backend(value) or tuple(value.shape) != shape:
         found = f"shape {tuple(value.shape)}" if find_backend(value) else type(value).__name__

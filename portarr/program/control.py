@@ -29,7 +29,7 @@ from portarr.program.runner import Arrays
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.constants import is_constant
 from portarr.standard.elementwise import truth
-from portarr.standard.operands import from_python
+from portarr.standard.operands import as_operand, from_python, kind_of, kind_of_number
 from portarr.tree.flat import Flat, pick, replaced_at
 from portarr.tree.maps import fmap
 from portarr.tree.path import quoted
@@ -126,6 +126,17 @@ def _site_among(tree: Any) -> Site:
     return site_of(next(iter(walk(tree).leaves), np.zeros(())))
 
 
+def _as_row(number: Any, like: Array) -> Array:
+    """A number that one step gave, as an array like those of other steps."""
+    shape, dtype = type_of(like)
+    if not is_number(number) or kind_of_number(as_operand(number)) > kind_of(dtype):
+        raise ArgumentTypeError(
+            f"scan: f gave {number!r} at one step and an array of {dtype} at another, which cannot "
+            "hold it; give y one dtype at every step"
+        )
+    return backend_of(like).full(like, shape, dtype, number)
+
+
 def _stacked(rows: list[Any], others: Any) -> Any:
     """The steps' `y`s as one tree. Plain numbers are stacked beside the arrays of `others`."""
     if all(y is None for y in rows):
@@ -143,8 +154,7 @@ def _stacked(rows: list[Any], others: Any) -> Any:
         if like is None:
             return from_python(_site_among(others), column, traced=False)
         if tie not in stacks:
-            full = backend_of(like).full
-            arrays = [x if find_backend(x) else full(like, *type_of(like), x) for x in column]
+            arrays = [x if find_backend(x) else _as_row(x, like) for x in column]
             stacks[tie] = namespace(*arrays).stack(arrays)
         return stacks[tie]
 

@@ -161,3 +161,8 @@ def test_a_write_to_the_argument_or_the_result_does_not_reach_the_pullback(devic
     y, pullback = pa.vjp(lambda x: pa.namespace(x).exp(x * x), x)
     x[:], y[:] = 0, 0
     assert_close(pullback(dy), 2 * host * np.exp(host * host), rtol=1e-5)
+
+
+def test_a_real_array_takes_no_complex_number_as_its_direction():
+    with pytest.raises(pa.PortarrError, match="is complex but its array is not"):
+        pa.jvp(lambda x: x * x, np.array(1.0), 1j)

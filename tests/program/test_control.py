@@ -145,3 +145,12 @@ def test_a_scans_gradient_keeps_only_the_costly_values_that_it_reads():
     assert [y.type.shape for y in forward.results] == [(3, 2), (5, 3, 2), (5, 3, 2)]
     assert not any("tanh" in node.primitive.name for node in back.primitive.bodies[0].nodes)
     assert_close(pa.compile(slope(loss))(w, XS), slope(loss)(w, XS), rtol=1e-5)
+
+
+def test_a_plain_scan_truncates_no_number_that_it_stacks_with_arrays():
+    def ys(first):
+        return pa.scan(lambda i, _: (i + 1, 0.5 if i else first), 0, length=2)[1]
+
+    assert_close(ys(np.array(1.0)), [1, 0.5])
+    with pytest.raises(pa.PortarrError, match="give y one dtype at every step"):
+        ys(np.array(1))
