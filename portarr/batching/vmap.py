@@ -8,6 +8,7 @@ from portarr.batching.batch import Batch
 from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.operands import check_functions
 from portarr.standard.constants import real
 from portarr.standard.manipulation import moveaxis
 from portarr.standard.operands import copy
@@ -29,8 +30,7 @@ def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callab
     >>> vmap(lambda x, w: x @ w, in_axes=(0, None))(np.eye(2), np.array([3.0, 4.0]))
     array([3., 4.])
     """
-    if not callable(f):
-        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+    check_functions("vmap", f=f)
     for name, axes in (("in_axes", in_axes), ("out_axes", out_axes)):
         each = axes if isinstance(axes, tuple | list) else [axes]
         if not all(axis is None or type(axis) is int for axis in each):
@@ -65,11 +65,13 @@ def _batch_of(flats: list[Flat], axes: list[int | None]) -> tuple[Array, int]:
     """A mapped array, and the number of examples."""
     found: dict[int, tuple[Array, str]] = {}
     for n, (flat, axis) in enumerate(zip(flats, axes, strict=True)):
-        for i, x in enumerate(flat.leaves if axis is not None else ()):
-            if axis is not None and -x.ndim <= axis < x.ndim and x.shape[axis] in found:
+        if axis is None:
+            continue
+        for i, x in enumerate(flat.leaves):
+            if (has_axis := -x.ndim <= axis < x.ndim) and x.shape[axis] in found:
                 continue
             where = f"argument {n}" + (f" at {quoted(flat.paths[i])}" if flat.paths[i] else "")
-            if axis is None or not -x.ndim <= axis < x.ndim:
+            if not has_axis:
                 raise ArgumentError(
                     f"vmap: {where} has shape {tuple(x.shape)}, and no axis {axis}; give None in "
                     "in_axes for an argument that all examples share"
@@ -115,7 +117,9 @@ def _results(batch: Batch, result: Any, out_axes: Axes) -> Any:
     def whole(y: Array, axis: int | None) -> Array:
         if axis is None:
             if batch.owns(y):
-                raise ArgumentError("vmap: out_axes is None for a result that depends on the batch")
+                raise ArgumentError(
+                    "vmap: out_axes is None for a result that depends on the batch; give it an axis"
+                )
             return real(y)
         y = batch.whole(y) if batch.owns(y) and y.memory is None else copy(batch.whole(y))
         if not -y.ndim <= axis < y.ndim:

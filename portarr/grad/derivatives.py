@@ -19,6 +19,7 @@ from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, Gradie
 from portarr.grad.gradients import autodiff_of, differentiable
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
+from portarr.ops.operands import check_functions
 from portarr.primitives import shapes
 from portarr.standard.constants import real
 from portarr.standard.creation import eye
@@ -33,8 +34,6 @@ class _OfTrees:
     """A function of a tree, as one from its arrays that train to its results' arrays."""
 
     def __init__(self, f: Callable[..., Any], x: Any) -> None:
-        if not callable(f):
-            raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
         self.f, self.given = f, walk(x)
         self.chosen, self.backend = differentiable(self.given)
         self.arrays = pick(self.given.leaves, self.chosen)
@@ -69,14 +68,20 @@ def _matched(name: str, tree: Any, flat: Flat, arrays: dict[int, Array]) -> dict
             raise TreeError(f"{name} has no array at {quoted(path)}; give one there, or None")
         if (value := at.pop(path, None)) is not None and i in arrays:
             found[i][id(value)] = _like(f"{name} at {quoted(path)}", value, arrays[i])
-    for path in (path for path, value in at.items() if find_backend(value)):
-        raise TreeError(f"{name} has an array at {quoted(path)}, where there is none to match it")
+    for path, value in at.items():
+        if find_backend(value):
+            raise TreeError(
+                f"{name} has an array at {quoted(path)}, where there is none to match it"
+            )
     return {i: [*own.values()] for i, own in found.items()}
 
 
 def _like(what: str, value: Any, x: Array) -> Array:
+    """A user's `dx` or `dy` for the array `x`, checked and in its dtype."""
     shape, dtype = type_of(x)
     if isinstance(value, int | float | complex | np.number) and not shape:
+        if np.iscomplexobj(value) and dtype not in COMPLEX:
+            raise ArgumentTypeError(f"{what} is complex but its array is not; pass its real part")
         return filled(x, (), dtype, value.item() if isinstance(value, np.number) else value)
     if not find_backend(value) or tuple(value.shape) != shape:
         found = f"shape {tuple(value.shape)}" if find_backend(value) else type(value).__name__
@@ -90,7 +95,7 @@ def _like(what: str, value: Any, x: Array) -> Array:
 
 
 def _kept_apart(x: Array) -> Array:
-    """A pullback reads arrays later, by when their owner may have written to them."""
+    """`x`, copied if its owner could write to it before a pullback reads it."""
     return copy(x) if not isinstance(x, Traced) and backend_of(x).mutable else x
 
 
@@ -103,22 +108,23 @@ def vjp(f: Callable[[Any], Any], x: Any) -> tuple[Any, Callable[[Any], Any]]:
     >>> pullback(np.array([1.0, 10.0]))
     array([ 2., 40.])
     """
+    check_functions("vjp", f=f)
     function = _OfTrees(f, x)
     function.arrays = [*map(_kept_apart, function.arrays)]
     ys, pull = autodiff_of(function.backend).vjp(function, function.arrays)
-    made, smooth = function.made, {i: y for i, y in enumerate(ys) if dtype_of(y) in INEXACT}
+    made, taped = function.made, autodiff_of(function.backend) is TAPED
+    inexact = {i: y for i, y in enumerate(ys) if dtype_of(y) in INEXACT}
 
     def pullback(dy: Any) -> Any:
-        parts = _matched("dy", dy, made, smooth)
+        parts = _matched("dy", dy, made, inexact)
         dys = [functools.reduce(add, parts[i]) if parts.get(i) else None for i in range(len(ys))]
-        if not smooth:
+        if not inexact:
             return function.gradient(or_zeros([None] * len(function.arrays), function.arrays))
         # A stand-in can follow only the tape, and the library's autodiff may have made `pull`.
         if autodiff_of(function.backend) is TAPED and not taped:
             return function.gradient(TAPED.vjp(function, function.arrays)[1](dys))
         return function.gradient(pull(or_zeros(dys, ys)))
 
-    taped = autodiff_of(function.backend) is TAPED
     return function.result([*map(_kept_apart, ys)]), pullback
 
 
@@ -130,6 +136,7 @@ def jvp(f: Callable[[Any], Any], x: Any, dx: Any) -> tuple[Any, Any]:
     >>> jvp(lambda x: x * x, np.array([1.0, 2.0]), np.array([1.0, 10.0]))
     (array([1., 4.]), array([ 2., 40.]))
     """
+    check_functions("jvp", f=f)
     function = _OfTrees(f, x)
     trained = dict(zip(function.chosen, function.arrays, strict=True))
     parts = _matched("dx", dx, function.given, trained).values()
@@ -148,8 +155,7 @@ def jacobian(f: Callable[..., Any]) -> Callable[..., Any]:
     array([[4., 2.],
            [2., 0.]])
     """
-    if not callable(f):
-        raise ArgumentTypeError(f"f must be a function, not {type(f).__name__}")
+    check_functions("jacobian", f=f)
 
     @functools.wraps(f, updated=())
     def derivative(x: Any, /, *args: Any, **kwargs: Any) -> Any:

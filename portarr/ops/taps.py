@@ -10,15 +10,16 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
+from portarr.ops.operands import working_dtype
 from portarr.ops.window import Axis
 
 
 def matched(dy: Array, x: Array) -> Array:
     """`dy` in the dtype in which a gradient of `x` accumulates."""
-    return astype(dy, "float64" if dtype_of(x) == "float64" else "float32")
+    return astype(dy, working_dtype(dtype_of(x)))
 
 
-def along(values: Any, x: Array, position: int, dtype: str) -> Array:
+def constant_along(values: Any, x: Array, position: int, dtype: str) -> Array:
     """Host values as an array beside `x` that broadcasts along its axis at `position`."""
     return constant(np.reshape(values, (-1,) + (1,) * (x.ndim - 1 - position)), x, dtype)
 
@@ -27,7 +28,9 @@ def keep(x: Array, position: int, kept: Host, fill: Any = 0) -> Array:
     """`x` where `kept` holds along one axis, and `fill` elsewhere."""
     if kept.all():
         return x
-    return namespace(x).where(along(kept, x, position, "bool"), x, constant(fill, x, dtype_of(x)))
+    return namespace(x).where(
+        constant_along(kept, x, position, "bool"), x, constant(fill, x, dtype_of(x))
+    )
 
 
 def pick(x: Array, position: int, index: Host) -> Array:

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.device import whereabouts
-from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Site, opens_interpreter
 from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.fusion.traces import Traces
+from portarr.ops.operands import wide_dtype, working_dtype
 from portarr.optim.groups import Group
-from portarr.optim.pairs import working_dtype
 from portarr.optim.rule import Rule, contents, users_classes, with_floats
 from portarr.optim.state import Form, nest, sketch, unnest
 from portarr.standard.operands import as_operand
@@ -36,11 +36,6 @@ def applied(rule: Rule, form: Form, t: Any, xp: Any, row: Sequence[Any]) -> tupl
     return result[1], state
 
 
-def stored(dtype: str) -> str:
-    """The dtype in which a state array of this one is kept after a step."""
-    return "float32" if dtype in HALF else dtype
-
-
 class Row(NamedTuple):
     """All that a trace depends on, but for the rule and the step count."""
 
@@ -48,7 +43,7 @@ class Row(NamedTuple):
     form: Form
     dtypes: tuple[str, ...]
     shapes: tuple[tuple[int, ...], ...]
-    """Each is the parameter's, which may be `UNKNOWN`, or that of a 0-d state."""
+    """For each column, the parameter's shape, which may be `UNKNOWN`, or () for a 0-d state."""
     delta: bool
     """Whether the first output is the change, and not the new parameter."""
 
@@ -66,13 +61,15 @@ class Row(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """The graph of a rule's step, and how its outputs go back into a group's columns."""
+
     graph: Graph
     shares: tuple[Graph, ...]
     """For each sum over the tree that the rule asks for, one row's share."""
     changed: tuple[int, ...]
     """The column that each output replaces."""
     into: tuple[int | None, ...]
-    """The same, where the output has that column's dtype and so can be written over it."""
+    """The column that each output may be written over; None if their dtypes differ."""
 
 
 def traced(traces: Traces[Trace], rule: Rule, t: int, row: Row) -> tuple[Trace, Sequence[float]]:
@@ -104,7 +101,7 @@ def _record(rule: Rule, t: Any, row: Row) -> tuple[Trace, Sequence[Any]]:
         step, state = applied(rule, row.form, t, RuleNamespace(x, wide, tree_sum), inputs)
         values = [-step if row.delta else x - step, *state]
         for slot, value in zip([0, *range(2, len(inputs))], values, strict=True):
-            dtype = stored(row.dtypes[slot]) if slot else row.dtypes[0]
+            dtype = wide_dtype(row.dtypes[slot]) if slot else row.dtypes[0]
             node = tracer.output(tracer.number(as_operand(value)), row.shapes[slot])
             if node != slot or dtype != row.dtypes[slot]:
                 changed.append(slot)

@@ -13,6 +13,7 @@ from portarr.dispatch.interpreter import Site, current, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
+from portarr.ops.operands import check_functions
 from portarr.primitives import shapes
 from portarr.program import flow
 from portarr.program.capture import captured
@@ -28,7 +29,7 @@ from portarr.program.runner import Arrays
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.constants import is_constant
 from portarr.standard.elementwise import truth
-from portarr.standard.operands import from_python
+from portarr.standard.operands import as_operand, from_python, kind_of, kind_of_number
 from portarr.tree.flat import Flat, pick, replaced_at
 from portarr.tree.maps import fmap
 from portarr.tree.path import quoted
@@ -41,14 +42,6 @@ def _unreadable() -> Site | None:
     return None if innermost is None or innermost.lenient else innermost.site
 
 
-def _check_functions(name: str, **functions: Any) -> None:
-    for argument, f in functions.items():
-        if not callable(f):
-            raise ArgumentTypeError(
-                f"{name}: {argument} must be a function, not {type(f).__name__}"
-            )
-
-
 def _count(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < 0:
         raise ArgumentError(f"{name} must be an int of at least 0, not {value!r}")
@@ -56,7 +49,7 @@ def _count(name: str, value: Any) -> int:
 
 
 def _predicate(what: str, value: Any, site: Site | None = None) -> Any:
-    """A bool, or a 0-d array of one if a `site` is given."""
+    """`value` as a bool, or as a 0-d boolean array if a `site` is given."""
     if not (is_number(value) or (find_backend(value) and np.prod(value.shape) == 1)):
         found = f"shape {tuple(value.shape)}" if find_backend(value) else type(value).__name__
         raise ArgumentTypeError(
@@ -102,7 +95,7 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, np.array([1.0, 2.0, 3.0]))[1]
     array([0., 1., 3.])
     """
-    _check_functions("scan", f=f)
+    check_functions("scan", f=f)
     given = walk(xs)
     steps, site, leaves = _length(given, length), _unreadable(), given.leaves
     if site is None and steps:
@@ -133,16 +126,26 @@ def _site_among(tree: Any) -> Site:
     return site_of(next(iter(walk(tree).leaves), np.zeros(())))
 
 
+def _as_row(number: Any, like: Array) -> Array:
+    """A number that one step gave, as an array like those of other steps."""
+    shape, dtype = type_of(like)
+    if not is_number(number) or kind_of_number(as_operand(number)) > kind_of(dtype):
+        raise ArgumentTypeError(
+            f"scan: f gave {number!r} at one step and an array of {dtype} at another, which cannot "
+            "hold it; give y one dtype at every step"
+        )
+    return backend_of(like).full(like, shape, dtype, number)
+
+
 def _stacked(rows: list[Any], others: Any) -> Any:
+    """The steps' `y`s as one tree. Plain numbers are stacked beside the arrays of `others`."""
     if all(y is None for y in rows):
         return None
     flats = [walk(y, ties=False) for y in rows]
     slots = sorted({*flats[0].leaf_slots, *loose_numbers(flats[0])})
-    for flat in flats[1:]:
-        if [node[:2] for node in flat.nodes] != [node[:2] for node in flats[0].nodes] or any(
-            a[3] != b[3] for a, b in zip(flat.nodes, flats[0].nodes, strict=True)
-        ):
-            raise TreeError("scan: f must return a y of the same structure at every step")
+    outlines = [[(slot, kind, keys) for slot, kind, _, keys, _ in flat.nodes] for flat in flats]
+    if outlines.count(outlines[0]) != len(outlines):
+        raise TreeError("scan: f must return a y of the same structure at every step")
     stacks: dict[tuple[int, ...], Array] = {}
 
     def stack(slot: int) -> Array:
@@ -151,8 +154,7 @@ def _stacked(rows: list[Any], others: Any) -> Any:
         if like is None:
             return from_python(_site_among(others), column, traced=False)
         if tie not in stacks:
-            full = backend_of(like).full
-            arrays = [x if find_backend(x) else full(like, *type_of(like), x) for x in column]
+            arrays = [x if find_backend(x) else _as_row(x, like) for x in column]
             stacks[tie] = namespace(*arrays).stack(arrays)
         return stacks[tie]
 
@@ -174,7 +176,7 @@ def while_loop(
     >>> while_loop(lambda x: x.sum() < 10, lambda x: 2 * x, np.ones(2))
     array([8., 8.])
     """
-    _check_functions("while_loop", cond=cond, body=body)
+    check_functions("while_loop", cond=cond, body=body)
     what = "while_loop: the result of cond"
     bound = None if max_steps is None else _count("while_loop: max_steps", max_steps)
     if (site := _unreadable()) is None:
@@ -207,7 +209,7 @@ def cond(
     >>> cond(np.array(2) > 1, lambda x: x + 1, lambda x: x - 1, np.zeros(2))
     array([1., 1.])
     """
-    _check_functions("cond", if_true=if_true, if_false=if_false)
+    check_functions("cond", if_true=if_true, if_false=if_false)
     site = _unreadable()
     if site is None or (is_constant(pred) and type(pred) is not Late):
         return (if_true if _predicate("cond: pred", pred) else if_false)(*operands)
@@ -223,14 +225,12 @@ def cond(
     def typed(run: Callable[[], list[Any]]) -> Callable[[], Arrays]:
         return lambda: [*map(as_typed, itertools.repeat(site), pick(run(), slots), types)]
 
-    found = dict(
-        zip(slots, flow.branched(site, chosen, typed(of_first), typed(of_second)), strict=True)
-    )
+    results = flow.branched(site, chosen, typed(of_first), typed(of_second))
+    found = dict(zip(slots, results, strict=True))
     tied: dict[tuple[int, int], Array] = {}
     for slot in set(first.leaf_slots) & set(second.leaf_slots):
-        found[slot] = tied.setdefault(
-            (id(first.objects[slot]), id(second.objects[slot])), found[slot]
-        )
+        origins = id(first.objects[slot]), id(second.objects[slot])
+        found[slot] = tied.setdefault(origins, found[slot])
     numbers = [slot for slot in slots if slot not in first.leaf_slots]
     return first.without(numbers).fill([found[slot] for slot in (*first.leaf_slots, *numbers)])
 

@@ -3,13 +3,13 @@
 import math
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import astype, common_backend, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
 from portarr.ops.lookup import in_range
-from portarr.ops.operands import REAL, checked_dtype
+from portarr.ops.operands import REAL, checked_dtype, working_dtype
 from portarr.primitives.elementwise import stop_gradient
 from portarr.random.arguments import (
     MOST,
@@ -22,7 +22,7 @@ from portarr.random.arguments import (
 )
 from portarr.random.draw import Draw, Recipe
 from portarr.random.keys import split
-from portarr.random.threefry import TOP_BIT, Words, top, unit, wide_of
+from portarr.random.threefry import TOP_BIT, Words, top, unit
 from portarr.standard.operands import filled
 
 A = TypeVar("A")
@@ -36,7 +36,7 @@ def chosen(xp: Any, words: Words, p: Array) -> Array:
 
 
 def probability(name: str, what: str, value: Any) -> Any:
-    """A number from 0 to 1."""
+    """`value` as a float, which must be from 0 to 1."""
     p = real(name, what, value)
     if not 0 <= p <= 1:
         raise ArgumentError(f"{name}: {what} must be from 0 to 1, not {p}")
@@ -98,7 +98,8 @@ def randint(key: A, shape: Any, *, low: Any = 0, high: Any) -> A:
             return filled(words[0], (), "int32", whole_number("randint", what, x, allowed) - less)
         x = parameter("randint", what, x, INTEGER, words[0], shape)
         x = astype(in_range(x, allowed, f"randint: {what} holds the bound"), "int32")
-        return namespace(x).subtract(x, filled(x, (), "int32", less))
+        # NumPy's 0-d difference is a scalar, which has no memory for a kernel to read.
+        return as_array(namespace(x).subtract(x, filled(x, (), "int32", less)))
 
     first, last = as_bound("low", low, 0), as_bound("high", high, 1)
     if is_array(low) or is_array(high):
@@ -139,7 +140,7 @@ def categorical(key: A, logits: Any, *, axis: int = -1) -> A:
         raise ArgumentError(f"categorical: logits of shape {shape} has no choices on axis {axis}")
     logits = stop_gradient(logits)
     largest = namespace(logits).max(logits, axis=axis, keepdims=True)
-    recipe = Recipe("categorical", _with_gumbel_noise, wide_of(dtype))
+    recipe = Recipe("categorical", _with_gumbel_noise, working_dtype(dtype))
     (scores,) = Draw.of(recipe, shape, *words, logits, largest)
     xp = namespace(scores)
     picked = xp.astype(xp.argmax(scores, axis=axis, keepdims=True), xp.int32)
