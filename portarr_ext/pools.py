@@ -9,6 +9,14 @@ from portarr.plugin import Array, Window
 
 Function: TypeAlias = Callable[..., Any]
 
+GRADIENTS: dict[Function, Function] = {
+    pa.max_pool: pa.max_pool_grad,
+    pa.avg_pool: pa.avg_pool_grad,
+    pa.lp_pool: pa.lp_pool_grad,
+    pa.adaptive_max_pool: pa.adaptive_max_pool_grad,
+    pa.adaptive_avg_pool: pa.adaptive_avg_pool_grad,
+}
+
 
 def routes(
     largest: Function,
@@ -25,12 +33,12 @@ def routes(
     def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
         return power_pool_grad(mean, mean_grad, largest_grad, dy, x, window, p)
 
-    for function, gradient, run, run_grad in (
-        (pa.max_pool, pa.max_pool_grad, largest, largest_grad),
-        (pa.avg_pool, pa.avg_pool_grad, mean, mean_grad),
-        (pa.lp_pool, pa.lp_pool_grad, lp_pool, lp_pool_grad),
-        (pa.adaptive_max_pool, pa.adaptive_max_pool_grad, largest, largest_grad),
-        (pa.adaptive_avg_pool, pa.adaptive_avg_pool_grad, mean, mean_grad),
+    for function, run, run_grad in (
+        (pa.max_pool, largest, largest_grad),
+        (pa.avg_pool, mean, mean_grad),
+        (pa.lp_pool, lp_pool, lp_pool_grad),
+        (pa.adaptive_max_pool, largest, largest_grad),
+        (pa.adaptive_avg_pool, mean, mean_grad),
     ):
         yield function, run, lambda x, window, *_: declines(x, window)
-        yield gradient, run_grad, lambda dy, x, window, *_: declines(x, window)
+        yield GRADIENTS[function], run_grad, lambda dy, x, window, *_: declines(x, window)

@@ -13,7 +13,7 @@ from portarr.dispatch.registry import find_backend
 from portarr.ops.lookup import in_range
 from portarr.plugin import Array, dtype_of, host_dtype
 
-PRODUCTS = tuple(
+_PRODUCTS = tuple(
     prefix + name for prefix in ("", "linalg.") for name in ("matmul", "vecdot", "tensordot")
 )
 FACTORISATIONS = tuple(
@@ -23,7 +23,7 @@ FACTORISATIONS = tuple(
         *("matrix_rank", "pinv", "qr", "slogdet", "solve", "svd", "svdvals"),
     )
 )
-WITH_NUMPYS_HALVES = (*ACCUMULATING, *PRODUCTS, *FACTORISATIONS, "clip")
+WITH_NUMPYS_HALVES = (*ACCUMULATING, *_PRODUCTS, *FACTORISATIONS, "clip")
 """What a library gets wrong in half precision if its dtypes are NumPy's."""
 
 

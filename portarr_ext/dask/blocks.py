@@ -12,7 +12,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 
 from portarr import ArgumentError
-from portarr.plugin import HALF, Array, Host
+from portarr.plugin import Array, Host
 
 Ranges: TypeAlias = Sequence[tuple[int, int]]
 """The start and stop of each block along one axis."""
@@ -21,11 +21,6 @@ Ranges: TypeAlias = Sequence[tuple[int, int]]
 def meta(ndim: int, dtype: Any) -> Host:
     """What a chunk looks like. Dask would otherwise run the function to find out."""
     return np.empty((0,) * ndim, dtype)
-
-
-def widened(x: Array) -> Array:
-    """`x` in a dtype in which the results of its chunks can be added up."""
-    return x.astype(np.float32) if x.dtype.name in HALF else x
 
 
 def key(x: Array, at: tuple[int, ...]) -> tuple[Any, ...]:

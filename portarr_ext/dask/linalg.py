@@ -1,4 +1,4 @@
-"""Factorisations and Fourier transforms on Dask, each of NumPy's on whole matrices or lines."""
+"""Factorisations and Fourier transforms on Dask, by NumPy on whole matrices or whole lines."""
 
 import contextlib
 from collections.abc import Callable
@@ -15,7 +15,10 @@ from portarr.plugin import Array
 
 
 def _of_matrices(name: str, signature: str) -> Callable[..., Any]:
-    """A function of NumPy's. In the signature, `k`, `u` and `v` are sizes that it finds."""
+    """NumPy's factorisation `name`, run on each matrix of a Dask array.
+
+    In the signature, `k` is the shorter side, and `u` and `v` count the left and right vectors.
+    """
 
     def whole(*chunks: Any, **options: Any) -> Any:
         result = getattr(host.linalg, name)(*chunks, **options)

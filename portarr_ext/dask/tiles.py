@@ -58,7 +58,7 @@ def _uneven(axis: Axis, borders: Sequence[int]) -> list[Tile]:
 
 
 class Tiling:
-    """The tasks of one call. Given `channels`, that of the result, each task has every channel."""
+    """The tasks of one call. Given the result's count of `channels`, each task has all of them."""
 
     def __init__(self, x: Array, window: Window, channels: int | None = None) -> None:
         self.reads: list[Ranges] = chunk_ranges(x)

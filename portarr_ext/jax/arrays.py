@@ -77,11 +77,11 @@ class JaxBackend(Backend):
         found = list(jax.local_devices())
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
             found += jax.local_devices(backend="cpu")
-        return {_place([device]): device for device in found}
+        return {_device_place(device): device for device in found}
 
     def parse(self, device: Any) -> str | None:
         if isinstance(device, jax.Device):
-            return _place([device])
+            return _device_place(device)
         if not isinstance(device, str):
             return None
         places = self.devices()
@@ -136,9 +136,8 @@ class JaxBackend(Backend):
         return make(device=getattr(like, "sharding", device) if shape == like.shape else device)
 
     def shares_host(self, place: str) -> bool:
-        return (
-            True  # even off the CPU: JAX keeps the host copy of an array, and reads its input late
-        )
+        # Even off the CPU: JAX keeps the host copy of an array, and reads its input late.
+        return True
 
     def to_host(self, x: Array) -> Host:
         return np.asarray(x)

@@ -10,6 +10,10 @@ from portarr.plugin import Array
 from portarr_ext.standard import checking
 
 
+def _may_have_gradient(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
 @jax.custom_jvp
 def _abs(x: Array) -> Array:
     return jnp.abs(x)
@@ -19,8 +23,7 @@ _abs.defjvps(lambda dx, y, x: jnp.real(dx * jnp.conj(jnp.sign(x))))
 
 
 def abs(x: Any, /) -> Array:
-    traced = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-    return _abs(x) if traced else jnp.abs(x)
+    return _abs(x) if _may_have_gradient(x) else jnp.abs(x)
 
 
 def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any) -> Array:
@@ -31,7 +34,7 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any)
 
 
 def _or_nan(y: Array, axis: int) -> Array:
-    """Solutions along that axis. A singular matrix leaves infinities beside plausible numbers."""
+    """NaN for each solution that is not all finite: a singular matrix leaves some plausible."""
     return jnp.where(jnp.all(jnp.isfinite(y), axis, keepdims=True), y, jnp.nan)
 
 
@@ -65,8 +68,12 @@ _full_svd.defjvp(lambda xs, dxs: jax.jvp(_by_the_reduced_svd, xs, dxs))
 
 
 def svd(x: Any, /, full_matrices: bool = True, *args: Any, **options: Any) -> Any:
-    traced = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
-    if traced and full_matrices and not (args or options) and len({*x.shape[-2:]}) > 1:
+    if (
+        _may_have_gradient(x)
+        and full_matrices
+        and not (args or options)
+        and len({*x.shape[-2:]}) > 1
+    ):
         return _full_svd(x)  # of which JAX has no derivative
     return jnp.linalg.svd(x, full_matrices, *args, **options)
 

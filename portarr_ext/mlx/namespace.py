@@ -85,8 +85,9 @@ def _filled_with(value: int) -> tuple[Callable[..., Array], Callable[..., Array]
     return new, like
 
 
-(zeros, zeros_like), (ones, ones_like) = _filled_with(0), _filled_with(1)
-empty, empty_like, broadcast_shapes = zeros, zeros_like, np.broadcast_shapes
+zeros, zeros_like = empty, empty_like = _filled_with(0)
+ones, ones_like = _filled_with(1)
+broadcast_shapes = np.broadcast_shapes
 
 
 def permute_dims(x: Array, /, axes: Any = None, **own: Any) -> Array:
@@ -104,10 +105,9 @@ def astype(x: Array, dtype: Any, /, *, copy: Any = True, device: Any = None) -> 
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
-    value = (
-        np.array(fill_value, np.uint64) if dtype is not None and dtype == mx.uint64 else fill_value
-    )  # past int64
-    return mx.full(shape, mx.array(value, dtype))
+    if dtype is not None and dtype == mx.uint64:  # MLX takes no Python integer past int64
+        fill_value = np.array(fill_value, np.uint64)
+    return mx.full(shape, mx.array(fill_value, dtype))
 
 
 def full_like(x: Array, /, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
@@ -150,9 +150,8 @@ def take(x: Array, indices: Any, /, axis: Any = None, **options: Any) -> Array:
     length = x.size if axis is None else x.shape[axis]
     if not isinstance(indices, mx.array) or not length:
         return mx.take(x, indices, axis, **options)
-    safe = mx.stop_gradient(
-        mx.clip(indices, -length if "uint" not in str(indices.dtype) else 0, length - 1)
-    )
+    lowest = 0 if mx.issubdtype(indices.dtype, mx.unsignedinteger) else -length
+    safe = mx.stop_gradient(mx.clip(indices, lowest, length - 1))
     after = 0 if axis is None else x.ndim - 1 - axis % x.ndim
     valid = (safe == indices).reshape(*indices.shape, *(1,) * after)
     integer = mx.issubdtype(x.dtype, mx.integer)
@@ -275,7 +274,7 @@ _OF_COMPLEX = (
     "conj exp expm1 log log1p log2 log10 sqrt sin cos tan asin acos atan "
     "sinh cosh tanh asinh acosh atanh"
 )
-_FORMERLY = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "ifftshift")))
+_COMPOSED_IF_OLD = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "ifftshift")))
 
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
@@ -291,5 +290,5 @@ COMPOSED = (
     *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
     *OVERRULED,
     *FACTORISATIONS,
-    *(_FORMERLY if mx.OLD else ()),
+    *(_COMPOSED_IF_OLD if mx.OLD else ()),
 )

@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from portarr.fusion import Launch
-from portarr.plugin import Array, host_dtype
+from portarr.plugin import FLOATING, Array, dtype_of, host_dtype
 from portarr_ext.host.fusion import HostCompiler
 from portarr_ext.host.routes import HostRoutes
 from portarr_ext.numpy import backend, private
 
 _PLAIN = frozenset({np.ndarray, np.memmap, np.matrix})
+
+
+def not_floating(x: Array, *rest: Any) -> str | None:
+    return None if dtype_of(x) in FLOATING else "it is for real floating dtypes"
 
 
 class NumpyHost(HostRoutes):

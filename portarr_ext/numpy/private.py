@@ -21,7 +21,7 @@ _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 
 
 class Offsets(NamedTuple):
-    """Of what PyArray_DATA, PyArray_DESCR and PyArray_FLAGS read, and of a dtype's byte order."""
+    """Where PyArray_DATA, PyArray_DESCR and PyArray_FLAGS read, and a dtype has its byte order."""
 
     data: int
     dtype: int
@@ -49,7 +49,7 @@ def _holds(offsets: Offsets) -> bool:
 
 @functools.cache
 def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
-    """Given the `id` of a vector of `id`s, their number and flags, it leaves addresses there."""
+    """A native function that turns a vector of arrays' `id`s into their addresses, in place."""
 
     def read(code: Code, vector: Lanes, count: Lanes, wanted: Lanes) -> None:
         def field(of: Lanes, offset: int, dtype: str = "int64") -> Lanes:
@@ -57,11 +57,11 @@ def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
 
         places = Pointer.at(field(vector, offsets.data), "int64")
         for i in code.range(0, count):
-            order = field(field(x := places[i], offsets.dtype), offsets.byte_order, "uint8")
+            x = places[i]
+            order = field(field(x, offsets.dtype), offsets.byte_order, "uint8")
+            native = (order != ord("<")) & (order != ord(">"))
             fit = (field(x, offsets.flags, "int32") & wanted) == wanted
-            places[i] = (fit & (order != ord("<")) & (order != ord(">"))).select(
-                field(x, offsets.data), 0
-            )
+            places[i] = (fit & native).select(field(x, offsets.data), 0)
 
     signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)  # it keeps the GIL
     return signature(jit.compiled(read, 3)) if _holds(offsets) else None

@@ -11,12 +11,13 @@ from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.torch import gpu, namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed, replicating
+from portarr_ext.torch.operands import inexact
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
-inside = ContextVar("portarr_torch_gradient", default=0)
+derivative_depth = ContextVar("portarr_torch_gradient", default=0)
 """How many of portarr's derivatives are being taken by autograd, one inside another."""
 
 
@@ -77,7 +78,7 @@ class TorchBackend(Backend):
 
     def set_trains(self, x: Array, trains: bool) -> None:
         if isinstance(x, torch.nn.Parameter):
-            x.requires_grad_(trains and (x.is_floating_point() or x.is_complex()))
+            x.requires_grad_(trains and inexact(x))
 
     def replaying(self, arrays: Sequence[Array]) -> Any:
         return replicating(arrays)
@@ -146,12 +147,11 @@ class TorchBackend(Backend):
         name = host.dtype.name
         if name in _AS_INTEGERS:
             return self.from_host(host.view(_AS_INTEGERS[name]), place).view(self.dtype(name))
-        if place == "cpu" and host.flags.writeable and min(host.strides, default=0) >= 0:
+        if min(host.strides, default=0) < 0:  # a tensor can be neither reversed nor read-only
+            host = host.copy()
+        if place == "cpu" and host.flags.writeable:
             return torch.from_numpy(host)
-        # A tensor can be neither read-only nor reversed.
-        return torch.tensor(
-            host if min(host.strides, default=0) >= 0 else host.copy(), device=place
-        )
+        return torch.tensor(host, device=place)
 
     def move(self, x: Array, place: str, dtype: str) -> Array:
         source = x
@@ -167,9 +167,11 @@ class TorchBackend(Backend):
     def as_parameter(self, old: Array, new: Array) -> Array:
         if new is old or not isinstance(new, torch.Tensor) or isinstance(new, torch.nn.Parameter):
             return new
-        if new.grad_fn is not None and inside.get():  # a new leaf would cut the gradient off
+        if (
+            new.grad_fn is not None and derivative_depth.get()
+        ):  # a new leaf would cut the gradient off
             return new
-        trains = old.requires_grad and (new.is_floating_point() or new.is_complex())
+        trains = old.requires_grad and inexact(new)
         if not isinstance(old, torch.nn.Parameter):
             leaf = new.detach().requires_grad_(trains)
         elif type(new) is torch.Tensor:
@@ -198,9 +200,9 @@ class TorchBackend(Backend):
         if generator is None:
             cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
             return tuple(map(self.random_state, (torch.default_generator, *cuda)))
-        return (
-            generator.get_state().numpy().tobytes() if type(generator) is torch.Generator else None
-        )
+        if type(generator) is not torch.Generator:
+            return None
+        return generator.get_state().numpy().tobytes()
 
     def unfollowed(self, f: Any) -> Any:
         return torch.compiler.disable(f)

@@ -31,7 +31,7 @@ def any_distributed(values: Iterable[Any]) -> bool:
 
 
 def declines_dtensor(x: Array, *rest: Any) -> str | None:
-    """For native routes that DTensor has no rule for, or a wrong one."""
+    """Decline a DTensor, which has no rule for the route's function, or a wrong one."""
     return "a DTensor runs it on each shard" if is_distributed(x) else None
 
 

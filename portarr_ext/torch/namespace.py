@@ -35,7 +35,7 @@ def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
 
 
 def asarray(obj: Any, /, **options: Any) -> Array:
-    """For releases whose own drops a tensor's gradient, as that of 2.6 does."""
+    """Keeps a tensor's gradient, which torch 2.6's own `asarray` drops."""
     if isinstance(obj, torch.Tensor) and obj.requires_grad and "requires_grad" not in options:
         return obj.to(options.get("device"), options.get("dtype"), copy=bool(options.get("copy")))
     return compat.asarray(obj, **options)
@@ -48,7 +48,7 @@ if older(torch, "2.13"):
 
 COMPOSED: tuple[str, ...] = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
 OLD_KINKS = ("atan2", "nextafter") if older(torch, "2.13") else ()
-"""Whose gradient torch 2.6 lacks, or makes NaN at 0."""
+"""The functions whose gradient torch 2.6 lacks, or makes NaN at 0."""
 COMPOSED += OLD_KINKS
 if older(array_api_compat, "1.16"):  # 1.12 has no numbers, negative indices or our kinks here
     COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter", "take"

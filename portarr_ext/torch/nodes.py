@@ -107,7 +107,9 @@ class _Optimizer(_Stateful):
             key = records.get(str(label).replace("value", "key", 1))
             if (parameter := parameters.get(id(key))) is not None and label.startswith("value"):
                 record = _beside(records.pop(label), parameter)
-                state[parameter] = getattr(node, "_named", lambda r, _: r)(record, parameter)
+                if hasattr(node, "_with_named_tuples"):  # one that `as_torch` made
+                    record = node._with_named_tuples(record, parameter)
+                state[parameter] = record
         state.update((k, v) for k, v in records.items() if id(v) not in parameters)
         new = object.__new__(self.cls)
         vars(new).update(vars(node), state=state)

@@ -55,8 +55,8 @@ class RuleOptimizer(torch.optim.Optimizer):
                     beside = functools.partial(torch.Tensor.to, device=x.device, copy=True)
                     self.state[x] = fmap(beside, state_dict["state"][index])
 
-    def _named(self, record: dict[str, Any], x: Any) -> dict[str, Any]:
-        """A checkpoint's record for `x`, in which the rule's named tuples have become dicts."""
+    def _with_named_tuples(self, record: dict[str, Any], x: Any) -> dict[str, Any]:
+        """A checkpoint's record for `x`, with the rule's named tuples in place of its dicts."""
         if not leaves(record.get("state"), is_leaf=lambda part: isinstance(part, dict)):
             return record
         return record | {"state": optim.setup(self.rule, x.detach()).leaves[""]["state"]}

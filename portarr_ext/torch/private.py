@@ -60,7 +60,7 @@ def _tensor_guards(arrays: Sequence[Array]) -> Callable[..., bool]:
 
 @functools.cache
 def _guards_work() -> bool:
-    """Whether they notice each change that would make a remembered layout wrong."""
+    """Whether torch's guards notice each change that would make a remembered layout wrong."""
     x = torch.empty(2, 2, dtype=torch.float32, device="cpu")
     unlike = x.T, x[:1], x.view(torch.int32), x.to("meta"), x.detach().requires_grad_()
     try:
@@ -104,8 +104,6 @@ def copy_hooks(old: Array, new: Array) -> None:
             register(new, hook)
 
 
-# Closures that torch leaves on its objects. In a copy, they would go on running the original.
-
 _MODULE_NAMES = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_set"
 _COMPILED_NAMES = "OptimizedModule._initialize", "_TorchDynamoContext"
 
@@ -124,7 +122,8 @@ def check_module(cls: type) -> None:
 def own_step(optimizer: Any) -> None:
     """Make the `step` that a scheduler left on an optimiser step this copy of it.
 
-    It is known by its weak reference, and not by the scheduler's marks.
+    That closure would go on stepping the original. It is known by its weak reference, and not by
+    the scheduler's marks.
     """
 
     def redirected(cell: CellType) -> CellType:

@@ -8,8 +8,9 @@ import dask.array as da
 import numpy as np
 
 import portarr as pa
+from portarr.ops.operands import widened
 from portarr.plugin import Array, Host, embedding_grad, gelu_grad, operation_of, relu_grad, route
-from portarr_ext.dask.blocks import meta, solid, widened
+from portarr_ext.dask.blocks import meta, solid
 
 
 def _partial_product(a: Host, b: Host) -> Host:

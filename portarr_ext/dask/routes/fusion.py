@@ -94,11 +94,12 @@ def _run(
     for stage in stages(graph)[:-1]:
         # Each chunk reduces its own elements. Later passes get the results as inputs.
         parts = tuple(Output(node, graph.dtype) for node in stage.reductions)
-        fused, nodes = _fused(graph._replace(outputs=parts), scalars, row), list(graph.nodes)
-        for i, node in enumerate(stage.reductions):
-            known[Output(node, graph.dtype)] = _reduced(fused, i, nodes[node].op, graph.dtype)
-            nodes[node] = Node("input", (len(row),), boolean=False, uniform=True)
-            row = [*row, known[Output(node, graph.dtype)]]
+        fused = _fused(graph._replace(outputs=parts), scalars, row)
+        nodes = list(graph.nodes)
+        for i, part in enumerate(parts):
+            known[part] = _reduced(fused, i, nodes[part.node].op, graph.dtype)
+            nodes[part.node] = Node("input", (len(row),), boolean=False, uniform=True)
+            row = [*row, known[part]]
         inputs = graph.inputs + (Input(graph.dtype, uniform=True),) * len(parts)
         graph = graph._replace(inputs=inputs, nodes=tuple(nodes))
     if known.keys() >= set(graph.outputs):

@@ -6,8 +6,9 @@ import dask.array as da
 import numpy as np
 
 import portarr as pa
+from portarr.ops.operands import widened
 from portarr.plugin import Array, operation_of, route
-from portarr_ext.dask.blocks import meta, solid, widened
+from portarr_ext.dask.blocks import meta, solid
 
 
 @route(pa.scatter, "dask", kind="kernel")

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
+from portarr.ops.operands import widened
 from portarr.plugin import Array, Host, Window, dtype_of, host_dtype, operation_of, promote, route
-from portarr_ext.dask.blocks import gather, scatter, sizes_of, solid, widened
+from portarr_ext.dask.blocks import gather, scatter, sizes_of, solid
 from portarr_ext.dask.tiles import Tiling
+from portarr_ext.pools import GRADIENTS
 
 
 def _with_options(operation: Callable[..., Host], options: tuple[Any, ...], *args: Any) -> Host:
@@ -35,8 +37,8 @@ def _register_pool(function: Callable[..., Any], gradient: Callable[..., Any]) -
         return scatter(parts, tiling.reads, x).astype(x.dtype)
 
 
-for _name in ("max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_pool"):
-    _register_pool(getattr(pa, _name), getattr(pa, f"{_name}_grad"))
+for _function, _gradient in GRADIENTS.items():
+    _register_pool(_function, _gradient)
 
 
 def _not_global(x: Array, window: Window) -> str | None:
@@ -86,7 +88,8 @@ def conv_grad_in_chunks(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
     """Both gradients, whatever `needs` says: the one that is not used is never computed."""
-    tiling, wide, filters = Tiling(x, window, w.shape[0]), widened(x), widened(w).rechunk(-1)
+    tiling = Tiling(x, window, w.shape[0])
+    wide, filters = widened(x), widened(w).rechunk(-1)
     arrays = [gather(dy, tiling.writes), gather(wide, tiling.reads), filters]
     work = functools.partial(_conv_dx, groups)
     parts = tiling.map("conv_dx", work, arrays, sizes_of(tiling.reads), wide.dtype)

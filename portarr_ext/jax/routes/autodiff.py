@@ -27,19 +27,13 @@ class JaxAutodiff(Autodiff):
         (loss, others), grads = jax.value_and_grad(watched, has_aux=True)(arrays)
         if not any(followed):
             return loss, others, [None] * len(arrays)
-        seen: set[int] = set()
-        return loss, others, [_own(g, x, seen) for g, x in zip(grads, arrays, strict=True)]
+        return loss, others, _tidied(grads, arrays)
 
     def vjp(
         self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
     ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
         ys, pullback = jax.vjp(f, arrays)
-
-        def pull(dys: list[Array]) -> list[Array]:
-            (grads,), seen = pullback([*map(_tangent, ys, dys)]), set[int]()
-            return [_own(g, x, seen) for g, x in zip(grads, arrays, strict=True)]
-
-        return ys, pull
+        return ys, lambda dys: _tidied(pullback([*map(_tangent, ys, dys)])[0], arrays)
 
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         if not any(isinstance(x, jax.core.Tracer) for x in arrays):
@@ -92,6 +86,12 @@ def _ruled(f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Ca
     except Exception:  # as for a rule that clips; a fault of its own comes again when it runs
         return backwards
     return both_ways
+
+
+def _tidied(grads: list[Array], arrays: list[Array]) -> list[Array]:
+    """JAX's gradients as portarr gives them: uphill, distinct, and sharded as their arrays are."""
+    seen: set[int] = set()
+    return [_own(grad, x, seen) for grad, x in zip(grads, arrays, strict=True)]
 
 
 def _own(grad: Array, x: Array, seen: set[int]) -> Array:

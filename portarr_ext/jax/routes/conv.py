@@ -10,6 +10,7 @@ from jax import lax
 import portarr as pa
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import FLOATING, Array, Window, promote, route
+from portarr_ext.jax.routes.dense import precision
 from portarr_ext.padding import shared_out
 
 
@@ -32,8 +33,7 @@ def _sums(x: Array, w: Array, window: Window, groups: int, dtype: str) -> Array:
         rhs_dilation=window.dilation,
         dimension_numbers=(layout, f"OI{space}", layout),
         feature_group_count=groups,
-        # On accelerators JAX's default is below float32.
-        precision=None if jax.config.jax_default_matmul_precision else "highest",
+        precision=precision(),
         preferred_element_type=promote(dtype, "float32"),
     )
 

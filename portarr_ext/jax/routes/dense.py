@@ -10,11 +10,12 @@ import numpy as np
 
 import portarr as pa
 from portarr.ops.attention import SCORES
+from portarr.ops.operands import widened
 from portarr.plugin import Array, operation_of, route
 
 
-def _precision() -> str:
-    # Left to itself, JAX multiplies float32 with fewer bits on GPUs and TPUs.
+def precision() -> str:
+    """The user's setting, or else every bit: on GPUs and TPUs, JAX's default is below float32."""
     return jax.config.jax_default_matmul_precision or "highest"
 
 
@@ -22,12 +23,8 @@ def _accumulator(x: Array) -> Any:
     return np.dtype(np.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x.dtype
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(_accumulator(x))
-
-
 def _product(a: Array, b: Array) -> Array:
-    return jnp.matmul(a, b, precision=_precision(), preferred_element_type=_accumulator(a))
+    return jnp.matmul(a, b, precision=precision(), preferred_element_type=_accumulator(a))
 
 
 @route(pa.matmul, "jax")
@@ -69,19 +66,19 @@ def relu(x: Array) -> Array:
 def gelu(x: Array, approximate: bool) -> Array:
     if approximate:  # JAX's own has a NaN gradient where the cube overflows
         return operation_of(pa.gelu).generic(x, True)
-    return jax.nn.gelu(_wide(x), approximate=False).astype(x.dtype)
+    return jax.nn.gelu(widened(x), approximate=False).astype(x.dtype)
 
 
 @route(pa.softmax, "jax")
 @functools.partial(jax.jit, static_argnums=1)
 def softmax(x: Array, axis: int) -> Array:
-    return jax.nn.softmax(_wide(x), axis).astype(x.dtype)
+    return jax.nn.softmax(widened(x), axis).astype(x.dtype)
 
 
 @route(pa.log_softmax, "jax")
 @functools.partial(jax.jit, static_argnums=1)
 def log_softmax(x: Array, axis: int) -> Array:
-    return jax.nn.log_softmax(_wide(x), axis).astype(x.dtype)
+    return jax.nn.log_softmax(widened(x), axis).astype(x.dtype)
 
 
 @route(pa.layer_norm, "jax", kind="kernel")
@@ -106,7 +103,9 @@ def embedding(table: Array, ids: Array) -> Array:
         layout = rows.update(spec=jax.P(*picks.spec, rows.spec[1]))
     # Widened for the gradient's sum; XLA converts only the rows that it picks. A traced id has had
     # no check. It gives NaN, where plain indexing would clamp or wrap it.
-    picked = _wide(table).at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=layout)
+    picked = (
+        widened(table).at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=layout)
+    )
     return picked.astype(table.dtype)
 
 
@@ -131,7 +130,7 @@ def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: fl
             row = seen if row is None else jnp.where(seen, row, hidden)
         return generic(q[..., i, None, :], k, v, row, False, scale)[..., 0, :]
 
-    with jax.default_matmul_precision(_precision()):
+    with jax.default_matmul_precision(precision()):
         if length * per_query <= SCORES:
             return generic(q, k, v, mask, causal, scale)
         # XLA would run the generic body's blocks side by side, and keep them all for gradients.

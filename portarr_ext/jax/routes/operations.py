@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import portarr as pa
 from portarr.ops.channels import channel_affine, channel_moments, channel_sums
+from portarr.ops.operands import widened
 from portarr.plugin import Array, operation_of, route
 
 
@@ -33,21 +34,17 @@ _jit_generic(channel_affine, 4)
 _jit_generic(channel_sums, 3)
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(jnp.float32) if x.dtype in (jnp.float16, jnp.bfloat16) else x
-
-
 @route(pa.erf, "jax")
 @jax.jit
 def erf(x: Array) -> Array:
-    return jax.lax.erf(_wide(x)).astype(x.dtype)
+    return jax.lax.erf(widened(x)).astype(x.dtype)
 
 
 def _scattered(x: Array, index: Array, values: Array, axis: int, reduce: str) -> Array:
     before, count = (slice(None),) * axis, x.shape[axis]
     if reduce != "set":
-        at = _wide(x).at[*before, index]
-        return getattr(at, "add" if reduce == "sum" else reduce)(_wide(values)).astype(x.dtype)
+        at = widened(x).at[*before, index]
+        return getattr(at, "add" if reduce == "sum" else reduce)(widened(values)).astype(x.dtype)
     if len(index) > 1:  # XLA lets any of repeated indices win, so all but the last go past the end
         turns = jnp.arange(len(index), dtype=index.dtype)
         last = jnp.zeros(count, index.dtype).at[index].max(turns)

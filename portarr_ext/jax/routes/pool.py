@@ -12,8 +12,9 @@ import numpy as np
 from jax import lax
 
 import portarr as pa
+from portarr.ops.operands import widened
 from portarr.ops.pool_generic import divided, lowest
-from portarr.plugin import HALF, Array, Window, dtype_of, operation_of, route
+from portarr.plugin import Array, Window, dtype_of, operation_of, route
 from portarr_ext import pools
 
 _maximum = operation_of(pa.max_pool).generic
@@ -50,7 +51,7 @@ def max_pool(x: Array, window: Window) -> Array:
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if window.uneven:
         return _average(x, window, count_include_pad)
-    sums = _reduce(x.astype("float32") if dtype_of(x) in HALF else x, 0, lax.add, window)
+    sums = _reduce(widened(x), 0, lax.add, window)
     return divided(sums, window, count_include_pad).astype(x.dtype)
 
 

@@ -9,6 +9,7 @@ from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import HALF, Array, Window, route
 from portarr_ext.floors import older
 from portarr_ext.mlx.arrays import on_gpu
+from portarr_ext.mlx.operands import declines_empty
 from portarr_ext.padding import shared_out
 
 
@@ -20,7 +21,7 @@ def _declines(x: Array, w: Array, bias: Array | None, window: Window, groups: in
     if groups > 1 and x.ndim == 4 and max(window.stride) > 1 and on_gpu() and older(mx, "0.32"):
         # dispatch_conv_2D_gpu ignores the groups of a dilated input.
         return "before MLX 0.32, Metal's gradient is wrong for groups with a stride; upgrade mlx"
-    return "an array is empty" if 0 in (x.size, w.size) else None
+    return declines_empty(x, w)
 
 
 @route(pa.conv, "mlx", declines=_declines)

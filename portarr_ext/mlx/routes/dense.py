@@ -10,24 +10,16 @@ from portarr.dispatch.known_routes import by_signature
 from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import HALF, Array, dtype_of, operation_of, route
+from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import take
-
-
-def _wide(x: Array) -> Array:
-    return x.astype(mx.float32) if x is not None and x.itemsize == 2 else x
-
-
-def _empty(*args: Any) -> str | None:
-    if any(isinstance(x, mx.array) and x.size == 0 for x in args):
-        return "MLX needs arrays that are not empty"
-    return None
+from portarr_ext.mlx.operands import declines_empty, declines_float64_or_empty, in_range, widened
 
 
 @by_signature
 def _no_product(a: Array, *rest: Any) -> str | None:
     if not mx.issubdtype(a.dtype, mx.inexact):
         return "MLX has no integer product"
-    return _empty(a, *rest)
+    return declines_empty(a, *rest)
 
 
 @route(pa.matmul, "mlx", declines=_no_product)
@@ -40,7 +32,7 @@ def batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Arr
     if c is None and alpha == 1:
         return a @ b
     if c is not None and alpha != 0 and a.dtype != mx.complex64 and a.dtype != mx.float64:
-        return mx.addmm(_wide(c), _wide(a), _wide(b), alpha, beta).astype(a.dtype)
+        return mx.addmm(widened(c), widened(a), widened(b), alpha, beta).astype(a.dtype)
     return operation_of(pa.batched_matmul).generic(a, b, c, alpha, beta, None)
 
 
@@ -56,7 +48,7 @@ def relu(x: Array) -> Array:
 
 @route(pa.gelu, "mlx")
 def gelu(x: Array, approximate: bool) -> Array:
-    wide = _wide(x)
+    wide = widened(x)
     if approximate:
         near = mx.clip(wide, -40, 40)  # the cube of a large x would make the gradient NaN
         gate = mx.sigmoid(near * (near * near * TANH_CUBIC + 1) * TANH_SCALE)
@@ -65,35 +57,25 @@ def gelu(x: Array, approximate: bool) -> Array:
     return (wide * gate).astype(x.dtype)
 
 
-@route(pa.softmax, "mlx", declines=_empty)
+@route(pa.softmax, "mlx", declines=declines_empty)
 def softmax(x: Array, axis: int) -> Array:
-    return mx.softmax(_wide(x), axis).astype(x.dtype)
+    return mx.softmax(widened(x), axis).astype(x.dtype)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
     # Without the shift, the subtraction would lose the digits that a large x takes up.
-    shifted = _wide(x) - mx.stop_gradient(mx.max(x, axis, keepdims=True))
+    shifted = widened(x) - mx.stop_gradient(mx.max(x, axis, keepdims=True))
     return shifted - mx.logsumexp(shifted, axis, keepdims=True)
 
 
-@route(pa.log_softmax, "mlx", declines=_empty)
+@route(pa.log_softmax, "mlx", declines=declines_empty)
 def log_softmax(x: Array, axis: int) -> Array:
     return _log_softmax(x, axis).astype(x.dtype)
 
 
-def _not_fast(x: Array, *rest: Any) -> str | None:
-    return "mlx.fast rounds to float32" if x.dtype == mx.float64 else _empty(x, *rest)
-
-
-@route(pa.layer_norm, "mlx", declines=_not_fast)
+@route(pa.layer_norm, "mlx", declines=declines_float64_or_empty)
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
-    return mx.fast.layer_norm(_wide(x), _wide(weight), _wide(bias), eps).astype(x.dtype)
-
-
-def _in_range(ids: Array, count: int) -> tuple[Array, Array]:
-    """Ids that are safe to use, and which were. A traced id has had no check, and MLX has none."""
-    safe = mx.stop_gradient(mx.clip(ids, 0, count - 1))
-    return safe, safe == ids
+    return mx.fast.layer_norm(widened(x), widened(weight), widened(bias), eps).astype(x.dtype)
 
 
 @mx.custom_function
@@ -104,37 +86,39 @@ def _half_rows(table: Array, ids: Array) -> Array:
 @_half_rows.vjp
 def _summed_in_float32(primals: Any, dy: Array, y: Array) -> tuple[Array, Array]:
     table, ids = primals
-    return mx.zeros(table.shape).at[ids].add(_wide(dy)).astype(table.dtype), mx.zeros_like(ids)
+    return mx.zeros(table.shape).at[ids].add(widened(dy)).astype(table.dtype), mx.zeros_like(ids)
 
 
-@route(pa.embedding, "mlx", declines=_empty)
+@route(pa.embedding, "mlx", declines=declines_empty)
 def embedding(table: Array, ids: Array) -> Array:
-    safe, valid = _in_range(ids, table.shape[0])
+    safe, valid = in_range(ids, table.shape[0])
     wrong = math.nan if mx.issubdtype(table.dtype, mx.inexact) else False
     rows = _half_rows(table, safe) if dtype_of(table) in HALF else take(table, safe, axis=0)
     return mx.where(valid[..., None], rows, wrong)
 
 
-@route(pa.cross_entropy, "mlx", declines=_empty)
+@route(pa.cross_entropy, "mlx", declines=declines_empty)
 def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     logs = _log_softmax(logits, -1)
     if target.ndim == logits.ndim:
         losses = -mx.sum(mx.where(mx.isneginf(logs) & (target == 0), 0, logs) * target, axis=-1)
     else:
-        safe, valid = _in_range(target, logits.shape[-1])
+        safe, valid = in_range(target, logits.shape[-1])
         losses = mx.where(valid, -mx.take_along_axis(logs, safe[..., None], -1)[..., 0], math.nan)
     return (losses if reduction == "none" else getattr(mx, reduction)(losses)).astype(logits.dtype)
 
 
 def _attention_declines(q: Array, k: Array, *rest: Any) -> str | None:
-    if mx.default_device().type == mx.cpu and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:
+    if not on_gpu() and math.prod(q.shape[:-1]) * k.shape[-2] > SCORES:
         return "on a CPU, MLX would hold the whole score matrix"
-    return "MLX's attention needs four axes" if q.ndim != 4 else _not_fast(q, k, *rest)
+    return (
+        "MLX's attention needs four axes" if q.ndim != 4 else declines_float64_or_empty(q, k, *rest)
+    )
 
 
 @route(pa.attention, "mlx", declines=_attention_declines)
 def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
-    wide = _wide(q), _wide(k), _wide(v)  # where MLX has no fused kernel, its scores would be half
+    wide = [*map(widened, (q, k, v))]  # where MLX has no fused kernel, its scores would be half
 
     def native(mask: Any) -> Array:
         return mx.fast.scaled_dot_product_attention(*wide, scale=scale, mask=mask)

@@ -103,8 +103,8 @@ class MlxStepper(Stepper):
         return _overwrite(x, new)
 
     def settle(self, arrays: list[Array]) -> list[Array]:
-        # Or each step would keep all earlier ones alive. Inside mx.compile there is nothing to do.
-        with contextlib.suppress(ValueError):
+        # Unevaluated, each step would keep all earlier ones alive.
+        with contextlib.suppress(ValueError):  # inside the user's own mx.compile
             mx.eval(arrays)
         return arrays
 

@@ -4,6 +4,8 @@ import mlx.core as mx
 
 from portarr.plugin import Array, embedding_grad, route
 from portarr.primitives import shapes
+from portarr_ext.mlx.arrays import on_gpu
+from portarr_ext.mlx.operands import in_range, widened
 
 
 @shapes.replace.spelt("mlx")
@@ -17,14 +19,13 @@ def replace(x: Array, values: Array, spans: shapes.Spans) -> Array:
 
 
 def _declines(dy: Array, ids: Array, count: int) -> str | None:
-    if mx.default_device().type == mx.gpu:
+    if on_gpu():
         return "Metal's atomic sums would round differently from run to run"
     return None if dy.size and count else "MLX needs arrays that are not empty"
 
 
 @route(embedding_grad, "mlx", declines=_declines)
 def summed_by_id(dy: Array, ids: Array, count: int) -> Array:
-    wide = dy.astype(mx.float32) if dy.itemsize == 2 else dy
-    safe = mx.stop_gradient(mx.clip(ids, 0, count - 1))  # a traced id has had no check
-    rows = mx.where((safe == ids)[..., None], wide, 0)
-    return mx.zeros((count, dy.shape[-1]), wide.dtype).at[safe].add(rows).astype(dy.dtype)
+    safe, valid = in_range(ids, count)
+    rows = mx.where(valid[..., None], widened(dy), 0)
+    return mx.zeros((count, dy.shape[-1]), rows.dtype).at[safe].add(rows).astype(dy.dtype)

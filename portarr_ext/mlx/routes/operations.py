@@ -1,38 +1,28 @@
 """`rms_norm`, `logsumexp` and `scatter` on MLX. Its own `erf` has few digits near 0."""
 
-from typing import Any
-
 import mlx.core as mx
 
 import portarr as pa
 from portarr.ops.scatter import COMBINE, along
-from portarr.plugin import HALF, Array, dtype_of, route
+from portarr.plugin import Array, route
+from portarr_ext.mlx.arrays import on_gpu
+from portarr_ext.mlx.operands import declines_float64_or_empty, widened
 
 
-def _wide(x: Array) -> Array:
-    return x.astype(mx.float32) if x is not None and dtype_of(x) in HALF else x
-
-
-def _double(x: Array, *rest: Any) -> str | None:
-    if x.dtype == mx.float64:
-        return "MLX's own has only the precision of float32"
-    return None if x.size else "MLX needs arrays that are not empty"
-
-
-@route(pa.rms_norm, "mlx", declines=_double)
+@route(pa.rms_norm, "mlx", declines=declines_float64_or_empty)
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    return mx.fast.rms_norm(_wide(x), _wide(weight), eps).astype(x.dtype)
+    return mx.fast.rms_norm(widened(x), widened(weight), eps).astype(x.dtype)
 
 
-@route(pa.logsumexp, "mlx", declines=_double)
+@route(pa.logsumexp, "mlx", declines=declines_float64_or_empty)
 def logsumexp(x: Array, axis: int) -> Array:
     empty = mx.all(mx.isneginf(x), axis, keepdims=True)  # for which MLX's gradient is NaN
-    y = mx.logsumexp(mx.where(empty, 0, _wide(x)), axis, keepdims=True)
+    y = mx.logsumexp(mx.where(empty, 0, widened(x)), axis, keepdims=True)
     return mx.where(empty, -mx.inf, y).astype(x.dtype)
 
 
 def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:
-    if mx.default_device().type != mx.gpu:
+    if not on_gpu():
         return None
     if x.itemsize == 8:
         return "Metal cannot scatter 64 bits"
@@ -44,7 +34,7 @@ def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare
     index = mx.stop_gradient(index)
     key = (*(slice(None),) * axis, index)
     if reduce != "set":
-        y = getattr(_wide(x).at[key], COMBINE[reduce])(_wide(values))
+        y = getattr(widened(x).at[key], COMBINE[reduce])(widened(values))
         if reduce != "sum" and mx.issubdtype(x.dtype, mx.floating):  # MLX's comparisons drop NaN
             nans = mx.isnan(x).astype(mx.int32).at[key].add(mx.isnan(values).astype(mx.int32))
             y = mx.where(nans > 0, mx.nan, y)

@@ -10,12 +10,9 @@ from typing import Any
 import mlx.core as mx
 
 from portarr.ops.pool_generic import divided, lowest
-from portarr.plugin import HALF, Array, Axis, Window, dtype_of, route
+from portarr.plugin import Array, Axis, Window, dtype_of, route
 from portarr_ext import pools
-
-
-def _widened(x: Array) -> Array:
-    return x.astype(mx.float32) if dtype_of(x) in HALF else x
+from portarr_ext.mlx.operands import declines_empty, widened
 
 
 def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
@@ -29,7 +26,7 @@ def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    y = _widened(x)
+    y = widened(x)
     for position, axis in reversed(window.placed()):
         y, *taps = _taps(y, position, axis, lowest(dtype_of(y)))
         for k, tap in enumerate(taps):
@@ -42,7 +39,7 @@ def max_pool(x: Array, window: Window) -> Array:
 
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
-    y = _widened(x)
+    y = widened(x)
     for position, axis in window.placed():
         if axis.size == axis.length and not (axis.before or axis.after):
             y = y.sum(position, keepdims=True)
@@ -52,7 +49,7 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
 
 
 def _pull(pool: Callable[..., Array], dy: Array, x: Array, *args: Any) -> Array:
-    wide = _widened(x)
+    wide = widened(x)
     return mx.vjp(lambda x: pool(x, *args), [wide], [dy.astype(wide.dtype)])[1][0].astype(x.dtype)
 
 
@@ -65,9 +62,7 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool =
 
 
 def _declines(x: Array, window: Window) -> str | None:
-    if not x.size:
-        return "the array is empty"
-    return "slices cannot follow windows of several sizes" if window.uneven else None
+    return "slices cannot follow windows of several sizes" if window.uneven else declines_empty(x)
 
 
 for _function, _run, _unless in pools.routes(

@@ -12,12 +12,13 @@ from portarr.plugin import Array
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
 from portarr_ext.mlx import backend, linalg
+from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import safely_laid_out
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
-_ELEMENTS, _CALLS = 1 << 20, 1000
+_LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
 _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
-_READING = {"while_loop", "cond", *linalg.PRIMITIVES}
+_READ_VALUES = {"while_loop", "cond", *linalg.PRIMITIVES}
 
 
 def _work(program: Program) -> tuple[int, int]:
@@ -34,9 +35,9 @@ def _work(program: Program) -> tuple[int, int]:
 def _not_compiled(program: Program) -> str | None:
     calls, elements = _work(program)
     for node in program.everywhere():
-        if node.primitive.name in _READING:
+        if node.primitive.name in _READ_VALUES:
             return f"mx.compile cannot read values, as {node.primitive.name} must"
-    if mx.default_device().type == mx.cpu and calls < _CALLS and elements < _ELEMENTS:
+    if not on_gpu() and calls < _LEAST_CALLS and elements < _LEAST_ELEMENTS:
         return "so little work would never repay mx.compile's time on a CPU"
     return "mx.compile would unroll too long a loop" if calls > _MOST_CALLS else None
 

@@ -7,8 +7,8 @@ import numpy as np
 import portarr as pa
 from portarr.ops.resize import resize_grad
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import FLOATING, HALF, Host, dtype_of, route
-from portarr_ext.numpy.host import host
+from portarr.plugin import HALF, Host, dtype_of, route
+from portarr_ext.numpy.host import host, not_floating
 
 
 def _may_take(x: Host, spare: bool, *read: Host) -> bool:
@@ -40,14 +40,10 @@ def pad(x: Host, widths: Any, mode: Any, value: Any) -> Host:
     return np.pad(np.asarray(x), widths, mode, **options)
 
 
-def _not_floating(x: Host, *rest: Any) -> str | None:
-    return None if dtype_of(x) in FLOATING else "it is for real floating dtypes"
-
-
 def _not_combining(
     x: Host, index: Host, values: Host, axis: int, reduce: str, _: bool
 ) -> str | None:
-    return "NumPy's own assignment is as quick" if reduce == "set" else _not_floating(x)
+    return "NumPy's own assignment is as quick" if reduce == "set" else not_floating(x)
 
 
 _anew, _in_place = host.kernel(pa.scatter), host.kernel(pa.scatter, over={0: 0})
@@ -59,6 +55,6 @@ def combine(x: Host, index: Host, values: Host, axis: int, reduce: str, spare: b
 
 
 host.route(pa.scatter, _not_combining, combine)
-host.route(pa.top_k, _not_floating)
-host.route(pa.resize, _not_floating)
-host.route(resize_grad, _not_floating)
+host.route(pa.top_k, not_floating)
+host.route(pa.resize, not_floating)
+host.route(resize_grad, not_floating)

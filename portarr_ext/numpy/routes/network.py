@@ -1,7 +1,5 @@
 """What NumPy has none of takes a host kernel: norms, attention, pools and convolution."""
 
-from typing import Any
-
 import numpy as np
 
 import portarr as pa
@@ -9,11 +7,9 @@ from portarr.ops.channels import channel_affine, channel_moments, channel_sums
 from portarr.ops.logsumexp import logsumexp_grad
 from portarr.ops.normalise import rms_norm_grad
 from portarr.plugin import (
-    FLOATING,
     Host,
     attention_grad,
     cross_entropy_grad,
-    dtype_of,
     embedding_grad,
     gelu_grad,
     layer_norm_grad,
@@ -22,7 +18,7 @@ from portarr.plugin import (
     route,
     softmax_grad,
 )
-from portarr_ext.numpy.host import host
+from portarr_ext.numpy.host import host, not_floating
 
 
 @route(pa.relu, "numpy")
@@ -35,17 +31,13 @@ def embedding(table: Host, ids: Host) -> Host:
     return np.take(np.asarray(table), ids, axis=0)
 
 
-def _not_floating(dy: Host, *rest: Any) -> str | None:
-    return None if dtype_of(dy) in FLOATING else "it is for real floating dtypes"
-
-
 def _not_worth_a_kernel(x: Host) -> str | None:
     # NumPy's maximum with a scalar does not vectorise.
-    return _not_floating(x) if x.size >= 2**14 else "NumPy's own is quicker on a small array"
+    return not_floating(x) if x.size >= 2**14 else "NumPy's own is quicker on a small array"
 
 
 host.route(pa.relu, _not_worth_a_kernel)
-host.route(embedding_grad, _not_floating)
+host.route(embedding_grad, not_floating)
 host.route_pools()
 for function in (
     *(pa.gelu, gelu_grad, relu_grad, pa.softmax, softmax_grad, pa.log_softmax, log_softmax_grad),

@@ -8,10 +8,10 @@ import numpy as np
 
 import portarr as pa
 from portarr.dispatch.known_routes import planned
-from portarr.plugin import FLOATING, HALF, Host, dtype_of, route
+from portarr.plugin import HALF, Host, dtype_of, route
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.target import is_quickest
-from portarr_ext.numpy.host import host
+from portarr_ext.numpy.host import host, not_floating
 
 _LEAST_WORK = 1 << 18
 _BLAS = frozenset(map(np.dtype, ("float32", "float64", "complex64", "complex128")))
@@ -77,16 +77,14 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
 
 
 def _left_to_blas(x: Host, w: Host, bias: Host | None) -> str | None:
-    """BLAS's threads would go on spinning while the next operation's kernel runs."""
-    if dtype_of(x) not in FLOATING:
-        return "it is for real floating dtypes"
+    """Why not a kernel, which is preferred since BLAS's threads spin through the next kernel."""
+    if reason := not_floating(x):
+        return reason
     if math.prod(x.shape[:-1]) * w.size < _LEAST_WORK:
         return "the product is too small for BLAS to use threads"
-    return (
-        None
-        if jit.missing() or is_quickest(x.shape, w.shape)
-        else "the system's BLAS may have a matrix unit"
-    )
+    if jit.missing() or is_quickest(x.shape, w.shape):
+        return None
+    return "the system's BLAS may have a matrix unit"
 
 
 host.route(pa.linear, _left_to_blas)

@@ -10,6 +10,7 @@ import torch
 
 import portarr as pa
 from portarr.plugin import Array, Window, operation_of, route
+from portarr_ext.pools import GRADIENTS
 from portarr_ext.torch.distributed import (
     check_one_mesh,
     from_shard,
@@ -38,9 +39,8 @@ class _Split:
         """This rank's part. It gets all of a `shared` array, or of an axis that broadcasts."""
         if x is None:
             return None
-        axes = (
-            [] if shared else [d for d, n in enumerate(x.shape) if n != 1 or self.lead.size(d) == 1]
-        )
+        sizes = () if shared else x.shape
+        axes = [d for d, n in enumerate(sizes) if n != 1 or self.lead.size(d) == 1]
         part = redistributed(x, self._placements(axes, library().Replicate()))
         return part.to_local(grad_placements=self._placements(axes, library().Partial()))
 
@@ -70,9 +70,8 @@ def _register_pool(function: Callable[..., Any]) -> None:
         return split.whole(operation_of(function)(*map(split.local, arrays), window, *options))
 
 
-for _name in ("max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_pool"):
-    _register_pool(getattr(pa, _name))
-    _register_pool(getattr(pa, f"{_name}_grad"))
+for _function in (*GRADIENTS, *GRADIENTS.values()):
+    _register_pool(_function)
 
 
 @_on_shards(pa.conv)

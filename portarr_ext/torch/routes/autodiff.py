@@ -10,24 +10,25 @@ from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_zeros
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
-from portarr_ext.torch.arrays import inside
+from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.namespace import OLD_KINKS
 from portarr_ext.torch.opaque import opaque
+from portarr_ext.torch.operands import inexact
 
 
 @contextmanager
 def _recording() -> Iterator[bool]:
-    """Autograd is on inside the block. It gives whether this is inside another such.
+    """Turn autograd on, and say whether an outer derivative is being taken.
 
-    There the results stay differentiable, or the outer call would see zeros.
+    If one is, the results must stay differentiable, or the outer call would see zeros.
     """
-    depth = inside.get()
-    token = inside.set(depth + 1)
+    depth = derivative_depth.get()
+    token = derivative_depth.set(depth + 1)
     try:
         with torch.inference_mode(False), torch.enable_grad():
             yield bool(depth)
     finally:
-        inside.reset(token)
+        derivative_depth.reset(token)
 
 
 def _pulled(ys: list[Array], dys: list[Array], inputs: list[Array], **options: bool) -> list[Any]:
@@ -74,19 +75,15 @@ class _RuledBothWays(_Ruled):
         # The rule is linear in the results' gradients, so its own gradient runs it forwards.
         saved, dxs = list(context.saved_tensors), tangents[2:]
         ys, xs = saved[: context.count], saved[context.count :]
-        wanted = [i for i, dx in enumerate(dxs) if dx is not None and _inexact(xs[i])]
+        wanted = [i for i, dx in enumerate(dxs) if dx is not None and inexact(xs[i])]
         zeros = [*map(torch.zeros_like, ys)]
 
         def pull(*dys: Array) -> list[Array]:
             given = iter(dys)
-            return context.rule([next(given) if _inexact(z) else z for z in zeros], ys, xs, wanted)
+            return context.rule([next(given) if inexact(z) else z for z in zeros], ys, xs, wanted)
 
-        found = iter(torch.func.vjp(pull, *filter(_inexact, zeros))[1]([dxs[i] for i in wanted]))
-        return tuple(next(found) if _inexact(y) else None for y in ys)
-
-
-def _inexact(x: Array) -> bool:
-    return x.is_floating_point() or x.is_complex()
+        found = iter(torch.func.vjp(pull, *filter(inexact, zeros))[1]([dxs[i] for i in wanted]))
+        return tuple(next(found) if inexact(y) else None for y in ys)
 
 
 class TorchAutodiff(Autodiff):

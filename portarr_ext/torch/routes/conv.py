@@ -10,14 +10,13 @@ from portarr.plugin import Array, Window, operation_of, route
 from portarr_ext.padding import shared_out
 from portarr_ext.torch.cudnn import true_float32
 from portarr_ext.torch.distributed import declines_dtensor
-from portarr_ext.torch.routes.products import SIGNED
+from portarr_ext.torch.operands import HALF, SIGNED
 
-_HALF = (torch.float16, torch.bfloat16)
 _CONV = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 
 
 def _dtype(*arrays: Array) -> Any:
-    """As `conv_dtype`, in terms that torch.compile can follow."""
+    """The arrays' common dtype, found in a way that `torch.compile` can follow."""
     dtype = arrays[0].dtype
     for x in arrays[1:]:
         if x is not None:
@@ -26,7 +25,7 @@ def _dtype(*arrays: Array) -> Any:
 
 
 def _working(dtype: Any, x: Array) -> Any:
-    return torch.float32 if x.is_cpu and dtype in _HALF else dtype
+    return torch.float32 if x.is_cpu and dtype in HALF else dtype
 
 
 def _enter(x: Array, window: Window, dtype: Any) -> Array:
@@ -38,7 +37,7 @@ def _leave(y: Array, window: Window) -> Array:
 
 
 def _padded(x: Array, window: Window) -> tuple[Array, list[int], list[int]]:
-    """`x` with the padding that torch cannot be given; that, and what is left for torch."""
+    """`x` with the padding that torch cannot be given, its widths, and the padding that is left."""
     first, padding = shared_out(window)
     pads = [n for pair in first[::-1] for n in pair]
     return (F.pad(x, pads) if any(pads) else x), pads, [both for both, _ in padding]

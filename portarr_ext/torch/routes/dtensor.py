@@ -139,7 +139,8 @@ class _Shards:
 
     def results(self, made: Columns | None) -> Columns:
         """The outputs as DTensors, from what the compiler made, if there was one."""
-        graph, fused, results = self.launch.graph, zip(*made or (), strict=True), []
+        graph, results = self.launch.graph, []
+        fused = zip(*made or (), strict=True)
         for row, parts in zip(self.rows, self.parts, strict=True):
             if made and parts[graph.lead].numel():
                 outputs = list(next(fused))

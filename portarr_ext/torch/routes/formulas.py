@@ -1,4 +1,4 @@
-"""The fused formulas on torch, whose own are one step to autograd where a formula is many."""
+"""Activations and a loss by torch's own functions, which autograd takes in one step each."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ def softplus(x: Array) -> Array:
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
-    """For releases whose own may lose digits near 0, as that of 2.6 does."""
+    """torch 2.6's own `elu` may lose digits near 0."""
     return torch.where(x > 0, x, alpha * torch.expm1(x.clamp(max=0)))
 
 

@@ -9,9 +9,10 @@ import torch
 from portarr.fusion import register_compiler
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.torch import backend, private
-from portarr_ext.torch.arrays import inside
+from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.distributed import gathered, is_distributed, placed
 from portarr_ext.torch.host import compiler
+from portarr_ext.torch.operands import locked
 from portarr_ext.torch.optimizer import RuleOptimizer
 from portarr_ext.torch.tables import plain
 
@@ -19,7 +20,7 @@ from portarr_ext.torch.tables import plain
 class TorchStepper(Stepper):
     def context(self) -> AbstractContextManager[Any]:
         # A step in a function that is being differentiated is followed, as on every backend.
-        followed = not torch.compiler.is_compiling() and inside.get()
+        followed = not torch.compiler.is_compiling() and derivative_depth.get()
         return nullcontext() if followed else torch.no_grad()
 
     def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
@@ -29,8 +30,7 @@ class TorchStepper(Stepper):
 
     def overwrite(self, x: Array, new: Array) -> Array:
         repeats = any(n > 1 and not step for n, step in zip(x.shape, x.stride(), strict=True))
-        locked = x.is_inference() and not torch.is_inference_mode_enabled()
-        return new if repeats or locked or new.grad_fn is not None else x.copy_(placed(new, x))
+        return new if repeats or locked(x) or new.grad_fn is not None else x.copy_(placed(new, x))
 
     def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         return [*map(_fit_to_replace, old, new)]

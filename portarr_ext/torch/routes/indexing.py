@@ -12,12 +12,11 @@ from portarr.plugin import Array, route
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
 from portarr_ext.torch.opaque import opaque
-
-_BARE = (torch.uint16, torch.uint32, torch.uint64)
+from portarr_ext.torch.operands import SIGNED, locked, widened
 
 
 def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:
-    if x.dtype in _BARE:
+    if x.dtype in SIGNED:
         return f"torch cannot write {x.dtype} by index"
     if x.is_mps and reduce != "set":
         return "Metal's atomic operations would round differently from run to run"
@@ -27,9 +26,8 @@ def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: 
 def _writable(x: Array, *read: Array) -> bool:
     if opaque(x, *read) or x.requires_grad or not x.is_contiguous():
         return False
-    locked = x.is_inference() and not torch.is_inference_mode_enabled()
     storage = x.untyped_storage().data_ptr()
-    return not locked and all(other.untyped_storage().data_ptr() != storage for other in read)
+    return not locked(x) and all(other.untyped_storage().data_ptr() != storage for other in read)
 
 
 def _of_the_last(index: Array, values: Array, axis: int, count: int) -> Array:
@@ -52,8 +50,7 @@ def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare
     if reduce != "sum":
         places = along(index, x, axis).expand(values.shape)
         return written(x, "scatter_reduce", axis, places, values, f"a{reduce}")
-    half = x.is_floating_point() and x.itemsize == 2
-    y, values = (x.float(), values.float()) if half else (x, values)
+    y, values = widened(x), widened(values)
     if x.is_cpu:
         return written(y, "index_add", axis, index, values).to(x.dtype)
     # On CUDA, index_add sums in any order; this sorts first.
@@ -85,7 +82,7 @@ def _resize_declines(x: Array, stretches: tuple[Stretch, ...]) -> str | None:
 @route(pa.resize, "torch", declines=_resize_declines)
 def resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
     rank, mode, last = len(stretches), stretches[0].mode, stretches[-1].axis == -2
-    planes = (x.float() if x.itemsize == 2 else x).flatten(0, -rank - 2)
+    planes = widened(x).flatten(0, -rank - 2)
     y = functional.interpolate(
         planes.movedim(-1, 1) if last else planes,
         [one.size for one in stretches],

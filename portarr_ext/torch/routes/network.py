@@ -9,11 +9,12 @@ import portarr as pa
 from portarr.ops.attention import SCORES, with_one_mask
 from portarr.plugin import Array, route
 from portarr_ext.floors import older
-from portarr_ext.torch.arrays import inside
+from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
+from portarr_ext.torch.operands import SIGNED, widened
 
-_UNSIGNED = (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
+_UNSIGNED = (torch.uint8, *SIGNED)
 _OLD_MPS = older(torch, "2.8")
 
 
@@ -41,9 +42,8 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 @route(pa.logsumexp, "torch")
 def logsumexp(x: Array, axis: int) -> Array:
-    wide = x.float() if x.itemsize == 2 else x
     empty = x.detach().amax(axis, keepdim=True).isneginf()  # for which torch's gradient is NaN
-    y = wide.masked_fill(empty, 0).logsumexp(axis, keepdim=True)
+    y = widened(x).masked_fill(empty, 0).logsumexp(axis, keepdim=True)
     return y.masked_fill(empty, -math.inf).to(x.dtype)
 
 
@@ -56,8 +56,7 @@ def _trains_in_half(x: Array) -> bool:
 @route(pa.layer_norm, "torch")
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
     if _trains_in_half(weight) or _trains_in_half(bias):
-        wide = [None if a is None else a.float() for a in (x, weight, bias)]
-        return functional.layer_norm(wide[0], x.shape[-1:], wide[1], wide[2], eps).to(x.dtype)
+        return layer_norm(widened(x), widened(weight), widened(bias), eps).to(x.dtype)
     return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
@@ -70,8 +69,7 @@ def embedding(table: Array, ids: Array) -> Array:
 
 @route(pa.cross_entropy, "torch")
 def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
-    rows = logits.flatten(0, -2)
-    rows = rows.float() if rows.itemsize == 2 else rows
+    rows = widened(logits.flatten(0, -2))
     if target.ndim == logits.ndim:
         # torch's own gives NaN for a class that has a logit of -inf and a probability of 0.
         logs, wanted = torch.log_softmax(rows, -1), target.flatten(0, -2).to(rows.dtype)
@@ -90,7 +88,7 @@ def _attention_declines(
 ) -> str | None:
     if reason := declines_dtensor(q):
         return reason
-    if not torch.compiler.is_compiling() and inside.get() > 1:
+    if not torch.compiler.is_compiling() and derivative_depth.get() > 1:
         return "torch's fused attention has no second derivative"
     if 0 in (q.numel(), k.numel(), v.numel()):
         return "torch's attention needs arrays that are not empty"

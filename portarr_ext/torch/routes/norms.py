@@ -14,29 +14,27 @@ from portarr.plugin import Array, route
 from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
+from portarr_ext.torch.operands import widened
 
 
-def _wide(x: Array) -> Array:
-    return x.float() if x is not None and x.itemsize == 2 else x
+def _enter(x: Array, last: bool) -> Array:
+    return widened(x).movedim(-1, 1) if last else widened(x)
 
 
-def _first(x: Array, last: bool) -> Array:
-    return _wide(x).movedim(-1, 1) if last else _wide(x)
-
-
-def _back(y: Array, x: Array, last: bool) -> Array:
+def _leave(y: Array, x: Array, last: bool) -> Array:
     return (y.movedim(1, -1) if last else y).to(x.dtype)
 
 
 def _declines(x: Array, *rest: Any) -> str | None:
-    if x.numel() == 0 or not rest[-2]:
+    *_, eps, _channels_last = rest
+    if x.numel() == 0 or not eps:
         return "torch needs an eps above 0, and an array that is not empty"
     return declines_dtensor(x)
 
 
 @route(pa.rms_norm, "torch")
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    return functional.rms_norm(_wide(x), x.shape[-1:], _wide(weight), eps).to(x.dtype)
+    return functional.rms_norm(widened(x), x.shape[-1:], widened(weight), eps).to(x.dtype)
 
 
 def _group_declines(x: Array, groups: int, *rest: Any) -> str | None:
@@ -48,16 +46,18 @@ def group_norm(x: Array, groups: int, weight: Array, bias: Array, eps: float, la
     if weight is None and bias is not None:  # torch's backward pass fails with a bias alone
         weight = bias.new_ones(bias.shape)
     # With channels last in memory, the CPU's kernel loses the variance of values far from 0.
-    planes = _first(x, last).contiguous()
-    return _back(functional.group_norm(planes, groups, _wide(weight), _wide(bias), eps), x, last)
+    planes = _enter(x, last).contiguous()
+    return _leave(
+        functional.group_norm(planes, groups, widened(weight), widened(bias), eps), x, last
+    )
 
 
 @route(pa.batch_norm, "torch", declines=_declines)
 def batch_norm(
     x: Array, mean: Array, var: Array, weight: Array, bias: Array, eps: float, last: bool
 ) -> Array:
-    y = functional.batch_norm(_first(x, last), mean, var, _wide(weight), _wide(bias), eps=eps)
-    return _back(y, x, last)
+    y = functional.batch_norm(_enter(x, last), mean, var, widened(weight), widened(bias), eps=eps)
+    return _leave(y, x, last)
 
 
 def _train_declines(x: Array, *rest: Any) -> str | None:
@@ -69,12 +69,13 @@ def _train_declines(x: Array, *rest: Any) -> str | None:
 @route(pa.batch_norm_train, "torch", declines=_train_declines)
 def batch_norm_train(x: Array, mean: Array, var: Array, *rest: Any) -> tuple[Array, Array, Array]:
     weight, bias, momentum, eps, last = rest
-    mean, var, affine = mean.clone(), var.clone(), (_wide(weight), _wide(bias))
-    y = functional.batch_norm(_first(x, last), mean, var, *affine, True, momentum, eps)
-    return _back(y, x, last), mean.clone(), var.clone()  # autograd keeps those that it was given
+    weight, bias = widened(weight), widened(bias)
+    mean, var = mean.clone(), var.clone()  # torch writes to them
+    y = functional.batch_norm(_enter(x, last), mean, var, weight, bias, True, momentum, eps)
+    return _leave(y, x, last), mean.clone(), var.clone()  # autograd keeps those that it was given
 
 
-# The passes, for a program or a batch of these operations.
+# A program or a batch runs the norms as their generic bodies, which are made of these passes.
 
 
 def _empty(x: Array, *rest: Any) -> str | None:
@@ -83,7 +84,7 @@ def _empty(x: Array, *rest: Any) -> str | None:
 
 @route(channel_moments, "torch", declines=_empty)
 def moments(x: Array, last: bool) -> tuple[Array, Array]:
-    var, mean = torch.var_mean(_wide(x), 1 if last else 2, correction=0)
+    var, mean = torch.var_mean(widened(x), 1 if last else 2, correction=0)
     return mean, var
 
 

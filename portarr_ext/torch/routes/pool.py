@@ -10,9 +10,9 @@ from portarr_ext import pools
 from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
+from portarr_ext.torch.operands import widened
 
 aten = torch.ops.aten
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class _Call(NamedTuple):
@@ -50,7 +50,7 @@ def _enter(x: Array, window: Window) -> Array:
         x = x.movedim(-1, 1)
     if x.ndim == 3:
         x = x.unsqueeze(2)
-    return x.float() if x.is_cpu and x.dtype in _HALF else x
+    return widened(x) if x.is_cpu else x
 
 
 def _leave(y: Array, x: Array, window: Window) -> Array:
@@ -97,9 +97,8 @@ def _out(window: Window) -> list[int]:
 
 def max_pool(x: Array, window: Window) -> Array:
     call = _max_call(window)
-    return _leave(
-        _maxima(_pad(_enter(x, window), call.pads, -torch.inf), window, call)[0], x, window
-    )
+    planes = _pad(_enter(x, window), call.pads, -torch.inf)
+    return _leave(_maxima(planes, window, call)[0], x, window)
 
 
 def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
@@ -121,13 +120,16 @@ def _avg_call(x: Array, window: Window) -> _Call:
     return _call(window, short or max(window.dilation) > 1 or (x.is_mps and _overhangs(window)))
 
 
+def _along_axes(call: _Call) -> list[tuple[int, int, int, int]]:
+    """Each spatial axis's position, with the window's size, stride and dilation along it."""
+    return [(i + 2, size, call.stride[i], call.dilation[i]) for i, size in enumerate(call.size)]
+
+
 def _means(x: Array, call: _Call, count_include_pad: bool = True) -> Array:
     if max(call.dilation) == 1:
         mean = F.avg_pool2d if x.ndim == 4 else F.avg_pool3d
         return mean(x, call.size, call.stride, call.padding, call.ceil_mode, count_include_pad)
-    for at, (size, stride, gap) in enumerate(
-        zip(call.size, call.stride, call.dilation, strict=True), 2
-    ):
+    for at, size, stride, gap in _along_axes(call):
         x = x.unfold(at, (size - 1) * gap + 1, stride)[..., ::gap].mean(-1)
     return x
 
@@ -136,13 +138,9 @@ def _means_grad(dy: Array, x: Array, call: _Call, count_include_pad: bool) -> Ar
     if max(call.dilation) == 1:
         back = aten.avg_pool2d_backward if x.ndim == 4 else aten.avg_pool3d_backward
         return back(dy, x, *call[:3], call.ceil_mode, count_include_pad, None)
-    for at, (size, stride, gap) in enumerate(
-        zip(call.size, call.stride, call.dilation, strict=True), 2
-    ):
-        shape, end = (
-            (*dy.shape[:at], x.shape[at], *dy.shape[at + 1 :]),
-            (dy.shape[at] - 1) * stride + 1,
-        )
+    for at, size, stride, gap in _along_axes(call):
+        shape = (*dy.shape[:at], x.shape[at], *dy.shape[at + 1 :])
+        end = (dy.shape[at] - 1) * stride + 1
         starts = range(0, size * gap, gap)
         dy = sum(aten.slice_backward(dy, shape, at, k, k + end, stride) for k in starts) / size
     return dy

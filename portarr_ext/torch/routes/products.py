@@ -11,13 +11,7 @@ from portarr.dispatch.known_routes import by_signature, planned
 from portarr.plugin import Array, route
 from portarr_ext.torch.host import host
 from portarr_ext.torch.opaque import opaque
-
-# torch cannot add or multiply these, and signed integers wrap to the same bits.
-SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def _inexact(x: Array) -> bool:
-    return x.is_floating_point() or x.is_complex()
+from portarr_ext.torch.operands import SIGNED, inexact
 
 
 def _summed_in_slices(a: Array, b: Array) -> Array:
@@ -37,7 +31,7 @@ def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1
         alpha, beta = ((factor + half) % (2 * half) - half for factor in (alpha, beta))
         c = None if c is None else c.view(dtype)
         return _composed(a.view(dtype), b.view(dtype), c, alpha, beta).view(a.dtype)
-    y = torch.matmul(a, b) if a.is_cpu or _inexact(a) else _summed_in_slices(a, b)
+    y = torch.matmul(a, b) if a.is_cpu or inexact(a) else _summed_in_slices(a, b)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + c * beta
 
@@ -45,7 +39,7 @@ def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1
 @route(pa.matmul, "torch")
 @planned
 def matmul(a: Array, b: Array) -> Callable[[Array, Array], Array]:
-    if not _inexact(a):
+    if not inexact(a):
         return _composed
     return torch.mm if a.ndim == 2 == b.ndim else torch.matmul
 
@@ -67,14 +61,12 @@ def _fills_directly(out: Array, *inputs: Array) -> bool:
 
 @by_signature
 def _unscaled(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> str | None:
-    return (
-        "torch skips the product, and its NaN, at alpha=0" if alpha == 0 and _inexact(a) else None
-    )
+    return "torch skips the product, and its NaN, at alpha=0" if not alpha and inexact(a) else None
 
 
 @route(pa.batched_matmul, "torch", declines=_unscaled)
 def batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> Array:
-    if not _inexact(a) or (c is None and alpha == 1 and out is None):
+    if not inexact(a) or (c is None and alpha == 1 and out is None):
         return _composed(a, b, c, alpha, beta)
     batch = a.shape[:-2]
     batch = batch if batch == b.shape[:-2] else torch.broadcast_shapes(batch, b.shape[:-2])
@@ -95,7 +87,7 @@ def batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Arr
 
 @route(pa.linear, "torch")
 def linear(x: Array, w: Array, bias: Array) -> Array:
-    return torch.nn.functional.linear(x, w, bias) if _inexact(x) else _composed(x, w.mT, bias)
+    return torch.nn.functional.linear(x, w, bias) if inexact(x) else _composed(x, w.mT, bias)
 
 
 host.route_tiny_products()

@@ -1,0 +1,24 @@
+"""What torch's routes ask of a tensor, in terms that `torch.compile` can follow."""
+
+import torch
+
+from portarr.plugin import Array
+
+HALF = torch.float16, torch.bfloat16
+
+SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+"""The dtypes that torch can hardly compute with, and the signed ones that wrap to the same bits."""
+
+
+def inexact(x: Array) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def widened(x: Array) -> Array:
+    """`x`, which may be None, in float32 if it is in half precision."""
+    return x.float() if x is not None and x.dtype in HALF else x
+
+
+def locked(x: Array) -> bool:
+    """Whether torch refuses writes to `x`, as it does to an inference tensor outside that mode."""
+    return x.is_inference() and not torch.is_inference_mode_enabled()
