@@ -33,4 +33,4 @@ KINKS: dict[str, Callable[..., Any]] = {
     ],
     "linalg.det": lambda xp, x: xp.linalg.det(x[1:, :] + x[:3, :] * x[:3, :1] * x[:3, 1:2]),
 }
-"""Functions of `TIES`."""
+"""Functions `f(xp, x)` that meet their kinks where `x` is `TIES`."""

@@ -112,7 +112,7 @@ class Call(NamedTuple):
     args: tuple[Any, ...]
     options: dict[str, Any]
     atol: float
-    """For float32, beside a relative tolerance."""
+    """The absolute tolerance in float32. The relative one is the default."""
 
 
 def _call(name: str, *args: Any, atol: float = 1e-5, **options: Any) -> Call:

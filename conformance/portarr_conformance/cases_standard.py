@@ -23,7 +23,7 @@ def _binary(name: str, shift: float = 0) -> Case:
     return (lambda xp, a, b: getattr(xp, name)(a + shift, b + shift)), [(2, 1, 3), (2, 1)]
 
 
-def _reduction(name: str, **options: Any) -> Case:
+def _of_a_cube(name: str, **options: Any) -> Case:
     return (lambda xp, x: getattr(xp, name)(x, **options)), [CUBE]
 
 
@@ -37,7 +37,7 @@ def _reflected(xp: Any, x: Array) -> Any:
 
 
 def _whole(xp: Any, x: Array) -> Array:
-    """Integers from -3 to 3."""
+    """The inputs of a case, spread over the integers from -4 to 3."""
     return xp.astype(xp.floor(x * 8.1) - 4, xp.int32)
 
 
@@ -53,16 +53,37 @@ def _of_complex(*names: str) -> Case:
     return function, [(3,), (3,)]
 
 
-def _integers(name: str, least: int = -3) -> Case:
+def _integers(name: str, positive: bool = False) -> Case:
     def function(xp: Any, a: Array, b: Array) -> Array:
         divisor = xp.where(_whole(xp, b) == 0, 5, _whole(xp, b))
-        return getattr(xp, name)(_whole(xp, a), xp.abs(divisor) if least >= 0 else divisor)
+        return getattr(xp, name)(_whole(xp, a), xp.abs(divisor) if positive else divisor)
 
     return function, [(2, 4), (4,)]
 
 
 def _logical(name: str) -> Case:
     return (lambda xp, a, b: getattr(xp, name)(a > 0.5, b > 0.5)), [MATRIX, (3,)]
+
+
+def _of_special(name: str) -> Case:
+    return (lambda xp, x: getattr(xp, name)(x * constant(_SPECIAL, x, dtype_of(x)))), [(5,)]
+
+
+def _of_truths(name: str) -> Case:
+    return (lambda xp, x: [getattr(xp, name)(x > 0.4, axis=i) for i in (None, 1, (0, 2))]), [CUBE]
+
+
+def _of_extremes(name: str) -> Case:
+    axes = None, 1, -1
+    return (lambda xp, x: [getattr(xp, name)(x, axis=i, keepdims=i == 1) for i in axes]), [CUBE]
+
+
+def _unique(name: str) -> Case:
+    return (lambda xp, x: getattr(xp, name)(_whole(xp, x))), [(3, 4)]
+
+
+def _widest_index(x: Array) -> str:
+    return "int64" if "int64" in pa.device_of(x).dtypes else "int32"
 
 
 def _beside(x: Array) -> dict[str, Any]:
@@ -83,7 +104,7 @@ def _adjoint(xp: Any, x: Array) -> Array:
 def _linalg(
     name: str, use: Any = None, shape: Any = (2, 3, 3), hermitian: bool = False, **options: Any
 ) -> dict[str, Case]:
-    """Of real and of complex matrices. `use` removes what is arbitrary, such as a vector's sign."""
+    """A real case and a complex one. `use` removes what is arbitrary, such as a vector's sign."""
 
     def function(xp: Any, a: Array, b: Array = None) -> Any:
         x = a + _eye(xp, a) if b is None else _complex(xp, a + _eye(xp, a), b)
@@ -121,15 +142,17 @@ def _made(name: str, *args: Any, **options: Any) -> Case:
 
 MATRIX, CUBE = (2, 3), (2, 3, 2)
 _SPECIAL = [math.nan, math.inf, -math.inf, 0, -1]
-_SMOOTH = "acos asin asinh atan atanh cos cosh exp expm1 log log1p log2 log10 negative positive"
-_MORE = "reciprocal sin sinh sqrt square tan tanh real conj ceil floor round trunc sign"
-_PAIRED = "add subtract multiply divide pow maximum minimum remainder floor_divide logaddexp"
+_UNARY = (
+    "acos asin asinh atan atanh cos cosh exp expm1 log log1p log2 log10 negative positive "
+    "reciprocal sin sinh sqrt square tan tanh real conj ceil floor round trunc sign"
+)
+_BINARY = "add subtract multiply divide pow maximum minimum remainder floor_divide logaddexp"
 
 CASES: dict[str, Case] = {
-    **{name: _unary(name) for name in (*_SMOOTH.split(), *_MORE.split())},
+    **{name: _unary(name) for name in _UNARY.split()},
     "abs": _unary("abs", -0.5),
     "acosh": _unary("acosh", 1),
-    **{name: _binary(name) for name in _PAIRED.split()},
+    **{name: _binary(name) for name in _BINARY.split()},
     **{name: _binary(name, -0.52) for name in ("atan2", "hypot", "copysign")},
     "operators": (lambda xp, a, b: (a + b) * (a - b) / b**a + -a * abs(b), [MATRIX, (3,)]),
     "operators with scalars": (lambda xp, x: (2 - x) * 3 + 2**x / (1 / x + x**3), [MATRIX]),
@@ -139,12 +162,12 @@ CASES: dict[str, Case] = {
     "clip above": (lambda xp, x, high: xp.clip(x, max=high), [MATRIX, (3,)]),
     "clip between": (lambda xp, x, a, b: xp.clip(x, a / 2, b / 2 + 0.45), [CUBE, (2,), (3, 1)]),
     "where": (lambda xp, a, b: xp.where(a > 0.5, a, b), [MATRIX, (2, 1)]),
-    **{name: _reduction(name) for name in ("sum", "mean", "max", "min", "prod", "var", "std")},
-    **{f"{name} axis": _reduction(name, axis=-2) for name in ("sum", "max", "prod")},
-    **{f"{name} axes": _reduction(name, axis=(0, 2), keepdims=True) for name in ("mean", "min")},
-    **{f"{name} corrected": _reduction(name, axis=1, correction=1) for name in ("var", "std")},
-    "cumulative_sum": _reduction("cumulative_sum", axis=1, include_initial=True),
-    "cumulative_prod": _reduction("cumulative_prod", axis=-2),
+    **{name: _of_a_cube(name) for name in ("sum", "mean", "max", "min", "prod", "var", "std")},
+    **{f"{name} axis": _of_a_cube(name, axis=-2) for name in ("sum", "max", "prod")},
+    **{f"{name} axes": _of_a_cube(name, axis=(0, 2), keepdims=True) for name in ("mean", "min")},
+    **{f"{name} corrected": _of_a_cube(name, axis=1, correction=1) for name in ("var", "std")},
+    "cumulative_sum": _of_a_cube("cumulative_sum", axis=1, include_initial=True),
+    "cumulative_prod": _of_a_cube("cumulative_prod", axis=-2),
     "diff": (lambda xp, x, a: xp.diff(x, axis=1, n=2, prepend=a), [MATRIX, (2, 2)]),
     "linalg.vector_norm": _norm(),
     **{f"linalg.vector_norm {p}": _norm(axis=1, ord=p) for p in (1, 3, math.inf, -math.inf)},
@@ -157,11 +180,11 @@ CASES: dict[str, Case] = {
     "moveaxis": (lambda xp, x: xp.moveaxis(x, 0, -1), [CUBE]),
     "expand_dims": (lambda xp, x: xp.expand_dims(x, axis=1), [MATRIX]),
     "squeeze": (lambda xp, x: xp.squeeze(x, axis=1), [(2, 1, 3)]),
-    "flip": _reduction("flip", axis=1),
+    "flip": _of_a_cube("flip", axis=1),
     "roll": (lambda xp, x: (xp.roll(x, (1, -1), axis=(1, 2)), xp.roll(x, 5)), [CUBE]),
-    "tril": _reduction("tril", k=-1),
-    "triu": _reduction("triu"),
-    "sort": _reduction("sort", axis=1, descending=True),
+    "tril": _of_a_cube("tril", k=-1),
+    "triu": _of_a_cube("triu"),
+    "sort": _of_a_cube("sort", axis=1, descending=True),
     "concat": (lambda xp, a, b: xp.concat([a, xp.ones_like(a), b, a], axis=-1), [MATRIX, (2, 1)]),
     "concat flat": (lambda xp, a, b: xp.concat((a, b), axis=None), [MATRIX, (2,)]),
     "stack": (lambda xp, a, b: xp.stack([a, b, a], axis=-2), [MATRIX, MATRIX]),
@@ -175,7 +198,9 @@ CASES: dict[str, Case] = {
     "asarray": (lambda xp, x: xp.asarray(x), [MATRIX]),
     "take": (lambda xp, x: [xp.take(x, ids(x, [1, 0, 1]), axis=i) for i in (0, 1)], [CUBE]),
     "take_along_axis": (
-        lambda xp, x: xp.take_along_axis(x, constant([[2, 2], [0, 1]], x, _index(x)), axis=1),
+        lambda xp, x: xp.take_along_axis(
+            x, constant([[2, 2], [0, 1]], x, _widest_index(x)), axis=1
+        ),
         [MATRIX],
     ),
     "index by slices": (lambda xp, x: (x[1:, :2, ...], x[:, ::2, :], x[..., None, 1]), [CUBE]),
@@ -267,23 +292,18 @@ CASES: dict[str, Case] = {
         name: _binary(name)
         for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
     },
-    **{
-        name: (
-            (lambda xp, x, name=name: getattr(xp, name)(x * constant(_SPECIAL, x, dtype_of(x)))),
-            [(5,)],
-        )
-        for name in ("isnan", "isinf", "isfinite")
-    },
+    **{name: _of_special(name) for name in ("isnan", "isinf", "isfinite")},
     "signbit": _unary("signbit", -0.5),
     **{f"logical_{name}": _logical(f"logical_{name}") for name in ("and", "or", "xor")},
     "logical_not": (lambda xp, x: xp.logical_not(x > 0.5), [MATRIX]),
     **{f"bitwise_{name}": _integers(f"bitwise_{name}") for name in ("and", "or", "xor")},
     **{
-        f"bitwise_{side}_shift": _integers(f"bitwise_{side}_shift", 0) for side in ("left", "right")
+        f"bitwise_{side}_shift": _integers(f"bitwise_{side}_shift", positive=True)
+        for side in ("left", "right")
     },
     "bitwise_invert": (lambda xp, x: xp.bitwise_invert(_whole(xp, x)), [MATRIX]),
     **{f"{name} of integers": _integers(name) for name in ("floor_divide", "remainder", "maximum")},
-    "pow of integers": _integers("pow", 0),
+    "pow of integers": _integers("pow", positive=True),
     "remainder with signs": _binary("remainder", -0.52),
     "floor_divide with signs": _binary("floor_divide", -0.52),
     "maximum with numbers": (
@@ -300,28 +320,8 @@ CASES: dict[str, Case] = {
         ],
         [MATRIX],
     ),
-    **{
-        name: (
-            (
-                lambda xp, x, name=name: [
-                    getattr(xp, name)(x > 0.4, axis=i) for i in (None, 1, (0, 2))
-                ]
-            ),
-            [CUBE],
-        )
-        for name in ("all", "any", "count_nonzero")
-    },
-    **{
-        name: (
-            (
-                lambda xp, x, name=name: [
-                    getattr(xp, name)(x, axis=i, keepdims=i == 1) for i in (None, 1, -1)
-                ]
-            ),
-            [CUBE],
-        )
-        for name in ("argmax", "argmin")
-    },
+    **{name: _of_truths(name) for name in ("all", "any", "count_nonzero")},
+    **{name: _of_extremes(name) for name in ("argmax", "argmin")},
     "argsort": (
         lambda xp, x: [xp.argsort(xp.round(3 * x), axis=1, descending=d) for d in (False, True)],
         [(2, 5)],
@@ -360,15 +360,5 @@ SIZED_BY_VALUES: dict[str, Case] = {
     "nonzero": (lambda xp, x: xp.nonzero(x > 0.5), [MATRIX]),
     "repeat by an array": (lambda xp, x: xp.repeat(x, ids(x, [2, 0, 1]), axis=1), [MATRIX]),
     "unique_values": (lambda xp, x: xp.sort(xp.unique_values(x)), [MATRIX]),
-    **{
-        f"unique_{name}": (
-            (lambda xp, x, name=name: getattr(xp, f"unique_{name}")(_whole(xp, x))),
-            [(3, 4)],
-        )
-        for name in ("all", "counts", "inverse")
-    },
+    **{name: _unique(name) for name in ("unique_all", "unique_counts", "unique_inverse")},
 }
-
-
-def _index(x: Array) -> str:
-    return "int64" if "int64" in pa.device_of(x).dtypes else "int32"

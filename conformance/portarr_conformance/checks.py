@@ -22,16 +22,17 @@ def needs(device: pa.Device, dtype: str) -> None:
 
 
 def routes_in_use(function: Callable[..., Any], device: str) -> Iterator[str]:
-    """`each_route`, less a generic body that only declined calls reach: it has run for those.
+    """`each_route`, but off NumPy without the generic turn of an operation that has a route.
 
-    Only NumPy's routes can be missing altogether, and a compiling backend is slow at generic code.
+    There only declined calls reach the generic body, and the other turns have run those. Only
+    NumPy's routes can be missing altogether, and a compiling backend is slow at generic code.
     """
     for turn, route in enumerate(each_route(function, device)):
         if not turn or route != "generic route" or device == "numpy":
             yield route
 
 
-def _results(
+def each_result(
     device: str, function: Callable[..., Any], args: Any, options: Any
 ) -> Iterator[tuple[Any, str]]:
     """Each route's result, with a note. It must be on `device`, and the inputs unchanged."""
@@ -55,7 +56,7 @@ def holds(
     **options: Any,
 ) -> None:
     """Every route gives `expected` on `device`, in `dtype` (by default the first argument's)."""
-    for result, note in _results(device, function, args, options):
+    for result, note in each_result(device, function, args, options):
         assert_close(result, expected, atol=atol, note=note)
         assert dtype_of(result) == (dtype or dtype_of(args[0])), note
 
@@ -64,5 +65,5 @@ def agrees(
     device: str, function: Callable[..., Any], expected: Any, *args: Any, **options: Any
 ) -> None:
     """Every route gives `expected`, a tree of NumPy arrays of the right dtypes, on `device`."""
-    for result, note in _results(device, function, args, options):
+    for result, note in each_result(device, function, args, options):
         assert_close(result, expected, check_dtype=True, note=note)

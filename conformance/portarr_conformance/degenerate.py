@@ -73,7 +73,8 @@ def convolutions(draw: Draw) -> Iterator[Call]:
 
 
 def pools(draw: Draw) -> Iterator[Call]:
-    (lengths, options), kind, last = draw.geometry(), draw.one("max", "avg"), draw.one(False, True)
+    lengths, options = draw.geometry()
+    kind, last = draw.one("max", "avg"), draw.one(False, True)
     name, settings = f"{kind}_pool", {}
     if draw.one(False, False, False, True):
         name, options = f"adaptive_{name}", {"size": draw.some(len(lengths), 1, 2, 3, 5)}
@@ -102,8 +103,10 @@ def products(draw: Draw) -> Iterator[Call]:
 
 def rows(draw: Draw) -> Iterator[Call]:
     x = draw.array(*draw.some(draw.one(0, 1, 2), 0, 1, 1, 3), draw.one(1, 1, 2, 17))
-    ids, scale = draw.rng.integers(x.shape[-1], size=x.shape[:-1], dtype=np.int32), x.shape[-1:]
-    logs, weight, table = network.log_softmax(x), draw.array(*scale), draw.array(*scale, 1)
+    width = x.shape[-1]
+    ids = draw.rng.integers(width, size=x.shape[:-1], dtype=np.int32)
+    weight, table = draw.array(width), draw.array(width, 1)
+    logs = network.log_softmax(x)
     losses = -np.take_along_axis(logs, ids[..., None], -1)[..., 0]
     yield Call(pa.relu, np.maximum(x, 0), (x,), {})
     yield Call(pa.gelu, network.gelu(x), (x,), {})
@@ -117,10 +120,8 @@ def rows(draw: Draw) -> Iterator[Call]:
 def attentions(draw: Draw) -> Iterator[Call]:
     batch, (heads, sharing) = draw.some(draw.one(0, 1, 1, 2), 1, 2), draw.some(2, 1, 1, 2)
     (queries, keys), depth = draw.some(2, 0, 1, 1, 1, 2, 3, 17), draw.one(1, 2, 8)
-    q, k = (
-        draw.array(*batch, heads * sharing, queries, depth),
-        draw.array(*batch, heads, keys, depth),
-    )
+    q = draw.array(*batch, heads * sharing, queries, depth)
+    k = draw.array(*batch, heads, keys, depth)
     v = draw.array(*k.shape[:-1], draw.one(1, depth))
     seen = draw.array(*(draw.one(1, size) for size in (*q.shape[:-1], keys))) > 0
     mask = draw.one({}, {"mask": seen}, {"mask": np.where(seen, np.float32(0.5), -np.inf)})

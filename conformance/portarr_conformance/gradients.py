@@ -49,7 +49,7 @@ def as_loss(function: Callable[..., Any]) -> Loss:
 
 
 def finite_differences(loss: Loss, arrays: list[Host], step: float = 1e-6) -> list[Host]:
-    """Central differences."""
+    """The gradient of `loss` by each of the arrays, from central differences."""
     grads = [np.zeros_like(x) for x in arrays]
     for x, grad in zip(arrays, grads, strict=True):
         for index in np.ndindex(x.shape):
@@ -61,10 +61,14 @@ def finite_differences(loss: Loss, arrays: list[Host], step: float = 1e-6) -> li
     return grads
 
 
+def magnitude(arrays: Sequence[Host]) -> float:
+    """The largest absolute value, and at least 1: what an absolute tolerance is scaled by."""
+    return max([1.0, *(float(np.abs(x).max(initial=0)) for x in arrays)])
+
+
 def check_gradient(gradient: Callable[..., Any], expected: Any, case: Case, device: Any) -> None:
     """Hold `gradient(loss)(arrays)`, in float32 on the device, to the expected values."""
     function, shapes = case
     grads = gradient(as_loss(function))(pa.to_device(inputs(shapes), device, dtype="float32"))
     assert {(pa.device_of(x), dtype_of(x)) for x in grads} == {(device, "float32")}
-    scale = max([1.0, *(float(np.abs(x).max(initial=0)) for x in expected)])
-    assert_close(grads, expected, rtol=2e-4, atol=3e-5 * scale)
+    assert_close(grads, expected, rtol=2e-4, atol=3e-5 * magnitude(expected))

@@ -87,14 +87,14 @@ def test_other_integers_run_eagerly_and_stay_as_they_are(device):
 
 def test_it_stays_differentiable(device):
     x, bias = pa.to_device([np.float32([[1, -1], [2, -2]]), np.float32([0, 0])], device)
-    xp = pa.namespace(x)
 
     def loss(bias):
         y = gate(x, bias, 2.0)[0]
         return pa.namespace(y).sum(y)
 
-    assert_close(pa.value_and_grad(loss)(bias)[1], [4, 2 * (np.exp(-2) + np.exp(-4))])
-    assert_close(loss(bias), xp.sum(gate(x, bias, 2.0)[0]))
+    tails = np.exp(-2) + np.exp(-4)
+    assert_close(pa.value_and_grad(loss)(bias), (4 + tails, [4, 2 * tails]))
+    assert_close(loss(bias), 4 + tails)
 
 
 def test_shapes_that_do_not_broadcast_raise(device):

@@ -15,7 +15,7 @@ POSITIVE = np.array([[0.5, 0.25, 3.0], [1.25, 2.0, 0.125]], np.float32)
 SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -1.0], np.float32)
 
 
-def agrees(device, f, *hosts, note=""):
+def matches_numpy(device, f, *hosts, note=""):
     """`f(xp, *arrays)` has NumPy's values, is on the device, and stays float32 where NumPy does."""
     arrays = pa.to_device(hosts, device)
     result, expected = f(pa.namespace(*arrays), *arrays), np.asarray(f(np, *hosts))
@@ -67,14 +67,14 @@ def test_namespace_ignores_scalars_and_none(device):
 )
 def test_elementwise_functions(device, names, hosts):
     for name in names.split():
-        agrees(device, lambda xp, *xs, name=name: getattr(xp, name)(*xs), *hosts, note=name)
+        matches_numpy(device, lambda xp, *xs, name=name: getattr(xp, name)(*xs), *hosts, note=name)
 
 
 def test_python_scalars_never_widen_an_array(device):
     for name in ("add", "sub", "mul", "truediv", "pow", "lt", "ge"):
         f = getattr(operator, name)
-        agrees(device, lambda xp, x, f=f: f(x, 2), POSITIVE, note=name)
-        agrees(device, lambda xp, x, f=f: f(1.5, x), POSITIVE, note=name)
+        matches_numpy(device, lambda xp, x, f=f: f(x, 2), POSITIVE, note=name)
+        matches_numpy(device, lambda xp, x, f=f: f(1.5, x), POSITIVE, note=name)
     for name in sorted(device.dtypes & {"float16", "float32", "complex64"}):
         assert dtype_of(0.5 * astype(pa.to_device(SIGNED, device), name) + 1) == name
 
@@ -87,7 +87,7 @@ def test_reductions(device):
             def reduce(xp, x, name=name, options=options):
                 return getattr(xp, name)(x, **options)
 
-            agrees(device, reduce, host, note=f"{name} {options}")
+            matches_numpy(device, reduce, host, note=f"{name} {options}")
 
 
 CALLS = {
@@ -112,11 +112,11 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_functions_of_one_array(device, name):
-    agrees(device, CALLS[name], SIGNED)
+    matches_numpy(device, CALLS[name], SIGNED)
 
 
 def test_take(device):
-    agrees(device, lambda xp, x, ids: xp.take(x, ids, axis=1), SIGNED, np.int32([2, 0, 2]))
+    matches_numpy(device, lambda xp, x, ids: xp.take(x, ids, axis=1), SIGNED, np.int32([2, 0, 2]))
 
 
 def test_creation_functions_put_arrays_where_they_are_told(device):

@@ -7,7 +7,7 @@ import portarr as pa
 from portarr.plugin import FLOATING, HALF, backend_of, dtype_of, host_dtype
 from portarr_conformance import assert_close, oracles_operations
 from portarr_conformance.cases_operations import CALLS
-from portarr_conformance.checks import normal, routes_in_use
+from portarr_conformance.checks import each_result, normal
 
 
 def in_dtype(tree, dtype):
@@ -25,15 +25,10 @@ def expected(call):
 
 
 def check(call, device, **tolerance):
-    function, wanted = getattr(pa, call.name), expected(call)
-    args, options = pa.to_device((call.args, call.options), device, copy=True)
-    for route in routes_in_use(function, device):
-        with np.errstate(all="ignore"):
-            result = function(*args, **options)
-            assert_close(result, wanted, **{"atol": call.atol, **tolerance}, note=route)
-        assert pa.device_of(result) == device, route
-        assert dtype_of(pa.leaves(result)[0]) == dtype_of(pa.leaves(args)[0]), route
-    assert_close(args, call.args, rtol=0, atol=0, note="an input was changed")
+    wanted = expected(call)
+    for result, note in each_result(device, getattr(pa, call.name), call.args, call.options):
+        assert_close(result, wanted, **{"atol": call.atol, **tolerance}, note=note)
+        assert dtype_of(pa.leaves(result)[0]) == dtype_of(pa.leaves(call.args)[0]), note
 
 
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)

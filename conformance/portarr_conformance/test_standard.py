@@ -66,10 +66,10 @@ def given(name, device, dtype="float32"):
     return pa.to_device(inputs(EVERYTHING[name][1]), device, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", STANDARD)
+# Indexing is the array class's own, unless the array is a stand-in.
+@pytest.mark.parametrize("name", [name for name in STANDARD if not name.startswith("index")])
 def test_values(device, name):
-    if not name.startswith("index"):  # which is the array class's own, unless it is a stand-in
-        check_values(computed(name, given(name, device)), name, device)
+    check_values(computed(name, given(name, device)), name, device)
 
 
 @pytest.mark.parametrize("name", EVERYTHING)

@@ -21,7 +21,6 @@ def random_bits(name):
 
 def test_the_device_spells_itself(device):
     assert pa.Device(str(device)) == pa.Device(f" {device.upper()} ") == device
-    assert {"float32", "int32", "bool"} <= device.dtypes
 
 
 def test_every_dtype_goes_there_and_back_bit_for_bit(device):

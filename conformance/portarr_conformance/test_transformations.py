@@ -8,7 +8,7 @@ import pytest
 import portarr as pa
 from portarr_conformance import assert_close
 from portarr_conformance.cases_standard import SIZED_BY_VALUES
-from portarr_conformance.gradients import as_loss, inputs
+from portarr_conformance.gradients import as_loss, inputs, magnitude
 from portarr_conformance.test_standard import (
     EVERYTHING,
     check_values,
@@ -54,8 +54,7 @@ def looped(name):
 
 
 def assert_near(found, expected):
-    scale = max([1.0, *(float(np.abs(x).max(initial=0)) for x in expected)])
-    assert_close(found, expected, rtol=1e-3, atol=2e-4 * scale)
+    assert_close(found, expected, rtol=1e-3, atol=2e-4 * magnitude(expected))
 
 
 def on(device, arrays):

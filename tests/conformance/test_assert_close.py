@@ -75,7 +75,7 @@ def test_what_is_close(actual, expected):
         (Model(ONES), {}, "'w'"),
         ([Mode.TRAIN], [Mode.TEST], "'0"),
         ([int], [float], "'0'"),
-        ([ONES] * 12, [2 * ONES] * 12, "'9'|'0'"),
+        ([ONES] * 12, [2 * ONES] * 12, "'9': .*\nand 2 more$"),
     ],
 )
 def test_what_is_not(actual, expected, message):
