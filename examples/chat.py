@@ -116,7 +116,8 @@ def new_cache(model: Model, capacity: int) -> Cache:
 
 def forward(model: Model, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
     """The logits of what follows `tokens`, and the cache with them added. It uses up `cache`."""
-    xp, count, half = pa.namespace(model.words), tokens.shape[0], model.head_width // 2
+    xp = pa.namespace(model.words)
+    count, half = tokens.shape[0], model.head_width // 2
     places = cache.length + xp.cumulative_sum(xp.ones_like(tokens), dtype=tokens.dtype) - 1
     cos, sin = xp.unstack(xp.take(cache.turns, places, axis=1))
 

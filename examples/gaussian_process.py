@@ -14,7 +14,7 @@ from portarr import optim
 
 
 def covariance(params: Any, x: Any) -> Any:
-    """Of noisy observations at `x`, under a squared-exponential kernel. `params` are logarithms."""
+    """A squared-exponential kernel at the points `x`, plus noise. `params` are logarithms."""
     xp = pa.namespace(params["length"], x)
     scaled = x / xp.exp(params["length"])
     distances = xp.sum((scaled[:, None, :] - scaled[None, :, :]) ** 2, axis=-1)
@@ -55,7 +55,10 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--device", default="numpy", help="such as torch:cpu, mlx or jax:cpu:0")
     parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args(argv)
-    params, value = fit(args.device, args.steps)
+    try:
+        params, value = fit(args.device, args.steps)
+    except pa.PortarrError as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
     for name, found in params.items():
         print(f"{name}: {np.round(found, 3)}")
     print(f"log marginal likelihood on {args.device}: {value:.3f}")

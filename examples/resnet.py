@@ -60,7 +60,8 @@ def forward(
     statistics = dict(statistics)
 
     def normed(x: Array, conv: str, norm: str, stride: int = 1) -> Array:
-        w, mean, var = params[f"{conv}.weight"], f"{norm}.running_mean", f"{norm}.running_var"
+        w = params[f"{conv}.weight"]
+        mean, var = f"{norm}.running_mean", f"{norm}.running_var"
         x = pa.conv(x, w, stride=stride, padding=w.shape[-1] // 2)
         arrays = statistics[mean], statistics[var], params[f"{norm}.weight"], params[f"{norm}.bias"]
         if key is None:

@@ -109,6 +109,13 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--then", default="torch:cpu", metavar="DEVICE")
     parser.add_argument("--steps", type=int, default=15, help="on each of the two devices")
     args = parser.parse_args(argv)
+    if args.steps < 1:
+        parser.error("--steps must be above 0")
+    try:
+        for device in args.first, args.then:  # now, and not after half of the training
+            pa.Device(device)
+    except pa.DeviceError as error:
+        parser.error(str(error))
 
     base = new_run(new_params(), args.first, lr=1e-3)
     curve = train(base, MANUAL, 2 * args.steps)

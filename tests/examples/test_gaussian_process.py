@@ -27,3 +27,9 @@ def test_it_matches_scikit_learn(device):
 def test_the_command(capsys):
     gaussian_process.main(["--steps", "2"])
     assert "log marginal likelihood on numpy: -" in capsys.readouterr().out
+
+
+def test_a_wrong_device_gets_one_line(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        gaussian_process.main(["--device", "nowhere"])
+    assert "nowhere" in capsys.readouterr().err

@@ -30,3 +30,11 @@ def test_compiled_steps_have_the_losses_of_torchs_own(device):
     for _ in range(4):
         assert_close(transformer.step(run, *pa.to_device(batch, device)), theirs(), rtol=1e-4)
     assert run.params["embed"] is run.params["head"]
+
+
+@pytest.mark.parametrize(("option", "value"), [("--then", "nowhere"), ("--steps", "0")])
+def test_a_wrong_option_is_refused_before_any_training(option, value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        transformer.main([option, value])
+    out, err = capsys.readouterr()
+    assert not out and value in err
