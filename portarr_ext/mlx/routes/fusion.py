@@ -25,7 +25,7 @@ _WORTH_COMPILING = 1 << 18
 
 
 @functools.cache
-def _cannot_build() -> str | None:
+def cannot_build() -> str | None:
     """What MLX lacks to build a kernel for the CPU. It would raise only as it evaluates."""
     # As `compile` in mlx/backend/cpu/compiled.cpp names it.
     folder = Path(os.environ.get("TMPDIR", "/tmp"), "mlx", mx.__version__, "cpu")
@@ -83,7 +83,7 @@ class Compiled(Lazy):
             return None
         if sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
             return "so few elements would never repay the compiler's time on a CPU"
-        return _cannot_build()
+        return cannot_build()
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
         if graph not in self._functions:

@@ -14,6 +14,7 @@ from portarr.program.runner import Arrays, Executable, Runner, on_host, register
 from portarr_ext.mlx import backend, linalg
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import safely_laid_out
+from portarr_ext.mlx.routes.fusion import cannot_build
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
 _LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
@@ -39,7 +40,9 @@ def _not_compiled(program: Program) -> str | None:
             return f"mx.compile cannot read values, as {node.primitive.name} must"
     if not on_gpu() and calls < _LEAST_CALLS and elements < _LEAST_ELEMENTS:
         return "so little work would never repay mx.compile's time on a CPU"
-    return "mx.compile would unroll too long a loop" if calls > _MOST_CALLS else None
+    if calls > _MOST_CALLS:
+        return "mx.compile would unroll too long a loop"
+    return None if on_gpu() else cannot_build()
 
 
 class MlxRunner(Runner):
