@@ -19,7 +19,8 @@ def main() -> None:
     rows = [["operation", *devices]]
     for name, operation in sorted(built_in.items()):
         kinds = [[c.kind for c in operation.candidates.get(d.backend, ())] for d in devices]
-        rows.append([name, *("+".join(dict.fromkeys(found)) or "generic" for found in kinds)])
+        without = "generic" if operation.announced else "by parts"
+        rows.append([name, *("+".join(dict.fromkeys(found)) or without for found in kinds)])
     print(*in_columns(rows), sep="\n")
     print("\nA route may decline a call; portarr.explain(op, *args) gives the one taken, and why.")
     for problem in errors:

@@ -53,7 +53,7 @@ SHARED = {
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
     "dispatch.backend": "ACCUMULATING",
     "dispatch.cache": "Plans",
-    "dispatch.dtypes": "COMPLEX INTEGER complex_of promote spell",
+    "dispatch.dtypes": "COMPLEX INTEGER complex_of promote spell wide_dtype working_dtype",
     "dispatch.interpreter": "Site Slot Type refilled site_of",
     "dispatch.known_routes": "by_signature planned",
     "dispatch.lines": "blaming",
@@ -79,7 +79,7 @@ SHARED = {
     "ops.resize": "Stretch resize_grad",
     "ops.scatter": "COMBINE along",
     "optim.foreign": (
-        "Stepping changes hyperparameters parts reads_parameters with_hyperparameters"
+        "ForeignSteps changes hyperparameters parts reads_parameters with_hyperparameters"
     ),
     "optim.staged": "Stepping",
     "optim.stepper": "stepper_of",

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from portarr.composites.composite import Composite
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, wide_dtype
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.channels import channel_affine, channel_moments
@@ -24,7 +24,6 @@ from portarr.ops.operands import (
     promoted,
     real_number,
     reshaped,
-    wide_dtype,
     widened,
 )
 from portarr.primitives.elementwise import stop_gradient

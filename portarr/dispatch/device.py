@@ -34,7 +34,7 @@ class Device(str):
     @property
     def backend(self) -> str:
         """The backend's name."""
-        return self.partition(":")[0]
+        return str(self).partition(":")[0]
 
     @property
     def dtypes(self) -> frozenset[str]:

@@ -52,8 +52,18 @@ def promote(*names: str) -> str:
 def _promoted(names: tuple[str, ...]) -> str:
     kept = INEXACT.intersection(names) or set(names)
     if len(kept) > 1:  # float16 and bfloat16 meet only in float32
-        kept = {"float32" if name in HALF else name for name in kept}
+        kept = set(map(wide_dtype, kept))
     return str(np.result_type(*map(host_dtype, kept)).name)
+
+
+def wide_dtype(dtype: str) -> str:
+    """float32 in place of half precision; any other dtype as it is."""
+    return "float32" if dtype in HALF else dtype
+
+
+def working_dtype(dtype: str) -> str:
+    """The real floating dtype that work on this one is done in: float32, unless it has doubles."""
+    return "float64" if dtype in ("float64", "complex128") else "float32"
 
 
 def real_part(dtype: str) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from portarr.dispatch import autodiff
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, scope_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
-from portarr.dispatch.dtypes import FLOATING, INEXACT, promote
+from portarr.dispatch.dtypes import FLOATING, INEXACT, promote, wide_dtype
 from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of, staging
 from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of, find_backend
@@ -23,7 +23,6 @@ from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Overwritten, Tracer, Untraceable, why_untraceable
 from portarr.fusion.traces import LATE, Traces
-from portarr.ops.operands import wide_dtype
 from portarr.primitives.elementwise import broadcast_shape
 from portarr.standard.backend import stand_ins_of
 from portarr.standard.operands import copy

@@ -129,16 +129,6 @@ def reshaped(x: Array, shape: Sequence[int]) -> Array:
     return namespace(x).reshape(x, tuple(shape))
 
 
-def wide_dtype(dtype: str) -> str:
-    """float32 in place of half precision; any other dtype as it is."""
-    return "float32" if dtype in HALF else dtype
-
-
-def working_dtype(dtype: str) -> str:
-    """The real floating dtype that work on this one is done in: float32, unless it has doubles."""
-    return "float64" if dtype in ("float64", "complex128") else "float32"
-
-
 def widened(x: Array) -> Array:
     """`x` in the dtype in which it accumulates: float32 for half precision."""
     return astype(x, "float32") if dtype_of(x) in HALF else x

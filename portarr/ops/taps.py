@@ -10,7 +10,7 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
-from portarr.ops.operands import working_dtype
+from portarr.dispatch.dtypes import working_dtype
 from portarr.ops.window import Axis
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Wrapper
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, wide_dtype, working_dtype
 from portarr.dispatch.interpreter import staging
 from portarr.dispatch.late import Count
 from portarr.dispatch.registry import backend_of, find_backend
@@ -17,7 +17,6 @@ from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentError, ArgumentTypeError, PortarrError
 from portarr.fusion.compiler import Columns
 from portarr.fusion.namespace import RuleNamespace
-from portarr.ops.operands import wide_dtype, working_dtype
 from portarr.optim.groups import Group
 from portarr.optim.rule import Rule, users_classes
 from portarr.optim.state import Form

@@ -71,7 +71,7 @@ def reads_parameters(state: State, grads: Any) -> bool:
     return False
 
 
-class Stepping:
+class ForeignSteps:
     """Steps in place, for a library that keeps a dict of state for each parameter."""
 
     def __init__(self) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.device import array_device
-from portarr.dispatch.dtypes import COMPLEX
+from portarr.dispatch.dtypes import COMPLEX, working_dtype
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
-from portarr.ops.operands import working_dtype
 from portarr.tree.path import quoted
 
 

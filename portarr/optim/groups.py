@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device
-from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT
+from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT, working_dtype
 from portarr.dispatch.late import Late
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
 from portarr.fusion.compiler import Columns, Findings
 from portarr.fusion.traces import Traces
-from portarr.ops.operands import working_dtype
 from portarr.optim.gradient import as_gradient, elsewhere
 from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs

@@ -2,8 +2,7 @@
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import COMPLEX
-from portarr.ops.operands import working_dtype
+from portarr.dispatch.dtypes import COMPLEX, working_dtype
 
 
 def as_pairs(z: Array, dtype: str) -> Array:

@@ -5,10 +5,10 @@ from typing import Any
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
 from portarr.fusion.namespace import RuleNamespace
-from portarr.ops.operands import wide_dtype
 from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked

@@ -202,7 +202,7 @@ class State:
     def __repr__(self) -> str:
         entries = self._layout.entries
         rules = ", ".join(dict.fromkeys(repr(entry.rule) for entry in entries))
-        return f"<optimiser state of {len(entries)} arrays: {rules}>"
+        return f"<optimiser state of {len(entries)} array{'s' * (len(entries) != 1)}: {rules}>"
 
 
 def _unpickle(layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> State:

@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.device import whereabouts
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, wide_dtype, working_dtype
 from portarr.dispatch.interpreter import Site, opens_interpreter
 from portarr.errors import ArgumentTypeError
 from portarr.fusion.graph import Graph
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.fusion.traces import Traces
-from portarr.ops.operands import wide_dtype, working_dtype
 from portarr.optim.groups import Group
 from portarr.optim.rule import Rule, contents, users_classes, with_floats
 from portarr.optim.state import Form, nest, sketch, unnest

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import HALF
+from portarr.dispatch.dtypes import HALF, wide_dtype
 from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of
@@ -64,7 +64,7 @@ def _sum(y: Array, x: Array, axes: Axes) -> Pullbacks:
 def _extreme(y: Array, x: Array, axes: Axes) -> Pullbacks:
     def pull(g: Array) -> Array:
         shape, dtype = type_of(x)
-        wide = "float32" if dtype in HALF else dtype  # half precision cannot count far
+        wide = wide_dtype(dtype)  # half precision cannot count far
         chosen = each.logical_or(each.equal(x, kept(y, shape, axes)), each.not_equal(x, x))
         weights = each.astype(chosen, wide)
         share = (each.astype(g, wide) if dtype in HALF else g) / sum(weights, axes)

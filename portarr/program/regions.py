@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.dtypes import FLOATING, HALF, wide_dtype
 from portarr.dispatch.interpreter import Slot, opens_interpreter
 from portarr.fusion.compiler import choose, compilers
 from portarr.fusion.fuse import fused_call
@@ -15,7 +15,6 @@ from portarr.fusion.graph import ELEMENTWISE, INTEGER_OPERATIONS, ON_INTEGERS
 from portarr.fusion.launched import Launched
 from portarr.fusion.table import TableCompiler
 from portarr.fusion.trace import Tracer, Untraceable
-from portarr.ops.operands import wide_dtype
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
 

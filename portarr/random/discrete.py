@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import as_array, astype, common_backend, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import FLOATING, INTEGER
+from portarr.dispatch.dtypes import FLOATING, INTEGER, working_dtype
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
 from portarr.ops.lookup import in_range
-from portarr.ops.operands import REAL, checked_dtype, working_dtype
+from portarr.ops.operands import REAL, checked_dtype
 from portarr.primitives.elementwise import stop_gradient
 from portarr.random.arguments import (
     MOST,

@@ -10,7 +10,7 @@ import numpy as np
 from portarr.dispatch.arrays import astype, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import with_rank
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, working_dtype
 from portarr.dispatch.interpreter import Type, opens_interpreter, site_of, type_of
 from portarr.dispatch.primitive import Pull, bind
 from portarr.dispatch.registry import backend_of
@@ -19,7 +19,6 @@ from portarr.fusion.graph import Graph, Input
 from portarr.fusion.launched import Launched
 from portarr.fusion.namespace import RuleNamespace
 from portarr.fusion.trace import Tracer
-from portarr.ops.operands import working_dtype
 from portarr.primitives import shapes
 from portarr.random.threefry import threefry
 from portarr.standard.standin import UNKNOWN

@@ -10,12 +10,11 @@ import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.constant_result import constant_result
-from portarr.dispatch.dtypes import host_dtype
+from portarr.dispatch.dtypes import host_dtype, working_dtype
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
 from portarr.ops.activations import polynomial
-from portarr.ops.operands import working_dtype
 from portarr.random.arguments import checked_shape, floating_dtype, real, words_of
 from portarr.random.draw import Draw, Recipe
 from portarr.random.threefry import MANTISSA, Words, unit

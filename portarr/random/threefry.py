@@ -3,7 +3,7 @@
 from typing import Any, TypeAlias
 
 from portarr.dispatch.backend import Array
-from portarr.ops.operands import working_dtype
+from portarr.dispatch.dtypes import working_dtype
 
 Words: TypeAlias = tuple[Array, Array]
 

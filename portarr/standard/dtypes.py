@@ -59,7 +59,7 @@ class Limits:
         vars(self).update(own, _info=info)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._info, name)
+        return getattr(vars(self).get("_info"), name)  # `copy` asks before it is set
 
 
 def _name(value: Any) -> str:

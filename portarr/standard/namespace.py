@@ -63,7 +63,10 @@ class Namespace:
         if name in DTYPES and not self._prefix:
             return self._stand_ins.dtype(name)
         if name.startswith("_") or not _lenient():
-            raise AttributeError(f"the array API standard has no {self._prefix}{name}")
+            raise AttributeError(
+                f"the array API standard has no {self._prefix}{name}; here only its functions and "
+                "portarr's own, such as portarr.einsum, can take these arrays"
+            )
         found = self._library(name)
         is_function = callable(found) and not isinstance(found, type)
         return functools.partial(self._beyond, name) if is_function else found

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.plugin import Array, dtype_of
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.products import INT_LIMIT, element_strides, gemm
 from portarr_ext.cuda.source import typed
-from portarr_ext.lowering.steps import wide
 
 SCORES = 2**26
 """How many scores to hold at a time, unless one query of each head needs more."""
@@ -63,9 +63,9 @@ def attention(
         count = min(step, length - first)
         # The queries of all the heads that share a key head are one matrix.
         queries = q[..., first : first + step, :].reshape(*k.shape[:-2], -1, dim)
-        scores = driver.empty(q, (*queries.shape[:-1], keys), wide(dtype))
+        scores = driver.empty(q, (*queries.shape[:-1], keys), wide_dtype(dtype))
         gemm(driver, queries, k.swapaxes(-1, -2), scores, scale)
-        weights = scores if dtype == wide(dtype) else driver.empty(q, scores.shape, dtype)
+        weights = scores if dtype == wide_dtype(dtype) else driver.empty(q, scores.shape, dtype)
         layout = np.array([heads, count, keys, first, causal, *strides], np.int64).tobytes()
         source, args = typed(dtype, "softmax"), (layout, scores, weights, allowed, added)
         driver.launch(q, source, "attend", every_head * count, *args, threads=_threads(keys))

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 from portarr_ext.cuda.products import INT_LIMIT, gemm
-from portarr_ext.lowering.steps import wide
 
 COLUMNS = 2**26
 """How many elements of columns to hold at a time, unless one example needs more."""
@@ -54,10 +54,10 @@ def conv(driver: Driver, x: Array, w: Array, bias: Array, window: Window, groups
     x, filters = _first(x, window), driver.packed(w, dtype).reshape(groups, len(w) // groups, -1)
     for part in _parts(x, w, window):
         columns = _unfold(driver, driver.packed(x[part], dtype), window, groups)
-        sums = driver.empty(x, (*filters.shape[:2], columns.shape[2]), wide(dtype))
+        sums = driver.empty(x, (*filters.shape[:2], columns.shape[2]), wide_dtype(dtype))
         gemm(driver, filters, columns, sums)
         if bias is not None:
-            sums += astype(bias, wide(dtype)).reshape(groups, -1, 1)
+            sums += astype(bias, wide_dtype(dtype)).reshape(groups, -1, 1)
         _first(y, window)[part] = sums.reshape(len(w), -1, *window.out).swapaxes(0, 1)
     return y
 
@@ -72,17 +72,17 @@ def conv_grad(
     needs: tuple[bool, bool],
 ) -> tuple[Array, Array]:
     dtype = conv_dtype(x, w)
-    dtype = dtype if dtype_of(dy) == dtype else wide(dtype)
+    dtype = dtype if dtype_of(dy) == dtype else wide_dtype(dtype)
     filters = driver.packed(w, dtype).reshape(groups, len(w) // groups, -1)
     dx = driver.empty(x, x.shape, dtype_of(x)) if needs[0] else None
-    dw = driver.empty(x, filters.shape, wide(dtype)) if needs[1] else None
+    dw = driver.empty(x, filters.shape, wide_dtype(dtype)) if needs[1] else None
     x, dy = _first(x, window), _first(dy, window)
     for part in _parts(x, w, window):
         rows = driver.packed(dy[part].swapaxes(0, 1), dtype).reshape(*filters.shape[:2], -1)
         if dx is not None:
-            spread = driver.empty(x, (groups, filters.shape[2], rows.shape[2]), wide(dtype))
+            spread = driver.empty(x, (groups, filters.shape[2], rows.shape[2]), wide_dtype(dtype))
             gemm(driver, filters.swapaxes(1, 2), rows, spread)
-            sums = driver.empty(x, x[part].shape, wide(dtype))
+            sums = driver.empty(x, x[part].shape, wide_dtype(dtype))
             _geometry(sums, window).launch(
                 driver, "columns", "fold", sums, sums.size, spread, sums, *sums.shape[:2]
             )

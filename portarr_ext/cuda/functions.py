@@ -1,8 +1,8 @@
 """The standard's elementwise functions in CUDA C++. See kernels/common.cuh for the helpers."""
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.plugin import FLOATING
 from portarr_ext.cuda.source import C_TYPES
-from portarr_ext.lowering.steps import wide
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 _OPERATORS |= {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<="}
@@ -35,7 +35,7 @@ LACKING = frozenset({"floor_divide", "remainder", "pow"})
 
 def held(dtype: str) -> str:
     """The C type of a variable of that dtype."""
-    return C_TYPES[wide(dtype)]
+    return C_TYPES[wide_dtype(dtype)]
 
 
 def spelt(function: str, dtype: str, operands: list[str]) -> str:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.pool_generic import lowest
 from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
-from portarr_ext.lowering.steps import wide
 
 
 def _geometry(x: Array, window: Window) -> Geometry:
@@ -23,7 +23,7 @@ def _run(driver: Driver, name: str, x: Array, window: Window, count: int, *args:
 
 def _alike(driver: Driver, dy: Array, x: Array) -> Array:
     """`dy`, packed, in the dtype of `x` if it has that, or else in the one that `x` widens to."""
-    return driver.packed(dy, None if dy.dtype == x.dtype else wide(dtype_of(x)))
+    return driver.packed(dy, None if dy.dtype == x.dtype else wide_dtype(dtype_of(x)))
 
 
 def maximum(driver: Driver, x: Array, window: Window) -> Array:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.plugin import INEXACT, Array, dtype_of
 from portarr_ext.cuda.driver import Driver
-from portarr_ext.lowering.steps import wide
 
 # cudaDataType_t, then cublasComputeType_t and cublasGemmAlgo_t.
 DATA_TYPES = {
@@ -69,7 +69,7 @@ def gemm(driver: Driver, a: Array, b: Array, y: Array, alpha: Any = 1, beta: Any
     batch, (m, n), k = out.shape[:-2], out.shape[-2:], a.shape[-1]
     a, transpose_a, lda, step_a = _operand(driver, a, batch)
     b, transpose_b, ldb, step_b = _operand(driver, b, batch)
-    factors = np.array([alpha, beta], wide(dtype))
+    factors = np.array([alpha, beta], wide_dtype(dtype))
     # cuBLAS is column-major, so it is asked for the transpose: b.T @ a.T.
     driver.gemm(
         *(transpose_b, transpose_a, n, m, k, factors.ctypes.data),

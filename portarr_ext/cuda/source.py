@@ -4,8 +4,8 @@ import functools
 from collections.abc import Iterable
 from importlib.resources import files
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.plugin import HALF
-from portarr_ext.lowering.steps import wide
 
 C_TYPES = {
     "bool": "bool",
@@ -39,4 +39,4 @@ def assemble(dtypes: Iterable[str], defines: dict[str, object], *parts: str) -> 
 @functools.cache
 def typed(dtype: str, *parts: str, **defines: object) -> str:
     """The files named by `parts`, with `T` as `dtype` and `F` as what that accumulates in."""
-    return assemble([dtype], {"T": dtype, "F": wide(dtype), **defines}, *parts)
+    return assemble([dtype], {"T": dtype, "F": wide_dtype(dtype), **defines}, *parts)

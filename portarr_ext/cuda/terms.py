@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.plugin import HALF, host_dtype
 from portarr_ext.cuda.functions import held, spelt
 from portarr_ext.cuda.source import C_TYPES
-from portarr_ext.lowering.steps import Nest, wide
+from portarr_ext.lowering.steps import Nest
 from portarr_ext.lowering.views import View
 
 NARROW = 2**30
@@ -53,7 +54,9 @@ def defined(nest: Nest, i: int, loaded: str | None = None) -> str:
     elif op == "position":
         value = f"{nest.reads[leaf].offset} + {_offset(nest.reads[leaf])}"
     elif op == "number":
-        value = literal(np.frombuffer(nest.numbers[leaf], host_dtype(wide(dtype)))[0], wide(dtype))
+        value = literal(
+            np.frombuffer(nest.numbers[leaf], host_dtype(wide_dtype(dtype)))[0], wide_dtype(dtype)
+        )
     elif op == "integer":
         value = str(leaf)
     else:

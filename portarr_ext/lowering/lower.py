@@ -10,7 +10,7 @@ import numpy as np
 
 from portarr.dispatch import routes
 from portarr.dispatch.cache import Plans
-from portarr.dispatch.dtypes import COMPLEX
+from portarr.dispatch.dtypes import COMPLEX, wide_dtype
 from portarr.dispatch.interpreter import Site, Slot, Type, refilled, site_of
 from portarr.dispatch.op import Op, Packed
 from portarr.ops.lookup import in_range
@@ -22,7 +22,7 @@ from portarr.program.program import Node, Program, Value, in_slots
 from portarr.tree.structure import token
 from portarr_ext.lowering.builder import Builder
 from portarr_ext.lowering.memory import Placed, placed
-from portarr_ext.lowering.steps import Nest, Step, wide
+from portarr_ext.lowering.steps import Nest, Step
 from portarr_ext.lowering.table import Rules
 from portarr_ext.lowering.views import Buffer, View
 
@@ -59,7 +59,7 @@ class Target:
         raise NotImplementedError
 
     def contract(self, lowering: "Lowering", a: View, b: View) -> View:
-        """`(batch, rows, depth)` times `(batch, depth, columns)`, both stored and `wide`."""
+        """`Lowering.contract`, of operands that are stored and are not half precision."""
         raise NotImplementedError
 
     def overtakes(self, region: Nest, made: View) -> bool:
@@ -235,7 +235,7 @@ class Lowering(Builder):
     def contract(self, a: View, b: View) -> View:
         """`(batch, rows, depth)` times `(batch, depth, columns)`. Half precision gives float32."""
         return self.target.contract(
-            self, *(self.astype(self.stored(x), wide(x.dtype)) for x in (a, b))
+            self, *(self.astype(self.stored(x), wide_dtype(x.dtype)) for x in (a, b))
         )
 
     def dots(self, a: View, b: View) -> View:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from portarr.plugin import HALF
 from portarr_ext.lowering.axes import reach
 from portarr_ext.lowering.views import Buffer, View
 
@@ -15,11 +14,6 @@ _CHEAP = frozenset(
     | {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
     | {"logical_not", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"}
 )
-
-
-def wide(dtype: str) -> str:
-    """The dtype in which a kernel holds and accumulates `dtype`."""
-    return "float32" if dtype in HALF else dtype
 
 
 class Term(NamedTuple):

@@ -28,8 +28,10 @@ class NumpyHost(HostRoutes):
 
 class NumpyCompiler(HostCompiler):
     def declines(self, launch: Launch) -> str | None:
-        for column in launch.columns:
-            if set(map(type, column)) != {np.ndarray} and (reason := host.declines(*column)):
+        for column in (own for own in launch.columns if set(map(type, own)) != {np.ndarray}):
+            if not all(isinstance(x, np.ndarray) for x in column):
+                return "a NumPy scalar has no address"
+            if reason := host.declines(*column):
                 return reason
         return super().declines(launch)
 

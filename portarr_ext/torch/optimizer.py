@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from portarr import ArgumentError, fmap, leaves, optim
-from portarr.optim.foreign import Stepping, hyperparameters, with_hyperparameters
+from portarr.optim.foreign import ForeignSteps, hyperparameters, with_hyperparameters
 from portarr_ext.torch import backend
 
 # Caches, kept outside the optimisers so that copies and checkpoints of them hold none.
-_steppings: weakref.WeakKeyDictionary[Any, Stepping] = weakref.WeakKeyDictionary()
+_steppings: weakref.WeakKeyDictionary[Any, ForeignSteps] = weakref.WeakKeyDictionary()
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -74,7 +74,7 @@ class RuleOptimizer(torch.optim.Optimizer):
             )
         if xs := list(rules):
             records = [self.state[x] for x in xs]
-            stepping = _steppings.get(self) or _steppings.setdefault(self, Stepping())
+            stepping = _steppings.get(self) or _steppings.setdefault(self, ForeignSteps())
             with torch.no_grad():
                 stepping.step(list(rules.values()), xs, [x.grad for x in xs], records)
         return loss

@@ -162,6 +162,7 @@ x = mx.ones(1 << 18)
 with pa.record() as calls:
     assert mx.all(optim.update(optim.setup(optim.SGD(0.25), x), x, 2 * x)[1] == 0.5)
 assert calls[0].kind == "native" and {remedy!r} in calls[0].reason
+assert mx.all(pa.compile(lambda x: x * 3 + 1)(mx.ones(1 << 21)) == 4)
 """
     (file := tmp_path / "file").touch()
     finish(start(script, tmp_path / "cache", **{setting: str(file)}))

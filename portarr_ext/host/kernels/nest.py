@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF
 from portarr_ext.host.llvm.functions import compute, loose_exp
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
 from portarr_ext.host.llvm.vectors import BITS, Lanes
 from portarr_ext.host.runtime.frames import Task
-from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths, wide
+from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths
 
 _WORTH_SAVING = 12
 """The cost from which a later pass reads a term back, and does not compute it again."""
@@ -234,16 +235,16 @@ class _Writer:
         return saved
 
     def _kept_bytes(self, terms: Any) -> int:
-        return sum(-(-BITS[wide(self.terms[i].dtype)] // 8) for i in terms) * self.form.width
+        return sum(-(-BITS[wide_dtype(self.terms[i].dtype)] // 8) for i in terms) * self.form.width
 
     def _kept(self, place: Any, saved: dict[int, int], i: int) -> Pointer:
         before = self._kept_bytes([*saved][: [*saved].index(i)])
-        return Pointer.at(place.value + before, wide(self.terms[i].dtype))
+        return Pointer.at(place.value + before, wide_dtype(self.terms[i].dtype))
 
     # Reductions
 
     def _neutral(self, i: int) -> Lanes:
-        op, dtype = self.terms[i].op, wide(self.terms[i].dtype)
+        op, dtype = self.terms[i].op, wide_dtype(self.terms[i].dtype)
         if op == "sum":
             long = self.form.long and dtype == "float32"
             return self.code.number(0, "float64" if long else dtype, self.form.width)

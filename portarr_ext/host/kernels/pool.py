@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr_ext.host.kernels.panels import turn_in, turn_out
 from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
-from portarr_ext.lowering.steps import wide
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def pool(task: Task, frame: Frame) -> None:
 
 def _planes(task: Task, frame: Frame) -> None:
     code, width = task.code, frame.form.width
-    large = task.scratch.of(wide(frame.y.dtype))
+    large = task.scratch.of(wide_dtype(frame.y.dtype))
     x, dx = large, large + frame.pixels * width * bool(frame.x and frame.dx)
     y = dx + frame.pixels * width
     inner = frame._replace(x=frame.x and x, y=y, dx=frame.dx and dx, channels=width)
@@ -168,7 +168,7 @@ def _one(frame: Frame, window: _Window, channel: Lanes, count: Lanes | None) -> 
             yield x + pixel * frame.channels + channel
 
     if frame.x:
-        dtype = wide(frame.x.dtype)
+        dtype = wide_dtype(frame.x.dtype)
         total = code.variable(code.number(frame.form.lowest, dtype, width))
         tap, chosen = (code.variable(code.number(0, "int32", width)) for _ in range(2))
         for place in places(frame.x):

@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype, working_dtype
 from portarr.ops.pool_generic import lowest
 from portarr.plugin import FLOATING, Window, host_dtype
 from portarr_ext.host.kernels import pool, top_k
@@ -14,7 +15,6 @@ from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.axes import dense
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.steps import wide
 from portarr_ext.lowering.views import View
 
 _MOST_TAPS = 27
@@ -53,7 +53,7 @@ def _pool(
     order.insert(rank - 1 if last else 1, order.pop(window.channel_axis))
     like = [rank - order.index(i) for i in range(rank)]
 
-    shape, held = x.shape if dy else window.result_shape(x.shape), wide(x.dtype)
+    shape, held = x.shape if dy else window.result_shape(x.shape), wide_dtype(x.dtype)
     if not last and (apart := _bands(window)) > 1:
         first = window.axes[0]
         first = first._replace(length=first.length // apart, out=first.out // apart)
@@ -78,7 +78,7 @@ def _pool(
     across = -(-parts // (batch * bands))
     task = -(-batch * bands // parts), -(-channels // across // max(width, 16)) * max(width, 16)
     y, dx = (reads[1], made) if dy else (made, None)
-    axes = _axes(window, padded, "float64" if held == "float64" else "float32")
+    axes = _axes(window, padded, working_dtype(held))
     frame = pool.Frame(form, reads[0], y, dx, axes, channels, pixels, windows, bands)
     scratch = planes * (2 * pixels + windows) * width * host_dtype(held).itemsize
     call = Call(pool.pool, frame, (batch * bands, channels), task, cycles, scratch)

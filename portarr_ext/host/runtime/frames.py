@@ -19,11 +19,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.llvm.code import Code
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.llvm.vectors import Lanes
-from portarr_ext.lowering.steps import Step, wide
+from portarr_ext.lowering.steps import Step
 from portarr_ext.lowering.views import Buffer, View
 
 
@@ -112,7 +113,7 @@ def _flattened(x: Any, words: list[int], places: Places) -> Any:
         return View, x.dtype.name
     elif kind is Scalar:
         words.append(int(np.frombuffer(x.raw.ljust(8, b"\0"), np.int64)[0]))
-        return Scalar, wide(x.dtype)
+        return Scalar, wide_dtype(x.dtype)
     elif kind is Buffer:
         words.append(places.of(x)[0])
     elif kind is Call:

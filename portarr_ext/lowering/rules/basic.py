@@ -5,10 +5,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.steps import wide
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import Counting, Number, View
 
@@ -71,7 +71,7 @@ def _pow(lowering: Lowering, a: Any, b: Any) -> View:
 
 
 def _wide(lowering: Lowering, x: View) -> View:
-    return lowering.astype(x, wide(x.dtype))
+    return lowering.astype(x, wide_dtype(x.dtype))
 
 
 def _reduce(op: str, lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
