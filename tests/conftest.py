@@ -1,5 +1,6 @@
 import pytest
 
+from portarr.dispatch.cache import Plans
 from portarr_ext.host.llvm.jit import Cpu
 
 
@@ -9,3 +10,7 @@ def tiles(request, monkeypatch):
     size, registers = request.param
     monkeypatch.setattr(Cpu, "lanes", lambda _, dtype: size // (8 if dtype == "float64" else 4))
     monkeypatch.setattr(Cpu, "registers", registers)
+    # Or a call would find the plan that an earlier test made for another CPU.
+    get, add = Plans.get, Plans.add
+    monkeypatch.setattr(Plans, "get", lambda own, key: get(own, (size, key)))
+    monkeypatch.setattr(Plans, "add", lambda own, key, plan: add(own, (size, key), plan))

@@ -45,6 +45,30 @@ def test_large_pools(shape, window, stride, padding, ceil_mode):
         x[x < 0], x[x > 2] = -np.inf, np.nan
 
 
+@pytest.mark.parametrize(
+    ("shape", "window", "last"),
+    [
+        ((2, 3, 6, 70), (3, 2), False),
+        ((1, 1, 40_003 * 3), (3,), False),
+        ((2, 3, 4, 44), (2, 4), True),
+        ((2, 2, 4, 3, 18), (2, 1, 2), True),
+    ],
+)
+def test_windows_that_cover_their_input_once(shape, window, last, tiles):
+    x, axis = normal(*shape).round(), -1 if last else 1
+    for kind in ("avg", "max"):
+
+        def theirs(x, kind=kind):
+            pool = getattr(F, f"{kind}_pool{len(window)}d")
+            # With channels last, torch sends the gradient of a 3-d window of -inf outside it.
+            return pool(x.movedim(axis, 1).contiguous(), window).movedim(1, axis)
+
+        ours = getattr(pa, f"{kind}_pool"), getattr(pa, f"{kind}_pool_grad")
+        given = np.moveaxis(x, 1, axis).copy()
+        beside_torch(theirs, *ours, given, window=window, channels_last=last)
+        x[x < 0], x[x > 1] = -np.inf, np.nan
+
+
 def test_bands_of_uneven_windows_with_channels_last():
     def theirs(x):
         return F.adaptive_max_pool2d(x.movedim(-1, 1), (37, 9)).movedim(1, -1)

@@ -2,18 +2,21 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.dtypes import wide_dtype, working_dtype
 from portarr.ops.pool_generic import lowest
 from portarr.plugin import FLOATING, Window, host_dtype
-from portarr_ext.host.kernels import pool, top_k
+from portarr_ext.host.contract import offsets
+from portarr_ext.host.kernels import pool, strips, top_k
+from portarr_ext.host.kernels.nest import Loop
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
 from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
-from portarr_ext.lowering.axes import dense
+from portarr_ext.lowering.axes import dense, merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.views import View
 
@@ -43,6 +46,33 @@ def _bands(window: Window) -> int:
     return min(counts, key=lambda n: abs(math.log(pixels / n / _IN_CACHE)))
 
 
+def _in_strips(window: Window, channels: int) -> bool:
+    """Whether windows cover the input once, and a few side by side fill a vector."""
+    once = all(
+        x.size == x.stride == x.span and x.length == x.out * x.size and not (x.before or x.uneven)
+        for x in window.axes
+    )
+    small = max(window.size[-1], channels) <= 4 and math.prod(window.size) <= _MOST_TAPS
+    return once and small and window.out[-1] * channels >= 8
+
+
+def _strips(maximum: bool, arrays: Any, window: Window, images: int, channels: int) -> Call:
+    *slow, fast = window.axes
+    lanes = cpu().lanes(wide_dtype(arrays[1].dtype))
+    form = strips.Form(maximum, fast.size, channels, min(lanes, 1 << fast.out.bit_length() - 1))
+    image, *steps, _, _ = dense([images, *(x.length for x in window.axes), channels], ())
+    factors = [(x.out, x.size * step) for x, step in zip(slow, steps, strict=True)]
+    rows = [Loop(size, [step]) for size, step in merged([(images, image), *factors]) or [(1, 0)]]
+    lines = offsets(tuple([(x.size, step) for x, step in zip(slow, steps, strict=True)])).tolist()
+    grid = math.prod(row.size for row in rows), -(-fast.out // form.windows)
+    cycles = math.prod(grid) * math.prod(window.size) * channels * 4
+    parts = 4 * threads.worth(cycles)
+    task = -(-grid[0] // parts), -(-grid[1] // -(-parts // grid[0]))
+    return Call(
+        strips.strips, strips.Frame(form, *arrays, rows, lines, fast.out), grid, task, cycles
+    )
+
+
 def _pool(
     lowering: Lowering, maximum: bool, dy: View | None, x: View, window: Window, padded: bool
 ) -> View:
@@ -54,6 +84,14 @@ def _pool(
     like = [rank - order.index(i) for i in range(rank)]
 
     shape, held = x.shape if dy else window.result_shape(x.shape), wide_dtype(x.dtype)
+    reads = [lowering.packed(x, like) if maximum or dy is None else None]
+    reads += [lowering.packed(lowering.astype(dy, x.dtype), like) if dy else None]
+    if x.dtype in FLOATING and _in_strips(window, beside := channels if last else 1):
+        made = View.new(x.dtype, shape, like)
+        arrays = (reads[0], reads[1], made) if dy else (reads[0], made, None)
+        call = _strips(maximum, arrays, window, batch * channels // beside, beside)
+        lowering.add(Kernel([own for own in reads if own], [made], call))
+        return made
     if not last and (apart := _bands(window)) > 1:
         first = window.axes[0]
         first = first._replace(length=first.length // apart, out=first.out // apart)
@@ -69,8 +107,6 @@ def _pool(
     empty = lowest(x.dtype) if maximum else 0
     form = pool.Form(maximum, empty, width, channels % width != 0, planes, unrolled)
 
-    reads = [lowering.packed(x, like) if maximum or dy is None else None]
-    reads += [lowering.packed(lowering.astype(dy, x.dtype), like) if dy else None]
     made = View.new(held if dy and not planes else x.dtype, shape, like)
     cycles = batch * -(-channels // width) * (windows * (taps + 8) + 2 * pixels) * (2 if dy else 1)
     parts = 4 * threads.worth(cycles)
