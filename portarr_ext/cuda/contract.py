@@ -147,15 +147,18 @@ class Contraction(Step):
         parts, batch, rows, columns = self.sums.shape
         down, along = -(-rows // tile.rows), -(-columns // tile.columns)
         share, first = _share(a.shape[2], parts, tile), len(nest.operands)
-        forms = [own for pair in zip((a, b), aligned, strict=True) for own in _reading(*pair)]
+        ragged = int(a.shape[2] % tile.depth != 0)
+        top, left = (
+            f"blockIdx.x / {along} % {down} * {tile.rows}",
+            f"blockIdx.x % {along} * {tile.columns}",
+        )
         lines = [
             index_types(self.sums.size, [a, b, *nest.operands]),
             f"const unsigned which = blockIdx.x / {down * along};",
             f"const unsigned start = which / {batch} * {share};",
-            f"tile<{', '.join(map(str, [held(a.dtype), *tile, *forms]))}>(",
-            *(_address(f"p{n}", x) + "," for n, x in enumerate((a, b), first)),
-            f"blockIdx.x / {along} % {down} * {tile.rows}, {rows},",
-            f"blockIdx.x % {along} * {tile.columns}, {columns},",
+            f"tile<{', '.join(map(str, [held(a.dtype), *tile, ragged]))}>(",
+            _lines(a, f"p{first}", aligned[0], top),
+            _lines(b, f"p{first + 1}", aligned[1], left),
             f"start, smaller(start + {share}, {a.shape[2]}u),",
             f"[&](U row, U column, {held(a.dtype)} sum) {{",
             f"const U at = (U(which) * {rows} + row) * {columns} + column;",
@@ -182,19 +185,18 @@ class _Chained(Contraction):
         return (pair for pair in self.epilogue.sharing() if pair[0] not in taken)
 
 
-def _reading(x: View, aligned: bool) -> tuple[int, int]:
-    """Whether threads go along its depth, and how many elements each reads at once."""
+def _lines(x: View, pointer: str, aligned: bool, first: str) -> str:
+    """A factor as an argument of `tile`."""
+    batch, lines, depth = x.axes
     _, along_lines, along_depth = (abs(step) or math.inf for step in x.strides)
     deep = along_depth <= along_lines
-    *others, (size, step) = [*x.axes[0], *x.axes[2 - deep], *(x.axes[1 + deep] or ((1, 0),))]
+    across, along = (lines, depth) if deep else (depth, lines)
+    *others, (size, step) = (*batch, *across, *(along or ((1, 0),)))
     fours = aligned and step == 1 and not size % 4 and not any(own % 4 for _, own in others)
-    return int(deep), 4 if fours else 1
-
-
-def _address(pointer: str, x: View) -> str:
-    counters = (f"which % {x.shape[0]}", "line", "depth")
+    counters = f"which % {x.shape[0]}", "line", "depth"
     offsets = [own for pair in zip(counters, x.axes, strict=True) for own in _offsets(*pair)]
-    return f"[&](unsigned line, unsigned depth) {{ return {' + '.join([pointer, *offsets])}; }}"
+    at = f"[&](unsigned line, unsigned depth) {{ return {' + '.join([pointer, *offsets])}; }}"
+    return f"lines<{int(deep)}, {4 if fours else 1}>({at}, {first}, {x.shape[1]}),"
 
 
 def _offsets(counter: str, axis: Axis) -> Iterator[str]:

@@ -13,6 +13,9 @@ __device__ inline float widen(__half x) { return __half2float(x); }
 __device__ inline float widen(__nv_bfloat16 x) { return __bfloat162float(x); }
 #endif
 
+// A plain cast would leave each load to find out which kind of memory it is in.
+__device__ inline void* in_global(i64 address) { return __cvta_global_to_generic(address); }
+
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
   T lane[N];
 };

@@ -7,7 +7,7 @@ struct Operand { const i64* slot; i64 offset; };
 template <int N> struct Operands {
   Operand each[N];
   __device__ void* operator[](int i) const {
-    return reinterpret_cast<void*>((each[i].slot ? *each[i].slot : 0) + each[i].offset);
+    return in_global((each[i].slot ? *each[i].slot : 0) + each[i].offset);
   }
 };
 

@@ -15,7 +15,7 @@ struct Table {
 template <int N> struct Width { static constexpr int value = N; };
 
 template <class T, int N> __device__ inline Pack<T, N>& pack_in(i64 address, i64 i) {
-  return *reinterpret_cast<Pack<T, N>*>(reinterpret_cast<T*>(address) + i);
+  return *reinterpret_cast<Pack<T, N>*>(static_cast<T*>(in_global(address)) + i);
 }
 
 __device__ inline int row_of_block(const Table& table) {

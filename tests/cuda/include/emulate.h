@@ -13,6 +13,7 @@
 #undef __launch_bounds__
 #define __launch_bounds__(threads)
 #define __shared__ static
+#define __cvta_global_to_generic reinterpret_cast<void*>
 #define __int_as_float std::bit_cast<float>
 #define __longlong_as_double std::bit_cast<double>
 
