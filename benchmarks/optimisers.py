@@ -173,7 +173,9 @@ def first_step() -> Iterator[Row]:
         for cache, aim in (("cold", 3.0), ("warm", 1.5)):
             environment = os.environ | {"PORTARR_CACHE_DIR": folder}
             printed = subprocess.check_output([sys.executable, "-c", _FIRST_STEP], env=environment)
-            yield Row(f"first Adam step, {cache} cache, numpy", float(printed), "the aim", aim, 1.0)
+            yield Row(
+                f"first Adam step, {cache} cache, numpy", float(printed), "its budget", aim, 1.0
+            )
 
 
 def rows() -> Iterator[Row]:

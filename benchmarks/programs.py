@@ -127,7 +127,7 @@ def first_calls(device: str) -> Iterator[Row]:
             work = f"first call, {cache}, {title}"
             yield Row(work, seconds, "jax.jit", jit)
             if name == "transformer":
-                yield Row(work, seconds, "the aim", aim, 1.0)
+                yield Row(work, seconds, "its budget", aim, 1.0)
 
 
 def long_tape(device: str) -> Iterator[Row]:

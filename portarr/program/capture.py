@@ -55,6 +55,8 @@ class Capture(Interpreter):
         """The inputs that are made of late numbers."""
         self._known: dict[Hashable, Any] = {}
         self._equal: dict[Value, Value] = {}
+        self._in_place: set[Value] = set()
+        """The values that a donated input has been given."""
         self._kept: list[Any] = []  # what is known by its `id`
 
     def input(self, made: Type) -> Any:
@@ -78,9 +80,11 @@ class Capture(Interpreter):
         own = isinstance(old, Traced) and old.interpreter is self and self.outer is None
         if not (own and isinstance(new, Traced) and new.interpreter is self):
             return new
-        if old.type != new.type or not (old.held.donated or old.held in self.inputs):
+        given = old.held in self.inputs
+        if old.type != new.type or not (given or old.held in self._in_place):
             return new
-        old.held.donated = True
+        old.held.donated |= given
+        self._in_place.add(new.held)
         old.overwritten_by(new)
         return old
 

@@ -1,6 +1,7 @@
 """All that kernels ask of an array library and of the GPU. CuPy compiles and launches them."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -18,6 +19,8 @@ OPTIONS = ("--fmad=false", "--std=c++17")
 CuPy always adds: CUDA 12 refuses that."""
 _MOST_WORDS = 1000
 """With two arguments more, they fit the 4 KB that a kernel may take."""
+BETWEEN_CAPTURES = threading.RLock()
+"""Held to wait for a whole device, which CUDA forbids while any thread captures a graph."""
 PROBE = """#include <cuda_bf16.h>
 extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
 """Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
@@ -118,11 +121,12 @@ class Driver:
         for name in names:  # loading one may wait for the device, which a capture forbids
             _kernel(source, name).compile()
         stream = cupy.cuda.Stream(non_blocking=True)
-        stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
-        try:
-            start(stream)
-        finally:
-            graph = stream.end_capture()
+        with BETWEEN_CAPTURES:
+            stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                start(stream)
+            finally:
+                graph = stream.end_capture()
         return graph.launch
 
     def gemm(self, *args: int) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.cuda import exchange
+from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.cupy import namespace
 from portarr_ext.floors import older
 from portarr_ext.standard import WITH_NUMPYS_HALVES
@@ -134,4 +135,5 @@ class CupyBackend(Backend):
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for place in set(map(self.place, arrays)):
-            cupy.cuda.Device(int(place)).synchronize()
+            with BETWEEN_CAPTURES:
+                cupy.cuda.Device(int(place)).synchronize()

@@ -10,7 +10,7 @@ import numpy as np
 from portarr.plugin import HALF
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, flat, merged, reach
-from portarr_ext.lowering.region import Pending, Region
+from portarr_ext.lowering.region import MOST_TERMS, Pending, Region
 from portarr_ext.lowering.steps import Copy, Step, Store
 from portarr_ext.lowering.views import Buffer, Counting, Number, View
 
@@ -175,7 +175,8 @@ class Builder:
         x = x.broadcast(target.shape)
         if type(x.source) is Pending and x.source.region in self._block:
             region, term, _ = x.source
-            if reach(flat(x.axes)) == x.size and (region.open or not over):
+            roomy = len(region.stores) < MOST_TERMS
+            if roomy and reach(flat(x.axes)) == x.size and (region.open or not over):
                 with contextlib.suppress(Misfit):
                     region.stores.append((Store(term), _operand(region, x.axes, target)))
                     if region.open:

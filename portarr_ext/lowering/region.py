@@ -16,7 +16,8 @@ from portarr_ext.lowering.axes import Axis, Misfit, cuts, finest, merged, number
 from portarr_ext.lowering.steps import REDUCTIONS, Nest, Step, Store, Term
 from portarr_ext.lowering.views import Buffer, View
 
-_MOST_TERMS = 500
+MOST_TERMS = 500
+"""Of a region, and of the copies that it stores. Its operands must fit in a kernel's arguments."""
 _MOST_LARGE = 8
 """Of the operands that are as large as a region, all of which must be kept until it runs."""
 _MOST_COPIED = 200
@@ -53,7 +54,7 @@ class Region(Step):
 
     @property
     def has_room(self) -> bool:
-        return len(self.terms) < _MOST_TERMS and self._large < _MOST_LARGE
+        return len(self.terms) < MOST_TERMS and self._large < _MOST_LARGE
 
     def _admitted(self, axis: Axis) -> Axis:
         if not (own := cuts(axis)) <= self._cuts:

@@ -9,6 +9,7 @@ from torch.compiler import is_dynamo_compiling
 
 from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.torch import gpu, namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed, replicating
 from portarr_ext.torch.operands import inexact
@@ -212,4 +213,5 @@ class TorchBackend(Backend):
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:
-            torch.accelerator.synchronize(device)
+            with BETWEEN_CAPTURES:
+                torch.accelerator.synchronize(device)

@@ -156,7 +156,9 @@ class Emulator(Driver):
         self.launches.append((source, name, blocks))
         values = [np.array(x) for x in args]
         sizes = np.array([x.nbytes for x in values])
-        assert sizes.sum() <= 4096
+        assert sizes.sum() <= (
+            32764 if name.startswith("step") else 4096
+        )  # the first from CUDA 12.1
         pointers = np.array([x.ctypes.data for x in values])
         # Only a kernel with barriers needs a stack for each thread, which is far slower.
         body = source.partition(f"void {name}(")[2].partition("\n}")[0]

@@ -121,6 +121,16 @@ def test_teams_of_every_shape(target):
     agrees(f, target, *normal((3, 17), (70, 33), (5, 700), (601, 2)))
 
 
+@everywhere
+def test_a_region_of_many_reductions_or_many_stores(target):
+    def f(x):
+        xp = pa.namespace(x)
+        moments = [xp.mean((x + n) ** 2) for n in range(9)]
+        return *moments, xp.stack([xp.tanh(x[0, :8])] * 2100)
+
+    agrees(f, target, *normal((4, 1024), dtype="float64"))
+
+
 @on_gpus
 @pytest.mark.parametrize(
     "shape", [(5000, 131), (3, 300_001), (300_001, 3), (2048, 1024), (9, 9001)]
@@ -187,7 +197,10 @@ def test_a_graph_serves_new_arrays_and_a_step_writes_in_place(target, emulator):
 
 def chain(x):
     for _ in range(4):
-        x = pa.softmax(x.T * 3)
+        x = pa.softmax(
+            x.T
+            * pa.namespace(x).asarray(np.linspace(1, 3, len(x), dtype=np.float32), device=x.device)
+        )
     return x
 
 

@@ -53,3 +53,27 @@ def test_a_torch_parameter_stays_one(inplace):
         _, new = stepper(inplace)(optim.setup(RULE, params), params, grads)
     assert all(type(x) is torch.nn.Parameter and x.requires_grad for x in new)
     assert_close(new, [START - 1, START.T - 1])
+
+
+def test_a_later_check_that_fails_leaves_the_step_untaken():
+    @pa.compile
+    def f(state, params, ids):
+        state, params = optim.update(state, params, [params[0] * 2], inplace=True)
+        return state, params, pa.embedding(params[0], ids + 1)
+
+    params = [START.copy()]
+    with pytest.raises(IndexError, match="40"):
+        f(optim.setup(RULE, params), params, np.array([39]))
+    assert (params[0] == START).all()
+
+
+@pytest.mark.parametrize("name", ["numpy", "torch:cpu", "jax:cpu:0", "mlx"])
+def test_two_steps_in_place_both_reach_the_caller_s_tree(name):
+    @pa.compile
+    def f(state, params, grads):
+        for _ in range(2):
+            optim.update(state, params, grads, inplace=True)
+
+    params, grads = pa.to_device([[START], [np.ones_like(START)]], name, copy=True)
+    f(optim.setup(RULE, params), params, grads)
+    assert_close(params, [START - 1])

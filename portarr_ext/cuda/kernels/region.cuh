@@ -31,6 +31,12 @@ __device__ inline void each_share(U lane, Body body) {
   if (lane + 1 <= U(LENGTH % TEAM)) body(U(LENGTH - LENGTH % TEAM) + lane);
 }
 
+// One array for each type. One for each reduction would soon be more than a block may have.
+template <class V, int N> __device__ inline V* shared_by_reductions() {
+  __shared__ V parts[N];
+  return parts;
+}
+
 // The reduction over a team, whose threads lie APART. Every thread of the block must call this.
 template <int TEAM, int APART, int THREADS, class V, class Op>
 __device__ inline V over_team(V value, Op op) {
@@ -39,7 +45,7 @@ __device__ inline V over_team(V value, Op op) {
   for (int step = APART; step < (SPAN < 32 ? SPAN : 32); step *= 2)
     value = op(value, __shfl_xor_sync(~0u, value, step));
   if constexpr (SPAN > STEP) {
-    __shared__ V parts[THREADS];
+    V* const parts = shared_by_reductions<V, THREADS>();
     __syncthreads();  // an earlier call may still be reading
     parts[threadIdx.x] = value;
     __syncthreads();

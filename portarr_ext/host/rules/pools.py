@@ -57,19 +57,21 @@ def _in_strips(window: Window, channels: int) -> bool:
 
 
 def _strips(maximum: bool, arrays: Any, window: Window, images: int, channels: int) -> Call:
-    *slow, fast = window.axes
-    lanes = cpu().lanes(wide_dtype(arrays[1].dtype))
+    (x, y, dx), (*slow, fast) = arrays, window.axes
+    lanes = cpu().lanes(wide_dtype(y.dtype))
     form = strips.Form(maximum, fast.size, channels, min(lanes, 1 << fast.out.bit_length() - 1))
-    image, *steps, _, _ = dense([images, *(x.length for x in window.axes), channels], ())
-    factors = [(x.out, x.size * step) for x, step in zip(slow, steps, strict=True)]
+    image, *steps, _, _ = dense([images, *(own.length for own in window.axes), channels], ())
+    factors = [(own.out, own.size * step) for own, step in zip(slow, steps, strict=True)]
     rows = [Loop(size, [step]) for size, step in merged([(images, image), *factors]) or [(1, 0)]]
-    lines = offsets(tuple([(x.size, step) for x, step in zip(slow, steps, strict=True)])).tolist()
+    lines = offsets(
+        tuple([(own.size, step) for own, step in zip(slow, steps, strict=True)])
+    ).tolist()
     grid = math.prod(row.size for row in rows), -(-fast.out // form.windows)
     cycles = math.prod(grid) * math.prod(window.size) * channels * 4
     parts = 4 * threads.worth(cycles)
     task = -(-grid[0] // parts), -(-grid[1] // -(-parts // grid[0]))
     return Call(
-        strips.strips, strips.Frame(form, *arrays, rows, lines, fast.out), grid, task, cycles
+        strips.strips, strips.Frame(form, x, y, dx, rows, lines, fast.out), grid, task, cycles
     )
 
 
