@@ -2,6 +2,8 @@
 
 import math
 import os
+import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,29 +13,35 @@ import torch
 from torch.nn import functional
 
 import portarr as pa
-from benchmarks.harness import Row, Work, compare, show
+from benchmarks.harness import Row, Work, show
 from benchmarks.programs import PROGRAMS, agreeing
 from benchmarks.shapes import minilm
 from portarr import optim
 
 MINILM = list(minilm().values())
 UNFUSED = ["RMSprop", "Adamax", "NAdam", "RAdam", "Adadelta"]
+ROUNDS = 5
 QUEUED = 10
 """Calls between two waits for the GPU, so that the host may run ahead as it does in training."""
 
 
-def timed(work: str, ours: Work, peers: Mapping[str, Work], target: float | None) -> Row:
-    def queued(call: Work) -> None:
-        for _ in range(QUEUED):
-            call()
-        torch.cuda.synchronize()  # the whole device, and so CuPy's work too
+def _seconds(call: Work) -> float:
+    start = time.perf_counter()
+    for _ in range(QUEUED):
+        call()
+    torch.cuda.synchronize()  # the whole device, and so CuPy's and JAX's work too
+    return (time.perf_counter() - start) / QUEUED
 
-    waited = {name: partial(queued, peer) for name, peer in peers.items()}
+
+def timed(work: str, ours: Work, peers: Mapping[str, Work], target: float | None) -> Row:
+    """Median times over rounds that alternate between the contenders, after one to warm up."""
     if target:
         with pa.strict():  # once only, as watching routes takes time
             ours()
-    row = compare(work, partial(queued, ours), waited, target)
-    return Row(work, row.ours / QUEUED, row.peer, row.theirs / QUEUED, target)
+    rounds = [[*map(_seconds, (ours, *peers.values()))] for _ in range(1 + ROUNDS)]
+    mine, *theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+    best, peer = min(zip(theirs, peers, strict=True))
+    return Row(work, mine, peer, best, target)
 
 
 def our_step(rule: optim.Rule, shapes: Sequence[Any], place: str, device: str) -> Work:
