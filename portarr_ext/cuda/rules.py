@@ -21,7 +21,7 @@ from portarr_ext.lowering.views import View
 
 RULES = Rules(SHARED)
 
-MOST_PRODUCTS = {"float32": 1 << 31}
+MOST_PRODUCTS = {"float32": 1 << 29}
 """For another dtype, the library has tensor cores."""
 _MOST_OTHERS = 1 << 26
 _MOST_ELEMENTS = 1 << 24
