@@ -11,7 +11,7 @@ from benchmarks.by_hand import in_torch
 from examples import digits
 from portarr_conformance import assert_close
 from tests.cuda.conftest import GPUS
-from tests.host.test_programs import inputs, program
+from tests.host.test_programs import PAD_MODES, check_pads, inputs, program
 
 pytestmark = pytest.mark.parametrize("target", ["numpy", "torch:cpu", *GPUS], indirect=True)
 X, BIAS = (np.random.default_rng(0).standard_normal(shape, np.float32) for shape in ((40, 70), 70))
@@ -101,3 +101,8 @@ def test_a_draw_inside_a_reduction(target):
 
     x, key = pa.to_device((X, pa.random.key(1)), target)
     assert_close(pa.compile(f)(x, key), f(X, pa.random.key(1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", PAD_MODES)
+def test_seeded_pads(target, mode):
+    check_pads(target, mode, range(4))

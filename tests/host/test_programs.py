@@ -142,3 +142,30 @@ def test_a_program_gives_what_numpy_does(seed):
     expected, before = f(*arrays), [x.copy() for x in arrays]
     assert_close(pa.compile(f)(*arrays), expected, rtol=1e-9, atol=1e-9)
     assert_close(list(arrays), before, rtol=0, atol=0)
+
+
+PAD_MODES = "constant", "reflect", "edge", "wrap"
+
+
+def check_pads(device, mode, seeds):
+    """Of a computed, transposed array, by widths that may be more than its lengths."""
+    for seed in seeds:
+        rng = np.random.default_rng(seed)
+        x = rng.integers(-9, 9, rng.integers(1, 20, 1 + seed % 4), np.int32)
+        x = x.astype(rng.choice(["float32", "float16", "int8"]))
+        order, widths = (*rng.permutation(x.ndim).tolist(),), rng.choice([0, 1, 7], (x.ndim, 2))
+        widths, value = widths.tolist(), 3 * (mode == "constant")
+
+        def f(x, order=order, widths=widths, value=value):
+            y = pa.namespace(x).permute_dims(x + x, order)
+            return pa.pad(y, widths, mode=mode, value=value) - 1, pa.pad(x, widths, mode=mode)
+
+        options = {"constant_values": value} if value else {}
+        first = np.pad((x + x).transpose(order), widths, mode, **options) - 1
+        found = pa.compile(f)(pa.to_device(x, device))
+        assert_close(found, (first, np.pad(x, widths, mode)), rtol=0, atol=0, check_dtype=True)
+
+
+@pytest.mark.parametrize("mode", PAD_MODES)
+def test_seeded_pads(mode):
+    check_pads("numpy", mode, range(16))

@@ -136,7 +136,7 @@ def _indexed(lowering: Lowering, x: View, index: View, axis: int) -> tuple[View,
 
 
 @SHARED.add("take")
-def _take(lowering: Lowering, x: View, index: View, axis: int) -> View:
+def take(lowering: Lowering, x: View, index: View, axis: int) -> View:
     x = lowering.stored(x)
     x = x if len(x.axes[axis]) <= 1 else lowering.tidy(x)
     return lowering.gathered(*_indexed(lowering, x, index, axis))

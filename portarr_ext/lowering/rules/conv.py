@@ -8,6 +8,7 @@ from typing import NamedTuple
 from portarr.plugin import Window, promote
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.rules.pad import framed
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import View
 
@@ -49,16 +50,8 @@ def _padded(lowering: Lowering, x: View, taps: Sequence[_Taps]) -> View:
     room = channels + 16 * (last and channels % 128 == 0)
     shape = (x.shape[0], *sizes, room) if last else (x.shape[0], room, *sizes)
     y = View.new(x.dtype, shape).moved(len(shape) - 1 if last else 1, 1).along(1, range(channels))
-    rest, zero, filled = y, View.number(0, x.dtype), lowering.target.fills_padding
-    if filled:
-        lowering.store(zero, y)
-    for i, (own, span, size) in enumerate(zip(taps, inside, sizes, strict=True), 2):
-        start, stop = span.start + own.before, span.stop + own.before
-        for border in () if filled else filter(None, (range(start), range(stop, size))):
-            lowering.store(zero, rest.along(i, border))
-        rest = rest.along(i, range(start, stop))
-    lowering.store(x, rest, over=filled)
-    return y
+    starts = (span.start + own.before for own, span in zip(taps, inside, strict=True))
+    return framed(lowering, x, y, [0, 0, *starts])
 
 
 def _windows(lowering: Lowering, x: View, taps: Sequence[_Taps], groups: int) -> View:
