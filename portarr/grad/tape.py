@@ -34,17 +34,17 @@ from portarr.tree.kinds import ATOMS
 
 SMALL = 2**16
 """The most elements of a constant that is copied."""
+_RETURN = "return it (to value_and_grad, with has_aux=True)"
 
 
 class Tape(Interpreter):
     """Computes each primitive at once, and notes how its gradient passes back."""
 
-    name = "value_and_grad"
     lenient = True
 
-    def __init__(self, like: Array) -> None:
+    def __init__(self, like: Array, name: str) -> None:
         backend, place = site_of(like)
-        self.stand_ins = stand_ins_of(backend)
+        self.name, self.stand_ins = name, stand_ins_of(backend)
         super().__init__(self.stand_ins, place)
         self.error = GradientError if self.lenient else self.outer.error
         self.locked: list[Host] = []
@@ -169,7 +169,7 @@ class Tape(Interpreter):
             return x.held.interpreter.read(x.held, how)
         raise GradientError(
             f"{how} would take an array off the tape and lose its gradient; compute with "
-            f"portarr.namespace(x), return it with has_aux=True, or {ON_PURPOSE}"
+            f"portarr.namespace(x), {_RETURN}, or {ON_PURPOSE}"
         )
 
     def refusal(self, what: str) -> PortarrError:
@@ -188,8 +188,8 @@ class Tape(Interpreter):
 
     def escaped(self) -> PortarrError:
         return GradientError(
-            "an array from another call of value_and_grad has escaped its tape; return it with "
-            "has_aux=True, or keep portarr.stop_gradient(x) instead"
+            f"an array from another call of {self.name} has escaped its tape; {_RETURN}, or keep "
+            "portarr.stop_gradient(x) instead"
         )
 
     def stranded(self, device: str) -> str:
@@ -239,7 +239,7 @@ class Taped(Autodiff):
 
     @opens_interpreter
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
-        with Tape(arrays[0]) as tape:
+        with Tape(arrays[0], "value_and_grad") as tape:
             inputs = [*map(tape.input, arrays)]
             nodes = [x.node for x in inputs]
             loss, others = f(inputs)
@@ -252,7 +252,7 @@ class Taped(Autodiff):
     def vjp(
         self, f: Callable[[list[Array]], list[Array]], arrays: list[Array]
     ) -> tuple[list[Array], Callable[[list[Array]], list[Array]]]:
-        with Tape(arrays[0]) as tape:
+        with Tape(arrays[0], "vjp or jacobian") as tape:
             inputs = [*map(tape.input, arrays)]
             nodes, results = [x.node for x in inputs], f(inputs)
             roots, values = [*map(tape.node_of, results)], [*map(tape.value, results)]

@@ -166,3 +166,8 @@ def test_a_write_to_the_argument_or_the_result_does_not_reach_the_pullback(devic
 def test_a_real_array_takes_no_complex_number_as_its_direction():
     with pytest.raises(pa.PortarrError, match="is complex but its array is not"):
         pa.jvp(lambda x: x * x, np.array(1.0), 1j)
+
+
+def test_an_error_names_the_function_that_was_called():
+    with pytest.raises(pa.GradientError, match="inside vjp or jacobian has no attribute 'roll'"):
+        pa.jacobian(lambda x: x.roll(1))(np.ones(2))
