@@ -30,14 +30,15 @@ test-gpu: .venv/installed
 OLD := .venv-oldest
 test-oldest: export LD_LIBRARY_PATH = $(CURDIR)/$(OLD)/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib
 test-oldest: $(OLD)/installed
-	$(OLD)/bin/pytest conformance $(addprefix --device ,numpy torch:cpu mlx jax:cpu:0 dask)
+	$(OLD)/bin/pytest conformance $(addprefix --device ,numpy torch:cpu mlx jax:cpu:0 dask) \
+		-k 'not (own_autodiff and mlx-portarr.conv])'  # see docs/platforms.md
 	$(OLD)/bin/pytest tests/cuda tests/dispatch/test_torch_versions.py tests/dispatch/test_mlx_core.py
 
 $(OLD)/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix ./$(OLD) -c conda-forge python=3.11 pip 'pytorch=2.6.0=cpu*'
 	grep -oE '[a-z][]a-z0-9_[-]*>=[0-9.]+' $< | sed 's/\[.*\]//; s/>=/==/' > $(OLD)/floors.txt
 	$(OLD)/bin/pip install --quiet --no-compile --constraint $(OLD)/floors.txt \
-		-e '.[fast,torch,mlx,jax,dask,conformance]' cupy-cuda12x \
+		-e '.[fast,torch,mlx,jax,dask,conformance,examples]' cupy-cuda12x \
 		'nvidia-cuda-nvrtc-cu12==12.4.*' 'nvidia-cuda-runtime-cu12==12.4.*'
 	touch $@
 

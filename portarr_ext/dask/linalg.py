@@ -9,7 +9,6 @@ import array_api_compat.numpy as host
 import dask.array as da
 import numpy as np
 
-from portarr.dispatch.dtypes import complex_of
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
 
@@ -20,12 +19,7 @@ def _of_matrices(name: str, signature: str) -> Callable[..., Any]:
     In the signature, `k` is the shorter side, and `u` and `v` count the left and right vectors.
     """
 
-    def whole(*chunks: Any, **options: Any) -> Any:
-        result = getattr(host.linalg, name)(*chunks, **options)
-        if name in ("eig", "eigvals"):  # NumPy's results are real where they happen to be
-            dtype = complex_of(np.result_type(chunks[0], np.float32).name)
-            return result.astype(dtype) if name != "eig" else tuple(y.astype(dtype) for y in result)
-        return result
+    whole = getattr(host.linalg, name)
 
     def function(x: Array, /, *others: Array, **options: Any) -> Any:
         if x.ndim == 2 and x.npartitions > 1:
