@@ -117,7 +117,8 @@ def _linalg(
 
 def _singular_vectors(xp: Any, u: Array, s: Array, vh: Array) -> Any:
     k = s.shape[-1]
-    return s, xp.abs(u[..., :k]), xp.abs(vh[..., :k, :]), u[..., :k] @ vh[..., :k, :]
+    u, vh = u[..., :k], vh[..., :k, :]
+    return s, xp.abs(u), xp.abs(vh), xp.matmul(u, vh)  # `@` may round to TF32
 
 
 def _eigenvectors(xp: Any, values: Array, vectors: Array) -> Any:

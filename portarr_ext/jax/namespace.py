@@ -1,5 +1,6 @@
 """The array API standard on JAX: `jax.numpy`, with portarr's meaning where it differs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -78,11 +79,26 @@ def svd(x: Any, /, full_matrices: bool = True, *args: Any, **options: Any) -> An
     return jnp.linalg.svd(x, full_matrices, *args, **options)
 
 
+def precision() -> str:
+    """The user's setting, or else every bit: on GPUs and TPUs, JAX's default is below float32."""
+    return jax.config.jax_default_matmul_precision or "highest"
+
+
+def _unrounded(product: Callable[..., Array]) -> Callable[..., Array]:
+    def function(*args: Any, **options: Any) -> Array:
+        return product(*args, **{"precision": precision(), **options})
+
+    return function
+
+
+_PRODUCTS = {name: _unrounded(getattr(jnp, name)) for name in ("matmul", "tensordot", "vecdot")}
+
 xp = amended(
     jnp,
     {
+        **_PRODUCTS,
         "abs": abs,
-        "linalg": amended(jnp.linalg, {"inv": inv, "solve": solve, "svd": svd}),
+        "linalg": amended(jnp.linalg, {**_PRODUCTS, "inv": inv, "solve": solve, "svd": svd}),
         "sort": sort,
         "take": checking(jnp.take, None),
         "take_along_axis": checking(jnp.take_along_axis, -1),
@@ -91,11 +107,11 @@ xp = amended(
 
 _ELEMENTWISE = ("atan2", "copysign", "hypot", "nextafter", "pow", "sign")
 
-OVERRULED = (*_ELEMENTWISE, "eig")
-"""The primitives whose gradient JAX lacks, or has otherwise at 0 or for complex numbers."""
+OVERRULED = (*_ELEMENTWISE, "eig", "qr")
+"""The primitives whose gradient a supported JAX lacks, or has otherwise at 0 or if complex."""
 
 COMPOSED = (
     *_ELEMENTWISE,
-    *("clip", "std", "linalg.eig", "linalg.vector_norm", "linalg.matrix_norm"),
+    *("clip", "std", "linalg.eig", "linalg.qr", "linalg.vector_norm", "linalg.matrix_norm"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )

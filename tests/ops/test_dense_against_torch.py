@@ -485,3 +485,10 @@ def test_jax_products_ask_for_true_float32_unless_told_otherwise():
         assert "HIGHEST" in str(jax.make_jaxpr(f)(x, x))
         with jax.default_matmul_precision("bfloat16"):
             assert "HIGHEST" not in str(jax.make_jaxpr(f)(x, x))
+
+
+@pytest.mark.parametrize("name", ["matmul", "tensordot", "vecdot"])
+def test_the_namespaces_products_on_jax_ask_for_every_bit(name):
+    x = jax.numpy.ones((2, 2))
+    for xp in (pa.namespace(x), pa.namespace(x).linalg):
+        assert "HIGHEST" in str(jax.make_jaxpr(getattr(xp, name))(x, x))

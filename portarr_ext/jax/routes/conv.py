@@ -10,7 +10,7 @@ from jax import lax
 import portarr as pa
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import FLOATING, Array, Window, promote, route
-from portarr_ext.jax.routes.dense import precision
+from portarr_ext.jax.namespace import precision
 from portarr_ext.padding import shared_out
 
 

@@ -12,11 +12,7 @@ import portarr as pa
 from portarr.ops.attention import SCORES
 from portarr.ops.operands import widened
 from portarr.plugin import Array, operation_of, route
-
-
-def precision() -> str:
-    """The user's setting, or else every bit: on GPUs and TPUs, JAX's default is below float32."""
-    return jax.config.jax_default_matmul_precision or "highest"
+from portarr_ext.jax.namespace import precision
 
 
 def _accumulator(x: Array) -> Any:
