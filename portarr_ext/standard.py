@@ -1,6 +1,7 @@
 """Corrections that several libraries' namespaces share."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -63,7 +64,7 @@ def checking(take: Callable[..., Array], default_axis: int | None) -> Callable[.
         if len(args) in (2, 3) and options.keys() <= {"axis"} and all(map(find_backend, args[:2])):
             (x, indices), axis = args[:2], (*args[2:], options.get("axis", default_axis))[0]
             if dtype_of(indices) in INTEGER:
-                length = x.size if axis is None else x.shape[axis]
+                length = math.prod(x.shape) if axis is None else x.shape[axis]
                 in_range(indices, range(-length, length), "an array holds the index")
         return take(*args, **options)
 

@@ -73,6 +73,28 @@ def test_half_precision_accumulates_in_float32(device, name):
             assert_close(found, expected, rtol=2**-7, note=dtype)
 
 
+def _selections(xp, x):
+    places = xp.argmax(x, axis=0), xp.argmin(x, axis=0), xp.argsort(x)
+    picked = xp.where(x > 1, x, -x), xp.max(x, axis=1), xp.min(x), xp.sort(x), xp.tril(x)
+    rounded = xp.round(x), xp.floor_divide(x, x[:, :1]), xp.remainder(x, x[:, :1])
+    return *picked, *rounded, *(xp.astype(y, x.dtype) for y in places)
+
+
+def test_selections_keep_half_precision(device):
+    host = np.array([[1.5, -2.25, 0.75], [-0.5, 4.0, 2.5]])
+    for dtype in sorted(device.dtypes & HALF):
+        for call in both_ways(_selections, floats(device, host, dtype)):
+            found = call()
+            assert [*map(dtype_of, found)] == [dtype] * len(found)
+            assert_close(found, [*_selections(np, host)], rtol=0, atol=0, note=dtype)
+
+
+def test_nan_sorts_last_whatever_its_sign(device):
+    x = floats(device, [1, -np.nan, -np.inf, np.inf])
+    for call in both_ways(lambda xp, x: (xp.sort(x), xp.astype(xp.argsort(x), x.dtype)), x):
+        assert_close(call(), [[-np.inf, 1, np.inf, np.nan], [2, 0, 3, 1]])
+
+
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
 def test_questions_about_half_precision(device, name):
     x = floats(device, [1], name if name in device.dtypes else "float32")
@@ -88,6 +110,8 @@ def test_floor_divide_goes_with_remainder(device):
     a, b = np.float32([[1, -1, 2, 0.5, 6], [0.1, -0.1, 0.2, 0.1, -1.5]])
     for call in both_ways(lambda xp, x: xp.floor_divide(x[0, :], x[1, :]), floats(device, [a, b])):
         assert_close(call(), [[9, 9, 9, 4, -4]], rtol=0, atol=0)
+    for call in both_ways(lambda xp, x: xp.remainder(x[0, :], x[1, :]), floats(device, [a, b])):
+        assert_close(call(), [a % b])
 
 
 def _matrix(x, values):

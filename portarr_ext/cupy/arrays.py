@@ -28,6 +28,7 @@ class CupyBackend(Backend):
     name = "cupy"
     array_types = (cupy.ndarray,)
     xp = namespace
+    composed = ("linalg.solve",)  # CuPy's does not broadcast
     composed_for_half = WITH_NUMPYS_HALVES
     routes = "portarr_ext.cupy.routes"
 

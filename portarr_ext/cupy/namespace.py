@@ -5,7 +5,7 @@ if it has to copy. And array-api-compat accepts `device=` and ignores it.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import array_api_compat.cupy as compat
@@ -14,7 +14,7 @@ import cupyx
 from cupy.cuda import Device
 
 from portarr.dispatch.namespace import amended
-from portarr.plugin import Array
+from portarr.plugin import FLOATING, HALF, Array
 from portarr_ext.standard import checking, knowing_bfloat16
 
 from_dlpack = cupy.from_dlpack  # it finds the device itself, and refuses any other
@@ -74,6 +74,55 @@ def _checked(name: str) -> Callable[..., Any]:
 
     return checked
 
+
+def _in_float32(function: Callable[..., Any], halves: Collection[str]) -> Callable[..., Any]:
+    """That function, which computes in float32 what it is given in one of these dtypes."""
+
+    @functools.wraps(function)
+    def widening(*args: Any, **options: Any) -> Any:
+        names = [x.dtype.name if isinstance(x, cupy.ndarray) else "" for x in args]
+        floating = [*FLOATING.intersection(names)]
+        if len(floating) != 1 or floating[0] not in halves or "out" in options:
+            return function(*args, **options)
+        pairs = zip(args, names, strict=True)
+        wide = [x.astype("float32") if name in halves else x for x, name in pairs]
+        y, narrow = function(*wide, **options), args[names.index(floating[0])].dtype
+        return y.astype(narrow) if getattr(y, "dtype", None) == "float32" else y
+
+    return _placed(widening)
+
+
+def _exact(name: str) -> Callable[..., Any]:
+    """CuPy floors the rounded quotient, so that `1 // 0.1` is 10 and `1 % 0.1` is 0."""
+
+    def exact(x1: Any, x2: Any, /, **options: Any) -> Array:
+        if options or cupy.result_type(x1, x2).kind != "f":
+            return getattr(cupy, name)(x1, x2, **options)
+        rest = cupy.fmod(x1, x2)
+        wraps = (rest != 0) & ((rest < 0) != (x2 < 0))
+        if name == "remainder":
+            return cupy.copysign(cupy.where(wraps, rest + x2, rest), x2)
+        whole, rounded = cupy.rint((x1 - rest) / x2 - wraps), cupy.divide(x1, x2)
+        return cupy.where(cupy.isinf(rounded), rounded, cupy.copysign(whole, rounded))
+
+    return _in_float32(exact, HALF)
+
+
+def _with_nan_last(sort: Callable[..., Array]) -> Callable[..., Array]:
+    """CuPy may sort by bits, and so put a NaN first if its sign is set."""
+
+    def function(x: Array, /, **options: Any) -> Array:
+        floating = x.dtype.kind == "f"
+        return sort(cupy.where(cupy.isnan(x), cupy.nan, x) if floating else x, **options)
+
+    return function
+
+
+floor_divide, remainder = _exact("floor_divide"), _exact("remainder")
+for _name in ("argmax", "argmin", "max", "min", "round", "tril", "triu", "where"):
+    globals()[_name] = _in_float32(getattr(compat, _name), ["bfloat16"])  # which these lack
+argsort = _in_float32(_with_nan_last(compat.argsort), ["bfloat16"])
+sort = _in_float32(_with_nan_last(compat.sort), ["bfloat16"])
 
 linalg = _extension(compat.linalg, **{n: _checked(n) for n in ("cholesky", "inv", "solve")})
 fft = _extension(compat.fft)

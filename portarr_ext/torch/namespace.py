@@ -3,6 +3,7 @@
 These are plain functions, so that `torch.compile` can follow them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import array_api_compat
@@ -12,6 +13,8 @@ import torch
 from portarr.dispatch.namespace import amended
 from portarr.plugin import HALF, Array
 from portarr_ext.floors import older
+from portarr_ext.standard import checking
+from portarr_ext.torch.operands import inexact
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
@@ -27,11 +30,58 @@ def _without(shape: Any, axis: int) -> tuple[int, ...]:
     return (*shape[:axis], 1, *shape[axis + 1 :])
 
 
-def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
-    narrow = x.dtype if dtype is None else dtype
-    if str(narrow).removeprefix("torch.") in HALF:
-        return compat.prod(x.to(narrow).float(), **options).to(narrow)
-    return compat.prod(x, dtype=dtype, **options)
+def _checking_on_gpus(take: Callable[..., Array], axis: int | None) -> Callable[..., Array]:
+    """On CUDA a wrong index trips an assertion, after which the process can use no GPU."""
+    checked = checking(take, axis)
+
+    def function(x: Array, /, *args: Any, **options: Any) -> Array:
+        plain = x.is_cpu or torch.compiler.is_compiling()
+        return (take if plain else checked)(x, *args, **options)
+
+    return function
+
+
+def _in_float32(accumulate: Callable[..., Array]) -> Callable[..., Array]:
+    def function(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
+        narrow = x.dtype if dtype is None else dtype
+        if str(narrow).removeprefix("torch.") in HALF:
+            return accumulate(x.to(narrow).float(), **options).to(narrow)
+        return accumulate(x, dtype=dtype, **options)
+
+    return function
+
+
+def _with_nan_last(sort: Callable[..., Array]) -> Callable[..., Array]:
+    """CUDA sorts by bits, and so puts a NaN first if its sign is set."""
+
+    def function(x: Array, /, **options: Any) -> Array:
+        by_bits = x.is_cuda and x.is_floating_point()
+        return sort(x.masked_fill(x.isnan(), torch.nan) if by_bits else x, **options)
+
+    return function
+
+
+def matmul(x1: Array, x2: Array, /, **options: Any) -> Array:
+    if x1.is_cpu or inexact(x1) or inexact(x2):
+        return compat.matmul(x1, x2, **options)
+    if x1.ndim == 1:
+        return matmul(x1[None], x2).squeeze(-min(x2.ndim, 2))
+    if x2.ndim == 1:
+        return matmul(x1, x2[:, None])[..., 0]
+    if x1.shape[-1] != x2.shape[-2]:
+        raise ValueError(f"matmul: shapes {tuple(x1.shape)} and {tuple(x2.shape)} do not fit")
+    return summed_in_slices(x1, x2)
+
+
+def summed_in_slices(a: Array, b: Array) -> Array:
+    """An integer product where there is none: neither cuBLAS nor MPS has one."""
+    dtype = compat.result_type(a, b)
+    total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2, dtype=dtype)
+    step = max(1, 2**24 // max(1, total.numel()))
+    for k in range(0, a.shape[-1], step):
+        terms = a[..., k : k + step, None] * b[..., None, k : k + step, :]
+        total = total + terms.sum(-2, dtype=dtype)
+    return total
 
 
 def asarray(obj: Any, /, **options: Any) -> Array:
@@ -41,8 +91,18 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
-# `torch.vmap` has a rule for `movedim`, and none for its alias.
-xp = amended(compat, {"take_along_axis": take_along_axis, "prod": prod, "moveaxis": torch.movedim})
+_ACCUMULATING = "prod", "cumulative_prod", "cumulative_sum"
+xp = amended(
+    compat,
+    {
+        **{name: _in_float32(getattr(compat, name)) for name in _ACCUMULATING},
+        **{name: _with_nan_last(getattr(compat, name)) for name in ("argsort", "sort")},
+        "matmul": matmul,
+        "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias
+        "take": _checking_on_gpus(compat.take, None),
+        "take_along_axis": _checking_on_gpus(take_along_axis, -1),
+    },
+)
 if older(torch, "2.13"):
     xp.asarray = asarray
 
@@ -50,5 +110,5 @@ COMPOSED: tuple[str, ...] = ("floor_divide", "hypot", "linalg.det", "unique_all"
 OLD_KINKS = ("atan2", "nextafter") if older(torch, "2.13") else ()
 """The functions whose gradient torch 2.6 lacks, or makes NaN at 0."""
 COMPOSED += OLD_KINKS
-if older(array_api_compat, "1.16"):  # 1.12 has no numbers, negative indices or our kinks here
+if older(array_api_compat, "1.16"):  # it lacks numbers, negative indices or our kinks in some
     COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter", "take"

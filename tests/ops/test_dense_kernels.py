@@ -151,11 +151,11 @@ def test_integer_products_through_blas_are_exact(dtype, most):
 
 
 def test_integer_products_on_a_torch_device_that_has_none():
-    from portarr_ext.torch.routes.products import _summed_in_slices
+    from portarr_ext.torch.namespace import summed_in_slices
 
     a = torch.randint(-(2**30), 2**30, (3, 1, 300, 70), dtype=torch.int32)
     b = a.permute(1, 0, 3, 2)
-    assert_close(_summed_in_slices(a, b), a @ b, check_dtype=True)
+    assert_close(summed_in_slices(a, b), a @ b, check_dtype=True)
     assert pa.matmul(a.to("meta"), b.to("meta")).shape == (3, 3, 300, 300)
 
 
@@ -189,3 +189,11 @@ y = torch.compile(f, fullgraph=True, dynamic=True, backend="eager")(x, w)
 assert torch.allclose(y, f(x, w))
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("first", [(3,), (2, 3), (4, 2, 3)])
+@pytest.mark.parametrize("second", [(3,), (3, 5), (4, 3, 5)])
+def test_integer_products_off_the_cpu_have_the_standards_shapes(first, second):
+    a, b = (torch.ones(shape, dtype=torch.int32, device="meta") for shape in (first, second))
+    y = pa.namespace(a).matmul(a, b)
+    assert (y.shape, y.dtype) == ((np.ones(first) @ np.ones(second)).shape, torch.int32)

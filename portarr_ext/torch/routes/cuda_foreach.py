@@ -8,7 +8,7 @@ import torch
 
 from portarr.fusion import Columns, Compiler, Launch
 from portarr.fusion.compiler import NOT_MINE, exclusive
-from portarr.fusion.graph import OPERATIONS
+from portarr.fusion.graph import INTEGER_OPERATIONS, OPERATIONS
 from portarr.plugin import Array
 from portarr_ext.torch import backend, private
 from portarr_ext.torch.opaque import opaque
@@ -29,7 +29,7 @@ def elsewhere(launch: Launch, device_type: str) -> str | None:
 class ForeachCompiler(Compiler):
     name = "torch._foreach calls"
     kind = "native"
-    operations = OPERATIONS
+    operations = OPERATIONS - INTEGER_OPERATIONS
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type

@@ -10,18 +10,9 @@ import portarr as pa
 from portarr.dispatch.known_routes import by_signature, planned
 from portarr.plugin import Array, route
 from portarr_ext.torch.host import host
+from portarr_ext.torch.namespace import summed_in_slices
 from portarr_ext.torch.opaque import opaque
 from portarr_ext.torch.operands import SIGNED, inexact
-
-
-def _summed_in_slices(a: Array, b: Array) -> Array:
-    """An integer product where there is none: neither cuBLAS nor MPS has one."""
-    total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2, dtype=a.dtype)
-    step = max(1, 2**24 // max(1, total.numel()))
-    for k in range(0, a.shape[-1], step):
-        terms = a[..., k : k + step, None] * b[..., None, k : k + step, :]
-        total = total + terms.sum(-2, dtype=a.dtype)
-    return total
 
 
 def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1) -> Array:
@@ -31,7 +22,7 @@ def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1
         alpha, beta = ((factor + half) % (2 * half) - half for factor in (alpha, beta))
         c = None if c is None else c.view(dtype)
         return _composed(a.view(dtype), b.view(dtype), c, alpha, beta).view(a.dtype)
-    y = torch.matmul(a, b) if a.is_cpu or inexact(a) else _summed_in_slices(a, b)
+    y = torch.matmul(a, b) if a.is_cpu or inexact(a) else summed_in_slices(a, b)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + c * beta
 
