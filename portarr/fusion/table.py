@@ -95,6 +95,10 @@ class TableCompiler(Compiler):
         """A `Program` with runs of its own kernels in it, if it makes them for that device."""
         return None
 
+    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+        """Whether such a run can hold one of portarr's operations, given `Type`s for its arrays."""
+        return False
+
     def wrote(self, arrays: Sequence[Array]) -> None:
         """Tell the array library that these inputs were overwritten."""
 

@@ -25,6 +25,8 @@ from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import DeviceError
+from portarr.fusion.compiler import compilers
+from portarr.fusion.table import TableCompiler
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
 from portarr.program.runner import runner_of
@@ -154,7 +156,8 @@ class Capture(Interpreter):
 
     def _operation(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
         self.backend.load_routes()
-        if op.candidates.get(self.backend.name) or (op.gradient_rule and not op.ours):
+        routed = op.candidates.get(self.backend.name) or self._is_lowered(op, args)
+        if routed or (op.gradient_rule and not op.ours):
             args = [*map(Late.read, args)]
             if op.ours:
                 return self._node(op, args, self._inferred(op, args))
@@ -169,6 +172,13 @@ class Capture(Interpreter):
         return op.generic(
             *(self.lift(x) if find_backend(real(x)) is self.backend else x for x in args)
         )
+
+    def _is_lowered(self, op: Op[..., Any], args: Sequence[Any]) -> bool:
+        """Whether a compiler has kernels for an operation that would take its generic body."""
+        if not (op.ours and op.announced) or Late in map(type, args):
+            return False
+        own = (x for x in compilers.get(self.backend.name, ()) if isinstance(x, TableCompiler))
+        return any(x.lowers(self.site.place, op, _typed(args)) for x in own)
 
     def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
         key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]

@@ -26,6 +26,9 @@ class CudaCompiler(TableCompiler):
     def segmented(self, whole: Any) -> Any:
         return segmented(whole, self._target, self._memory)
 
+    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+        return self._target.lowers(op, args)
+
     def declines(self, launch: Launch) -> str | None:
         graph = launch.graph
         if capacity(graph, len(graph.inputs) + len(graph.outputs)) < 1:

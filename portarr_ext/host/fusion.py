@@ -145,6 +145,9 @@ class HostCompiler(TableCompiler):
         sizes = (math.prod(x.type.shape) for x in whole.inputs)
         return None if jit.declines(sizes) else segmented(whole, HOST, self.memory)
 
+    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+        return not jit.missing() and HOST.lowers(op, args)
+
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         """One large row of sliced or broadcast arrays is read where it lies."""
         (launch, *others), (shape, *more) = launches, launches[0].shapes

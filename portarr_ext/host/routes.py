@@ -14,7 +14,7 @@ from portarr_ext import pools
 from portarr_ext.host.fusion import HostCompiler
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.rules import HOST
-from portarr_ext.lowering.lower import HELD, Lowering, fits
+from portarr_ext.lowering.lower import HELD, Lowering
 from portarr_ext.lowering.routine import Routine
 from portarr_ext.lowering.views import View
 
@@ -50,10 +50,9 @@ class HostRoutes:
                 given = iter(views)
                 return lowering.call(op, *[next(given) if type(x) is Type else x for x in kinds])
 
-            suits = all(map(fits, types)) and HOST.lowers(op, kinds)
-            return (
-                Routine(HOST, self.memory, lower, types, over, True, any_order) if suits else None
-            )
+            if not HOST.lowers(op, kinds):
+                return None
+            return Routine(HOST, self.memory, lower, types, over, True, any_order)
 
         def run(*args: Any) -> Any:
             key = tuple(

@@ -127,6 +127,8 @@ class Target:
 
     def lowers(self, primitive: Any, args: Sequence[Any]) -> bool:
         """`takes`, for a primitive of portarr's own and arguments with a `Type` for each array."""
+        if not all(fits(x) for x in args if type(x) is Type):
+            return False
         limit = self.rules.limits.get(primitive.name) if _is_ours(primitive) else None
         if limit and not limit(*_given(primitive, args)):
             return False

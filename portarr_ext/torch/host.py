@@ -1,5 +1,6 @@
 """torch's CPU tensors as host kernels take them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,6 +21,9 @@ class TorchCompiler(TensorTables, HostCompiler):
 
     def segmented(self, whole: Any) -> Any:
         return super().segmented(whole) if whole.site.place == "cpu" else None
+
+    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+        return place == "cpu" and super().lowers(place, op, args)
 
 
 class TorchHost(HostRoutes):

@@ -1,6 +1,7 @@
 import pytest
 
 import portarr as pa
+from portarr.dispatch.op import built_in
 from portarr.fusion.compiler import compilers
 from portarr.plugin import operation_of
 from portarr_ext import numpy as numpy_extension
@@ -24,10 +25,10 @@ def emulator(toolchain, monkeypatch):
     """CuPy's routes in place of NumPy's own, running on the CPU."""
     numpy_extension.backend.load_routes()
     driver = Emulator(numpy_extension.backend, toolchain)
-    for function, run, kind, declines in routes(driver):
-        operation = operation_of(function)
+    for operation in built_in.values():
         monkeypatch.setitem(operation.candidates, "numpy", [])
-        operation.register("numpy", kind=kind, declines=declines)(run)
+    for function, run, kind, declines in routes(driver):
+        operation_of(function).register("numpy", kind=kind, declines=declines)(run)
     yield driver
     driver.check_margins()
 

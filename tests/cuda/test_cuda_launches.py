@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import portarr as pa
 from portarr import optim
+from portarr.plugin import embedding_grad
 from portarr_conformance import assert_close
 from portarr_ext.cuda import contract
 from tests.cuda.conftest import GPUS
@@ -239,3 +240,12 @@ def test_threads_and_streams_share_a_function(target):
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         for x, found in zip(arrays, pool.map(work, range(6)), strict=True):
             assert_close(found, [chain(x)] * 100)
+
+
+@everywhere
+def test_an_operation_that_has_no_route_stays_in_the_run(target):
+    def gradient(table, dy):
+        ids = pa.namespace(dy).asarray([2, 0, 2], dtype=pa.namespace(dy).int32, device=dy.device)
+        return embedding_grad(dy, ids, table.shape[0]) + table, pa.layer_norm(dy)
+
+    agrees(gradient, target, *normal((4, 5), (3, 5)))

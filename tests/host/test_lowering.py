@@ -143,3 +143,11 @@ def test_half_precision_is_rounded_once_even_if_it_is_widened_again(dtype):
 def test_an_inverse_root_at_zero_and_infinity():
     x = np.array([-0.0, -np.inf, 4, -4])
     assert_close(pa.compile(lambda x: x**-0.5)(x), [np.inf, 0, 0.5, np.nan])
+
+
+def test_an_operation_that_has_no_route_on_torch_stays_in_the_run(calls):
+    table, ids = torch.tensor(normal(4, 5)), torch.tensor([2, 0, 2])
+    with pa.strict():
+        found = pa.compile(pa.value_and_grad(lambda w, ids: pa.embedding(w, ids).sum()))(table, ids)
+    assert len(calls) == 1
+    assert_close(found[1], np.outer([1, 0, 2, 0], np.ones(5)))
