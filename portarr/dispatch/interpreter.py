@@ -246,7 +246,7 @@ def arrays_in(result: Any) -> tuple[list[Array], Any]:
 def refilled(skeleton: Any, arrays: Iterator[Any]) -> Any:
     """The inverse of `arrays_in`."""
     if isinstance(skeleton, tuple | list):
-        items = [refilled(item, arrays) for item in skeleton]
+        items = [next(arrays) if item is Slot else refilled(item, arrays) for item in skeleton]
         return getattr(type(skeleton), "_make", type(skeleton))(items)
     return next(arrays) if skeleton is Slot else skeleton
 

@@ -86,6 +86,8 @@ class Plan:
         text, names = f"{self._named(call)}({given})", [*map(self._name, node.results)]
         if node.form is Slot:
             text = f"{names[0]} = {text}"
+        elif node.form == (Slot,) * len(names):
+            text = f"[{', '.join(names)}] = {text}"
         else:
             text = f"[{', '.join(names)}] = in_slots({self._named(node.form)}, {text})"
         scalars = (name for name, y in zip(names, node.results, strict=True) if not y.type.shape)

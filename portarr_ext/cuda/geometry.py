@@ -1,6 +1,7 @@
 """A call's windows, as kernels take them (see kernels/window.cuh)."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,5 +33,15 @@ class Geometry(NamedTuple):
         """Run a kernel of the file `part`, for the dtype of `like`, on `count` threads."""
         axes, index = self.window.axes, self.index_dtype
         source = typed(dtype_of(like), "window", part, I=index, RANK=len(axes), **more)
-        fields = np.array([self.outer, self.inner, *(field for a in axes for field in a)], index)
-        driver.launch(like, source, name, -(-count // THREADS), fields.tobytes(), *args)
+        fields = [self.outer, self.inner, *_inverses(self.inner)]
+        for a in axes:
+            fields += *a, *_inverses(a.length, a.out, a.stride)
+        packed = np.array(fields).astype(index).tobytes()
+        driver.launch(like, source, name, -(-count // THREADS), packed, *args)
+
+
+def _inverses(*divisors: int) -> Iterator[int]:
+    """For each, a factor and a shift that are exact below 2**31 (Granlund and Montgomery, 1994)."""
+    for divisor in divisors:
+        shift = 31 + (divisor - 1).bit_length()
+        yield from (-(-(1 << shift) // max(divisor, 1)), shift)

@@ -49,11 +49,11 @@ def _operand(driver: Driver, x: Array, batch: tuple[int, ...]) -> tuple[Array, i
     """`x` broadcast to `batch`, and its layout; copied before broadcasting if that is enough."""
     spread, shape = driver.backend.xp.broadcast_to, (*batch, *x.shape[-2:])
     view = x if x.shape == shape else spread(x, shape)
-    if _layout(view) is None:
-        view = spread(driver.packed(x), shape)
-    if _layout(view) is None:
-        view = driver.packed(view)
-    layout = _layout(view)
+    layout = (
+        _layout(view)
+        or _layout(view := spread(driver.packed(x), shape))
+        or _layout(view := driver.packed(view))
+    )
     assert layout is not None
     return view, *layout
 
@@ -85,7 +85,9 @@ def gemm(driver: Driver, a: Array, b: Array, y: Array, alpha: Any = 1, beta: Any
 
 
 def _shape(a: Array, b: Array) -> tuple[int, ...]:
-    return (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    first, second = a.shape[:-2], b.shape[:-2]
+    batch = first if first == second or not second else np.broadcast_shapes(first, second)
+    return (*batch, a.shape[-2], b.shape[-1])
 
 
 def declines(a: Array, b: Array, c: Array = None, alpha: Any = 1, *_: Any) -> str | None:

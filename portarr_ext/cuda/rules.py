@@ -21,9 +21,9 @@ from portarr_ext.lowering.views import View
 
 RULES = Rules(SHARED)
 
-MOST_PRODUCTS = {"float32": 1 << 29}
+MOST_PRODUCTS = {"float32": 1 << 32}
 """For another dtype, the library has tensor cores."""
-_MOST_OTHERS = 1 << 26
+_MOST_OTHERS = 1 << 28
 _MOST_ELEMENTS = 1 << 24
 """Of an attention's scores or of a pool's input, which are in memory between kernels."""
 _MOST_COMPARISONS = 1 << 28

@@ -109,7 +109,7 @@ class TorchBackend(Backend):
     def place(self, x: Array) -> str:
         if x.is_cpu:
             return "cpu"
-        return str(x.device) if x.is_cuda else x.device.type
+        return f"cuda:{x.device.index}" if x.is_cuda else x.device.type
 
     def speed(self, place: str) -> int:
         return {"cuda": 30, "mps": 10, "cpu": 4}.get(place.partition(":")[0], 0)

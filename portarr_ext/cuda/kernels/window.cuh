@@ -1,13 +1,23 @@
 // The geometry of portarr.ops.window, for arrays laid out as (outer, *space, inner).
 // Needs RANK, and I, a signed type that holds every index.
 
-struct Axis { I length, out, size, stride, dilation, before, after, uneven; };
-struct Geometry { I outer, inner; Axis axes[RANK]; };
+// A GPU has no instruction that divides. In 32 bits, a / b is a * factor >> shift.
+struct Inverse { I factor, shift; };
+struct Axis {
+  I length, out, size, stride, dilation, before, after, uneven;
+  Inverse of_length, of_out, of_stride;
+};
+struct Geometry { I outer, inner; Inverse of_inner; Axis axes[RANK]; };
 
 struct Run { I first, count; };
 struct Place { I outer, inner, at[RANK]; };
 
-// For a >= 0. Dilations and strides are mostly 1, and a GPU has no instruction that divides.
+// For a >= 0, as is the next.
+__device__ inline I quotient(I a, I b, Inverse inverse) {
+  return sizeof(I) == 4 ? I((u64)(unsigned)a * (unsigned)inverse.factor >> inverse.shift) : a / b;
+}
+
+// For dilations, which are mostly 1.
 __device__ inline I ceil_div(I a, I b) { return b == 1 ? a : (a + b - 1) / b; }
 
 // The relation between elements and uneven windows is symmetric, so this gives both directions.
@@ -29,8 +39,8 @@ __device__ inline Run taps(const Axis& a, I o) {
 __device__ inline Run windows(const Axis& a, I i) {
   if (a.uneven) return share(i, a.length, a.out);
   const I lowest = i + a.before - (a.size - 1) * a.dilation;
-  const I first = lowest > 0 ? ceil_div(lowest, a.stride) : 0;
-  return {first, smaller(a.out, ceil_div(i + a.before + 1, a.stride)) - first};
+  const I first = quotient(larger(lowest, I(0)) + a.stride - 1, a.stride, a.of_stride);
+  return {first, smaller(a.out, quotient(i + a.before, a.stride, a.of_stride) + 1) - first};
 }
 
 __device__ inline bool touches(const Axis& a, I o, I i) {
@@ -39,12 +49,16 @@ __device__ inline bool touches(const Axis& a, I o, I i) {
 
 // Splits an index into an array of inputs or of outputs. False if it lies past the end.
 template <bool OUTPUT> __device__ inline bool locate(const Geometry& g, I index, Place& p) {
-  p.inner = 0;
-  if (g.inner > 1) p.inner = index % g.inner, index /= g.inner;
+  const auto next = [&](I extent, Inverse inverse) {
+    const I whole = index;
+    index = quotient(whole, extent, inverse);
+    return whole - index * extent;
+  };
+  p.inner = next(g.inner, g.of_inner);
 #pragma unroll
   for (int a = RANK - 1; a >= 0; --a) {
-    const I extent = OUTPUT ? g.axes[a].out : g.axes[a].length;
-    p.at[a] = index % extent, index /= extent;
+    const Axis& axis = g.axes[a];
+    p.at[a] = OUTPUT ? next(axis.out, axis.of_out) : next(axis.length, axis.of_length);
   }
   p.outer = index;
   return index < g.outer;
