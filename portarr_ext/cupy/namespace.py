@@ -87,7 +87,8 @@ def _in_float32(function: Callable[..., Any], halves: Collection[str]) -> Callab
         pairs = zip(args, names, strict=True)
         wide = [x.astype("float32") if name in halves else x for x, name in pairs]
         y, narrow = function(*wide, **options), args[names.index(floating[0])].dtype
-        return y.astype(narrow) if getattr(y, "dtype", None) == "float32" else y
+        promoted = {"int16", "uint16"}.intersection(names)  # with a half, these give float32
+        return y.astype(narrow) if getattr(y, "dtype", None) == "float32" and not promoted else y
 
     return _placed(widening)
 
@@ -95,9 +96,11 @@ def _in_float32(function: Callable[..., Any], halves: Collection[str]) -> Callab
 def _exact(name: str) -> Callable[..., Any]:
     """CuPy floors the rounded quotient, so that `1 // 0.1` is 10 and `1 % 0.1` is 0."""
 
-    def exact(x1: Any, x2: Any, /, **options: Any) -> Array:
-        if options or cupy.result_type(x1, x2).kind != "f":
-            return getattr(cupy, name)(x1, x2, **options)
+    theirs = _placed(getattr(cupy, name))
+
+    def exact(x1: Any, x2: Any) -> Array:
+        if cupy.result_type(x1, x2).kind != "f":
+            return theirs(x1, x2)
         rest = cupy.fmod(x1, x2)
         wraps = (rest != 0) & ((rest < 0) != (x2 < 0))
         if name == "remainder":
@@ -105,7 +108,8 @@ def _exact(name: str) -> Callable[..., Any]:
         whole, rounded = cupy.rint((x1 - rest) / x2 - wraps), cupy.divide(x1, x2)
         return cupy.where(cupy.isinf(rounded), rounded, cupy.copysign(whole, rounded))
 
-    return _in_float32(exact, HALF)
+    ours = _in_float32(exact, HALF)
+    return lambda *args, **options: (theirs if args[2:] or options else ours)(*args, **options)
 
 
 def _with_nan_last(sort: Callable[..., Array]) -> Callable[..., Array]:

@@ -1,5 +1,6 @@
 """The array API standard on JAX: `jax.numpy`, with portarr's meaning where it differs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
+from portarr_ext.floors import older
 from portarr_ext.standard import checking
 
 
@@ -85,6 +87,7 @@ def precision() -> str:
 
 
 def _unrounded(product: Callable[..., Array]) -> Callable[..., Array]:
+    @functools.wraps(product)
     def function(*args: Any, **options: Any) -> Array:
         return product(*args, **{"precision": precision(), **options})
 
@@ -107,11 +110,14 @@ xp = amended(
 
 _ELEMENTWISE = ("atan2", "copysign", "hypot", "nextafter", "pow", "sign")
 
-OVERRULED = (*_ELEMENTWISE, "eig", "qr")
+_FACTORISATIONS = ("eig", "qr") if older(jax, "0.10") else ("eig",)
+
+OVERRULED = (*_ELEMENTWISE, *_FACTORISATIONS)
 """The primitives whose gradient a supported JAX lacks, or has otherwise at 0 or if complex."""
 
 COMPOSED = (
     *_ELEMENTWISE,
-    *("clip", "std", "linalg.eig", "linalg.qr", "linalg.vector_norm", "linalg.matrix_norm"),
+    *(f"linalg.{name}" for name in _FACTORISATIONS),
+    *("clip", "std", "linalg.vector_norm", "linalg.matrix_norm"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )

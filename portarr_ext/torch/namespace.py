@@ -1,6 +1,6 @@
 """The array API standard on torch: array-api-compat's, with portarr's meaning where it differs.
 
-These are plain functions, so that `torch.compile` can follow them.
+These are plain functions, so that `torch.compile` can follow them and `pickle` can name them.
 """
 
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from portarr_ext.standard import checking
 from portarr_ext.torch.operands import inexact
 
 
-def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+def _gather(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
     # `take_along_dim` wraps an index that is out of range, and `gather` raises.
     indices = torch.where(indices < 0, indices.long() + x.shape[axis], indices.long())
     axis %= x.ndim
@@ -30,39 +30,66 @@ def _without(shape: Any, axis: int) -> tuple[int, ...]:
     return (*shape[:axis], 1, *shape[axis + 1 :])
 
 
-def _checking_on_gpus(take: Callable[..., Array], axis: int | None) -> Callable[..., Array]:
-    """On CUDA a wrong index trips an assertion, after which the process can use no GPU."""
-    checked = checking(take, axis)
-
-    def function(x: Array, /, *args: Any, **options: Any) -> Array:
-        plain = x.is_cpu or torch.compiler.is_compiling()
-        return (take if plain else checked)(x, *args, **options)
-
-    return function
+def _on_gpu(x: Array) -> bool:
+    return x.is_cpu is False  # under `torch.fx`, it has no truth value
 
 
-def _in_float32(accumulate: Callable[..., Array]) -> Callable[..., Array]:
-    def function(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
-        narrow = x.dtype if dtype is None else dtype
-        if str(narrow).removeprefix("torch.") in HALF:
-            return accumulate(x.to(narrow).float(), **options).to(narrow)
-        return accumulate(x, dtype=dtype, **options)
+def _needs_checking(x: Array) -> bool:
+    """On CUDA a wrong index trips an assertion, after which the process can use no GPU.
 
-    return function
+    The check waits for the device, which a compiler or a CUDA graph's capture cannot do.
+    """
+    if not _on_gpu(x) or torch.compiler.is_compiling():
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _with_nan_last(sort: Callable[..., Array]) -> Callable[..., Array]:
+_checked_take, _checked_gather = checking(compat.take, None), checking(_gather, -1)
+
+
+def take(x: Array, indices: Array, /, **options: Any) -> Array:
+    return (_checked_take if _needs_checking(x) else compat.take)(x, indices, **options)
+
+
+def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
+    return (_checked_gather if _needs_checking(x) else _gather)(x, indices, axis=axis)
+
+
+def _in_float32(accumulate: Callable[..., Array], x: Array, dtype: Any, **options: Any) -> Array:
+    narrow = x.dtype if dtype is None else dtype
+    if str(narrow).removeprefix("torch.") in HALF:
+        return accumulate(x.to(narrow).float(), **options).to(narrow)
+    return accumulate(x, dtype=dtype, **options)
+
+
+def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
+    return _in_float32(compat.prod, x, dtype, **options)
+
+
+def cumulative_prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
+    return _in_float32(compat.cumulative_prod, x, dtype, **options)
+
+
+def cumulative_sum(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
+    return _in_float32(compat.cumulative_sum, x, dtype, **options)
+
+
+def _with_positive_nans(x: Array) -> Array:
     """CUDA sorts by bits, and so puts a NaN first if its sign is set."""
+    by_bits = _on_gpu(x) and x.is_floating_point()
+    return x.masked_fill(x.isnan(), torch.nan) if by_bits else x
 
-    def function(x: Array, /, **options: Any) -> Array:
-        by_bits = x.is_cuda and x.is_floating_point()
-        return sort(x.masked_fill(x.isnan(), torch.nan) if by_bits else x, **options)
 
-    return function
+def sort(x: Array, /, **options: Any) -> Array:
+    return compat.sort(_with_positive_nans(x), **options)
+
+
+def argsort(x: Array, /, **options: Any) -> Array:
+    return compat.argsort(_with_positive_nans(x), **options)
 
 
 def matmul(x1: Array, x2: Array, /, **options: Any) -> Array:
-    if x1.is_cpu or inexact(x1) or inexact(x2):
+    if not _on_gpu(x1) or inexact(x1) or inexact(x2):
         return compat.matmul(x1, x2, **options)
     if x1.ndim == 1:
         return matmul(x1[None], x2).squeeze(-min(x2.ndim, 2))
@@ -91,16 +118,13 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
-_ACCUMULATING = "prod", "cumulative_prod", "cumulative_sum"
+_OWN = argsort, cumulative_prod, cumulative_sum, matmul, prod, sort, take, take_along_axis
 xp = amended(
     compat,
     {
-        **{name: _in_float32(getattr(compat, name)) for name in _ACCUMULATING},
-        **{name: _with_nan_last(getattr(compat, name)) for name in ("argsort", "sort")},
-        "matmul": matmul,
+        **{function.__name__: function for function in _OWN},
+        "linalg": amended(compat.linalg, {"matmul": matmul}),
         "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias
-        "take": _checking_on_gpus(compat.take, None),
-        "take_along_axis": _checking_on_gpus(take_along_axis, -1),
     },
 )
 if older(torch, "2.13"):
