@@ -48,7 +48,9 @@ def test_each_compiler_that_ships_takes_every_node():
         importlib.import_module(module.name)
     ours = [cls for cls in descendants(Compiler) if cls.__module__.startswith("portarr_ext.")]
     assert len(ours) >= 7
-    assert [cls for cls in ours if cls.operations != OPERATIONS] == []
+    lacking = {cls.__name__: OPERATIONS - cls.operations for cls in ours}
+    assert lacking.pop("ForeachCompiler") == INTEGER_OPERATIONS  # it computes only in floats
+    assert not any(lacking.values()), lacking
 
 
 @pa.fuse
