@@ -17,6 +17,7 @@ from portarr.dispatch.calls import with_rule
 from portarr.dispatch.dtypes import COMPLEX, DTYPES, INEXACT, INTEGER
 from portarr.dispatch.interpreter import staging, type_of
 from portarr.dispatch.op import Op, checks_for
+from portarr.dispatch.primitive import table
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentTypeError
 from portarr.ops.lookup import by_id, checked_ids, into_one_table
@@ -45,8 +46,14 @@ class _Scatter(Op[..., Array]):
         run, own = super().choose(backend, args, kwargs), autodiff.registered.get(backend.name)
         if own is None or args[4] not in ("max", "min"):
             return run
-        # Each library shares the gradient among equals in its own way. The rule needs the old x.
-        return lambda *args: with_rule(own, self, run, (*args[:-1], False), {})
+
+        # Each library shares the gradient among equals in its own way. The rule needs the old x,
+        # and compares the result with the very values that went into it.
+        def ruled(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> Array:
+            x, values = map(table["materialise"], (x, values))
+            return with_rule(own, self, run, (x, index, values, axis, reduce, False), {})
+
+        return ruled
 
 
 class _Overwriting(Op[..., Array]):
@@ -69,10 +76,10 @@ def along(flags: Array, x: Array, axis: int) -> Array:
 def _scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare: bool) -> Array:
     xp, old = namespace(x), _rows(x, axis)
     combine = None if reduce == "set" else getattr(xp, COMBINE[reduce])
-    table, found = by_id(widened(_rows(values, axis)), index, x.shape[axis], combine)
-    table = table if combine is None else combine(widened(old), table)
+    rows, found = by_id(widened(_rows(values, axis)), index, x.shape[axis], combine)
+    rows = rows if combine is None else combine(widened(old), rows)
     turned = (x.shape[axis], *x.shape[:axis], *x.shape[axis + 1 :])
-    return xp.moveaxis(reshaped(xp.where(found, narrowed(table, x), old), turned), 0, axis)
+    return xp.moveaxis(reshaped(xp.where(found, narrowed(rows, x), old), turned), 0, axis)
 
 
 @_scatter.gradient

@@ -232,7 +232,7 @@ def _sign(y: Array, x: Array) -> Pullbacks:
 sign = Elementwise("sign", _sign, holomorphic=False)
 abs: Elementwise = Elementwise("abs", _of_input(sign), gives=real_part, holomorphic=False)
 copysign = Elementwise("copysign", lambda y, a, b: (lambda g: g * sign(a) * sign(y), zeros))
-nextafter = Elementwise("nextafter", lambda y, a, b: (_same, zeros))
+nextafter = Elementwise("nextafter", lambda y, a, b: (lambda g: where(equal(a, b), 0, g), zeros))
 floor, ceil = Elementwise("floor", _flat), Elementwise("ceil", _flat)
 trunc, round = Elementwise("trunc", _flat), Elementwise("round", _flat)
 
@@ -314,3 +314,6 @@ astype: Primitive = _unary(
 """`astype(x, dtype)` is always a new array."""
 
 stop_gradient = _unary("stop_gradient", _stopped)
+
+materialise = _unary("materialise", lambda xp, x: x, pullbacks=lambda y, x: (_same,))
+"""`x`, of which a compiler must give every use the same bits, and so not compute it again."""

@@ -26,6 +26,7 @@ from portarr.program.program import Program
 from portarr.program.runner import Executable, Runner, runner_of
 from portarr.program.signature import Call, described, name_in, number_slots
 from portarr.program.simplify import with_new_outputs
+from portarr.program.winners import with_compared_values_materialised
 from portarr.tree.flat import Flat, pick, replaced_at
 from portarr.tree.overlap import overlaps
 from portarr.tree.surroundings import Surroundings
@@ -129,7 +130,7 @@ class Compiled:
     def _prepare(self, inputs: list[Any]) -> tuple[Executable, list[Route]]:
         """The program made ready to run, and all of its routes."""
         with routes.withheld() as taken:
-            ready = self.runner.prepare(self.program, inputs)
+            ready = self.runner.prepare(with_compared_values_materialised(self.program), inputs)
         self._executable = ready, [self._route(ready.how), *self.routes, *taken]
         return self._executable
 

@@ -22,20 +22,20 @@ from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.errors import GradientError
 from portarr.grad.tape import TAPED
-from portarr.ops.lookup import in_range
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, reductions, shapes
 from portarr.program.capture import captured
 from portarr.program.program import Node, Program, Value
 from portarr.program.runner import Arrays, runner_of
 from portarr.program.simplify import pruned
+from portarr.program.winners import selects
 from portarr.standard import elementwise, statistics
 from portarr.standard.manipulation import moveaxis
 from portarr.tree.flat import pick, replaced_at
 
 _COSTLY = {
     *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "tanh"),
-    *("sinh", "cosh", "sum", "prod", "max", "min", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
+    *("sinh", "cosh", "sum", "prod", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
 }
 """The primitives whose results a scan keeps for its gradient, as it does any operation's."""
 
@@ -83,14 +83,17 @@ def _pulled(f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys
 
 
 def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
-    """The values that differ from step to step, and take longer to compute than to read."""
+    """The values that differ from step to step, and take longer to compute than to read.
+
+    A maximum or another selection is not kept, as it must equal what is computed again.
+    """
     varies = set(changing)
     found: list[Value] = []
     for node in body.nodes:
         if not varies.isdisjoint(node.operands):
             varies.update(node.results)
             own = node.primitive
-            if own.name in _COSTLY or (isinstance(own, Op) and own is not in_range):
+            if own.name in _COSTLY or (isinstance(own, Op) and not selects(node)):
                 found += node.results
     return found
 

@@ -10,7 +10,10 @@ from portarr.ops.lookup import in_range
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
 
-_PASSING = {in_range, elementwise.stop_gradient, elementwise.real, elementwise.imag}
+_PASSING = {
+    in_range,
+    *(elementwise.stop_gradient, elementwise.materialise, elementwise.real, elementwise.imag),
+}
 """What may give a view of its first argument, though the standard does not say so."""
 
 

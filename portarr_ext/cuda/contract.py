@@ -11,7 +11,8 @@ from portarr_ext.cuda.terms import Kernel, defined, index_types, stored
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, cuts, finest, merged, reach
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.steps import Nest, Step, Store, Term
+from portarr_ext.lowering.steps import Nest, Step, copying
+from portarr_ext.lowering.terms import Store
 from portarr_ext.lowering.views import Buffer, View
 
 _PROCESSORS = 128
@@ -66,9 +67,7 @@ def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
     tile, parts = chosen(batch, rows, columns, depth, a.dtype)
     c = View.new(a.dtype, (parts, batch, rows, columns))
     flat = c.reshaped([c.size])
-    as_it_is = Nest(
-        [flat], [flat], [c.size], [False], (Term("load", c.dtype, (), 0),), [], (Store(0),)
-    )
+    as_it_is = copying(flat, flat)
     lowering.add(Contraction([a, b], [c], tile, c, as_it_is))
     return lowering.reduce("sum", c, [0])
 

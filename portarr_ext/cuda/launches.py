@@ -15,7 +15,7 @@ from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.source import C_TYPES, assemble
 from portarr_ext.cuda.terms import Kernel
 from portarr_ext.lowering.memory import Placed
-from portarr_ext.lowering.steps import Nest, Step, Store, Term, Turn
+from portarr_ext.lowering.steps import Nest, Step, Turn, copying
 from portarr_ext.lowering.views import Buffer, Counting, View
 
 _FEW = 2
@@ -37,9 +37,7 @@ class _Launch(NamedTuple):
 def _as_nest(step: Step) -> Nest:
     if type(step) is Nest:
         return step
-    x, y = (View.of(own.source, own.dtype, [own.size]) for own in (*step.reads, *step.writes))
-    sizes, terms = [x.size] * (x.size > 1), (Term("load", x.dtype, (), 0),)
-    return Nest([x], [y], sizes, [False] * len(sizes), terms, [], (Store(0),))
+    return copying(*(View.of(x.source, x.dtype, [x.size]) for x in (*step.reads, *step.writes)))
 
 
 def _up_to_its_end(start: Turn, steps: Iterator[Step]) -> Iterator[Step]:

@@ -10,7 +10,9 @@ from portarr.ops.scatter import COMBINE
 from portarr_ext.cuda.driver import THREADS
 from portarr_ext.cuda.functions import held, spelt
 from portarr_ext.cuda.terms import Kernel, defined, index_types, literal, stored
-from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths
+from portarr_ext.lowering.checker import LoweringError
+from portarr_ext.lowering.steps import Nest
+from portarr_ext.lowering.terms import REDUCTIONS, depths
 
 _BUSY = 1 << 17
 """Enough threads for a large GPU. It is not asked of the device, as it orders the sums."""
@@ -56,6 +58,8 @@ def _neutral(op: str, dtype: str) -> str:
 
 class _Writer:
     def __init__(self, nest: Nest) -> None:
+        if any(loop.role == "ordered" for loop in nest.loops):
+            raise LoweringError("a CUDA kernel has no ordered loops; this is a bug in portarr")
         self.nest, self.depths = nest, depths(nest.terms)
         self.outer = [i for i, reduced in enumerate(nest.reduced) if not reduced]
         self.inner = [i for i, reduced in enumerate(nest.reduced) if reduced]

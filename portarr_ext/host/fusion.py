@@ -21,7 +21,8 @@ from portarr_ext.host.runtime import driver, script, threads
 from portarr_ext.host.runtime.frames import Call, Places, linked
 from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.segments import segmented
-from portarr_ext.lowering.steps import Nest, Store, Term
+from portarr_ext.lowering.steps import Nest
+from portarr_ext.lowering.terms import Extent, Store, Term
 from portarr_ext.lowering.views import Buffer, Counting, View
 
 _PIECE = 1 << 16
@@ -58,9 +59,9 @@ class _Stage(Places):
         for slot, (i, dtype) in enumerate(() if stores else graph.outputs, count + 2):
             stores.append(self._add("astype", dtype, values[i]))
             writes.append(self._view(slot, dtype, graph.nodes[i].uniform))
-        terms, reduced = tuple(self._terms), [bool(stage.reductions)]
         # A length that is long and odd gets the kernel that serves any.
-        nest = Nest(self._reads, writes, [_PIECE + 1], reduced, terms, [], (*map(Store, stores),))
+        loop = Extent(_PIECE + 1, "reduced" if stage.reductions else "free")
+        nest = Nest(self._reads, writes, [loop], (*self._terms,), [], (*map(Store, stores),))
         call = loops.call(nest)
         self.cycles = call.cycles / _PIECE
         self.linked = linked(Call(control.pieces, control.Pieces(call)), self)

@@ -11,7 +11,8 @@ from portarr.plugin import HALF
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, flat, merged, reach
 from portarr_ext.lowering.region import MOST_TERMS, Pending, Region
-from portarr_ext.lowering.steps import Copy, Step, Store
+from portarr_ext.lowering.steps import Copy, Step
+from portarr_ext.lowering.terms import Store
 from portarr_ext.lowering.views import Buffer, Counting, Number, View
 
 _SHARED = 1 << 16
@@ -62,8 +63,10 @@ class Builder:
         """`x` as a view of a buffer."""
         if type(x.source) is Pending:
             return x.source.region.in_memory(x)
-        if type(x.source) is Buffer:
-            return x
+        return x if type(x.source) is Buffer else self._tidy_once(x)
+
+    def _tidy_once(self, x: View) -> View:
+        """`tidy`, but still only a broadcast along the axes that it is one along."""
         once = x._replace(axes=tuple(axis if reach(axis) > 1 else () for axis in x.axes))
         return self.tidy(once).broadcast(x.shape)
 
@@ -94,6 +97,11 @@ class Builder:
             return x.reshaped(shape)
         except Misfit:
             return self.tidy(x).reshaped(shape)
+
+    def materialised(self, x: View) -> View:
+        """`x`, with the same bits wherever it is used."""
+        exact = type(x.source) is not Pending or x.source.region.repeats_exactly(x.source.term)
+        return x if exact else self.stored(x)
 
     def movable(self, x: View) -> View:
         """`x`, fit to be sliced or flipped."""
@@ -190,6 +198,7 @@ class Builder:
         """A `Store` of `x`, in a region of its own."""
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
+            region.ordered = at is not None and reach(flat(target.axes)) < target.size
             term, *further = (self._term(region, positions, own) for own in operands)
             store = Store(term, further[0] if further else None, how)
             region.stores.append((store, _operand(region, positions, target)))
@@ -228,7 +237,7 @@ class Builder:
             y = add(region, positions, operands)
         except Misfit:
             region = Region(like.size)
-            y = add(region, positions, [self.tidy(x) for x in operands])
+            y = add(region, positions, [*map(self._tidy_once, operands)])
         self._block.add(self.add(region))
         return y
 

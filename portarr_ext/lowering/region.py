@@ -13,7 +13,8 @@ import numpy as np
 from portarr.plugin import HALF, host_dtype
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, cuts, finest, merged, numbered, reach
-from portarr_ext.lowering.steps import REDUCTIONS, Nest, Step, Store, Term
+from portarr_ext.lowering.steps import Nest, Step
+from portarr_ext.lowering.terms import REDUCTIONS, Extent, Role, Store, Term
 from portarr_ext.lowering.views import Buffer, View
 
 MOST_TERMS = 500
@@ -44,6 +45,9 @@ class Region(Step):
         """It takes no more terms once a later step depends on it."""
         self.rows: Axis | None = None
         """The row of each position, if it reduces: the reduced factors have stride 0."""
+        self.ordered = False
+        """Whether positions may store to one place, and so must keep their order. It then reduces
+        nothing, as a kernel's inner loops are either the reduced ones or the ordered ones."""
         self.terms: list[Term] = []
         self.stores: list[tuple[Store, View]] = []
         self._numbers: dict[Term, int] = {}
@@ -85,7 +89,7 @@ class Region(Step):
         return self.add("number", dtype, leaf=held.tobytes())
 
     def reduce_to(self, rows: Axis) -> None:
-        if self.rows not in (None, rows := numbered(rows)):
+        if self.ordered or self.rows not in (None, rows := numbered(rows)):
             raise Misfit
         self.rows = self._admitted(rows)
 
@@ -132,6 +136,11 @@ class Region(Step):
                 found.add(i)
                 waiting += self.terms[i].args
         return sorted(found)
+
+    def repeats_exactly(self, term: int) -> bool:
+        """Whether a term has the same bits in any kernel: nothing in it may round in two ways."""
+        terms = (self.terms[i] for i in self._needed([term]))
+        return not any(op == "sum" or (op == "multiply" and leaf) for op, _, _, leaf in terms)
 
     def copied(self, source: Pending, positions: Axis) -> int:
         """A term that is another's, computed here too. It raises `Misfit` if that is wasteful."""
@@ -211,34 +220,37 @@ class Region(Step):
         operands: list[View] = [*leaves[View], *(y for _, y in stores)]
         own = tuple(Store(places[term], places.get(at), how) for (term, at, how), _ in stores)
         reduces = any(term.op in REDUCTIONS for term in terms)
-        sizes, reduced, operands = _loops(operands, self.rows if reduces else None, own)
+        loops, operands = _loops(operands, self.rows if reduces else None, own)
         reads, writes = operands[: -len(own)], operands[-len(own) :]
         numbers = [raw for raw, _ in leaves[bytes]]
-        return Nest(reads, writes, sizes, reduced, tuple(terms), numbers, own)
+        return Nest(reads, writes, loops, tuple(terms), numbers, own)
 
 
 def _loops(
     operands: Sequence[View], rows: Axis | None, stores: Sequence[Store]
-) -> tuple[list[int], list[bool], list[View]]:
-    """As few loops as serve, whether each is reduced, and the operands with an axis for each."""
+) -> tuple[list[Extent], list[View]]:
+    """As few loops as serve, and the operands with an axis for each."""
     given = [x.axes[0] for x in operands]
     sizes = finest(set().union(*map(cuts, given), cuts(rows or ())))
     columns = [axes.strides(axis, sizes) for axis in given]
-    reduced = [not stride for stride in axes.strides(rows, sizes)] if rows else [False] * len(sizes)
+    written = zip(columns[-len(stores) :], stores, strict=True)
+    indexed = [column for column, store in written if store.at is not None]
     lead = columns[max(range(len(given)), key=lambda i: (reach(given[i]), -i))]
     # Stores at an index keep their order, as the last one wins.
-    order = axes.dense(sizes, () if any(store.at is not None for store in stores) else lead)
-    loops: list[tuple[int, bool, list[int]]] = []
+    order = axes.dense(sizes, () if indexed else lead)
+    loops: list[tuple[int, Role, list[int]]] = []
     for i in sorted(range(len(sizes)), key=lambda i: -order[i]):
         size, steps = sizes[i], [column[i] for column in columns]
-        if not reduced[i] and not any(steps):  # only terms that were dropped varied along it
+        role: Role = "free" if all(column[i] for column in indexed) else "ordered"
+        if rows and not axes.strides(rows, sizes)[i]:
+            role = "reduced"
+        if role == "free" and not any(steps):  # only terms that were dropped varied along it
             continue
-        if loops and loops[-1][1:] == (reduced[i], [size * step for step in steps]):
+        if loops and loops[-1][1:] == (role, [size * step for step in steps]):
             size *= loops.pop()[0]
-        loops.append((size, reduced[i], steps))
+        loops.append((size, role, steps))
     return (
-        [size for size, _, _ in loops],
-        [flag for _, flag, _ in loops],
+        [Extent(size, role) for size, role, _ in loops],
         [
             x._replace(axes=tuple([((size, steps[i]),) for size, _, steps in loops]))
             for i, x in enumerate(operands)

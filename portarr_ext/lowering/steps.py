@@ -5,59 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from portarr_ext.lowering.axes import reach
+from portarr_ext.lowering.checker import check
+from portarr_ext.lowering.terms import Extent, Store, Term
 from portarr_ext.lowering.views import Buffer, View
-
-REDUCTIONS = frozenset({"sum", "max", "min"})
-_CHEAP = frozenset(
-    {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "astype"}
-    | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "load", "position"}
-    | {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
-    | {"logical_not", "bitwise_invert", "bitwise_left_shift", "bitwise_right_shift"}
-)
-
-
-class Term(NamedTuple):
-    """One value for each turn of some loops, rounded to its dtype. `args` are earlier terms.
-
-    - `load`: an element of the operand `leaf`; so many elements further on, if it has an argument;
-    - `position`: the offset that a load of that operand would have;
-    - `number`: the nest's `numbers[leaf]`; `integer`: `leaf` itself;
-    - `astype`, and the standard's elementwise functions. If `leaf` is true, a `multiply` may be
-      added to something with no rounding of its own, and an `exp` may be 0 in place of subnormal;
-    - `REDUCTIONS`, over all the reduced loops.
-    """
-
-    op: str
-    dtype: str
-    args: tuple[int, ...] = ()
-    leaf: Any = None
-
-    @property
-    def cost(self) -> int:
-        """Roughly how many instructions it takes."""
-        if self.op in ("number", "integer"):
-            return 0
-        return 1 if self.op in _CHEAP or self.op in REDUCTIONS else 6 if self.op == "divide" else 16
-
-
-def depths(terms: Sequence[Term]) -> list[int]:
-    """How many passes must have ended before each term is known."""
-    found: list[int] = []
-    for term in terms:
-        found.append(max((found[i] for i in term.args), default=0) + (term.op in REDUCTIONS))
-    return found
-
-
-class Store(NamedTuple):
-    term: int
-    at: int | None = None
-    """A term that says how many elements further on. Such stores happen in their loops' order."""
-    combine: str | None = None
-    """The elementwise function of the old value and the new, if the old one counts."""
-
-    @property
-    def terms(self) -> tuple[int, ...]:
-        return (self.term,) if self.at is None else (self.term, self.at)
 
 
 @dataclass(eq=False)
@@ -100,16 +50,26 @@ class Copy(Step):
 class Nest(Step):
     """Loops around terms. Its operands are `reads`, then `writes`; each has an axis for each loop.
 
-    The loops may run in any order, and come in that of the largest operand's memory.
+    The loops may be nested in any order, and come in that of the largest operand's memory.
     """
 
-    sizes: Sequence[int]
-    reduced: Sequence[bool]
+    loops: Sequence[Extent]
     terms: tuple[Term, ...]
     numbers: Sequence[bytes]
     """Each is in its term's dtype, or in float32 for half precision."""
     stores: tuple[Store, ...]
     """One for each of `writes`."""
+
+    def __post_init__(self) -> None:
+        check(self.loops, self.reads, self.writes, self.terms, self.stores)
+
+    @property
+    def sizes(self) -> list[int]:
+        return [loop.size for loop in self.loops]
+
+    @property
+    def reduced(self) -> list[bool]:
+        return [loop.role == "reduced" for loop in self.loops]
 
     @property
     def operands(self) -> list[View]:
@@ -142,6 +102,11 @@ class Nest(Step):
         return (
             still and x._replace(axes=tuple([axis for axis, reduced in pairs if not reduced])).whole
         )
+
+
+def copying(x: View, y: View) -> Nest:
+    """The nest that copies one view to another. Each has one axis."""
+    return Nest([x], [y], [Extent(x.size)], (Term("load", x.dtype, (), 0),), [], (Store(0),))
 
 
 class Slice(NamedTuple):

@@ -8,7 +8,8 @@ from portarr_ext.host.kernels.nest import MOST_SAVED, Form, Frame, Loop, Moves, 
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
 from portarr_ext.host.runtime.frames import Call, Scalar
-from portarr_ext.lowering.steps import REDUCTIONS, Nest, depths
+from portarr_ext.lowering.steps import Nest
+from portarr_ext.lowering.terms import REDUCTIONS, depths
 from portarr_ext.lowering.views import Counting
 
 _SAVED_ROW = 1 << 15
@@ -34,13 +35,10 @@ def loops_of(region: Nest) -> list[Loop]:
 
 
 def call(region: Nest) -> Call:
-    """With the loop in the lanes that seems quickest."""
+    """Choose the loop to vectorise, by estimated cycles, and return the kernel's call."""
     loops, once = loops_of(region), Loop(1, [0] * len(region.operands))
-    indexed = [i for i, own in enumerate(region.stores, len(region.reads)) if own.at is not None]
-    inside = [
-        reduced or any(not loop.strides[i] for i in indexed)
-        for loop, reduced in zip(loops, region.reduced, strict=True)
-    ]
+    roles = [loop.role for loop in region.loops]
+    inside = [role != "free" for role in roles]
 
     def around(chosen: int) -> Loops:
         others = [i for i in range(len(loops)) if i != chosen]
@@ -52,7 +50,7 @@ def call(region: Nest) -> Call:
         outer.sort(key=lambda loop: any(abs(loop.strides[i]) == 1 for i in apart))
         return Loops(outer or [once], inner, loops[chosen], inside[chosen])
 
-    choices = [around(i) for i in reversed(range(len(loops))) if not (indexed and inside[i])]
+    choices = [around(i) for i in reversed(range(len(loops))) if roles[i] != "ordered"]
     choices = choices or [around(-1)]
     best = min(choices, key=lambda own: _cycles(region, own)) if choices[1:] else choices[0]
     return arranged(region, best)

@@ -1,7 +1,7 @@
 """The kernel of a region: loops around terms, with one loop in the lanes of a vector.
 
 A task's rows are the turns of the outer loops, and its columns those of the vector's loop. Inner
-loops are reduced, or store at an index; they are gone through once for each depth of reductions.
+loops are the reduced or the ordered ones; they are gone through once for each depth of reductions.
 """
 
 import functools
@@ -20,7 +20,7 @@ from portarr_ext.host.llvm.functions import compute, loose_exp
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
 from portarr_ext.host.llvm.vectors import BITS, Lanes
 from portarr_ext.host.runtime.frames import Task
-from portarr_ext.lowering.steps import REDUCTIONS, Store, Term, depths
+from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths
 
 _WORTH_SAVING = 12
 """The cost from which a later pass reads a term back, and does not compute it again."""
@@ -201,7 +201,9 @@ class _Writer:
         self._store([pair for pair in self.stores if pair not in inner], at)
 
     def _is_inside(self, operand: int, store: Store) -> bool:
-        return self.form.moves[operand].inside or any(self.moves[i].inside for i in store.terms)
+        if store.at is not None:  # every turn counts, even if all store the same
+            return True
+        return self.form.moves[operand].inside or self.moves[store.term].inside
 
     def _depth(self, store: Store) -> int:
         return max(self.depths[i] for i in store.terms)

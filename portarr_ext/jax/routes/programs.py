@@ -8,6 +8,7 @@ from jax import lax
 
 from portarr.dispatch.interpreter import Site
 from portarr.plugin import Array
+from portarr.primitives import elementwise
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
 from portarr.program.simplify import placed, with_new_outputs
@@ -58,4 +59,5 @@ class JaxRunner(Runner):
         return lax.cond(chosen, if_true, if_false)
 
 
+elementwise.materialise.spelt("jax")(lax.optimization_barrier)
 register_runner("jax", JaxRunner())

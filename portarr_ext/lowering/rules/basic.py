@@ -21,6 +21,7 @@ SHARED.add("permute_dims")(lambda lowering, x, order: x.permuted(order))
 SHARED.add("broadcast_to")(lambda lowering, x, shape: x.broadcast(shape))
 SHARED.add("flip")(lambda lowering, x, axes: lowering.movable(x).flipped(axes))
 SHARED.add("astype")(Lowering.astype)
+SHARED.add("materialise")(Lowering.materialised)
 for _name in ("stop_gradient", "real", "conj"):
     SHARED.add(_name)(lambda lowering, x: x)
 SHARED.add("imag")(lambda lowering, x: View.number(0, x.dtype, x.shape))
@@ -89,7 +90,7 @@ def _any(lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
 
 
 def _first_extreme(op: str, lowering: Lowering, x: View, axis: int, dtype: str) -> View:
-    best = _reduce(op, lowering, x, [axis])
+    best = _reduce(op, lowering, x := lowering.materialised(x), [axis])
     best = best._replace(axes=(*best.axes[:axis], (), *best.axes[axis:]))
     same, nan = (
         lowering.apply(test, "bool", x, y) for test, y in (("equal", best), ("not_equal", x))

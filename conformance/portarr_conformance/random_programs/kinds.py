@@ -1,0 +1,542 @@
+"""The kinds of statement in a random program. Each picks operands that suit it.
+
+A new primitive, operation or rewrite joins the random programs by a function here.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar
+
+from portarr.plugin import FLOATING, HALF
+from portarr_conformance.random_programs.draft import Draft, Kind, Unusable
+from portarr_conformance.random_programs.source import Value
+
+K = TypeVar("K", bound=Kind)
+KINDS: dict[Kind, float] = {}
+
+
+def kind(weight: float) -> Callable[[K], K]:
+    """List a function that adds statements to a draft. It is chosen in proportion to `weight`."""
+
+    def listed(write: K) -> K:
+        KINDS[write] = weight
+        return write
+
+    return listed
+
+
+def with_length(x: Value, axis: int, length: int) -> tuple[int, ...]:
+    return (*x.shape[:axis], length, *x.shape[axis + 1 :])
+
+
+# Elementwise
+
+
+@kind(12)
+def arithmetic(draft: Draft) -> None:
+    x = draft.floating()
+    y = draft.choice([draft.beside(x.shape, x.dtype)] * 5 + [draft.choice([0.5, -2.0, 3.0])])
+    symbol = draft.choice("++--***/")
+    if symbol == "/":
+        draft.add(f"{x} / {draft.positive(y) if isinstance(y, Value) else y}")
+    else:
+        draft.add(f"{x} {symbol} {y}" if draft.chance(0.6) else f"{y} {symbol} {x}")
+
+
+@kind(2)
+def outer(draft: Draft) -> None:
+    x = draft.floating(1, 3)
+    y = draft.array((draft.size(),), x.dtype)
+    draft.limit((*x.shape, *y.shape))
+    draft.add(f"{x}[..., None] {draft.choice('+*')} {y}")
+
+
+@kind(6)
+def function_of_one(draft: Draft) -> None:
+    x, form = draft.floating(), draft.between(0, 9)
+    if form < 4:
+        name = draft.choice(["tanh", "tanh", "exp", "abs", "negative", "square", "expm1"])
+    elif form < 6:
+        name = draft.choice(["sin", "cos", "atan", "sinh", "cosh", "asinh"])
+    elif form < 7:
+        name = draft.choice(["floor", "ceil", "trunc", "round", "sign"])
+    elif form < 9:
+        name = draft.choice(["sqrt", "sqrt", "log", "log1p", "log2", "log10", "reciprocal"])
+        x = draft.positive(x)
+    elif (name := draft.choice(["asin", "acos", "atanh", "tan", "acosh"])) == "acosh":
+        x = draft.add(f"{x} * {x} + 1.5")
+    else:
+        x = draft.small(x)
+    draft.add(f"xp.{name}({x})")
+
+
+@kind(4)
+def function_of_two(draft: Draft) -> None:
+    x = draft.floating()
+    y, name = draft.beside(x.shape, x.dtype), draft.choice(_OF_TWO)
+    if name in ("remainder", "floor_divide", "atan2", "copysign"):
+        y = draft.positive(y)
+        y = draft.add(f"-{y}") if draft.chance(0.3) and name != "atan2" else y
+    draft.add(f"xp.{name}({draft.positive(x) if name in ('pow', 'nextafter') else x}, {y})")
+
+
+_OF_TWO = [
+    *["maximum", "minimum"] * 3,
+    *("logaddexp", "hypot", "atan2", "copysign", "remainder", "floor_divide", "pow", "nextafter"),
+]
+
+
+@kind(2)
+def power_or_clip(draft: Draft) -> None:
+    x, power = draft.floating(), draft.choice([0, 1, 2, 2, 3, 4, 0.5, -0.5, -1, -2, 1.5, None])
+    if power is None:
+        draft.add(f"xp.clip({x}, -0.5, 1.0)")
+    else:
+        draft.add(f"{x if power in range(5) else draft.positive(x)} ** {power}")
+
+
+@kind(3)
+def activation(draft: Draft) -> None:
+    names = "relu relu gelu sigmoid log_sigmoid silu softplus mish hardswish erf leaky_relu elu"
+    name = draft.choice([*names.split(), "stop_gradient"])
+    draft.add(f"pa.{name}({draft.floating()}{', True' * (name == 'gelu' and draft.chance(0.5))})")
+
+
+def mask(draft: Draft, shape: tuple[int, ...]) -> Value:
+    """Booleans that broadcast to that shape."""
+    if draft.chance(0.4):
+        return draft.beside(shape, "bool")
+    if draft.chance(0.2) and shape:
+        return draft.add(f"xp.arange({shape[-1]}, dtype=xp.int32) % 3 == 0")
+    x = draft.beside(shape, draft.floating().dtype)
+    y = draft.choice([draft.beside(shape, x.dtype), 0.25])
+    return draft.add(f"{x} {draft.choice(['<', '<=', '>', '>=', '==', '!='])} {y}")
+
+
+@kind(4)
+def where(draft: Draft) -> None:
+    x = draft.floating()
+    other = draft.choice([draft.beside(x.shape, x.dtype)] * 2 + [0.0])
+    draft.add(f"xp.where({mask(draft, x.shape)}, {x}, {other})")
+
+
+@kind(1)
+def winners(draft: Draft) -> None:
+    """A value compared with a copy of itself, which fails if it is computed in two ways."""
+    x = draft.floating(1)
+    best = f"xp.{draft.choice(['max', 'min'])}({x}, axis={draft.axis(x)}, keepdims=True)"
+    draft.add(f"xp.where({x} == {best}, {x}, -3.0)")
+
+
+@kind(1)
+def logic(draft: Draft) -> None:
+    a = mask(draft, draft.floating().shape)
+    name = draft.choice(["and", "or", "xor", "not"])
+    draft.add(f"xp.logical_{name}({a}{f', {mask(draft, a.shape)}' if name != 'not' else ''})")
+
+
+@kind(2)
+def integers(draft: Draft) -> None:
+    x = draft.existing(lambda x: "int" in x.dtype)
+    dtype = draft.choice([name for name in ("int32", "int8", "uint8") if name in draft.dtypes])
+    x = x or draft.fresh(draft.floating().shape, dtype)
+    y, symbol = draft.beside(x.shape, x.dtype), draft.choice("+ - * & | ^ << >> // % ~".split())
+    right = {"<<": f"({y} & 7)", ">>": f"({y} & 7)", "//": f"({y} | 1)", "%": f"({y} | 1)"}
+    draft.add(f"~{x}" if symbol == "~" else f"{x} {symbol} {right.get(symbol, y)}")
+
+
+@kind(3)
+def cast(draft: Draft) -> None:
+    x = draft.existing(lambda x: x.dtype not in FLOATING) if draft.chance(0.6) else None
+    dtype = draft.floating().dtype if x else draft.floating_dtype()
+    x = x or draft.floating()
+    dtype = "int32" if draft.chance(0.15) else dtype
+    draft.add(f"xp.astype({x}, xp.{dtype})", dtype)
+
+
+@kind(1)
+def constant(draft: Draft) -> None:
+    x = draft.floating(1)
+    values = [draft.between(-8, 8) / 4 for _ in range(x.shape[-1])]
+    made = [f"full({x.shape}, 1.5", f"arange({min(x.shape[-1], 250)}", f"asarray({values}"]
+    draft.add(f"xp.{draft.choice(made[: 2 + (len(values) < 9)])}, dtype=xp.{x.dtype})", x.dtype)
+
+
+@kind(0.5)
+def draw(draft: Draft) -> None:
+    x, key = draft.floating(1), draft.input((2,), "int32", (0, 1000))
+    forms = [f"pa.dropout({x}, 0.5, {key})", f"pa.random.bernoulli({key}, {x.shape})"]
+    draft.add(draft.choice(forms))
+
+
+# Views and copies
+
+
+@kind(4)
+def transposed(draft: Draft) -> None:
+    x = draft.floating(2)
+    draft.add(f"xp.permute_dims({x}, {(*draft.random.sample(range(x.ndim), x.ndim),)})")
+
+
+@kind(3)
+def reshaped(draft: Draft) -> None:
+    x, shape = draft.floating(1), []
+    rest = math.prod(x.shape)
+    for _ in range(draft.between(0, 2)):
+        shape.append(draft.choice([n for n in range(1, 66) if not rest % n]))
+        rest //= shape[-1]
+    draft.add(f"xp.reshape({x}, {(*draft.random.sample([*shape, rest], len(shape) + 1),)})")
+
+
+@kind(2)
+def broadcast(draft: Draft) -> None:
+    x = draft.floating(0, 3)
+    shape = [draft.size() if n == 1 else n for n in (1,) * draft.between(0, 1) + x.shape]
+    draft.limit(shape)
+    draft.add(f"xp.broadcast_to({x}, {(*shape,)})")
+
+
+def _key(draft: Draft, x: Value) -> tuple[str, tuple[int, ...]]:
+    """Slices of `x` as text, and the shape that they leave."""
+    spans = [range(n) for n in x.shape]
+    for axis in {draft.axis(x), draft.axis(x)}:
+        start = draft.choice([0, 1, draft.between(0, x.shape[axis])]) % x.shape[axis]
+        stop = draft.choice([x.shape[axis], draft.between(start + 1, x.shape[axis])])
+        spans[axis] = range(start, stop, draft.choice([1, 1, 2, 3]))
+    return ", ".join(f"{s.start}:{s.stop}:{s.step}" for s in spans), (*map(len, spans),)
+
+
+@kind(4)
+def sliced(draft: Draft) -> None:
+    x = draft.floating(1)
+    forms = [f"{x}[{_key(draft, x)[0]}]"] * 3 + [f"xp.flip({x}, axis={draft.axis(x)})"] * 2
+    draft.add(draft.choice([*forms, f"{x}[{draft.random.randrange(x.shape[0])}, ...]"]))
+
+
+@kind(2)
+def written(draft: Draft) -> None:
+    x = draft.floating(1)
+    key, shape = _key(draft, x)
+    values = draft.beside(shape, x.dtype)
+    draft.assign(f"{{0}} = xp.asarray({x}, copy=True); {{0}}[{key}] = {values}", [None])
+
+
+@kind(3)
+def joined(draft: Draft) -> None:
+    x = draft.floating(1)
+    axis, form = draft.axis(x), draft.choice(["concat", "concat", "stack"])
+    length = draft.choice([x.shape[axis], draft.size()]) if form == "concat" else x.shape[axis]
+    pair = draft.random.sample([x, draft.array(with_length(x, axis, length), x.dtype)], 2)
+    draft.add(f"xp.{form}([{pair[0]}, {pair[1]}], axis={axis})")
+
+
+@kind(2)
+def padded(draft: Draft) -> None:
+    x = draft.floating(1)
+    widths = [(draft.choice([0, 0, 1, 3]), draft.choice([0, 0, 2])) for _ in x.shape]
+    mode = draft.choice(["constant", "reflect", "edge", "wrap"])
+    draft.add(f"pa.pad({x}, {widths}, mode={mode!r})")
+
+
+# Reductions
+
+
+@kind(11)
+def reduced(draft: Draft) -> None:
+    x = draft.floating(1)
+    name = draft.choice(["sum", "mean", "max", "min"] * 4 + ["var", "std", "prod", "logsumexp"])
+    axes = (*sorted({draft.axis(x) for _ in range(draft.choice([1, 1, 1, 2, 4]))}),)
+    x, keepdims = draft.small(x) if name == "prod" else x, draft.chance(0.65)
+    module = "pa" if name == "logsumexp" else "xp"
+    y = draft.add(f"{module}.{name}({x}, axis={axes}, keepdims={keepdims})")
+    if keepdims and draft.chance(0.5):
+        draft.add(f"{x} {draft.choice('-*')} {y}")
+
+
+@kind(1)
+def counted(draft: Draft) -> None:
+    x = draft.existing(lambda x: x.dtype not in FLOATING and x.ndim)
+    x = x or mask(draft, draft.floating(1).shape)
+    if not x.ndim:
+        raise Unusable
+    if x.dtype == "bool":
+        draft.add(f"xp.{draft.choice(['any', 'all'])}({x}, axis={draft.axis(x)})")
+    else:
+        forms = [f"max({x}", f"min({x}", f"sum({x}, dtype=xp.int32"]
+        draft.add(f"xp.{draft.choice(forms)}, axis={draft.axis(x)})")
+
+
+@kind(3)
+def ordered(draft: Draft) -> None:
+    x = draft.floating(1)
+    axis, name = draft.axis(x), draft.choice(["argmax", "argmin", "argsort", "sort", "top_k"])
+    if name == "top_k":
+        call = f"pa.top_k({x}, {draft.between(1, min(x.shape[axis], 9))}, axis={axis})"
+        draft.add(draft.choice([f"{call}[0]", f"xp.astype({call}[1], xp.int32)"]))
+    else:
+        call = f"xp.{name}({x}, axis={axis})"
+        draft.add(call if name == "sort" else f"xp.astype({call}, xp.int32)")
+
+
+@kind(1.5)
+def running(draft: Draft) -> None:
+    x, name = draft.floating(1), draft.choice(["sum", "sum", "prod"])
+    x = draft.small(x) if name == "prod" else x
+    draft.add(f"xp.cumulative_{name}({x}, axis={draft.axis(x)})")
+
+
+@kind(5)
+def normalised(draft: Draft) -> None:
+    x = draft.floating(1)
+    name = draft.choice(["softmax", "log_softmax", "layer_norm", "rms_norm"])
+    if "softmax" in name:
+        draft.add(f"pa.{name}({x}, {draft.axis(x)})")
+        return
+    count = draft.between(0, 1 + (name == "layer_norm"))
+    vectors = "".join(f", {draft.array(x.shape[-1:], x.dtype)}" for _ in range(count))
+    draft.add(f"pa.{name}({x}{vectors}, eps=0.0625)")
+
+
+# Gathers and scatters
+
+
+@kind(7)
+def gathered(draft: Draft) -> None:
+    x, form = draft.floating(1), draft.between(0, 5)
+    axis, count = draft.axis(x), draft.size()
+    draft.limit(with_length(x, axis, count))
+    if form == 0:
+        index = draft.index(x.shape[axis], with_length(x, axis, count))
+        draft.add(f"xp.take_along_axis({x}, {index}, axis={axis})")
+    elif form < 3 and x.ndim == 2:
+        shape = (count, *[draft.size(4)] * (form - 1))
+        draft.add(f"pa.embedding({x}, {draft.index(x.shape[0], shape)})")
+    else:
+        draft.add(f"xp.take({x}, {draft.index(x.shape[axis], (count,))}, axis={axis})")
+
+
+@kind(7)
+def scattered(draft: Draft) -> None:
+    values, inplace = draft.floating(1), draft.chance(0.15)
+    if draft.chance(0.1):
+        values = draft.existing(lambda x: x.dtype == "int32" and x.ndim) or values
+    axis, dtype = draft.axis(values), values.dtype
+    count = values.shape[axis]
+    shape = with_length(values, axis, draft.choice([count, draft.size()]))
+    if draft.chance(0.25):
+        count = draft.size()
+        draft.limit(with_length(values, axis, count))
+        values = draft.beside(with_length(values, axis, draft.choice([1, count])), dtype)
+    x = draft.input(shape, dtype, (-2.0, 2.0)) if inplace else draft.array(shape, dtype)
+    index, how = (
+        draft.index(shape[axis], (count,)),
+        draft.choice(["set", "sum", "sum", "max", "min"]),
+    )
+    options = f"axis={axis}, reduce={how!r}" + ", inplace=True" * (inplace and not draft.depth)
+    draft.add(f"pa.scatter({x}, {index}, {values}, {options})")
+
+
+# Products
+
+
+@kind(6)
+def product(draft: Draft) -> None:
+    x, columns = draft.floating(2), draft.size()
+    depth, form = x.shape[-1], draft.between(0, 5)
+    draft.limit((*x.shape[:-1], columns))
+    batch = x.shape[:-2] if draft.chance(0.5) and form != 2 else ()
+    w = draft.array((*batch, *[(depth, columns), (columns, depth)][form in (2, 3)]), x.dtype)
+    if form == 2:
+        draft.add(f"pa.linear({x}, {w}, {draft.array((columns,), x.dtype)})")
+    elif form == 3:
+        c = draft.beside((*x.shape[:-1], columns), x.dtype)
+        draft.add(f"pa.batched_matmul({x}, {w}, {c}, transpose_b=True, alpha=0.5, beta=2)")
+    elif form == 4:
+        draft.add(f"pa.einsum('...ij,...jk->...{draft.choice(['ik', 'ki', 'k'])}', {x}, {w})")
+    else:
+        draft.add(f"pa.matmul({x}, {w})" if form else f"{x} @ {w}")
+
+
+@kind(1)
+def attended(draft: Draft) -> None:
+    q, length = draft.floating(3), draft.size()
+    draft.limit((*q.shape[:-1], length))
+    k, v = (draft.array(with_length(q, q.ndim - 2, length), q.dtype) for _ in range(2))
+    hidden = draft.choice([None, "bool", q.dtype])
+    given = hidden and draft.array((q.shape[-2], length), hidden)
+    draft.add(f"pa.attention({q}, {k}, {v}, mask={given}, causal={draft.chance(0.5)})")
+
+
+@kind(1.5)
+def loss(draft: Draft) -> None:
+    x, form = draft.floating(2, 2), draft.between(0, 4)
+    options = f"reduction={draft.choice(['mean', 'sum', 'none'])!r}"
+    if form < 2:
+        target = draft.add(f"pa.sigmoid({draft.array(x.shape, x.dtype)})")
+    else:
+        target = draft.index(x.shape[1], x.shape[:1])
+        options += ", label_smoothing=0.25, ignore_index=0" * (form == 2 and not draft.depth)
+    draft.add(f"pa.{'binary_' * (not form)}cross_entropy({x}, {target}, {options})")
+
+
+# Windows
+
+
+def _image(draft: Draft) -> Value:
+    return draft.floating(rank := draft.choice([3, 4]), rank)
+
+
+@kind(2)
+def pooled(draft: Draft) -> None:
+    x, name = _image(draft), draft.choice(["max", "avg", "lp", "adaptive_max", "adaptive_avg"])
+    window = tuple(draft.between(1, min(n, draft.choice([3, 3, 9]))) for n in x.shape[2:])
+    options = "" if "adaptive" in name else f", stride={draft.between(1, 2)}"
+    if name in ("max", "avg"):
+        options += f", padding={draft.between(0, min(window) // 2)}, ceil_mode={draft.chance(0.3)}"
+    x = draft.positive(x) if name == "lp" else x
+    y = draft.add(f"pa.{name}_pool({x}, {window}{options})")
+    if draft.chance(0.25):
+        draft.add(f"pa.{name}_pool_grad({draft.array(y.shape, x.dtype)}, {x}, {window}{options})")
+
+
+@kind(2)
+def convolved(draft: Draft) -> None:
+    x, transpose = _image(draft), draft.chance(0.25)
+    groups = draft.choice([n for n in (1, 1, 2, x.shape[1]) if not x.shape[1] % n])
+    window, out = [draft.between(1, min(n, 3)) for n in x.shape[2:]], draft.size(17)
+    channels = (x.shape[1], out) if transpose else (out * groups, x.shape[1] // groups)
+    draft.limit((x.shape[0], out * groups, *x.shape[2:]))
+    w, padding = (
+        draft.array((*channels, *window), x.dtype),
+        draft.between(0, (min(window) - 1) // 2),
+    )
+    options = f"stride={draft.between(1, 2)}, padding={padding}, groups={groups}"
+    bias = draft.array((out * groups,), x.dtype) if draft.chance(0.5) else None
+    y = draft.add(f"pa.conv{'_transpose' * transpose}({x}, {w}, {bias}, {options})")
+    if not transpose and draft.chance(0.2):
+        dy = draft.array(y.shape, x.dtype)
+        draft.assign(f"{{0}}, {{1}} = pa.conv_grad({dy}, {x}, {w}, {options})", [None, None])
+
+
+@kind(0.7)
+def resized(draft: Draft) -> None:
+    x, mode = _image(draft), draft.choice(["nearest", "linear"])
+    # torch finds the nearest element in float32, which is exact for these ratios.
+    size = [draft.choice([n, 2 * n, n // 2 if n % 2 == 0 else n]) for n in x.shape[2:]]
+    size = size if mode == "nearest" else [draft.size(33) for _ in size]
+    draft.limit((*x.shape[:2], *size))
+    draft.add(f"pa.resize({x}, {size}, mode={mode!r})")
+
+
+@kind(1.2)
+def normalised_by_channel(draft: Draft) -> None:
+    x, form = draft.floating(2), draft.between(0, 2)
+    weight, bias, mean = (draft.array(x.shape[1:2], x.dtype) for _ in range(3))
+    rest = f"{weight}, {bias}, eps=0.0625)"
+    if form == 0:
+        groups = draft.choice([n for n in (1, 2, 3, x.shape[1]) if not x.shape[1] % n])
+        draft.add(f"pa.group_norm({x}, {groups}, {rest}")
+    elif form == 1:
+        draft.add(f"pa.batch_norm({x}, {mean}, {draft.positive(weight)}, {rest}")
+    elif math.prod(x.shape) > x.shape[1]:
+        call = f"pa.batch_norm_train({x}, {mean}, {draft.positive(weight)}, {rest}"
+        draft.assign("{0}, {1}, {2} = " + call, [None] * 3)
+
+
+# Linear algebra, by functions whose results do not depend on signs or orders that are arbitrary
+
+_FACTORISED = [
+    "xp.linalg.solve({a}, {x})",
+    "xp.linalg.cholesky({a})",
+    "xp.linalg.slogdet({a})[1]",
+    "xp.linalg.det({a})",
+    "xp.linalg.eigvalsh({a})",
+    "xp.linalg.eigh({a})[1] ** 2",
+    "xp.linalg.svdvals({a})",
+    "xp.linalg.svd({a}, full_matrices=False)[0] ** 2",
+    "xp.linalg.qr({a})[1] ** 2",
+    "xp.linalg.pinv({a})",
+    "xp.sum(xp.real(xp.linalg.eig({a})[0]) ** 2)",
+]
+
+
+@kind(1)
+def factorised(draft: Draft) -> None:
+    dtype, n = draft.floating().dtype, draft.between(2, 4)
+    if dtype in HALF:
+        raise Unusable
+    x = draft.small(draft.array((n, n), dtype))
+    diagonal = [[(1.0 + 2 * i) * (i == j) for j in range(n)] for i in range(n)]
+    a = draft.add(f"({x} + {x}.mT) / {4 * n} + xp.asarray({diagonal}, dtype=xp.{dtype})")
+    text = draft.choice(_FACTORISED)
+    if "eig(" in text and dtype == "float64" and "complex128" not in draft.dtypes:
+        raise Unusable
+    draft.add(text.format(a=a, x=x))
+
+
+@kind(0.5)
+def transformed(draft: Draft) -> None:
+    x = draft.floating(1)
+    if {"float32": "complex64", "float64": "complex128"}.get(x.dtype) not in draft.dtypes:
+        raise Unusable
+    spectrum = f"xp.fft.rfft({x}, axis={draft.axis(x)}, norm='ortho')"
+    draft.add(draft.choice([f"xp.real({spectrum})", f"xp.imag(xp.conj({spectrum}) * 1)"]))
+
+
+# Loops, branches and batches
+
+
+def _latest(draft: Draft, like: Value) -> Value:
+    return draft.fitted(draft.floating(), like)
+
+
+@kind(2)
+def scanned(draft: Draft) -> None:
+    xs = draft.floating(1)
+    if xs.shape[0] > 17:
+        raise Unusable
+    carry, ys = draft.array(xs.shape[1:], xs.dtype), []
+
+    def ending(own: Value, x: Value) -> str:
+        ys.append(draft.floating(0, 3))
+        return f"xp.tanh({_latest(draft, own)}), {ys[0]}"
+
+    name, text = draft.function([(carry, ""), (xs, "[0]")], ending)
+    call = f"pa.scan({name}, {carry}, {xs}, reverse={draft.chance(0.3)})"
+    draft.assign(f"{text}\n{{0}}, {{1}} = {call}", [carry.dtype, ys[0].dtype])
+
+
+@kind(1)
+def looped(draft: Draft) -> None:
+    x, turns = draft.floating(), draft.index(4, ())
+    name, text = draft.function([(x, "")], lambda own: f"xp.tanh({_latest(draft, own)})")
+    functions = f"lambda c: c[0] > 0, lambda c: (c[0] - 1, {name}(c[1]))"
+    call = f"pa.while_loop({functions}, ({turns}, {x}), max_steps={draft.between(2, 4)})[1]"
+    draft.assign(f"{text}\n{{0}} = {call}", [x.dtype])
+
+
+@kind(1.5)
+def branched(draft: Draft) -> None:
+    x = draft.floating()
+    chosen = draft.add(f"xp.mean({draft.floating()}) > 0.0625")
+    (first, a), (second, b) = (
+        draft.function([(x, "")], lambda own: str(_latest(draft, own))) for _ in range(2)
+    )
+    draft.assign(f"{a}\n{b}\n{{0}} = pa.cond({chosen}, {first}, {second}, {x})", [x.dtype])
+
+
+@kind(2.5)
+def mapped(draft: Draft) -> None:
+    x = draft.floating(1)
+    axis, ys = draft.axis(x), []
+    if (count := x.shape[axis]) > 17:
+        raise Unusable
+    other = draft.choice([draft.array((count,), x.dtype), draft.index(50, (count, draft.size()))])
+
+    def ending(*_: Value) -> str:
+        ys.append(draft.floating(0, 3))
+        return str(ys[0])
+
+    name, text = draft.function([(x, f"[{':, ' * axis}0]"), (other, "[0]")], ending)
+    call = f"pa.vmap({name}, ({axis}, 0), {draft.between(0, ys[0].ndim)})({x}, {other})"
+    draft.assign(f"{text}\n{{0}} = {call}", [ys[0].dtype])

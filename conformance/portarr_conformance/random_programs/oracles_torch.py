@@ -1,0 +1,190 @@
+"""portarr's operations and control flow, under their own names, by torch's functions."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import einsum, erf, matmul, sigmoid  # noqa: F401
+from torch.nn.functional import elu, leaky_relu, linear, mish, relu, silu  # noqa: F401
+
+import portarr
+
+log_sigmoid = F.logsigmoid
+softmax, log_softmax = torch.softmax, torch.log_softmax
+stop_gradient = torch.Tensor.detach
+
+
+def hypot(a, b):
+    """torch's own has no gradient at 0, where its norms have 0."""
+    return torch.linalg.vector_norm(torch.stack(torch.broadcast_tensors(a, b)), dim=0)
+
+
+def std(x, axis, keepdims):
+    return torch.std(x, axis, correction=0, keepdim=keepdims)
+
+
+def hardswish(x):
+    return F.hardswish(x)
+
+
+def softplus(x):
+    return F.softplus(x, threshold=700)
+
+
+def gelu(x, approximate=False):
+    return F.gelu(x, approximate="tanh" if approximate else "none")
+
+
+def logsumexp(x, axis, keepdims):
+    return torch.logsumexp(x, axis, keepdims)
+
+
+def batched_matmul(a, b, c, transpose_b, alpha, beta):
+    return alpha * a @ (b.mT if transpose_b else b) + beta * c
+
+
+def layer_norm(x, weight=None, bias=None, *, eps):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def rms_norm(x, weight=None, *, eps):
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def group_norm(x, groups, weight, bias, eps):
+    return torch.group_norm(x.contiguous(), groups, weight, bias, eps)
+
+
+def batch_norm(x, mean, var, weight, bias, eps):
+    return F.batch_norm(x.contiguous(), mean.detach(), var.detach(), weight, bias, eps=eps)
+
+
+def batch_norm_train(x, mean, var, weight, bias, eps):
+    mean, var = mean.detach().clone(), var.detach().clone()
+    y = F.batch_norm(x.contiguous(), mean, var, weight, bias, training=True, eps=eps)
+    return y, mean.clone(), var.clone()
+
+
+def cross_entropy(logits, target, **options):
+    target = target if target.is_floating_point() else target.long()
+    return F.cross_entropy(logits, target, **options)
+
+
+binary_cross_entropy = F.binary_cross_entropy_with_logits
+
+
+def attention(q, k, v, mask=None, causal=False):
+    scores = q @ k.mT / q.shape[-1] ** 0.5
+    seen = torch.ones(scores.shape[-2:], dtype=torch.bool)
+    seen = seen.tril() if causal else seen
+    if mask is not None:
+        seen, scores = (seen & mask, scores) if mask.dtype == torch.bool else (seen, scores + mask)
+    blind = ~seen.any(-1, keepdim=True)
+    return (scores.masked_fill(~(seen | blind), -torch.inf).softmax(-1) * ~blind) @ v
+
+
+def embedding(table, ids):
+    return table[ids.long()]
+
+
+def scatter(x, index, values, axis, reduce, inplace=False):
+    shape = (*x.shape[:axis], len(index), *x.shape[axis + 1 :])
+    values, index = values.expand(shape), index.long()
+    if reduce == "set":
+        last = torch.tensor([*{at: i for i, at in enumerate(index.tolist())}.values()])
+        return x.index_copy(axis, index[last], values.index_select(axis, last))
+    index = index.reshape(-1, *[1] * (x.ndim - 1 - axis)).expand(shape)
+    return x.scatter_reduce(axis, index, values, "sum" if reduce == "sum" else f"a{reduce}")
+
+
+def top_k(x, k, axis):
+    values, indices = torch.sort(x, dim=axis, descending=True, stable=True)
+    return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+
+
+def pad(x, widths, mode):
+    if mode == "constant":
+        return F.pad(x, [side for pair in widths[::-1] for side in pair])
+    for axis, pair in enumerate(widths):
+        x = x.index_select(axis, torch.from_numpy(np.pad(np.arange(x.shape[axis]), pair, mode)))
+    return x
+
+
+def resize(x, size, mode):
+    linear = ["linear", "bilinear"][x.ndim - 3]
+    return F.interpolate(x, size, mode=linear if mode == "linear" else mode)
+
+
+def _by_rank(name):
+    return lambda x, *args, **options: getattr(F, f"{name}{x.ndim - 2}d")(x, *args, **options)
+
+
+conv, conv_transpose = _by_rank("conv"), _by_rank("conv_transpose")
+max_pool, avg_pool = _by_rank("max_pool"), _by_rank("avg_pool")
+adaptive_max_pool, adaptive_avg_pool = _by_rank("adaptive_max_pool"), _by_rank("adaptive_avg_pool")
+
+
+def lp_pool(x, window, stride):
+    return _by_rank("lp_pool")(x, 2, window[0] if x.ndim == 3 else window, stride)
+
+
+def _pulled(f, dy, arrays, *args, **options):
+    with torch.enable_grad():
+        arrays = [x.clone() if x.requires_grad else x.clone().requires_grad_() for x in arrays]
+        return torch.autograd.grad(f(*arrays, *args, **options), arrays, dy, create_graph=True)
+
+
+def _gradient_of(pool):
+    return lambda dy, x, *args, **options: _pulled(pool, dy, [x], *args, **options)[0]
+
+
+max_pool_grad, avg_pool_grad, lp_pool_grad = map(_gradient_of, (max_pool, avg_pool, lp_pool))
+adaptive_max_pool_grad = _gradient_of(adaptive_max_pool)
+adaptive_avg_pool_grad = _gradient_of(adaptive_avg_pool)
+
+
+def conv_grad(dy, x, w, **options):
+    return _pulled(conv, dy, [x, w], **options)
+
+
+# torch has no such generator. Uncompiled draws are held to JAX's in tests of their own.
+
+
+def dropout(x, rate, key):
+    return x * torch.from_numpy(portarr.dropout(np.ones(x.shape), rate, key.contiguous().numpy()))
+
+
+def _bernoulli(key, shape):
+    return torch.from_numpy(portarr.random.bernoulli(key.contiguous().numpy(), shape))
+
+
+random = SimpleNamespace(bernoulli=_bernoulli)
+
+
+def scan(f, carry, xs, reverse):
+    rows = []
+    for x in xs.flip(0) if reverse else xs:
+        carry, y = f(carry, x)
+        rows.append(y)
+    return carry, torch.stack(rows[::-1] if reverse else rows)
+
+
+def while_loop(cond, body, carry, max_steps):
+    for _ in range(max_steps):
+        if not cond(carry):
+            break
+        carry = body(carry)
+    return carry
+
+
+def cond(pred, if_true, if_false, *operands):
+    return (if_true if pred else if_false)(*operands)
+
+
+def vmap(f, in_axes, out_axes):
+    def mapped(*arrays):
+        rows = zip(*map(torch.unbind, arrays, in_axes), strict=True)
+        return torch.stack([f(*row) for row in rows], out_axes)
+
+    return mapped

@@ -1,0 +1,124 @@
+"""What a program should give: its text, run with torch in float64 behind `pa` and `xp`."""
+
+import math
+import re
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import array_api_compat.torch as compat
+import numpy as np
+import torch
+
+from portarr.plugin import FLOATING, Host
+from portarr_conformance.random_programs import oracles_torch
+from portarr_conformance.random_programs.source import Source
+
+_ASSIGNMENT = re.compile(r"^( *)((?:v\d+,? ?)+) = .*$", re.MULTILINE)
+_MIXER = 0x2545F4914F6CDD1D
+_MARK = 37
+"""The last six bits of a value that has been scrambled."""
+
+
+def _astype(x: Any, dtype: Any) -> Any:
+    """A floating array keeps the cast's rounding, but stays float64."""
+    y = x.to(dtype)
+    return y.double() if y.is_floating_point() else y.cdouble() if y.is_complex() else y
+
+
+def _creating(create: Any) -> Any:
+    return lambda *args, **options: _astype(y := create(*args, **options), y.dtype)
+
+
+def _namespace() -> Any:
+    xp = SimpleNamespace(**vars(compat))
+    xp.astype, xp.clip, xp.bfloat16, xp.float16 = _astype, torch.clamp, torch.bfloat16, torch.half
+    xp.floor_divide = lambda a, b: torch.floor_divide(a.detach(), b.detach())
+    xp.asarray, xp.arange, xp.full = map(_creating, (_asarray, compat.arange, compat.full))
+    xp.take_along_axis = lambda x, index, axis: torch.gather(x, axis, index.long())
+    xp.hypot, xp.std = oracles_torch.hypot, oracles_torch.std
+    return xp
+
+
+def _asarray(x: Any, dtype: Any = None, copy: bool = False) -> Any:
+    return x.clone() if copy else torch.tensor(x, dtype=dtype)
+
+
+XP = _namespace()
+
+
+def scope() -> dict[str, Any]:
+    """The globals in which a program's lines compute the reference."""
+    return {"xp": XP, "pa": SimpleNamespace(**vars(oracles_torch), namespace=lambda *_: XP)}
+
+
+def evaluated(text: str, name: str | None = None) -> Any:
+    """The NumPy arrays that an expression gives, or that a statement gives to `name`."""
+    names = {"rng": np.random.default_rng}
+    if name is None:
+        return eval(text, names)
+    exec(text, names)
+    return names[name]
+
+
+def tensor(x: Host) -> Any:
+    return torch.from_numpy(np.array(x, np.float64 if x.dtype.name in FLOATING else x.dtype))
+
+
+class Rounding(NamedTuple):
+    """One way to err as a dtype might. Equal values stay equal, and none is rounded twice."""
+
+    step: float
+    """The error: relative above the size `floor`, and absolute below it, as a difference's is."""
+    floor: float
+    scrambles: bool
+    """Whether values that are nearly equal change their order. If not, they become equal."""
+    seed: int
+
+    def of(self, x: Any) -> Any:
+        steps = (x / self.floor).asinh() / self.step
+        if not self.scrambles:
+            phase = self.seed * 0.618 % 1
+            return (((steps + phase).round() - phase) * self.step).sinh() * self.floor
+        bits = x.view(torch.int64)
+        noise = (((bits ^ (bits >> 29)) + self.seed) * _MIXER * (2 * self.seed + 1)) / 2.0**64
+        moved = (((steps + noise) * self.step).sinh() * self.floor).view(torch.int64)
+        return torch.where(bits & 63 == _MARK, bits, moved & -64 | _MARK).view(torch.float64)
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Any, rounding: Rounding) -> Any:
+        context.rounding = rounding
+        return rounding.of(x)
+
+    @staticmethod
+    def backward(context: Any, dy: Any) -> Any:
+        # A rule that reads a rounded result errs differently for each element, even if `dy` is even.
+        step, floor, _, seed = context.rounding
+        noise = np.random.default_rng(seed).uniform(-step / 2, step / 2, dy.shape)
+        return dy + (dy.abs() + floor) * torch.tensor(noise), None
+
+
+def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
+    """The outputs and then any gradients; exact, or with each statement's results rounded."""
+
+    def coarse(*values: Any) -> list[Any]:
+        return [_Rounded.apply(x, rounding) if x.is_floating_point() else x for x in values]
+
+    names, text = scope() | {"coarse": coarse}, source.function
+    exec(_ASSIGNMENT.sub(r"\g<0>; [\2] = coarse(\2)", text) if rounding else text, names)
+    trained, others = ([*map(tensor, own)] for own in evaluated(source.arguments, "arguments"))
+    trained = [x.requires_grad_(source.differentiated) for x in trained]
+    results = names["f"](*(coarse(*own) if rounding else own for own in (trained, others)))
+    if source.differentiated:
+        loss, outputs = results
+        loss = loss + sum(x.sum() * 0 for x in trained)
+        results = [*outputs, *torch.autograd.grad(loss, trained)]
+    return [y.detach().numpy() for y in results]
+
+
+def bounds_of(y: Any) -> tuple[float, float]:
+    """The least and the greatest element, which are NaN if there is none."""
+    if not y.numel():
+        return math.nan, math.nan
+    return y.min().item(), y.max().item()
