@@ -73,12 +73,15 @@ class LeftBehindError(TreeError, LeftBehindWarning):
     """What `LeftBehindWarning` becomes inside `strict()`."""
 
 
+def is_portarr(frame: FrameType) -> bool:
+    """Whether a frame runs code of portarr's own, or of a built-in extension."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("portarr", "portarr_ext")
+
+
 def user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside portarr, and how far above the calling function it is."""
     frame, distance = sys._getframe(1), 0
-    while frame.f_back is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("portarr", "portarr_ext"):
-            break
+    while frame.f_back is not None and is_portarr(frame):
         frame, distance = frame.f_back, distance + 1
     return frame, distance
 

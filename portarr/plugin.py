@@ -12,7 +12,7 @@ from portarr.ops.cross_entropy import cross_entropy_grad
 from portarr.ops.lookup import embedding_grad
 from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
 from portarr.ops.window import Axis, Window
-from portarr.optim.stepper import Stepper, register_stepper
+from portarr.program.stepper import Stepper, register_stepper
 from portarr.tree.kinds import OPAQUE
 from portarr.tree.objects import ObjectKind
 

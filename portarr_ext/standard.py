@@ -12,7 +12,7 @@ from portarr.dispatch.backend import ACCUMULATING
 from portarr.dispatch.dtypes import INTEGER, promote, spell
 from portarr.dispatch.registry import find_backend
 from portarr.ops.lookup import in_range
-from portarr.plugin import Array, dtype_of, host_dtype
+from portarr.plugin import FLOATING, Array, backend_of, dtype_of, host_dtype
 
 _PRODUCTS = tuple(
     prefix + name for prefix in ("", "linalg.") for name in ("matmul", "vecdot", "tensordot")
@@ -69,3 +69,9 @@ def checking(take: Callable[..., Array], default_axis: int | None) -> Callable[.
         return take(*args, **options)
 
     return checked
+
+
+def with_positive_nans(x: Array) -> Array:
+    """`x`, fit for a sort on CUDA, which goes by bits and so puts a negative NaN first."""
+    xp = backend_of(x).xp
+    return xp.where(xp.isnan(x), math.nan, x) if dtype_of(x) in FLOATING else x

@@ -7,7 +7,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "llvmlite", "optax", "portarr_ext"}
 LAYERS = [
-    *("errors", "dispatch", "tree", "transfer", "checkpoint", "ops", "primitives", "standard"),
+    *(
+        "errors",
+        "dispatch",
+        "tree",
+        "guards",
+        "transfer",
+        "checkpoint",
+        "ops",
+        "primitives",
+        "standard",
+    ),
     *("batching", "grad", "fusion", "composites", "random", "program", "optim"),
 ]
 
@@ -83,7 +93,7 @@ SHARED = {
         "ForeignSteps changes hyperparameters parts reads_parameters with_hyperparameters"
     ),
     "optim.staged": "Stepping",
-    "optim.stepper": "stepper_of",
+    "program.stepper": "stepper_of",
     "primitives": "elementwise shapes",
     "program.capture": "Captured of_generic",
     "program.program": "Node Program Value in_slots",

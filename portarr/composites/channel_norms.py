@@ -14,7 +14,7 @@ from portarr.dispatch.dtypes import FLOATING, wide_dtype
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.channels import channel_affine, channel_moments
-from portarr.ops.normalise import checked_eps
+from portarr.ops.normalise import checked_eps, nan_if_overflowed
 from portarr.ops.operands import (
     checked_dtype,
     flag,
@@ -45,7 +45,7 @@ def _pooled(mean: Array, var: Array, axis: int) -> tuple[Array, Array]:
     xp, count = namespace(mean), max(mean.shape[axis], 1)
     whole = xp.sum(mean, axis=axis, keepdims=True) / count
     apart = mean - whole
-    return whole, xp.sum(var + apart * apart, axis=axis, keepdims=True) / count
+    return whole, nan_if_overflowed(xp.sum(var + apart * apart, axis=axis, keepdims=True) / count)
 
 
 def _normalised(

@@ -49,13 +49,21 @@ def common_backend(name: str, values: Sequence[Any]) -> Backend:
 
 
 def namespace(*arrays: Any) -> Any:
-    """The array-API namespace of these arrays. Scalars and None among them are ignored.
+    """The array-API namespace of these arrays. Numbers, lists of them and None are ignored, and
+    with nothing else the namespace is NumPy's.
 
     >>> x = np.ones(2)
     >>> namespace(x).concat([x, x])
     array([1., 1., 1., 1.])
     """
+    if arrays and type_backend(arrays[0]) is None and _are_plain(arrays):
+        return namespace(np.empty(0))
     return namespace_of(common_backend("namespace", arrays))
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    plain = (type(None), int, float, complex, np.generic)
+    return all(_are_plain(x) if type(x) in (list, tuple) else isinstance(x, plain) for x in values)
 
 
 def dtype_of(x: Array) -> str:

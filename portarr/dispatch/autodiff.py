@@ -1,6 +1,7 @@
 """What `value_and_grad` asks of a library's own autodiff."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
 from portarr.dispatch.arrays import dtype_of, namespace
@@ -8,6 +9,8 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentTypeError
+
+ON_PURPOSE = "take portarr.stop_gradient(x) first if no gradient should flow"
 
 Differentiable: TypeAlias = Callable[[list[Array]], tuple[Array, list[Array]]]
 """From a list of arrays to a real 0-d loss, and other arrays that are not differentiated."""
@@ -26,6 +29,8 @@ class Autodiff:
     overruled: Collection[str] = ()
     """The primitives whose gradient the library lacks, or has otherwise than portarr's table.
     They get the table's through `with_rule`."""
+    sees_closures = False
+    """Whether the library itself raises if `with_rule`'s `f` closes over an array that trains."""
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         """Call `f` once. Each gradient is an array of its own, of its input's dtype and device."""
@@ -71,9 +76,14 @@ class Autodiff:
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         """`f(*arrays)`, a list of arrays, with `rule` as its gradient.
 
-        None says that nothing is being differentiated, or that the library cannot take a rule.
+        None says that nothing is being differentiated. Without this method, a derivative of an
+        operation that has a rule of the user's raises.
         """
         return None
+
+    def noting_escapes(self) -> AbstractContextManager[Any]:
+        """A context in which the library's silent ways out of a gradient call `note_escape`."""
+        return nullcontext()
 
     def stop_gradient(self, x: Array) -> Array:
         """The values of `x`, as a constant."""

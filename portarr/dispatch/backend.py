@@ -2,10 +2,8 @@
 
 import importlib
 import logging  # noqa: F401  (so that a fork takes logging's lock only after it has waited)
-import os
 import pkgutil
-import sys
-import threading
+import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,6 +13,7 @@ import numpy as np
 
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import spell
+from portarr.dispatch.forks import lock_that_forks_await
 from portarr.dispatch.nodes import NodeKind
 from portarr.errors import PluginError
 
@@ -28,12 +27,11 @@ ACCUMULATING = (
     *("linalg.trace", "linalg.vector_norm", "linalg.matrix_norm"),
 )
 """The standard's functions that must accumulate half precision in float32."""
+LONG_SUM = 4096
+"""The most float32 terms that may be added one after another. More would lose digits."""
 
 # A fork waits for routes that are being imported, or the child would wait for them for ever.
-_importing = threading.RLock()
-if sys.platform != "win32":
-    _done = _importing.release
-    os.register_at_fork(before=_importing.acquire, after_in_parent=_done, after_in_child=_done)
+_importing = lock_that_forks_await()
 
 
 class Backend:
@@ -56,6 +54,8 @@ class Backend:
     these, and any that `xp` lacks, out of simpler ones."""
     composed_for_half: Collection[str] = ACCUMULATING
     """The functions that `xp` gets wrong in half precision alone; see `composed`."""
+    lacks_half: Mapping[str, Collection[str]] = types.MappingProxyType({})
+    """For each primitive that `xp` lacks in half precision, those dtypes. It runs in float32."""
     routes: str | None = None
     """A module that registers routes, or a package of them; imported on the first operation."""
     integer = "int64"
@@ -113,6 +113,11 @@ class Backend:
         A device that hides its addresses may number each allocation from its own multiple of 2**64.
         """
         return None
+
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        """Whether `xp`'s "sum", or another function that adds, keeps one running total for these
+        axes of `x`. If so, a long float32 sum is made in float64, where the device has that."""
+        return True
 
     # Devices and dtypes
 
@@ -257,13 +262,21 @@ class Backend:
         """What changes whenever `x` is written to. By default, a checksum of its values."""
         if not self.mutable or not self.concrete(x):
             return None
-        host = np.ascontiguousarray(self.to_host(x))
-        return host.shape, host.dtype, zlib.crc32(host.reshape(-1).view(np.uint8).data)
+        host = self.to_host(x)
+        once = host[(*(slice(None if stride else 1) for stride in host.strides), ...)]
+        return host.shape, host.dtype, zlib.crc32(once.ravel("K").view(np.uint8).data)
 
     def random_state(self, generator: Any = None) -> Hashable:
         """What changes with each draw from that object, or else from the library's own state.
 
         None for an object that is none of the library's random generators.
+        """
+        return None
+
+    def modes(self) -> Any:
+        """The library's settings that code may read or depend on, such as its default dtype.
+
+        A compiled function that uses the library itself is captured again when these differ.
         """
         return None
 

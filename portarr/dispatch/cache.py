@@ -1,11 +1,25 @@
-"""The one cache from a call's signature to what was worked out for it."""
+"""The one cache from a call's signature to what was worked out for it, and cached attributes."""
 
-import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+from portarr.dispatch.forks import ShortLock
 
 P = TypeVar("P")
+_shared = ShortLock()
+
+
+class cached_property(Generic[P]):
+    """As in `functools`, but without the lock that Python 3.11's has, which a fork may inherit."""
+
+    def __init__(self, compute: Callable[[Any], P]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> P:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        return vars(instance).setdefault(self._compute.__name__, self._compute(instance))
 
 
 class Plans(Generic[P]):
@@ -17,11 +31,10 @@ class Plans(Generic[P]):
     def __init__(self, signatures: int = 64, each: int = 8) -> None:
         self._signatures, self._each = signatures, each
         self._plans: OrderedDict[Hashable, list[P]] = OrderedDict()
-        self._lock = threading.Lock()
 
     def get(self, signature: Hashable) -> list[P]:
         """The plans for this signature, the newest first."""
-        with self._lock:
+        with _shared.lock:
             found = self._plans.pop(signature, None)
             if found is not None:
                 self._plans[signature] = found
@@ -29,7 +42,7 @@ class Plans(Generic[P]):
 
     def add(self, signature: Hashable, plan: P) -> P:
         """Keep `plan` as the newest for this signature, and return it."""
-        with self._lock:
+        with _shared.lock:
             self._plans[signature] = [plan, *self._plans.pop(signature, [])][: self._each]
             if len(self._plans) > self._signatures:
                 self._plans.popitem(last=False)

@@ -2,18 +2,18 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from portarr.dispatch.arrays import as_array, astype, namespace
-from portarr.dispatch.autodiff import Autodiff
+from portarr.dispatch.autodiff import ON_PURPOSE, Autodiff, Rule
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
+from portarr.dispatch.escapes import is_differentiating, refusing_gradient
 from portarr.dispatch.interpreter import Traced, Type, arrays_in, each_array, refilled, type_of
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import GradientError
-
-ON_PURPOSE = "take portarr.stop_gradient(x) first if no gradient should flow"
 
 
 def _holds_arrays(x: Any) -> bool:
@@ -191,6 +191,44 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
         found = ruled(op, layout, dy, y, filled(inputs), [places[i] for i in wanted], by_the_route)
         return [fitted(g, type_of(inputs[i])) for g, i in zip(found, wanted, strict=True)]
 
-    trains = any(type_of(x).dtype in INEXACT for x in arrays)
-    outputs = autodiff.with_rule(forward, rule, arrays) if trains else None
+    if not any(type_of(x).dtype in INEXACT for x in arrays):
+        outputs = None
+    elif getattr(op, "ours", True):
+        outputs = autodiff.with_rule(forward, rule, arrays)
+    else:
+        outputs = _with_users_rule(autodiff, op.name, forward, rule, arrays)
     return run(*args, **kwargs) if outputs is None else refilled(skeleton, iter(outputs))
+
+
+def _with_users_rule(
+    autodiff: Autodiff, name: str, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]
+) -> Any:
+    """`autodiff.with_rule`, which drops neither the rule nor a closed-over array's gradient."""
+    backend, count = backend_of(arrays[0]), len(arrays)
+    if type(autodiff).with_rule is Autodiff.with_rule:
+        if is_differentiating(backend):
+            raise GradientError(
+                f"{name} has a gradient rule, which the autodiff of {backend.name} cannot take; "
+                f"implement with_rule in {type(autodiff).__name__}, or differentiate inside "
+                "portarr.compile"
+            )
+        return None
+    if autodiff.sees_closures:
+        return autodiff.with_rule(f, rule, arrays)
+    # With its arguments constant, the library follows only what else the operation used.
+    ys = f(*[autodiff.stop_gradient(x) if type_of(x).dtype in INEXACT else x for x in arrays])
+    message = (
+        f"{name} used an array that is being differentiated and was not its argument, so its rule "
+        f"gives that no gradient; pass the array as an argument, or {ON_PURPOSE}"
+    )
+    ys, calls = refusing_gradient(autodiff, ys, message), itertools.count()
+
+    def forward(*given: Array) -> list[Array]:
+        # A library may call it again to transform it, and must then see the work itself.
+        return f(*given[:count]) if next(calls) else [*given[count:]]
+
+    def extended(dys: list[Array], made: list[Array], given: list[Array], wanted: list[int]) -> Any:
+        own = [i for i in wanted if i < count]
+        return [*rule(dys, made, given[:count], own), *(dys[i - count] for i in wanted[len(own) :])]
+
+    return autodiff.with_rule(forward, extended, [*arrays, *ys]) or ys

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,8 +94,7 @@ class Late:
     __round__, __floor__, __ceil__ = _reading(round), _reading(math.floor), _reading(math.ceil)
     __trunc__, __format__, __str__ = _reading(math.trunc), _reading(format), _reading(str)
 
-    def __repr__(self) -> str:
-        return repr(self.value)
+    __repr__ = _reading(repr)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.value, name):
@@ -181,7 +180,11 @@ class Numbers:
     @property
     def read(self) -> set[int]:
         """The positions that something which was relied on depends on."""
-        found = set(self.relied)
+        return self.sources(self.relied)
+
+    def sources(self, positions: Iterable[int]) -> set[int]:
+        """These positions, and those that they are computed from."""
+        found = set(positions)
         for position, (_, args) in reversed([*enumerate(self._steps, len(self.given))]):
             if position in found:
                 found.update(x.position for x in args if type(x) is Late)

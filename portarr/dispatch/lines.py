@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import FrameType, TracebackType
 from typing import NamedTuple
 
-from portarr.errors import user_frame
+from portarr.errors import is_portarr, user_frame
 
 
 class Line(NamedTuple):
@@ -31,8 +31,7 @@ def user_line() -> Line:
 
 
 def _is_installed(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package in ("portarr", "portarr_ext") or "site-packages" in frame.f_code.co_filename
+    return is_portarr(frame) or "site-packages" in frame.f_code.co_filename
 
 
 @contextmanager

@@ -2,20 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.backend import LONG_SUM, Array, Backend, Wrapper
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.device import Device, resolve
-from portarr.dispatch.dtypes import HALF, spell
-from portarr.dispatch.registry import find_backend, loaded
+from portarr.dispatch.dtypes import HALF, INEXACT, spell
+from portarr.dispatch.registry import backend_named, find_backend, loaded
 from portarr.errors import DeviceError
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The standard's functions that take arrays, made of primitives: "sum", or "linalg.solve"."""
 
+FROM_ARRAYS: dict[str, Callable[..., Any]] = {}
+"""The functions that make an array of numbers, for when arrays are given in place of some. Each
+takes one of those arrays first."""
+
+_ADDING = (
+    *("sum", "mean", "var", "std", "cumulative_sum"),
+    *("linalg.vector_norm", "linalg.matrix_norm"),
+)
+_PYTHONS_NUMBERS = frozenset({bool, int, float, complex})
+_DOUBLED = {"float32": "float64", "complex64": "complex128"}
 _TAKE_A_DEVICE = (
     *("arange", "asarray", "astype", "eye", "from_dlpack", "linspace"),
     *(name + like for name in ("empty", "full", "ones", "zeros") for like in ("", "_like")),
@@ -70,12 +81,15 @@ def _taking_devices(backend: Backend, create: Callable[..., Any]) -> Callable[..
     return created
 
 
-def _in_place_of(backend: Backend, theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """`ours`, for the calls that the standard defines. The library keeps all others."""
+def _in_place_of(
+    backend: Backend, theirs: Any, ours: Callable[..., Any], when: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
+    """`ours`, for the calls that the standard defines and `when` picks; `theirs` for others."""
 
-    @functools.wraps(ours)
+    @functools.wraps(theirs if when else ours)
     def function(*args: Any, **options: Any) -> Any:
-        if not backend.follows_python() and _backends(*args, *options.values()) == {backend}:
+        wanted = not backend.follows_python() and (when is None or when(*args, **options))
+        if wanted and _backends(*args, *options.values()) == {backend}:
             with contextlib.suppress(TypeError, AttributeError):
                 return ours(*args, **options)
         return theirs(*args, **options)
@@ -83,41 +97,88 @@ def _in_place_of(backend: Backend, theirs: Any, ours: Callable[..., Any]) -> Cal
     return function
 
 
+def _arrays(values: Sequence[Any]) -> Iterator[Array]:
+    """The arrays among some values, and in their nested lists."""
+    if not _PYTHONS_NUMBERS.issuperset(map(type, values)):
+        for x in values:
+            yield from _arrays(x) if type(x) in (list, tuple) else [x] * bool(find_backend(x))
+
+
 def _backends(*args: Any) -> set[Backend]:
-    values = (x[0] if type(x) in (list, tuple) and x else x for x in args)
-    return {getattr(own, "inner", own) for own in map(find_backend, values) if own}
+    return {getattr(own, "inner", own) for own in map(find_backend, _arrays(args)) if own}
 
 
-def _for_half(backend: Backend, theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
-    in_half = _in_place_of(backend, theirs, ours)
+def _is_half(dtype: Any) -> bool:
+    return dtype is not None and getattr(dtype, "itemsize", 2) == 2 and spell(dtype) in HALF
 
-    @functools.wraps(theirs)
-    def function(*args: Any, **options: Any) -> Any:
-        dtype = options.get("dtype")
-        if dtype is None and args:
-            dtype = getattr(args[0], "dtype", None)
-        if dtype is None or getattr(dtype, "itemsize", 2) != 2 or spell(dtype) not in HALF:
-            return theirs(*args, **options)
-        return in_half(*args, **options)
 
-    return function
+def dtype_for_sum(backend: Backend, function: str, x: Array, axis: Any) -> str | None:
+    """The wider dtype in which a function must add along some axes of `x`, if it needs one."""
+    shape = x.shape
+    if not math.prod(shape) > LONG_SUM:
+        return None
+    wider = _DOUBLED.get(backend.dtype_name(x))
+    listed = range(len(shape)) if axis is None else axis if type(axis) is tuple else [axis]
+    axes = sorted(i % len(shape) for i in listed)
+    long = wider and math.prod(shape[i] for i in axes) > LONG_SUM and not backend.special(x)
+    held = long and backend.adds_in_order(function, x, axes) and backend.place(x) is not None
+    return wider if held and wider in backend.dtypes(backend.place(x) or "") else None
+
+
+def _loses_digits(backend: Backend, name: str) -> Callable[..., bool] | None:
+    """The test for the calls in which the library's function would lose digits, if it has any."""
+    in_half, adds = name in backend.composed_for_half, name in _ADDING
+
+    def test(*args: Any, **options: Any) -> bool:
+        dtypes = [options["dtype"]] if options.get("dtype") is not None else ()
+        if in_half and any(map(_is_half, dtypes or [getattr(x, "dtype", None) for x in args])):
+            return True
+        if not (adds and args and find_backend(args[0]) is backend):
+            return False
+        axis = options.get("axis", args[1] if args[1:] else None)
+        return type(axis) in (int, tuple, type(None)) and bool(
+            dtype_for_sum(backend, name, args[0], axis)
+        )
+
+    return test if in_half or adds else None
+
+
+def _from_arrays(backend: Backend, name: str, theirs: Any) -> Callable[..., Any]:
+    """A function such as `linspace`, which a library would not differentiate by its numbers."""
+
+    def given(*args: Any, **options: Any) -> Array:
+        skipped = name == "full_like" or (name == "asarray" and args and find_backend(args[0]))
+        values = _arrays([*args[bool(skipped) :], *options.values()])
+        return next((x for x in values if spell(x.dtype) in INEXACT), None)
+
+    def ours(*args: Any, **options: Any) -> Array:
+        return FROM_ARRAYS[name](given(*args, **options), *args, **options)
+
+    return _in_place_of(backend, theirs, ours, lambda *a, **k: given(*a, **k) is not None)
 
 
 def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
-    functions = {}
-    for whole in (*FUNCTIONS, *_TAKE_A_DEVICE):
+    functions: dict[str, Any] = {}
+    for whole in dict.fromkeys((*FUNCTIONS, *_TAKE_A_DEVICE)):
         name = whole.rpartition(".")[2]
         if whole != prefix + name:
             continue
-        theirs = getattr(library, name, None)
-        if theirs is None and whole in FUNCTIONS:
-            functions[name] = FUNCTIONS[whole]
+        own: Any = getattr(library, name, None)
+        theirs = own
+        if theirs is None:
+            functions |= {name: FUNCTIONS[whole]} if whole in FUNCTIONS else {}
+            continue
+        if whole in _TAKE_A_DEVICE:
+            own = _taking_devices(backend, theirs)
+        if whole in backend.composed and whole in FROM_ARRAYS:
+            own = _from_arrays(backend, whole, own)
         elif whole in backend.composed:
-            functions[name] = _in_place_of(backend, theirs, FUNCTIONS[whole])
-        elif whole in backend.composed_for_half:
-            functions[name] = _for_half(backend, theirs, FUNCTIONS[whole])
-        elif theirs is not None and whole in _TAKE_A_DEVICE:
-            functions[name] = _taking_devices(backend, theirs)
+            own = _in_place_of(backend, own, FUNCTIONS[whole])
+        elif loses_digits := _loses_digits(backend, whole):
+            own = _in_place_of(backend, own, FUNCTIONS[whole], loses_digits)
+        if own is not theirs:  # under a name by which `pickle` finds it again
+            own.__module__, own.__qualname__ = __name__, f"_of_{backend.name}.{whole}"
+            functions[name] = own
     for name in () if prefix else ("linalg", "fft"):
         if extension := getattr(library, name, None):
             functions[name] = _corrected(backend, extension, f"{name}.")
@@ -141,3 +202,10 @@ def namespace_of(backend: Backend) -> Any:
         return backend.xp
     _build(backend.name)
     return _built[backend.name]
+
+
+def __getattr__(name: str) -> Any:
+    backend = backend_named(name.removeprefix("_of_")) if name.startswith("_of_") else None
+    if backend is None:
+        raise AttributeError(name)
+    return namespace_of(backend)

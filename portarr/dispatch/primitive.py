@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from portarr.dispatch import autodiff
-from portarr.dispatch.arrays import as_array, namespace
+from portarr.dispatch.arrays import as_array, astype, dtype_of, namespace
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.calls import with_rule
 from portarr.dispatch.dtypes import COMPLEX
@@ -104,10 +104,20 @@ class Primitive:
     def _on(self, backend: Backend, *args: Any) -> Any:
         if backend.name in self.spellings:
             return self.spellings[backend.name](*args)
+        for half in backend.lacks_half.get(self.name, ()):
+            if any(type_backend(x) and dtype_of(x) == half for x in args):
+                return self._in_float32(backend, half, args)
         if backend.scope is None or type(args[0]) is Site:
             return as_arrays(self.run(backend.xp, *args))
         with backend.scope(next(x for x in args if type_backend(x))):
             return self.run(backend.xp, *args)
+
+    def _in_float32(self, backend: Backend, half: str, args: Sequence[Any]) -> Array:
+        wide = (
+            astype(x, "float32") if type_backend(x) and dtype_of(x) == half else x for x in args
+        )
+        y = self._on(backend, *wide)
+        return astype(y, half) if dtype_of(y) == "float32" else y
 
     def _rule_from_pullbacks(self, dy: Any, y: Any, *args: Any) -> list[Any]:
         def pulled(pullback: Callable[[Any], Any]) -> Array:

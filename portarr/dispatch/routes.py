@@ -1,12 +1,12 @@
 """Seeing which route a call takes: `explain`, `record` and `strict`."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from portarr.dispatch.forks import ShortLock
 from portarr.dispatch.lines import user_line
 from portarr.errors import (
     ArgumentTypeError,
@@ -54,7 +54,7 @@ class _Explained(BaseException):
 
 
 _watch = ContextVar("portarr_watch", default=_Watch())  # noqa: B039  (frozen)
-_count_lock = threading.Lock()
+_counting = ShortLock()
 
 # How many watches are open in any thread. Calls test this before the context variable: it is
 # quicker, and tracing compilers can follow it.
@@ -68,12 +68,12 @@ revision = 0
 def _watching(**changes: Any) -> Iterator[None]:
     global watchers
     token = _watch.set(replace(_watch.get(), **changes))
-    with _count_lock:
+    with _counting.lock:
         watchers += 1
     try:
         yield
     finally:
-        with _count_lock:
+        with _counting.lock:
             watchers -= 1
         _watch.reset(token)
 

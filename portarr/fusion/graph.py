@@ -126,19 +126,19 @@ def needed(graph: Graph, roots: Iterable[int], known: Iterable[int] = ()) -> tup
     return tuple(sorted(found))
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def live(graph: Graph) -> tuple[int, ...]:
     """The nodes that the outputs depend on."""
     return needed(graph, (output.node for output in graph.outputs))
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def indexed(graph: Graph) -> bool:
     """Whether an element's result depends on its position."""
     return any(node.op == "int_index" for node in graph.nodes)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def index_as_input(graph: Graph) -> Graph:
     """The graph for a part of a row. It takes the elements' positions as one more input."""
     given = Node("int_input", (len(graph.inputs),), boolean=False, uniform=False)
@@ -146,7 +146,7 @@ def index_as_input(graph: Graph) -> Graph:
     return graph._replace(inputs=(*graph.inputs, Input("int32")), nodes=nodes)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _schedule(graph: Graph) -> tuple[tuple[int, tuple[int, ...]], ...]:
     """Each live node, and the nodes that have no use after it."""
     seen, steps = {output.node for output in graph.outputs}, []
@@ -162,12 +162,14 @@ def evaluate(
     row: Sequence[Array],
     scalars: Sequence[Array],
     shape: tuple[int, ...] | None = None,
+    xp: Any = None,
 ) -> list[Array]:
     """The outputs for one row, by the backend's own functions: what a tracing compiler is given.
 
-    `scalars` are 0-d arrays of the graph's dtype. An `indexed` graph needs the row's `shape`.
+    `scalars` are 0-d arrays of the graph's dtype. An `indexed` graph needs the row's `shape`. With
+    portarr's namespace as `xp`, the library's own autodiff gets portarr's gradients at kinks.
     """
-    xp = backend.xp
+    xp = xp or backend.xp
 
     def cast(x: Array, dtype: str) -> Array:
         return x if dtype_of(x) == dtype else xp.astype(x, backend.dtype(dtype))

@@ -22,9 +22,15 @@ class RuleNamespace:
     clip = staticmethod(clip)
 
     def __init__(
-        self, like: Array, dtype: str, tree_sum: Callable[[Any], Any] | None = None
+        self,
+        like: Array,
+        dtype: str,
+        tree_sum: Callable[[Any], Any] | None = None,
+        stored_dtype: str | None = None,
     ) -> None:
         self._like, self._dtype = like, dtype
+        self.stored_dtype = stored_dtype or dtype
+        """That of a rule's parameter, which the rule sees widened."""
         if tree_sum is not None:
             self.tree_sum = tree_sum
 

@@ -27,7 +27,7 @@ class Stage(NamedTuple):
     """The reductions whose operands it accumulates. The last stage has none, and alone stores."""
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def stages(graph: Graph) -> tuple[Stage, ...]:
     """The passes that a graph needs: one, and one more for each depth of reductions."""
     depth: dict[int, int] = {}
@@ -91,11 +91,15 @@ class TableCompiler(Compiler):
         """Run each of `stages(table.graph)` over all rows."""
         raise NotImplementedError
 
+    def serves(self, place: str | None) -> bool:
+        """Whether `segmented` and `lowers` may be asked of a program at that place."""
+        return True
+
     def segmented(self, whole: Any) -> Any:
-        """A `Program` with runs of its own kernels in it, if it makes them for that device."""
+        """A `Program` with runs of its own kernels in it, if it makes them."""
         return None
 
-    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+    def lowers(self, op: Any, args: Sequence[Any]) -> bool:
         """Whether such a run can hold one of portarr's operations, given `Type`s for its arrays."""
         return False
 
@@ -170,9 +174,10 @@ class TableCompiler(Compiler):
                     addresses[slot][row] = address
 
 
-def lowers_programs(backend: Backend) -> bool:
-    """Whether any of its compilers may make kernels of whole programs."""
-    return any(isinstance(own, TableCompiler) for own in compilers.get(backend.name, ()))
+def program_compilers(backend: Backend, place: str | None) -> list[TableCompiler]:
+    """The compilers that may make kernels of whole programs at that place."""
+    own = compilers.get(backend.name, ())
+    return [one for one in own if isinstance(one, TableCompiler) and one.serves(place)]
 
 
 def _overwritten(table: Table) -> list[int]:

@@ -39,20 +39,9 @@ class Overwritten(ArgumentError):
 # Other integers than int32 nodes come of booleans, as in `2 * mask`. Floats hold these results.
 _EXACT = {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where"}
 
-# A general power costs as much as fifty products.
-_POWERS: dict[float, Callable[[Any], Any]] = {
-    1: lambda x: +x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: each.pow(x * x, 2.0),
-    0.5: each.sqrt,
-    -0.5: lambda x: 1.0 / each.sqrt(x),
-    -1: lambda x: 1.0 / x,
-}
-
 
 def _quick_power(power: float) -> float | None:
-    return float(power) if power in _POWERS else None
+    return float(power) if power in each.POWERS else None
 
 
 class Tracer(Interpreter):
@@ -253,14 +242,15 @@ class Tracer(Interpreter):
         node = self.nodes[self._operand(power)] if isinstance(power, Traced) else None
         if node and node.op == "scalar" and type(late := self.scalars[node.args[0]]) is Late:
             power = (not power.type.shape and Late.read(Late.apply(_quick_power, late))) or power
-        if type(power) is float and power in _POWERS:
-            return _POWERS[power](x)
+        if type(power) is float and power in each.POWERS:
+            return each.POWERS[power](x)
         return self._elementwise("pow", x, power)
 
     def _floor_divide(self, a: Any, b: Any) -> Any:
         rest, ratio = each.remainder(a, b), each.divide(a, b)
         whole = each.copysign(each.round((a - rest) / b), ratio)
         edge = each.where(abs(rest) == math.inf, -1.0, each.floor(ratio))
+        edge = each.where(each.not_equal(rest, rest) & each.not_equal(b, 0.0), rest, edge)
         return each.where(abs(whole) < math.inf, whole, edge)
 
     def _stop_gradient(self, x: Any) -> Any:

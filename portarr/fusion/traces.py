@@ -8,10 +8,9 @@ from portarr.dispatch.cache import Plans
 from portarr.dispatch.interpreter import staging
 from portarr.dispatch.late import Late, Numbers
 from portarr.fusion.trace import Untraceable
+from portarr.guards.watch import Surroundings
 from portarr.standard.standin import NeedsShape
 from portarr.tree.classify import register_leaf
-from portarr.tree.surroundings import Surroundings
-from portarr.tree.walk import walk
 
 T = TypeVar("T")
 
@@ -77,6 +76,8 @@ class Traces(Generic[T]):
                 return record(numbers)
             kept = self._plans.add((signature, kinds), _kept(numbers, record, code()))
             values = kept.numbers.values
+        if kept.surroundings:
+            kept.surroundings.join_outer()
         if kept.made is None:
             return record(numbers)
         if isinstance(kept.made, Exception):
@@ -90,14 +91,11 @@ register_leaf(Traces)  # a fused function holds one, which is none of its surrou
 
 
 def _kept(numbers: Sequence[Any], record: Callable[..., Any], code: list[Any]) -> _Kept:
-    around = Surroundings(walk(code), str) if code else None
+    around = Surroundings((own, "") for own in code) if code else None
     never = _Kept(Numbers(numbers, None), None, routes.revision)
-    # To check an object or a container may cost more than a trace.
-    if around and around.checksummed:
-        return never
-    late, states = Numbers(numbers, _Owner()), around and around.random_states()
+    late = Numbers(numbers, _Owner())
     try:
-        made, scalars = record(late.given)
+        made, scalars = around.watch(lambda: record(late.given)) if around else record(late.given)
     except Exception:
         try:
             record(numbers)
@@ -108,6 +106,7 @@ def _kept(numbers: Sequence[Any], record: Callable[..., Any], code: list[Any]) -
             return never
     finally:
         late.close()
-    if around and around.random_states() != states:
+    # To check an array may cost more than a trace.
+    if around and (around.drawn_from or around.reads.typed or around.reads.checksummed):
         return never
     return _Kept(late, around, routes.revision, made, scalars)

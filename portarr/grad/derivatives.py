@@ -16,7 +16,7 @@ from portarr.dispatch.dtypes import COMPLEX, INEXACT
 from portarr.dispatch.interpreter import Traced, site_of, type_of
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError, GradientError, TreeError
-from portarr.grad.gradients import autodiff_of, differentiable
+from portarr.grad.gradients import autodiff_of, differentiable, without_escapes
 from portarr.grad.tape import TAPED
 from portarr.grad.trees import gradient_tree
 from portarr.ops.operands import check_functions
@@ -39,6 +39,9 @@ class _OfTrees:
         self.arrays = pick(self.given.leaves, self.chosen)
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
+        return without_escapes(self.backend, lambda: self._results(arrays))
+
+    def _results(self, arrays: list[Array]) -> list[Array]:
         leaves = replaced_at(self.given.leaves, self.chosen, arrays)
         self.made = walk(as_array(self.f(self.given.structure.fill(leaves))))
         for path, y in zip(self.made.paths, self.made.leaves, strict=True):

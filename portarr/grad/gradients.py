@@ -9,6 +9,7 @@ from portarr.dispatch.autodiff import Autodiff, or_zeros, registered
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import FLOATING, INEXACT
+from portarr.dispatch.escapes import watched
 from portarr.dispatch.interpreter import Traced, current
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import (
@@ -39,6 +40,12 @@ def autodiff_of(backend: Backend) -> Autodiff:
     return TAPED if inside else registered.get(backend.name, TAPED)
 
 
+def without_escapes(backend: Backend, f: Callable[[], list[Array]]) -> list[Array]:
+    """`f()`, for a function that is being differentiated. The tape needs no watching."""
+    own = autodiff_of(backend)
+    return f() if own is TAPED else watched(own, backend, f)
+
+
 def value_and_grad(
     f: Callable[..., Any], *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
@@ -65,7 +72,7 @@ def value_and_grad(
         running = [(flat.objects[slot], kind) for slot, kind in flat.defining("current").items()]
         structure = (walk((params, [node for node, _ in running])) if running else flat).structure
 
-        def on_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
+        def on_arrays(arrays: list[Array]) -> list[Array]:
             copy = structure.fill(replaced_at(leaves, chosen, arrays))
             copy, nodes = copy if running else (copy, ())
             result, aux = f(copy, *args, **kwargs), None
@@ -76,7 +83,7 @@ def value_and_grad(
                     )
                 result, aux = result
             if not (has_aux or running):
-                return _scalar(result, backend), []
+                return [_scalar(result, backend)]
             replaced = {
                 i: value
                 for i, (node, kind) in enumerate(running)
@@ -84,11 +91,15 @@ def value_and_grad(
             }
             own, rebuild = _split_aux((aux, replaced), backend)
             finish.append(rebuild)
-            return _scalar(result, backend), own
+            return [_scalar(result, backend), *own]
+
+        def on_watched_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
+            loss, *others = without_escapes(backend, lambda: on_arrays(arrays))
+            return loss, others
 
         stops = _stops
         arrays = [leaves[i] for i in chosen]
-        loss, others, found = autodiff_of(backend).value_and_grad(on_arrays, arrays)
+        loss, others, found = autodiff_of(backend).value_and_grad(on_watched_arrays, arrays)
         if stops == _stops and all(grad is None for grad in found):
             message = (
                 "the loss does not depend on f's first argument, so every gradient is zero; "

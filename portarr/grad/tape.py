@@ -1,16 +1,15 @@
 """The tape: reverse-mode differentiation of whatever is made of primitives."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import scope_of
-from portarr.dispatch.autodiff import Autodiff, Differentiable, Differentiated, or_zeros
+from portarr.dispatch.autodiff import ON_PURPOSE, Autodiff, Differentiable, Differentiated, or_zeros
 from portarr.dispatch.backend import Array, Host
-from portarr.dispatch.calls import ON_PURPOSE
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
 from portarr.dispatch.interpreter import (
     Interpreter,
@@ -34,6 +33,10 @@ from portarr.tree.kinds import ATOMS
 
 SMALL = 2**16
 """The most elements of a constant that is copied."""
+_CHANGED = (
+    "changing an array after the tape has used it is an in-place write, which the tape cannot "
+    "follow; write to a copy"
+)
 _RETURN = "return it (to value_and_grad, with has_aux=True)"
 
 
@@ -48,16 +51,15 @@ class Tape(Interpreter):
         super().__init__(self.stand_ins, place)
         self.error = GradientError if self.lenient else self.outer.error
         self.locked: list[Host] = []
+        self._uncopied: dict[int, tuple[Array, Hashable]] = {}
+        """By `id`, each large array that is read where it lies, and its revision then."""
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         for host in self.locked:
             host.flags.writeable = True
         super().__exit__(kind, error, traceback)
         if self.locked and type(error) is ValueError and "read-only" in str(error):
-            raise GradientError(
-                "changing an array after the tape has used it is an in-place write, which the "
-                "tape cannot follow; write to a copy"
-            ) from error
+            raise GradientError(_CHANGED) from error
 
     def input(self, x: Array) -> Any:
         """The stand-in for an array that is differentiated."""
@@ -67,7 +69,7 @@ class Tape(Interpreter):
         elif not x.interpreter.open:
             raise x.interpreter.escaped()
         made = type_of(x)
-        return self.wrap(_unshared(x), made, Node((), None, made)).borrowed()
+        return self.wrap(self.keep(x), made, Node((), None, made)).borrowed()
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if primitive.pullbacks is None and not primitive.linearises:
@@ -123,21 +125,23 @@ class Tape(Interpreter):
     def keep(self, x: Any) -> Any:
         """A value that the function can reach too, made safe to read in the backward pass.
 
-        A small array is copied. A large one would cost too much, so it is read-only for now.
+        It is copied, unless it is large and in host memory. Then a write to it raises: at once if
+        NumPy can make it read-only, and otherwise when the backward pass finds it changed.
         """
         if type(x) is list:
             return x.copy()
         backend = find_backend(x)
         if backend is None or not backend.mutable:
             return _unshared(x)
-        if math.prod(x.shape) <= SMALL:
+        if math.prod(x.shape) <= SMALL or not backend.shares_host(backend.place(x) or ""):
             return x.copy("K") if isinstance(x, np.ndarray) else copy(x)
-        if isinstance(x, np.ndarray):
-            for host in (x.base, x):
-                # NumPy makes an array writable again only if it can tell that its memory is.
-                if isinstance(host, np.ndarray) and host.flags.writeable and _owned(host):
-                    host.flags.writeable = False
-                    self.locked.append(host)
+        if id(x) not in self._uncopied:
+            self._uncopied[id(x)] = x, backend.revision(x)
+        for host in (x.base, x) if isinstance(x, np.ndarray) else ():
+            # NumPy makes an array writable again only if it can tell that its memory is.
+            if isinstance(host, np.ndarray) and host.flags.writeable and _owned(host):
+                host.flags.writeable = False
+                self.locked.append(host)
         return x
 
     def value(self, y: Any) -> Any:
@@ -152,6 +156,8 @@ class Tape(Interpreter):
         """The gradient of each input, as an array of its own; None if it has no part."""
         if not seeds:
             return [None] * len(inputs)
+        if any(backend_of(x).revision(x) != was for x, was in self._uncopied.values()):
+            raise GradientError(_CHANGED)
         with scope_of(seeds[0][1]):
             done = Backward(seeds, again)
         seen: set[int] = set()

@@ -19,6 +19,8 @@ A = TypeVar("A")
 # Hendrycks and Gimpel's approximation, with 0.5 * (1 + tanh(z)) written as sigmoid(2 * z).
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
 TAIL_SCALE = 3.5
+GELU_BOUND = 40.0
+"""Beyond this size `gelu` is `x` or 0, and the powers in its formulas would at last overflow."""
 
 
 def polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -44,11 +46,20 @@ def tail_polynomial(dtype: str) -> tuple[float, ...]:
     return tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist())
 
 
-def _gate(x: Array, approximate: bool) -> tuple[Array, Callable[[], Array]]:
-    """`gelu(x) / x`, and a function that gives `x` times its derivative."""
+def _bounded(x: Array) -> Array:
     xp = namespace(x)
-    # The gate is flat out here, and the square of a large x would overflow.
-    x = xp.where(x > 40, 40.0, xp.where(x < -40, -40.0, x))
+    return xp.where(x > GELU_BOUND, GELU_BOUND, xp.where(x < -GELU_BOUND, -GELU_BOUND, x))
+
+
+def gelu_within_bounds(gelu: Callable[[Array], Array], x: Array) -> Array:
+    """A library's `gelu`, kept from the large values at which it or its gradient is NaN."""
+    wide = widened(x)
+    return narrowed(namespace(x).where(wide > GELU_BOUND, wide, gelu(_bounded(wide))), x)
+
+
+def _gate(x: Array, approximate: bool) -> tuple[Array, Callable[[], Array]]:
+    """`gelu(x) / x`, and a function that gives `x` times its derivative, for a bounded `x`."""
+    xp = namespace(x)
     square = x * x
     if approximate:
         gate = 0.5 + 0.5 * xp.tanh(x * (square * TANH_CUBIC + 1) * (TANH_SCALE / 2))
@@ -66,14 +77,13 @@ def _with_an_axis(operation: Callable[..., Array], x: Array, *rest: Any) -> Arra
 
 @op
 def _gelu(x: Array, approximate: bool) -> Array:
-    wide = widened(x)
-    return narrowed(wide * _gate(wide, approximate)[0], x)
+    return gelu_within_bounds(lambda near: near * _gate(near, approximate)[0], x)
 
 
 @op
 def gelu_grad(dy: Array, x: Array, approximate: bool) -> Array:
     """The gradient of `gelu` with respect to `x`."""
-    gate, slope = _gate(widened(x), approximate)
+    gate, slope = _gate(_bounded(widened(x)), approximate)
     return narrowed(widened(dy) * (gate + slope()), x)
 
 

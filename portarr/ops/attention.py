@@ -90,10 +90,14 @@ def _weights(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array
     scores = _by_head(xp.matmul(_by_group(q, k), xp.matrix_transpose(k)), q)
     if 0 in scores.shape:
         return scores
-    if mask is not None or causal:
-        scores = scores + _additive(q, k, mask, causal, first)
+    term = _additive(q, k, mask, causal, first) if mask is not None or causal else None
+    scores = scores if term is None else scores + term
     top = xp.max(scores, axis=-1, keepdims=True)
-    empty = top == -math.inf
+    if mask is None:
+        powers = xp.exp(scores - top)
+        return powers / xp.sum(powers, axis=-1, keepdims=True)
+    # Not `top == -inf`, which would also give zeros for scores that overflowed.
+    empty = xp.max(term, axis=-1, keepdims=True) == -math.inf
     powers = xp.exp(scores - xp.where(empty, xp.zeros_like(top), top))
     return powers / xp.where(empty, xp.ones_like(top), xp.sum(powers, axis=-1, keepdims=True))
 
@@ -262,6 +266,19 @@ def _from_offset(q: Array, k: Array, v: Array, mask: Array, scale: float, offset
     return _joined(parts)
 
 
+def _without_hidden(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, Array, Array]:
+    """Zeros for the keys that no query sees and the queries that see none, as 0 × NaN is NaN."""
+    xp = namespace(q, k, v, mask)
+    seen = mask if dtype_of(mask) == "bool" else mask != -math.inf
+    keys = xp.any(seen, axis=-2)
+    if keys.shape[-2] > 1:  # of any head in each group
+        groups = k.shape[-3], keys.shape[-2] // k.shape[-3]
+        keys = xp.any(reshaped(keys, (*keys.shape[:-2], *groups, keys.shape[-1])), axis=-2)
+    shown = (q, xp.any(seen, axis=-1)), (k, keys), (v, keys)
+    q, k, v = (xp.where(own[..., None], x, 0.0) for x, own in shown)
+    return q, k, v
+
+
 @checks_for(_attention)
 def attention(
     q: A,
@@ -307,6 +324,7 @@ def attention(
         if term.ndim > rank or broadcast(scores, term.shape) != scores:
             raise misfit(name, f"mask must broadcast to {scores[-rank:]}", q=q, k=k, mask=mask)
         term = reshaped(term, (1,) * (len(scores) - term.ndim) + tuple(term.shape))
+        queries, keys, values = _without_hidden(queries, keys, values, term)
     dim = queries.shape[-1]
     scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
     causal, shift = flag(name, "causal", causal), _checked_offset(offset, queries, keys)

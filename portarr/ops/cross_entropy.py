@@ -107,7 +107,11 @@ def _of_ids(
     limits, kept = namespace(ids).iinfo(ids.dtype), None
     if ignored is not None and limits.min <= ignored <= limits.max:
         kept = ids != ignored
-        ids = xp.where(kept, ids, xp.zeros_like(ids))
+        # An ignored row's own logits may be NaN, which a gradient of 0 would not hide.
+        ids, logits = (
+            xp.where(kept, ids, xp.zeros_like(ids)),
+            xp.where(kept[..., None], logits, 0.0),
+        )
     ids = checked_ids(_NAME, "target", ids, classes)
     losses = _cross_entropy(logits, ids, "none")
     if weight is None:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import LONG_SUM, Array
 from portarr.dispatch.batches import merged, parted, spread_over
-from portarr.dispatch.dtypes import DTYPES, INTEGER
+from portarr.dispatch.dtypes import DTYPES, HALF, INTEGER
 from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.primitive import Primitive, entry
@@ -22,6 +22,7 @@ from portarr.ops.operands import (
 )
 
 A = TypeVar("A")
+_DRIFTING = HALF | {"float32", "complex64"}
 
 
 class OutOfRange(ArgumentError, IndexError):
@@ -140,12 +141,39 @@ def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
     return narrowed(xp.where(found, table, xp.zeros_like(table)), dy)
 
 
+def parts_for_sum(values: Array, count: int, rows: int) -> int:
+    """Into how many tables so many values should be scattered, and the tables then added up.
+
+    A scatter keeps one running total for each row, which would drift in float32. The tables
+    together stay smaller than the values.
+    """
+    parts = min(count // LONG_SUM, count // (4 * max(rows, 1)))
+    return parts if parts >= 16 and dtype_of(values) in _DRIFTING else 1
+
+
+def by_part(ids: Array, rows: int, parts: int) -> Array:
+    """One axis of ids as ids for that many tables end to end, each of which takes a run of them."""
+    xp, count = namespace(ids), ids.shape[0]
+    starts = positions_of(count, ids) // -(-count // parts) * rows
+    return xp.where((ids >= 0) & (ids < rows), ids + starts, xp.full_like(ids, parts * rows))
+
+
+def summed_by_id(dy: Array, ids: Array, count: int) -> Array:
+    """`embedding_grad`, which keeps its digits however often an id is repeated."""
+    size, width = math.prod(ids.shape), dy.shape[-1]
+    if (parts := parts_for_sum(dy, size, count)) == 1:
+        return embedding_grad(dy, ids, count)
+    places = by_part(reshaped(ids, (size,)), count, parts)
+    tables = embedding_grad(widened(reshaped(dy, (size, width))), places, parts * count)
+    return narrowed(namespace(dy).sum(reshaped(tables, (parts, count, width)), axis=0), dy)
+
+
 embedding_grad.gradient(lambda g, table, dy, ids, count: (_embedding(g, ids),))
 
 
 @_embedding.gradient
 def _embedding_rule(dy: Array, y: Array, table: Array, ids: Array) -> tuple[Array]:
-    return (embedding_grad(dy, ids, table.shape[0]),)
+    return (summed_by_id(dy, ids, table.shape[0]),)
 
 
 @checks_for(_embedding)

@@ -1,5 +1,6 @@
 """Normalising along an axis. A route's `axis` is not negative, and its arrays have one dtype."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -102,12 +103,21 @@ def _mean(x: Array) -> Array:
     return namespace(x).sum(x, axis=-1, keepdims=True) / max(x.shape[-1], 1)
 
 
+def nan_if_overflowed(variance: Array) -> Array:
+    """Dividing by an infinite deviation would give zeros that look like an answer."""
+    return namespace(variance).where(variance == math.inf, math.nan, variance)
+
+
+def _root_mean_square(x: Array, eps: float) -> Array:
+    return namespace(x).sqrt(nan_if_overflowed(_mean(x * x)) + eps)
+
+
 def _standardised(x: Array, eps: float) -> tuple[Array, Array]:
     wide = widened(x)
     # Taken from one of its elements, a row far from zero has a mean that loses no digits.
     wide = wide - wide[..., : min(1, x.shape[-1])]
     centred = wide - _mean(wide)
-    deviation = namespace(x).sqrt(_mean(centred * centred) + eps)
+    deviation = _root_mean_square(centred, eps)
     return centred / deviation, deviation
 
 
@@ -162,10 +172,6 @@ def checked_eps(name: str, eps: Any) -> float:
     if not (number := real_number(name, "eps", eps)) >= 0:
         raise ArgumentError(f"{name}: eps must be 0 or more, not {number}")
     return number
-
-
-def _root_mean_square(x: Array, eps: float) -> Array:
-    return namespace(x).sqrt(_mean(x * x) + eps)
 
 
 @op

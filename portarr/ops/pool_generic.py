@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.dtypes import FLOATING
 from portarr.ops.operands import widened
-from portarr.ops.taps import constant_along, keep, matched, pick, readers
+from portarr.ops.taps import constant_along, keep, matched, pick, pick_runs, readers, runs_of_taps
 from portarr.ops.window import Axis, Window
 
 
@@ -26,6 +26,31 @@ def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
 
 
+def _best_of_run(arrays: list[Array], position: int, index: Host) -> list[Array]:
+    """What each array holds where the first has its maximum, in a run of taps of each window."""
+    if index.shape[1] == 1:
+        return [pick(a, position, index[:, 0]) for a in arrays]
+    xp, axis = namespace(*arrays), position + 1
+    runs = [pick_runs(a, position, index) for a in arrays]
+    taps = constant_along(np.arange(index.shape[1]), runs[0], axis, "int32")
+    dtype = dtype_of(runs[0])
+    first = xp.argmax(
+        astype(runs[0], "int8") if dtype == "bool" else runs[0], axis=axis, keepdims=True
+    )
+    best = astype(first, "int32")
+    if dtype in FLOATING:
+        last_nan = xp.max(xp.where(xp.isnan(runs[0]), taps, -1), axis=axis, keepdims=True)
+        best = xp.where(last_nan < 0, best, last_nan)
+    whole = (xp.broadcast_to(run, runs[0].shape) for run in runs)
+    return [xp.squeeze(xp.take_along_axis(run, best, axis=axis), axis=axis) for run in whole]
+
+
+def _sum_of_run(x: Array, position: int, index: Host) -> Array:
+    if index.shape[1] == 1:
+        return pick(x, position, index[:, 0])
+    return namespace(x).sum(pick_runs(x, position, index), axis=position + 1)
+
+
 def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
     """The maxima along one axis, then what each rider holds at the elements that were chosen.
 
@@ -34,11 +59,14 @@ def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
     """
     xp, dtype = namespace(x), dtype_of(x)
     first, held = axis.extents()
-    chosen = [pick(a, position, first) for a in (x, *riders)]
-    # A short window reads its last element again. One round at least, so that no view is returned.
-    for k in range(1, max(2, axis.size)):
-        index = first + np.clip(held - 1, 0, k) * axis.dilation
-        taps = [pick(a, position, index) for a in (x, *riders)]
+    # A short window reads its last element again.
+    indices = (
+        first[:, None] + np.clip(held[:, None] - 1, 0, run) * axis.dilation
+        for run in runs_of_taps(axis)
+    )
+    runs = (_best_of_run([x, *riders], position, index) for index in indices)
+    chosen = next(runs)
+    for taps in runs if axis.size > 1 else [chosen]:  # a round, so that no view is returned
         new, best = taps[0], chosen[0]
         better = new if dtype == "bool" else new > best
         if dtype in FLOATING:
@@ -87,9 +115,9 @@ def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
 def average(x: Array, window: Window, count_include_pad: bool) -> Array:
     y = widened(x)
     for position, axis in window.placed():
-        first, held = axis.extents()
-        indices = (np.where(k < held, first + k * axis.dilation, -1) for k in range(axis.size))
-        y = _total(pick(y, position, index) for index in indices)
+        first, held = (own[:, None] for own in axis.extents())
+        indices = (np.where(k < held, first + k * axis.dilation, -1) for k in runs_of_taps(axis))
+        y = _total(_sum_of_run(y, position, index) for index in indices)
     return astype(divided(y, window, count_include_pad), dtype_of(x))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding
+from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.op import op
 from portarr.ops import pool_generic as generic
 from portarr.ops.operands import widened
@@ -105,8 +106,14 @@ def _lp_grad_rule(
     return astype(seen * slope, dtype_of(dy)), astype(of_x, dtype_of(x))
 
 
+def _pooled_type(x: Array, window: Window, *rest: Any) -> Type:
+    return Type(window.result_shape(tuple(x.shape)), dtype_of(x))
+
+
+_operation: Any
+for _operation in (max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool, lp_pool):
+    _operation.batch, _operation.infer = folding(_operation), _pooled_type
 for _operation in (
-    *(max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool, lp_pool),
     *(max_pool_grad, avg_pool_grad, adaptive_max_pool_grad, adaptive_avg_pool_grad, lp_pool_grad),
 ):
-    _operation.batch = folding(_operation)
+    _operation.batch, _operation.infer = folding(_operation), lambda dy, x, *rest: type_of(x)

@@ -20,7 +20,7 @@ from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.primitive import table
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentTypeError
-from portarr.ops.lookup import by_id, checked_ids, into_one_table
+from portarr.ops.lookup import by_id, by_part, checked_ids, into_one_table, parts_for_sum
 from portarr.ops.operands import (
     NUMERIC,
     REAL,
@@ -137,7 +137,19 @@ def scattered(
             end = "min" if reduce == "min" else "max"
             spoilt = math.nan if dtype in INEXACT else getattr(xp.iinfo(x.dtype), end)
             values = xp.where(along(valid, x, axis), values, xp.full_like(values, spoilt))
+    if reduce == "sum" and (parts := parts_for_sum(x, index.shape[0], last + 1)) > 1:
+        return _summed_in_parts(x, index, values, axis, parts)
     return _scatter(x, index, values, axis, reduce, spare)
+
+
+def _summed_in_parts(x: Array, index: Array, values: Array, axis: int, parts: int) -> Array:
+    before, rows, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    values, places = widened(values), by_part(index, rows, parts)
+    zeros = backend_of(values).full(values, (*before, parts * rows, *after), dtype_of(values), 0)
+    tables = reshaped(
+        _scatter(zeros, places, values, axis, "sum", False), (*before, parts, rows, *after)
+    )
+    return narrowed(widened(x) + namespace(tables).sum(tables, axis=axis), x)
 
 
 def _kind(dtype: str) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from portarr.dispatch.arrays import astype, constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.dtypes import working_dtype
+from portarr.ops.operands import reshaped
 from portarr.ops.window import Axis
 
 
@@ -58,3 +59,20 @@ def readers(axis: Axis) -> Iterator[Host]:
         holds = (offset < axis.span) & (offset % axis.dilation == 0) & (o >= 0) & (o < axis.out)
         if holds.any() or not j:
             yield np.where(holds, o, -1)
+
+
+def runs_of_taps(axis: Axis) -> Iterator[Host]:
+    """The numbers of a window's taps, in runs that are read together.
+
+    A run has one tap, unless windows are long. All windows' runs then hold about twice the input.
+    """
+    length = 2 * axis.length // axis.out
+    length = length if min(length, axis.size) > 16 else 1
+    for start in range(0, axis.size, length):
+        yield np.arange(start, min(start + length, axis.size))
+
+
+def pick_runs(x: Array, position: int, index: Host) -> Array:
+    """`pick`, for a run of indices for each window. The run is one more axis after `position`."""
+    picked = pick(x, position, index.ravel())
+    return reshaped(picked, (*x.shape[:position], *index.shape, *x.shape[position + 1 :]))

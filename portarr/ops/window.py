@@ -1,5 +1,6 @@
 """The one geometry of every pool and of `conv`: where each window lies along each axis."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +81,11 @@ class Window(NamedTuple):
     @property
     def uneven(self) -> bool:
         return any(axis.uneven for axis in self.axes)
+
+    @property
+    def large(self) -> bool:
+        """Whether a window is better reduced than gone through one tap at a time."""
+        return math.prod(self.size) > 1024
 
     @property
     def channel_axis(self) -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 from portarr.dispatch.device import resolve
 from portarr.optim.rule import Rule, checked
-from portarr.optim.stepper import stepper_of
+from portarr.program.stepper import stepper_of
 
 
 def as_torch(rule: Rule, params: Any) -> Any:

@@ -20,9 +20,9 @@ from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.groups import Group
 from portarr.optim.rule import Rule, users_classes
 from portarr.optim.state import Form
-from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.trace import applied
 from portarr.program.compile import Preparer
+from portarr.program.stepper import computing, stepper_of
 from portarr.standard.operands import SCALARS, as_operand, copy, filled
 from portarr.transfer.array import move
 from portarr.tree.path import quoted
@@ -78,7 +78,7 @@ class _Step:
         start = inputs[0]
         if self.copies and (backend.mutable or isinstance(backend, Wrapper)):
             inputs = [*map(copy, inputs)]
-        xp = RuleNamespace(x, dtype, tree_sum)
+        xp = RuleNamespace(x, dtype, tree_sum, dtype_of(x))
         step, state = applied(self.rule, self.form, self.t, xp, inputs)
         step = self._conform(step, x, x.shape, dtype)
         stepped = self._conform(-step if self.delta else start - step, x, x.shape, dtype_of(x))

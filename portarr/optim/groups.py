@@ -23,7 +23,7 @@ from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs
 from portarr.optim.start import initial
 from portarr.optim.state import Entry, Layout, State, nest
-from portarr.optim.stepper import computing, stepper_of
+from portarr.program.stepper import computing, stepper_of
 from portarr.tree.flat import pick
 from portarr.tree.path import quoted
 

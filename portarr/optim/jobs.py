@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from portarr.dispatch.backend import Array, Wrapper
-from portarr.dispatch.interpreter import staging
+from portarr.dispatch.interpreter import site_of, staging
 from portarr.dispatch.routes import Kind
 from portarr.fusion.compiler import Columns, Compiler, Launch, choose
 from portarr.fusion.graph import Graph
-from portarr.fusion.table import lowers_programs
+from portarr.fusion.table import program_compilers
 from portarr.fusion.trace import Overwritten, why_untraceable
 from portarr.optim.by_array import EagerJob, total_for
 from portarr.optim.groups import Group
@@ -92,7 +92,7 @@ def _job(group: Group, inplace: bool, delta: bool, shaped: bool) -> Job:
         raise
     except Exception as error:
         eager = EagerJob(group, rule, delta, "generic", why_untraceable(type(rule).__name__, error))
-        return eager.as_program() if lowers_programs(group.backend) else eager
+        return eager.as_program() if program_compilers(*site_of(group.columns[0][0])) else eager
     # At each step, since a compiler declines for more than the arrays, as inside torch.func.
     compiler, reason = choose(group.backend, job.step)
     if compiler is None:

@@ -8,6 +8,7 @@ from typing import Any
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import astype
 from portarr.dispatch.backend import Array, Backend, Wrapper
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.interpreter import Traced, Type, current, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.lines import user_line
@@ -21,11 +22,11 @@ from portarr.fusion.traces import Traces
 from portarr.optim.groups import Group
 from portarr.optim.rule import Rule, floats_of, with_floats, without_floats
 from portarr.optim.state import State
-from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.trace import Row, Trace, traced
 from portarr.program.capture import Capture
 from portarr.program.program import Scalars
 from portarr.program.runner import runner_of
+from portarr.program.stepper import computing, stepper_of
 from portarr.standard.operands import copy, filled
 from portarr.tree.flat import pick
 from portarr.tree.walk import walk
@@ -51,7 +52,7 @@ class Stepping(Op[..., tuple[Array, ...]]):
         self.into = tuple(into) or (None,) * len(graph.outputs)
         self.generic, self.candidates, self.ours = self._evaluated, {}, True
 
-    @functools.cached_property
+    @cached_property
     def replaces(self) -> list[int]:
         """For each result, the position of the argument whose new value it is."""
         rows = len(self.shapes)

@@ -13,8 +13,8 @@ from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, unnest
-from portarr.optim.stepper import computing, stepper_of
 from portarr.optim.where import names, select
+from portarr.program.stepper import computing, stepper_of
 from portarr.tree.flat import Flat
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk

@@ -2,12 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.cache import Plans
+from portarr.dispatch.cache import Plans, cached_property
 from portarr.dispatch.late import Count, Late
 from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend

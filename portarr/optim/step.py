@@ -26,7 +26,7 @@ from portarr.optim.pairs import from_pairs
 from portarr.optim.plan import planned
 from portarr.optim.staged import StagedJob, donated, lifted
 from portarr.optim.state import State, check_state
-from portarr.optim.stepper import computing, stepper_of
+from portarr.program.stepper import computing, stepper_of
 
 T = TypeVar("T")
 _NAME = "optim.update"

@@ -8,7 +8,7 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError
 from portarr.optim.gradient import as_gradient, gradient_dtype
 from portarr.optim.state import Entry
-from portarr.optim.stepper import computing, stepper_of
+from portarr.program.stepper import computing, stepper_of
 from portarr.tree.path import quoted
 
 

@@ -97,7 +97,8 @@ def _record(rule: Rule, t: Any, row: Row) -> tuple[Trace, Sequence[Any]]:
     with Tracer(*row.site, wide, row.shapes[0]) as tracer:
         inputs = [*map(tracer.input, row.dtypes, row.shapes)]
         x = inputs[0].twin()
-        step, state = applied(rule, row.form, t, RuleNamespace(x, wide, tree_sum), inputs)
+        xp = RuleNamespace(x, wide, tree_sum, row.dtypes[0])
+        step, state = applied(rule, row.form, t, xp, inputs)
         values = [-step if row.delta else x - step, *state]
         for slot, value in zip([0, *range(2, len(inputs))], values, strict=True):
             dtype = wide_dtype(row.dtypes[slot]) if slot else row.dtypes[0]

@@ -9,10 +9,18 @@ import array_api_compat.numpy as host
 import numpy as np
 
 from portarr.dispatch import autodiff
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.batches import aligned
-from portarr.dispatch.dtypes import COMPLEX, HALF, INEXACT, complex_of, host_dtype, real_part
+from portarr.dispatch.dtypes import (
+    COMPLEX,
+    HALF,
+    INEXACT,
+    INTEGER,
+    complex_of,
+    host_dtype,
+    real_part,
+)
 from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of, type_backend
@@ -95,8 +103,7 @@ class Elementwise(Primitive):
         backend: Any = type_backend(like)
         # Operators are quicker than functions and take numbers, but differ in other dtypes.
         if self.symbol and backend.dtype_name(like) in _WIDE and backend.scope is None:
-            y = self.symbol(*args)
-            return np.asarray(y) if isinstance(y, np.generic) else y
+            return as_array(self.symbol(*args))
         return super().compute(*args)
 
     def _on(self, backend: Backend, *args: Any) -> Any:
@@ -174,11 +181,32 @@ negative = Elementwise("negative", lambda y, x: (operator.neg,), symbol=operator
 multiply = Elementwise(
     "multiply", lambda y, a, b: (lambda g: g * b, lambda g: g * a), symbol=operator.mul
 )
-divide = Elementwise(
-    "divide", lambda y, a, b: (lambda g: g / b, lambda g: -g * (y / b)), symbol=operator.truediv
-)
-floor_divide = Elementwise("floor_divide", _flat)
-remainder = Elementwise("remainder", lambda y, a, b: (_same, lambda g: -g * floor_divide(a, b)))
+# No operator stands for it, as some libraries' multiply by the reciprocal of a number.
+divide = Elementwise("divide", lambda y, a, b: (lambda g: g / b, lambda g: -g * (y / b)))
+
+
+class _Dividing(Elementwise):
+    """`floor_divide` or `remainder`. An integer over 0 gives 0, and the least one over -1 wraps."""
+
+    def _on(self, backend: Backend, *args: Any) -> Any:
+        a, b = args
+        like = a if type(b) in NUMBERS else b
+        if dtype_of(like) not in INTEGER or (type(b) in NUMBERS and b not in (0, -1)):
+            return super()._on(backend, a, b)
+        # For these two divisors, one library raises, one gives any number and one traps.
+        a, b = (_array(x, backend, like, dtype_of(like)) for x in args)
+        zero = equal(b, 0)
+        negates = equal(b, -1) if dtype_of(like).startswith("int") else None
+        y = super()._on(
+            backend, a, where(zero if negates is None else logical_or(zero, negates), 1, b)
+        )
+        if self is remainder:
+            return y
+        return where(zero, 0, y if negates is None else where(negates, negative(y), y))
+
+
+floor_divide = _Dividing("floor_divide", _flat)
+remainder = _Dividing("remainder", lambda y, a, b: (_same, lambda g: -g * floor_divide(a, b)))
 
 
 def _pow(y: Array, a: Any, b: Any) -> Pullbacks:
@@ -200,15 +228,36 @@ def _pow(y: Array, a: Any, b: Any) -> Pullbacks:
 class _Pow(Elementwise):
     def compute(self, *args: Any) -> Any:
         x, power = args
-        if type(power) is float and type(x) not in NUMBERS and dtype_of(x) in _WIDE:
-            backend = backend_of(x)
-            if backend.scope is None and power:  # libraries are quicker with a plain exponent
-                y = x**power
-                return np.asarray(y) if isinstance(y, np.generic) else y
+        if type(power) is float and type(x) not in NUMBERS:
+            # Libraries are quicker with a plain exponent, but some then take a half power for a
+            # root, which differs at -0 and -inf. A half is a root here, as in NumPy and torch.
+            if power == 0.5:
+                return sqrt(x)
+            if power not in (0, -0.5) and dtype_of(x) in _WIDE and backend_of(x).scope is None:
+                return as_array(x**power)
         return super().compute(x, power)
 
 
 pow: Elementwise = _Pow("pow", _pow)
+
+
+def _inverse_root(x: Array) -> Array:
+    """The power of -0 or of -inf is that of its size."""
+    y = divide(1.0, sqrt(where(equal(x, -math.inf), math.inf, x)))
+    return where(equal(y, -math.inf), math.inf, y)
+
+
+POWERS: dict[float, Callable[[Array], Array]] = {
+    1: lambda x: astype(x, dtype_of(x)),
+    2: lambda x: multiply(x, x),
+    3: lambda x: multiply(multiply(x, x), x),
+    4: lambda x: multiply(square := multiply(x, x), square),
+    0.5: lambda x: sqrt(x),
+    -0.5: _inverse_root,
+    -1: lambda x: divide(1.0, x),
+    -2: lambda x: divide(1.0, multiply(x, x)),
+}
+"""The powers that kernels spell out, since a general one costs as much as fifty products."""
 
 
 def _extreme(loses: Elementwise) -> Callable[..., Pullbacks]:

@@ -9,7 +9,7 @@ from portarr.dispatch.batches import merged, parted
 from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of
-from portarr.ops.lookup import embedding_grad, into_one_table
+from portarr.ops.lookup import into_one_table, summed_by_id
 from portarr.primitives.shapes import inverse, permute_dims, reshape, with_length
 
 
@@ -25,7 +25,7 @@ def _take_pullbacks(y: Array, x: Array, index: Array, axis: int) -> Pullbacks:
 
     def pull(g: Array) -> Array:
         rows = reshape(permute_dims(g, order), (index.shape[0], math.prod(turned[1:])))
-        total = embedding_grad(rows, index, shape[axis])
+        total = summed_by_id(rows, index, shape[axis])
         return permute_dims(reshape(total, turned), inverse(order))
 
     return (pull,)

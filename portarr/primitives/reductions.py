@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF, wide_dtype
 from portarr.dispatch.interpreter import Type, type_of
+from portarr.dispatch.namespace import dtype_for_sum
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of
 from portarr.primitives import elementwise as each
@@ -37,12 +38,21 @@ def kept(y: Array, shape: Shape, axes: Axes) -> Array:
     return reshape(y, tuple(1 if i in axes else n for i, n in enumerate(shape)))
 
 
+def _adding(xp: Any, name: str, x: Array, axis: Any, **options: Any) -> Array:
+    """The library's function of that name. A long sum that it would let drift is made wider."""
+    backend = backend_of(x)
+    if wider := name.endswith("sum") and dtype_for_sum(backend, name, x, axis):
+        y = getattr(xp, name)(x, axis=axis, dtype=backend.dtype(wider))
+        return xp.astype(as_array(y), x.dtype)
+    return getattr(xp, name)(x, axis=axis, **options)
+
+
 def _reduction(
     name: str, pullbacks: Callable[..., Pullbacks] | None, names_dtype: bool = False
 ) -> Primitive:
     def run(xp: Any, x: Array, axes: Axes) -> Array:
         options = {"dtype": x.dtype} if names_dtype and dtype_of(x)[0] in "iu" else {}
-        return getattr(xp, name)(x, axis=axes, **options)
+        return _adding(xp, name, x, axes, **options)
 
     def infer(x: Array, axes: Axes) -> Type:
         shape, dtype = type_of(x)
@@ -115,7 +125,7 @@ def _along_one(name: str, run: Any, infer: Any, pullbacks: Any = None) -> Primit
 
 def _running(name: str, pullbacks: Callable[..., Pullbacks]) -> Primitive:
     def run(xp: Any, x: Array, axis: int) -> Array:
-        return getattr(xp, name)(x, axis=axis, dtype=x.dtype)
+        return _adding(xp, name, x, axis, dtype=x.dtype)
 
     return _along_one(name, run, lambda x, axis: type_of(x), pullbacks)
 

@@ -25,8 +25,7 @@ from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import DeviceError
-from portarr.fusion.compiler import compilers
-from portarr.fusion.table import TableCompiler
+from portarr.fusion.table import program_compilers
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
 from portarr.program.runner import runner_of
@@ -177,8 +176,7 @@ class Capture(Interpreter):
         """Whether a compiler has kernels for an operation that would take its generic body."""
         if not (op.ours and op.announced) or Late in map(type, args):
             return False
-        own = (x for x in compilers.get(self.backend.name, ()) if isinstance(x, TableCompiler))
-        return any(x.lowers(self.site.place, op, _typed(args)) for x in own)
+        return any(own.lowers(op, _typed(args)) for own in program_compilers(*self.site))
 
     def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
         key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]

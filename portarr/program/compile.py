@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from portarr.dispatch import routes
 from portarr.dispatch.cache import Plans
 from portarr.dispatch.interpreter import staging
+from portarr.dispatch.late import Count
 from portarr.dispatch.registry import loaded
-from portarr.errors import ArgumentError, ArgumentTypeError, PortarrError, PortarrWarning, warn
+from portarr.errors import ArgumentError, ArgumentTypeError, PortarrWarning, warn
 from portarr.program.compiled import Compiled
 from portarr.program.program import Program
 from portarr.program.signature import Call, described, type_or_float
@@ -39,26 +39,30 @@ class _Captures:
         """The program for a call, and the values of its late numbers."""
         known = self.plans.get(call.signature)
         for compiled in known:
-            numbers = compiled.numbers.again(call.numbers)
-            if numbers is None or compiled.revision != routes.revision:
-                continue
-            if compiled.surroundings.changed() is None:
+            if (numbers := compiled.numbers_for(call)) is not None:
                 return compiled, numbers
         causes = self._causes(call, known)
-        compiled = self._with_late_floats(call) or Compiled(self.name, call, pinned=True)
+        compiled = self._captured(call)
         if compiled.lasts:
             self.plans.add(call.signature, compiled)
             self._count(compiled, causes)
         return compiled, compiled.numbers.values
 
-    def _with_late_floats(self, call: Call) -> Compiled | None:
-        """The capture with floats as inputs; None if it may have failed for want of true ones."""
-        try:
-            return Compiled(self.name, call, pinned=False)
-        except Exception as error:
-            if not call.numbers or (isinstance(error, PortarrError) and "Late" not in str(error)):
-                raise
-        return None
+    def _captured(self, call: Call) -> Compiled:
+        """With its floats as inputs, but for those in whose place the function needs true ones."""
+        floats = {
+            at for at, slot in enumerate(call.slots) if type(call.flat.objects[slot]) is not Count
+        }
+        pinned: set[int] = set()
+        while pinned != floats:
+            try:
+                compiled = Compiled(self.name, call, pinned)
+            except Exception:  # if a late float was not the cause, it comes again
+                break
+            if not (asked := compiled.typed & floats - pinned):
+                return compiled
+            pinned |= asked
+        return Compiled(self.name, call, floats)
 
     def _causes(self, call: Call, known: list[Compiled]) -> list[str]:
         last, self.last = self.last, described(call.flat, type_or_float)
@@ -88,7 +92,7 @@ class _Captures:
                     "value the function does not read"
                 )
             )
-        for name, size in compiled.surroundings.checksummed.items():
+        for name, size in compiled.surroundings.reads.checksummed.items():
             if size >= LARGE and not self.warned_of_size:
                 self.warned_of_size = True
                 warn(
@@ -150,7 +154,7 @@ register_kind(CompiledFunction, lambda cls: Sealed(lambda f: [f.__wrapped__]))
 def compile(f: Callable[P, R]) -> CompiledFunction[P, R]:
     """Make `f` one program, with one meaning on every backend. It takes and returns any trees.
 
-    `f` is captured once for each signature, and again if its closure or its globals change.
+    `f` is captured once for each signature, and again if anything else that it read changes.
 
     >>> import numpy as np
     >>> @compile

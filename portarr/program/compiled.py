@@ -2,13 +2,16 @@
 
 import _thread
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from portarr.dispatch import routes
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import cached_property
+from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.interpreter import (
     Interpreter,
+    Site,
     Traced,
     current,
     opens_interpreter,
@@ -21,15 +24,19 @@ from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of
 from portarr.dispatch.routes import Route
 from portarr.errors import ArgumentTypeError, TieError, TraceError
+from portarr.guards.reads import UNKNOWN
+from portarr.guards.watch import Surroundings
 from portarr.program.capture import Capture
+from portarr.program.commit import committing_last
 from portarr.program.program import Program
 from portarr.program.runner import Executable, Runner, runner_of
 from portarr.program.signature import Call, described, name_in, number_slots
 from portarr.program.simplify import with_new_outputs
+from portarr.program.stepper import computing, stepper_of
 from portarr.program.winners import with_compared_values_materialised
+from portarr.standard.operands import FLOAT_KIND, default_dtype
 from portarr.tree.flat import Flat, pick, replaced_at
 from portarr.tree.overlap import overlaps
-from portarr.tree.surroundings import Surroundings
 from portarr.tree.walk import walk
 
 
@@ -37,43 +44,46 @@ class Compiled:
     """A program, the conditions under which it is the function, and the trees around it."""
 
     @opens_interpreter
-    def __init__(self, name: str, call: Call, pinned: bool) -> None:
-        """With `pinned`, the function sees its floats as they are, and they join the signature."""
+    def __init__(self, name: str, call: Call, pinned: Collection[int]) -> None:
+        """The function sees the `pinned` floats as they are, and they join the signature."""
         self.name, self.site = name, call.site()
         self.runner = runner_of(self.site.backend)
-        self.surroundings = Surroundings(call.flat, call.name)
-        wide = any(type_of(x).dtype in ("float64", "complex128") for x in call.arrays)
-        capture = Capture(self.site, "float64" if wide else "float32")
+        self.surroundings = around = Surroundings(call.given())
+        floating = _default_float(self.site, call.arrays)
+        site = self.site
+        around.require(f"the dtypes of {site}", lambda: (site.dtypes, floating()))
+        capture = Capture(self.site, floating())
         self.numbers = Numbers(call.numbers, capture)
-        states = self.surroundings.random_states()
+        self.pinned = {at: type(call.flat.objects[call.slots[at]]) for at in pinned}
+        """The class of each of those floats, by its position among the numbers."""
         try:
             with routes.withheld() as self.routes, capture:
-                self._capture(capture, call, pinned)
+                self._capture(capture, call)
         finally:
             self.numbers.close()
-        for source, state in self.surroundings.random_states().items():
-            if states.get(source, state) != state:
-                raise TraceError(
-                    f"{user_line()}: {name} drew from {source}, and its program would repeat those "
-                    "numbers at every call; use portarr.random with a key as an argument, or draw "
-                    "outside and pass the array"
-                )
+        if around.drawn_from:
+            raise TraceError(
+                f"{user_line()}: {name} drew from {around.drawn_from}, and its program would "
+                "repeat those numbers at every call; use portarr.random with a key as an argument, "
+                "or draw outside and pass the array"
+            )
         self.revision = routes.revision  # only now, as capturing may load a backend's routes
         self._check_apart(call)
+        self.program: Program = committing_last(self.program)
+        self._overwrites = any(x.donated for x in self.program.inputs)
         self._executable: tuple[Executable, list[Route]] | None = None
 
-    def _capture(self, capture: Capture, call: Call, pinned: bool) -> None:
+    def _capture(self, capture: Capture, call: Call) -> None:
         inputs = [*map(functools.partial(_input, capture, call), call.flat.leaf_slots, call.arrays)]
         values, originals = [x.held for x in inputs], pick(call.flat.objects, call.slots)
-        numbers = [
-            Late.read(x) if pinned and type(own) is not Count else x
-            for x, own in zip(self.numbers.given, originals, strict=True)
-        ]
+        numbers = replaced_at(self.numbers.given, self.pinned, pick(originals, [*self.pinned]))
+        for at in self.pinned:
+            Late.read(self.numbers.given[at])
         tree = call.flat.without(call.slots).fill([*inputs, *numbers])
         self.has_counts = Count in map(type, originals)
         before = walk(tree, brief=True)
         was = described(before, _identity)
-        made = walk(tree[0](*tree[1], **tree[2]), brief=True)
+        made = walk(self.surroundings.watch(lambda: tree[0](*tree[1], **tree[2])), brief=True)
         self.advanced = self._advanced(was, before, walk(tree, brief=True), originals)
         self.written = [i for i, x in enumerate(inputs) if x.held is not values[i]]
         """The arrays that the caller gave leave to overwrite, and that get a new value."""
@@ -118,6 +128,24 @@ class Compiled:
                     f"{self.name} writes to one of them; copy one"
                 )
 
+    def numbers_for(self, call: Call) -> list[Any] | None:
+        """The values of its late numbers, if the program is what the function would do now."""
+        numbers = self.numbers.again(call.numbers)
+        if numbers is None or self.revision != routes.revision:
+            return None
+        for at, cls in self.pinned.items():
+            if type(call.flat.objects[call.slots[at]]) is not cls:
+                return None
+        return numbers if self.surroundings.changed() is None else None
+
+    @property
+    def typed(self) -> set[int]:
+        """The positions of the numbers whose `type` the function asked for, and was not told."""
+        asked = self.surroundings.reads.typed
+        if any(x is UNKNOWN for x in asked):
+            return {*range(len(self.numbers.given))}
+        return self.numbers.sources(x.position for x in asked if x.numbers is self.numbers)
+
     @property
     def lasts(self) -> bool:
         """False if it holds an array that is valid only while something else is being traced."""
@@ -144,7 +172,7 @@ class Compiled:
     def _route(self, reason: str) -> Route:
         return Route(self.name, self.site.backend.name, "native", reason, *user_line())
 
-    @functools.cached_property
+    @cached_property
     def _replayed(self) -> Any:
         return with_new_outputs(self.program)
 
@@ -177,8 +205,11 @@ class Compiled:
         if not (self.written or self.advanced) or any(isinstance(x, Traced) for x in call.arrays):
             return self._returned(run(*inputs), numbers)
         # The caller's trees get the new values too, and never half of them.
+        outputs = None if self._overwrites else run(*inputs)
         with (hold := Uninterrupted()):
-            outputs = run(*inputs)
+            outputs = run(*inputs) if outputs is None else outputs
+            if not (reason or self._overwrites):
+                outputs = self._written_back(call.arrays, outputs)
             leaves = replaced_at(call.arrays, self.written, pick(outputs, self.new))
             counts = [(call.slots[at], numbers[new]) for at, new in self.advanced]
             call.flat.overwrite(leaves, counts)
@@ -187,8 +218,26 @@ class Compiled:
         _ = [*map(_thread.interrupt_main, hold.waiting)]
         return result
 
+    def _written_back(self, arrays: Sequence[Array], outputs: Sequence[Array]) -> list[Array]:
+        """The outputs, with each that the program could not write in place copied there."""
+        overwrite, pairs = (
+            stepper_of(self.site.backend).overwrite,
+            zip(self.written, self.new, strict=True),
+        )
+        with computing(self.site.backend, arrays[0]):
+            written = [overwrite(arrays[i], outputs[n]) for i, n in pairs]
+        return replaced_at(outputs, self.new, written)
+
     def _returned(self, outputs: Sequence[Array], numbers: Sequence[Any]) -> Any:
         return self.result.fill([*outputs[: self.returned], *pick(numbers, self.late)])
+
+
+def _default_float(site: Site, arrays: Sequence[Array]) -> Callable[[], str]:
+    """A function for the dtype of a floating array that is given no other."""
+    dtypes = {type_of(x).dtype for x in arrays}
+    if dtypes & {"int64", "uint64"} and not dtypes & INEXACT:  # float32 would round their values
+        return lambda: default_dtype(site, FLOAT_KIND, traced=False)
+    return lambda: "float64" if dtypes & {"float64", "complex128"} else "float32"
 
 
 def _identity(x: Any) -> Any:

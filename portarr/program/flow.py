@@ -324,17 +324,22 @@ def _selected(chosen: Array, a: Arrays, b: Arrays) -> Arrays:
 def _only_where(
     chosen: Array, body: Program, site: Site, mapped: Sequence[bool], args: Arrays
 ) -> Arrays:
-    """A batch of `body`, in which the examples that are not chosen raise nothing and get no NaN."""
-    size = chosen.shape[0]
+    """A batch of `body`, in which the examples that are not chosen raise nothing, and give no
+    gradient to any argument. They repeat the work of one that is chosen, which has no NaN to hide.
+    """
+    size, pairs = chosen.shape[0], [*zip(mapped, args, strict=True)]
+    repeats = size and (body.raises or _inexact([x for own, x in pairs if not own]))
 
-    def guarded(x: Array) -> Array:
-        if body.raises and size:
+    def guarded(own: bool, x: Array) -> Array:
+        if own and repeats:
             places = shapes.arange(site, size, site.integer)
             x = indexing.take(x, each.where(chosen, places, statistics.argmax(chosen)), 0)
-        return _selected(chosen, [x], [each.stop_gradient(x)])[0] if _inexact([x]) else x
+        if not _inexact([x]):
+            return x
+        counts = with_rank(chosen, x.ndim - 1) if own else reductions.any(chosen, None)
+        return elementwise.where(counts, x, each.stop_gradient(x))
 
-    inputs = [guarded(x) if own else x for own, x in zip(mapped, args, strict=True)]
-    return batched(body, site, size, mapped, inputs)
+    return batched(body, site, size, mapped, [guarded(*pair) for pair in pairs])
 
 
 def branched(

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,13 +11,14 @@ from typing import Any
 from portarr.dispatch import autodiff, routes
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.interpreter import Slot, Type, type_of
 from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op, Packed
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import ships
 from portarr.errors import ArgumentError
-from portarr.primitives import elementwise, shapes
+from portarr.primitives import shapes
 from portarr.primitives.elementwise import NUMBERS, Elementwise
 from portarr.program.program import Node, Program, Scalars, Value, in_slots
 from portarr.program.regions import fused
@@ -101,7 +101,7 @@ class Plan:
             return Scalars([0.0] * x.type.shape[0])
         return self.backend.full(self._like, *x.type, None)
 
-    @functools.cached_property
+    @cached_property
     def _like(self) -> Array:
         return shapes.full.compute(self.site, Type((), "bool"), False)
 
@@ -129,9 +129,8 @@ class Plan:
             node = node._replace(primitive=primitive.with_bodies([one.program for one in plans]))
             return functools.partial(primitive.by, plans), args, node
         own = autodiff.registered.get(backend.name)
-        if primitive is elementwise.pow and type(args[1]) is float and args[1] and _is_wide(node):
-            return operator.pow, args, node
-        if own is not None and primitive.name in own.overruled:
+        corrected = primitive.name in (*(own.overruled if own else ()), *backend.lacks_half)
+        if corrected or (isinstance(primitive, Elementwise) and type(primitive) is not Elementwise):
             return primitive.compute, args, node
         if isinstance(primitive, Elementwise):
             if primitive.symbol and _is_wide(node):
@@ -169,7 +168,9 @@ def _folded(program: Program, whole: bool) -> Program:
     """The program with each small array that depends on no input computed now."""
     constants, nodes = dict(program.constants), []
     for node in program.nodes:
-        plain = type(node.primitive) in (Primitive, Elementwise) and not node.primitive.raises
+        plain = (
+            type(node.primitive) is Primitive or node.primitive.elementwise
+        ) and not node.primitive.raises
         small = is_view(node) or all(math.prod(y.type.shape) <= _FOLDED for y in node.results)
         if plain and small and all(x in constants for x in node.operands):
             y = node.primitive.compute(

@@ -1,12 +1,12 @@
 """A captured function: typed nodes, each with the line that it came from."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.interpreter import Site, Slot, Type
 from portarr.dispatch.lines import Line, blamed
 from portarr.dispatch.primitive import Primitive, bind
@@ -72,7 +72,7 @@ class Program:
     outputs: list[Value]
     constants: dict[Value, Array] = field(default_factory=dict)
 
-    @functools.cached_property
+    @cached_property
     def dropped(self) -> list[list[Value]]:
         """For each node, the values that have no use after it."""
         seen, drops = set(self.outputs), []

@@ -13,7 +13,7 @@ from portarr.fusion.compiler import choose, compilers
 from portarr.fusion.fuse import fused_call
 from portarr.fusion.graph import ELEMENTWISE, INTEGER_OPERATIONS, ON_INTEGERS
 from portarr.fusion.launched import Launched
-from portarr.fusion.table import TableCompiler
+from portarr.fusion.table import program_compilers
 from portarr.fusion.trace import Tracer, Untraceable
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Node, Program, Value
@@ -87,8 +87,8 @@ def fused(program: Program, placeholder: Callable[[Value], Any]) -> Program:
     """
     if not (own := compilers.get(program.site.backend.name)):
         return program
-    for compiler in own:
-        if isinstance(compiler, TableCompiler) and (whole := compiler.segmented(program)):
+    for compiler in program_compilers(*program.site):
+        if whole := compiler.segmented(program):
             return whole
     uses = Counter([*program.outputs, *(x for node in program.nodes for x in node.operands)])
     nodes: list[Node] = []

@@ -15,6 +15,7 @@ from portarr.dispatch.late import Count, Late
 from portarr.dispatch.registry import by_type, type_backend
 from portarr.errors import DeviceError
 from portarr.tree.flat import Flat, outline, pick
+from portarr.tree.kinds import ATOMS
 from portarr.tree.structure import token
 from portarr.tree.walk import walk
 
@@ -62,6 +63,15 @@ class Call:
                 )
             site = site if place is not None else Site(backend, None)
         return site
+
+    def given(self) -> Iterator[tuple[Any, str]]:
+        """The objects that a capture hands to the function as they are, each with its name."""
+        flat, rebuilt = self.flat, {*self.flat.leaf_slots, *self.slots, *self.flat.node_at}
+        for slot, x in enumerate(flat.objects):
+            if slot not in rebuilt and type(x) not in ATOMS:
+                yield x, self.name(slot).strip("'")
+        for _, kind, aux, _, _ in flat.nodes:
+            yield (kind.cls, aux), kind.cls.__name__
 
     def name(self, slot: int) -> str:
         """What the user calls the value in a slot."""

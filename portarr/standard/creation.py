@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from portarr.dispatch.arrays import as_array
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.device import default_place
+from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.interpreter import Site, Type, site_of, type_of
 from portarr.dispatch.late import Late
-from portarr.dispatch.namespace import place_on
+from portarr.dispatch.namespace import FROM_ARRAYS, place_on
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentError
 from portarr.primitives import elementwise as each
@@ -157,12 +158,24 @@ def arange(site: Site, start: Any, /, stop: Any = None, step: Any = 1, dtype: An
     whole = all(type(bound) is not float for bound in bounds)
     name = _dtype(site, dtype, INT_KIND if whole else FLOAT_KIND)
     if not whole or max(map(abs, bounds)) >= 2**30:
-        count = len(range(*bounds)) if whole else max(0, math.ceil((stop - start) / step))
-        return from_python(site, [start + i * step for i in range(count)], name)
+        return from_python(
+            site, _steps(start, stop, step, whole and name in INTEGER and name), name
+        )
     steps = shapes.arange(site, len(range(*bounds)), "int32")
     return cast(
         steps if (start, step) == (0, 1) else each.add(each.multiply(steps, step), start), name
     )
+
+
+def _steps(start: Any, stop: Any, step: Any, exact: Any) -> Host:
+    """The values of an `arange`: in float64, unless they must be `exact` in an integer dtype."""
+    if not exact:
+        return start + np.arange(max(0, math.ceil((stop - start) / step))) * float(step)
+    values = range(start, stop, step)
+    np.array([*values[:1], *values[-1:]], exact)  # which raises if the dtype cannot hold them
+    # Modulo 2**64, in which a step may be larger than the dtype holds.
+    first, apart = (np.uint64(n % 2**64) for n in (start, step))
+    return (first + np.arange(len(values), dtype=np.uint64) * apart).astype(exact)
 
 
 def _number(x: Any) -> Any:
@@ -210,3 +223,11 @@ def fftfreq(site: Site, n: int, /, d: float = 1.0, *, dtype: Any = None) -> Arra
 @_on_a_site
 def rfftfreq(site: Site, n: int, /, d: float = 1.0, *, dtype: Any = None) -> Array:
     return from_python(site, np.fft.rfftfreq(n, float(d)), _dtype(site, dtype))
+
+
+def _beside(create: Callable[..., Array]) -> Callable[..., Array]:
+    return lambda x, *args, device=None, **options: create(_site(x, device), *args, **options)
+
+
+FROM_ARRAYS.update({f.__name__: _beside(f) for f in (arange, asarray, full, linspace)})
+FROM_ARRAYS["full_like"] = lambda x, *args, **options: full_like(*args, **options)

@@ -249,8 +249,9 @@ def logaddexp(x1: Any, x2: Any) -> Array:
     # Not by maximum and abs, whose kinks would spoil the second derivative where the two are equal.
     first = each.greater(a, b)
     larger, smaller = each.where(first, a, b), each.where(first, b, a)
-    gap = each.subtract(smaller, each.where(isinf(larger), 0.0, larger))
-    rest = each.log1p(each.exp(each.where(each.greater(gap, 0.0), 0.0, gap)))
+    gap = each.subtract(smaller, each.where(infinite := isinf(larger), 0.0, larger))
+    lost = each.logical_and(infinite, each.equal(gap, gap))  # unless it is NaN
+    rest = each.log1p(each.exp(each.where(lost, -math.inf, gap)))
     return cast(each.add(larger, rest), type_of(x1).dtype)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device, device_at
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, INTEGER, NARROWER, complex_of, host_dtype
+from portarr.dispatch.escapes import note_escape
 from portarr.dispatch.registry import backend_of
 from portarr.errors import DeviceError
 
@@ -67,6 +68,7 @@ def move(
         raise DeviceError(
             f"is being traced and cannot leave {source.name}; move it outside the jit"
         )
+    note_escape(x, f"a move to {device_at(target, place)}")
     if (direct := target.receive(x, source, place, dtype, copy is False)) is not None:
         return direct
 

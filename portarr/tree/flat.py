@@ -3,7 +3,6 @@
 import bisect
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array, Backend
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.nodes import Mark, NodeKind
 from portarr.dispatch.registry import backend_of, find_backend

@@ -1,10 +1,10 @@
 """The shape of a tree without its arrays, and rebuilding a tree from it."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from operator import attrgetter
 from typing import Any, TypeAlias
 
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.nodes import NodeKind
 from portarr.errors import TreeError
 from portarr.tree.collector import uncollected

@@ -26,7 +26,7 @@ class CudaCompiler(TableCompiler):
     def segmented(self, whole: Any) -> Any:
         return segmented(whole, self._target, self._memory)
 
-    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+    def lowers(self, op: Any, args: Sequence[Any]) -> bool:
         return self._target.lowers(op, args)
 
     def declines(self, launch: Launch) -> str | None:

@@ -26,7 +26,7 @@ extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
 """Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
 
 
-@functools.cache
+@functools.lru_cache(4096)
 def _kernel(source: str, name: str) -> Any:
     import cupy
 

@@ -46,7 +46,7 @@ def capacity(graph: Graph, slots: int) -> int:
     return (PARAMETER_BYTES - 8 * (3 + _scalars(graph))) // (8 * (3 + slots))
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def program(graph: Graph, targets: tuple[int, ...]) -> Program:
     """The kernels that run `graph` and store each output in the slot that `targets` gives it."""
     slots = dict(enumerate(map(tuple, graph.inputs)))

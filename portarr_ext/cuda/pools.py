@@ -3,7 +3,7 @@
 from typing import Any
 
 from portarr.dispatch.dtypes import wide_dtype
-from portarr.ops.pool_generic import lowest
+from portarr.ops import pool_generic
 from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
@@ -16,7 +16,7 @@ def _geometry(x: Array, window: Window) -> Geometry:
 
 def _run(driver: Driver, name: str, x: Array, window: Window, count: int, *args: Any) -> None:
     dtype = dtype_of(x)
-    least = "(-INF)" if dtype in FLOATING else f"T({int(lowest(dtype)) % 2**64}ULL)"
+    least = "(-INF)" if dtype in FLOATING else f"T({int(pool_generic.lowest(dtype)) % 2**64}ULL)"
     part = name.removesuffix("_grad")
     _geometry(x, window).launch(driver, part, name, x, count, *args, LOWEST=least)
 
@@ -42,6 +42,8 @@ def maximum_grad(driver: Driver, dy: Array, x: Array, window: Window) -> Array:
 
 
 def average(driver: Driver, x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    if window.large:  # one thread's running total would drift
+        return pool_generic.average(x, window, count_include_pad)
     y = driver.empty(x, window.result_shape(x.shape), dtype_of(x))
     _run(driver, "average", x, window, y.size, driver.packed(x), y, bool(count_include_pad))
     return y

@@ -13,7 +13,6 @@ from portarr_ext.cuda import exchange
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.cupy import namespace
 from portarr_ext.floors import older
-from portarr_ext.standard import WITH_NUMPYS_HALVES
 
 _DTYPES = DTYPES - {"bfloat16"} if older(cupy, "14") else DTYPES
 
@@ -29,7 +28,8 @@ class CupyBackend(Backend):
     array_types = (cupy.ndarray,)
     xp = namespace
     composed = ("linalg.solve",)  # CuPy's does not broadcast
-    composed_for_half = WITH_NUMPYS_HALVES
+    composed_for_half = namespace.COMPOSED_FOR_HALF
+    lacks_half = namespace.LACKS_HALF
     routes = "portarr_ext.cupy.routes"
 
     def owns(self, cls: type) -> bool:
@@ -47,6 +47,9 @@ class CupyBackend(Backend):
 
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
         return (x.data.ptr, x.strides) if isinstance(x, cupy.ndarray) else None
+
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        return False
 
     def devices(self) -> Mapping[str, Any]:
         try:

@@ -5,7 +5,7 @@ if it has to copy. And array-api-compat accepts `device=` and ignores it.
 """
 
 import functools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import array_api_compat.cupy as compat
@@ -14,8 +14,8 @@ import cupyx
 from cupy.cuda import Device
 
 from portarr.dispatch.namespace import amended
-from portarr.plugin import FLOATING, HALF, Array
-from portarr_ext.standard import checking, knowing_bfloat16
+from portarr.plugin import HALF, Array
+from portarr_ext.standard import WITH_NUMPYS_HALVES, checking, knowing_bfloat16, with_positive_nans
 
 from_dlpack = cupy.from_dlpack  # it finds the device itself, and refuses any other
 
@@ -75,24 +75,6 @@ def _checked(name: str) -> Callable[..., Any]:
     return checked
 
 
-def _in_float32(function: Callable[..., Any], halves: Collection[str]) -> Callable[..., Any]:
-    """That function, which computes in float32 what it is given in one of these dtypes."""
-
-    @functools.wraps(function)
-    def widening(*args: Any, **options: Any) -> Any:
-        names = [x.dtype.name if isinstance(x, cupy.ndarray) else "" for x in args]
-        floating = [*FLOATING.intersection(names)]
-        if len(floating) != 1 or floating[0] not in halves or "out" in options:
-            return function(*args, **options)
-        pairs = zip(args, names, strict=True)
-        wide = [x.astype("float32") if name in halves else x for x, name in pairs]
-        y, narrow = function(*wide, **options), args[names.index(floating[0])].dtype
-        promoted = {"int16", "uint16"}.intersection(names)  # with a half, these give float32
-        return y.astype(narrow) if getattr(y, "dtype", None) == "float32" and not promoted else y
-
-    return _placed(widening)
-
-
 def _exact(name: str) -> Callable[..., Any]:
     """CuPy floors the rounded quotient, so that `1 // 0.1` is 10 and `1 % 0.1` is 0."""
 
@@ -108,25 +90,22 @@ def _exact(name: str) -> Callable[..., Any]:
         whole, rounded = cupy.rint((x1 - rest) / x2 - wraps), cupy.divide(x1, x2)
         return cupy.where(cupy.isinf(rounded), rounded, cupy.copysign(whole, rounded))
 
-    ours = _in_float32(exact, HALF)
+    ours = _placed(exact)
     return lambda *args, **options: (theirs if args[2:] or options else ours)(*args, **options)
 
 
 def _with_nan_last(sort: Callable[..., Array]) -> Callable[..., Array]:
-    """CuPy may sort by bits, and so put a NaN first if its sign is set."""
-
-    def function(x: Array, /, **options: Any) -> Array:
-        floating = x.dtype.kind == "f"
-        return sort(cupy.where(cupy.isnan(x), cupy.nan, x) if floating else x, **options)
-
-    return function
+    return _placed(lambda x, /, **options: sort(with_positive_nans(x), **options))
 
 
 floor_divide, remainder = _exact("floor_divide"), _exact("remainder")
-for _name in ("argmax", "argmin", "max", "min", "round", "tril", "triu", "where"):
-    globals()[_name] = _in_float32(getattr(compat, _name), ["bfloat16"])  # which these lack
-argsort = _in_float32(_with_nan_last(compat.argsort), ["bfloat16"])
-sort = _in_float32(_with_nan_last(compat.sort), ["bfloat16"])
+argsort, sort = _with_nan_last(compat.argsort), _with_nan_last(compat.sort)
+
+LACKS_HALF = {
+    **dict.fromkeys(("argmax", "argmin", "argsort", "max", "min", "round", "where"), ("bfloat16",)),
+    **dict.fromkeys(("floor_divide", "remainder"), HALF),
+}
+COMPOSED_FOR_HALF = (*WITH_NUMPYS_HALVES, *LACKS_HALF, "sort", "tril", "triu")
 
 linalg = _extension(compat.linalg, **{n: _checked(n) for n in ("cholesky", "inv", "solve")})
 fft = _extension(compat.fft)

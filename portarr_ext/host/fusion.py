@@ -96,7 +96,7 @@ class _Stage(Places):
         return self._add("astype" if function.endswith("_float") else function, dtype, *args)
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _kernels(graph: Graph) -> Sequence[_Stage]:
     return [_Stage(graph, number) for number in range(len(stages(graph)))]
 
@@ -146,7 +146,7 @@ class HostCompiler(TableCompiler):
         sizes = (math.prod(x.type.shape) for x in whole.inputs)
         return None if jit.declines(sizes) else segmented(whole, HOST, self.memory)
 
-    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
+    def lowers(self, op: Any, args: Sequence[Any]) -> bool:
         return not jit.missing() and HOST.lowers(op, args)
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:

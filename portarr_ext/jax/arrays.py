@@ -73,6 +73,9 @@ class JaxBackend(Backend):
     def concrete(self, x: Array) -> bool:
         return not isinstance(x, _Tracer)
 
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        return False
+
     def devices(self) -> Mapping[str, Any]:
         found = list(jax.local_devices())
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out
@@ -155,6 +158,16 @@ class JaxBackend(Backend):
 
     def arrange(self, x: Array, like: Array) -> Array:
         return jax.device_put(x, like.sharding) if self.place(x) == self.place(like) else x
+
+    def modes(self) -> Any:
+        own = jax.config
+        promotion = own.jax_numpy_dtype_promotion, own.jax_numpy_rank_promotion
+        return (
+            own.jax_enable_x64,
+            own.jax_default_matmul_precision,
+            own.jax_default_device,
+            *promotion,
+        )
 
     def encode(self, x: Array) -> tuple[str, Array] | None:
         return (str(jax.random.key_impl(x)), jax.random.key_data(x)) if _is_key(x) else None

@@ -26,6 +26,8 @@ _abs.defjvps(lambda dx, y, x: jnp.real(dx * jnp.conj(jnp.sign(x))))
 
 
 def abs(x: Any, /) -> Array:
+    if isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return jnp.where(x < 0, -x, x)  # XLA forgets that the lowest integer stays negative
     return _abs(x) if _may_have_gradient(x) else jnp.abs(x)
 
 
@@ -34,6 +36,47 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any)
         return jnp.sort(x, axis, **options)
     # JAX's own would reverse equal elements, and their gradients with them.
     return jnp.flip(jnp.sort(jnp.flip(x, axis), axis, **options), axis)
+
+
+@jax.jit
+def divide(x1: Any, x2: Any, /) -> Array:
+    """XLA would multiply by the inverse of a divisor that is broadcast, and 41 / 41 is then not 1.
+
+    So the divisor is made to depend on each element, by a sum that changes no quotient.
+    """
+    plain = jnp.divide(x1, x2)
+    if not jnp.issubdtype(plain.dtype, jnp.floating):
+        return plain
+    return jnp.divide(x1, x2 + jnp.where(jnp.isnan(x1), jnp.full_like(plain, jnp.nan), -0.0))
+
+
+def _keeping_nan(extreme: Callable[..., Array]) -> Callable[..., Array]:
+    """`max` or `min`. On a CPU, XLA's lose NaN from a few thousand elements up."""
+
+    def plain(x: Array, axis: Any, keepdims: bool) -> Array:
+        spoilt = jnp.any(jnp.isnan(x), axis, keepdims=keepdims)
+        return jnp.where(spoilt, jnp.nan, extreme(x, axis, keepdims=keepdims))
+
+    def tangents(axis: Any, keepdims: bool, xs: Any, dxs: Any) -> Any:
+        # The winners are found by comparing, so both sides must have one rounding of `x`.
+        x = jax.lax.optimization_barrier(xs[0])
+        along = jax.jvp(lambda x: extreme(x, axis, keepdims=keepdims), (x,), dxs)[1]
+        return ruled(x, axis, keepdims), along
+
+    ruled = jax.custom_jvp(plain, nondiff_argnums=(1, 2))
+    ruled.defjvp(tangents)
+    jitted = jax.jit(lambda *args: ruled(*args), static_argnums=(1, 2))
+
+    @functools.wraps(extreme)
+    def function(x: Any, /, axis: Any = None, *args: Any, **options: Any) -> Array:
+        floating = isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating)
+        if args or options.keys() - {"keepdims"} or not floating:
+            return extreme(x, axis, *args, **options)
+        return jitted(
+            x, tuple(axis) if type(axis) is list else axis, options.get("keepdims", False)
+        )
+
+    return function
 
 
 def _or_nan(y: Array, axis: int) -> Array:
@@ -101,6 +144,9 @@ xp = amended(
     {
         **_PRODUCTS,
         "abs": abs,
+        "divide": divide,
+        "max": _keeping_nan(jnp.max),
+        "min": _keeping_nan(jnp.min),
         "linalg": amended(jnp.linalg, {**_PRODUCTS, "inv": inv, "solve": solve, "svd": svd}),
         "sort": sort,
         "take": checking(jnp.take, None),
@@ -118,6 +164,7 @@ OVERRULED = (*_ELEMENTWISE, *_FACTORISATIONS)
 COMPOSED = (
     *_ELEMENTWISE,
     *(f"linalg.{name}" for name in _FACTORISATIONS),
+    *("floor_divide", "remainder", "logaddexp"),
     *("clip", "std", "linalg.vector_norm", "linalg.matrix_norm"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )

@@ -117,18 +117,19 @@ class Target:
         if not all(self._takes_all(body, backend) for body in bodies):
             return False
         args = [x.type if type(x) is Value else x for x in node.args]
-        if primitive.elementwise and not self.lowers(primitive, args):
+        if primitive.elementwise and not self._has_kernels(primitive, args):
             (shape, _), dtype = node.results[0].type, node.operands[-1].type.dtype
             if primitive.name == "nextafter" and dtype in HALF:  # which a register holds as float32
                 return False
             exact = "float" not in dtype and primitive.name in _NOT_ON_INTEGERS
             return not exact and self.computes(primitive.name, dtype, math.prod(shape))
-        return type(primitive) is Captured or self.lowers(primitive, args)
+        return type(primitive) is Captured or self._has_kernels(primitive, args)
 
     def lowers(self, primitive: Any, args: Sequence[Any]) -> bool:
         """`takes`, for a primitive of portarr's own and arguments with a `Type` for each array."""
-        if not all(fits(x) for x in args if type(x) is Type):
-            return False
+        return all(fits(x) for x in args if type(x) is Type) and self._has_kernels(primitive, args)
+
+    def _has_kernels(self, primitive: Any, args: Sequence[Any]) -> bool:
         limit = self.rules.limits.get(primitive.name) if _is_ours(primitive) else None
         if limit and not limit(*_given(primitive, args)):
             return False

@@ -13,10 +13,10 @@ from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.optim.staged import Stepping
-from portarr.optim.stepper import stepper_of
 from portarr.plugin import Array, host_dtype
 from portarr.program.program import Node, Program, Value
 from portarr.program.simplify import pruned
+from portarr.program.stepper import stepper_of
 from portarr.tree.flat import pick, replaced_at
 from portarr_ext.lowering.lower import Target
 from portarr_ext.lowering.routine import Memory, Routine
@@ -152,22 +152,6 @@ def segmented(program: Program, target: Target, memory: Memory) -> Program:
     return pruned(dataclasses.replace(program, nodes=nodes[::-1]))
 
 
-def _checks_first(nodes: list[Node]) -> list[Node]:
-    """So that nothing is overwritten before a check fails, unless that check needs it to be."""
-    first = next((i for i, node in enumerate(nodes) if node.primitive.overwriting), len(nodes))
-    early, late = nodes[:first], nodes[first:]
-    tainted: set[Value] = set()
-    for node in late:
-        if node.primitive.overwriting or not tainted.isdisjoint(node.operands):
-            tainted.update(node.results)
-    needed: set[Value] = set()
-    for node in reversed(late):
-        own = node.primitive.raises and tainted.isdisjoint(node.results)
-        if own or not needed.isdisjoint(node.results):
-            needed.update(node.operands, node.results)
-    return [*early, *sorted(late, key=lambda node: needed.isdisjoint(node.results))]
-
-
 def _segment(
     program: Program, nodes: list[Node], outputs: list[Value], target: Target, memory: Memory
 ) -> list[Node]:
@@ -181,7 +165,7 @@ def _segment(
         return []
     constants.pop(inputs[0], None)
     inputs += [x for x in read if x.on_host]
-    nodes = [_announced(node, target, program.site.backend.name) for node in _checks_first(nodes)]
+    nodes = [_announced(node, target, program.site.backend.name) for node in nodes]
     inside = Program(program.site, inputs, nodes, outputs, constants)
     segment = Segment(target, memory, inside, {})
     origins = _origins(inside, lambda own: own.overwriting[1] if own.overwriting else ())

@@ -38,6 +38,9 @@ class MlxBackend(Backend):
     def node_kind(self, cls: type) -> NodeKind | None:
         return nodes.kind_of(cls)
 
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        return not on_gpu()
+
     def devices(self) -> Mapping[str, Any]:
         return {"": mx.default_device()}
 
@@ -102,6 +105,9 @@ class MlxBackend(Backend):
             return tuple(mx.random.state[0].tolist())
         except ValueError:  # inside an mx.compile that follows it
             return None
+
+    def modes(self) -> Any:
+        return on_gpu()
 
     def recorder(self, arrays: Sequence[Array]) -> str | None:
         try:

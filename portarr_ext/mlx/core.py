@@ -42,6 +42,8 @@ def floor_divide(a: Any, b: Any, /, **options: Any) -> Array:
     if mx.issubdtype(y.dtype, mx.floating):
         # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
         whole = mx.round((a - mx.remainder(a, b)) / b)
+        beyond = mx.isinf(b) & mx.isfinite(a) & (a != 0) & ((a < 0) != (b < 0))
+        y = mx.where(mx.isinf(a) & (b != 0), mx.nan, mx.where(beyond, -1, y))  # as in Python
         return mx.where(whole < y, whole, y)
     if not (OLD and mx.issubdtype(y.dtype, mx.signedinteger)):
         return y

@@ -4,6 +4,7 @@ import builtins
 import functools
 import math
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -134,11 +135,11 @@ sum, prod = _reducing(mx.sum), _reducing(mx.prod)
 
 
 def cumulative_sum(x: Array, /, *, axis: int, dtype: Any) -> Array:
-    return mx.cumsum(x, axis).astype(dtype)
+    return mx.cumsum(x.astype(dtype), axis).astype(dtype)
 
 
 def cumulative_prod(x: Array, /, *, axis: int, dtype: Any) -> Array:
-    return mx.cumprod(x, axis).astype(dtype)
+    return mx.cumprod(x.astype(dtype), axis).astype(dtype)
 
 
 def argsort(x: Array, /, axis: Any = -1, *, stable: Any = True) -> Array:
@@ -157,6 +158,48 @@ def take(x: Array, indices: Any, /, axis: Any = None, **options: Any) -> Array:
     integer = mx.issubdtype(x.dtype, mx.integer)
     wrong = full((), mx.iinfo(x.dtype).max if integer else math.nan, dtype=x.dtype)
     return mx.where(valid, mx.take(x, safe, axis, **options), wrong)
+
+
+being_compiled = ContextVar("portarr_mlx_compile", default=False)
+"""Whether portarr is handing these functions to `mx.compile`."""
+
+
+def _wrapping(function: Callable[..., Array]) -> Callable[..., Array]:
+    """Integer arithmetic that wraps under `mx.compile` too, whose C++ assumes no overflow."""
+
+    @functools.wraps(function)
+    def wrapping(*args: Any, **options: Any) -> Array:
+        if not being_compiled.get():
+            return function(*args, **options)
+        dtype = mx.result_type(*(x for x in args if isinstance(x, mx.array)))
+        if not mx.issubdtype(dtype, mx.integer):
+            return function(*args, **options)
+        unsigned = mx.uint64 if dtype.size == 8 else mx.uint32  # a narrower one is promoted to int
+        return function(*(mx.array(x).astype(unsigned) for x in args), **options).astype(dtype)
+
+    return wrapping
+
+
+add, subtract, multiply, negative = map(_wrapping, (mx.add, mx.subtract, mx.multiply, mx.negative))
+
+
+def abs(x: Array, /, **options: Any) -> Array:
+    if being_compiled.get() and mx.issubdtype(x.dtype, mx.signedinteger):
+        return mx.where(x < 0, negative(x), x)
+    return mx.abs(x, **options)
+
+
+def compiled(f: Callable[..., Any]) -> Callable[..., Any]:
+    """`mx.compile(f)`, for a function that uses this namespace."""
+
+    def traced(*args: Any) -> Any:
+        token = being_compiled.set(True)
+        try:
+            return f(*args)
+        finally:
+            being_compiled.reset(token)
+
+    return mx.compile(traced)
 
 
 def sign(x: Array, /) -> Array:
@@ -278,7 +321,7 @@ _COMPOSED_IF_OLD = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshi
 
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
-    *("prod", "cumulative_prod"),
+    *("prod", "cumulative_prod", "floor_divide"),
     "where",  # MLX multiplies the gradient by the mask, so a NaN reaches the side not chosen
     *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
@@ -288,6 +331,7 @@ COMPOSED = (
     *("argmax", "argmin", "argsort", "clip", "cumulative_sum", "diff", "moveaxis", "repeat"),
     *("searchsorted", "sort", "std", "take", "take_along_axis", "var", "vecdot", "linalg.cross"),
     *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
+    *("logaddexp", "remainder", "arange", "linspace"),
     *OVERRULED,
     *FACTORISATIONS,
     *(_COMPOSED_IF_OLD if mx.OLD else ()),

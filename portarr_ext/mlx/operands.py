@@ -4,7 +4,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from portarr import namespace
+from portarr.dispatch.backend import LONG_SUM
 from portarr.plugin import Array
+from portarr_ext.mlx.arrays import on_gpu
 
 _HALF = mx.float16, mx.bfloat16
 
@@ -29,3 +32,19 @@ def declines_empty(*args: Any) -> str | None:
 
 def declines_float64_or_empty(x: Array, *rest: Any) -> str | None:
     return "MLX's own rounds to float32" if x.dtype == mx.float64 else declines_empty(x, *rest)
+
+
+def where(condition: Array, a: Any, b: Any) -> Array:
+    """`mx.where`, whose own gradient would take an infinity to the side not chosen, as NaN."""
+    return namespace(condition).where(condition, a, b)
+
+
+def has_long_sums(x: Array, axis: int = -1) -> bool:
+    """Whether MLX's own kernels would add along this axis in one running total that drifts."""
+    return x.shape[axis] > LONG_SUM and not on_gpu()
+
+
+def normalised(y: Array, x: Array) -> Array:
+    """`y`, which MLX made by normalising the rows of `x`, with NaN if that overflowed."""
+    squares = mx.stop_gradient(mx.sum(mx.square(widened(x)), axis=-1, keepdims=True))
+    return mx.where(mx.isinf(squares), mx.nan, y).astype(x.dtype)

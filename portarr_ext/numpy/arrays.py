@@ -1,7 +1,7 @@
 """NumPy's arrays, and SciPy's sparse ones, which trees keep whole."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -49,6 +49,11 @@ class NumpyBackend(Backend):
 
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
         return (x.ctypes.data, x.strides) if isinstance(x, np.ndarray) else None
+
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        # NumPy adds in pairs only along consecutive elements.
+        last = x.flags.c_contiguous and axes[0] == x.ndim - len(axes)
+        return function == "cumulative_sum" or not last
 
     def devices(self) -> Mapping[str, Any]:
         return {"": "cpu"}

@@ -7,7 +7,7 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,7 +64,11 @@ def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
             places[i] = (fit & native).select(field(x, offsets.data), 0)
 
     signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)  # it keeps the GIL
-    return signature(jit.compiled(read, 3)) if _holds(offsets) else None
+    if not _holds(offsets):
+        return None
+    function: Any = signature(address := jit.compiled(read, 3))
+    function.address = address  # which keeps its code loaded
+    return function
 
 
 def addresses(arrays: Sequence[Host], written: bool) -> Host:

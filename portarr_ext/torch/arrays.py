@@ -16,6 +16,7 @@ from portarr_ext.torch.operands import inexact
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
+_AUTOCAST = "cpu", "cuda", "mps"
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
 derivative_depth = ContextVar("portarr_torch_gradient", default=0)
@@ -37,6 +38,21 @@ def _address(x: Array) -> int:
     return buffer and (buffer << 64) + offset
 
 
+class _Snapshot:
+    """A copy of a tensor's bits, which is compared where it lies: the host is far from a GPU."""
+
+    def __init__(self, x: Array) -> None:
+        own = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        self._type, self._bits = (x.shape, x.dtype, x.device), own.flatten().view(torch.uint8)
+
+    def __hash__(self) -> int:
+        return hash(self._type)
+
+    def __eq__(self, other: object) -> bool:
+        alike = type(other) is _Snapshot and self._type == other._type
+        return alike and torch.equal(self._bits, other._bits)  # type: ignore[attr-defined]
+
+
 def _signature(x: Array) -> Any:
     return None if is_dynamo_compiling() else (type(x), x.dtype, x.shape, x.device, x.layout)
 
@@ -47,7 +63,7 @@ class TorchBackend(Backend):
     array_types = (torch.Tensor,)
     xp = namespace.xp
     composed = namespace.COMPOSED
-    composed_for_half = ()
+    composed_for_half = ("cumulative_sum", "prod")
     routes = "portarr_ext.torch.routes"
     signature = staticmethod(_signature)
     lend = staticmethod(gpu.lend)
@@ -90,6 +106,12 @@ class TorchBackend(Backend):
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
         address = _address(x)
         return (address, tuple(step * x.itemsize for step in x.stride())) if address else None
+
+    def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
+        if x.is_cpu:
+            return function.endswith("norm")
+        # On CUDA, one thread goes down each column of a running sum along an outer axis.
+        return function == "cumulative_sum" and axes[0] < x.ndim - 1
 
     def devices(self) -> Mapping[str, Any]:
         places = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
@@ -193,9 +215,10 @@ class TorchBackend(Backend):
         return x
 
     def revision(self, x: Array) -> Hashable:
-        # A write through NumPy or `.data` leaves the version alone, so host memory is read.
-        readable = x.is_cpu and self.concrete(x) and not self.special(x)
-        return super().revision(x) if readable or x.is_inference() else x._version
+        # A write through NumPy or `.data` leaves the version alone, so the values are read.
+        if not self.concrete(x) or self.special(x):
+            return None if x.is_inference() else x._version
+        return super().revision(x) if x.is_cpu else _Snapshot(x)
 
     def random_state(self, generator: Any = None) -> Hashable:
         if generator is None:
@@ -204,6 +227,14 @@ class TorchBackend(Backend):
         if type(generator) is not torch.Generator:
             return None
         return generator.get_state().numpy().tobytes()
+
+    def modes(self) -> Any:
+        return (
+            *(torch.is_grad_enabled(), torch.is_inference_mode_enabled()),
+            *(torch.get_default_dtype(), torch.get_default_device()),
+            *[torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in _AUTOCAST],
+            *(torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled()),
+        )
 
     def unfollowed(self, f: Any) -> Any:
         return torch.compiler.disable(f)

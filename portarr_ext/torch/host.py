@@ -1,6 +1,5 @@
 """torch's CPU tensors as host kernels take them."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,11 +18,8 @@ class TorchCompiler(TensorTables, HostCompiler):
             return f"host kernels cannot read {x.device.type} memory"
         return TensorTables.declines(self, launch) or HostCompiler.declines(self, launch)
 
-    def segmented(self, whole: Any) -> Any:
-        return super().segmented(whole) if whole.site.place == "cpu" else None
-
-    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
-        return place == "cpu" and super().lowers(place, op, args)
+    def serves(self, place: str | None) -> bool:
+        return place == "cpu"
 
 
 class TorchHost(HostRoutes):

@@ -11,10 +11,10 @@ import array_api_compat.torch as compat
 import torch
 
 from portarr.dispatch.namespace import amended
-from portarr.plugin import HALF, Array
+from portarr.plugin import Array
 from portarr_ext.floors import older
-from portarr_ext.standard import checking
-from portarr_ext.torch.operands import inexact
+from portarr_ext.standard import checking, with_positive_nans
+from portarr_ext.torch.operands import SIGNED, inexact
 
 
 def _gather(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
@@ -52,40 +52,34 @@ def take(x: Array, indices: Array, /, **options: Any) -> Array:
 
 
 def take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
-    return (_checked_gather if _needs_checking(x) else _gather)(x, indices, axis=axis)
-
-
-def _in_float32(accumulate: Callable[..., Array], x: Array, dtype: Any, **options: Any) -> Array:
-    narrow = x.dtype if dtype is None else dtype
-    if str(narrow).removeprefix("torch.") in HALF:
-        return accumulate(x.to(narrow).float(), **options).to(narrow)
-    return accumulate(x, dtype=dtype, **options)
-
-
-def prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
-    return _in_float32(compat.prod, x, dtype, **options)
-
-
-def cumulative_prod(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
-    return _in_float32(compat.cumulative_prod, x, dtype, **options)
-
-
-def cumulative_sum(x: Array, /, *, dtype: Any = None, **options: Any) -> Array:
-    return _in_float32(compat.cumulative_sum, x, dtype, **options)
-
-
-def _with_positive_nans(x: Array) -> Array:
-    """CUDA sorts by bits, and so puts a NaN first if its sign is set."""
-    by_bits = _on_gpu(x) and x.is_floating_point()
-    return x.masked_fill(x.isnan(), torch.nan) if by_bits else x
+    return _by_bits(_checked_gather if _needs_checking(x) else _gather, x, indices, axis=axis)
 
 
 def sort(x: Array, /, **options: Any) -> Array:
-    return compat.sort(_with_positive_nans(x), **options)
+    return compat.sort(with_positive_nans(x) if _on_gpu(x) else x, **options)
 
 
 def argsort(x: Array, /, **options: Any) -> Array:
-    return compat.argsort(_with_positive_nans(x), **options)
+    return compat.argsort(with_positive_nans(x) if _on_gpu(x) else x, **options)
+
+
+def _by_bits(move: Callable[..., Array], x: Array, *args: Any, **options: Any) -> Array:
+    """A function that only moves elements, which torch lacks for the wider unsigned integers."""
+    if not isinstance(x, torch.Tensor) or x.dtype not in SIGNED:
+        return move(x, *args, **options)
+    return move(x.view(SIGNED[x.dtype]), *args, **options).view(x.dtype)
+
+
+def flip(x: Array, /, **options: Any) -> Array:
+    return _by_bits(compat.flip, x, **options)
+
+
+def tril(x: Array, /, **options: Any) -> Array:
+    return _by_bits(compat.tril, x, **options)
+
+
+def triu(x: Array, /, **options: Any) -> Array:
+    return _by_bits(compat.triu, x, **options)
 
 
 def matmul(x1: Array, x2: Array, /, **options: Any) -> Array:
@@ -97,10 +91,10 @@ def matmul(x1: Array, x2: Array, /, **options: Any) -> Array:
         return matmul(x1, x2[:, None])[..., 0]
     if x1.shape[-1] != x2.shape[-2]:
         raise ValueError(f"matmul: shapes {tuple(x1.shape)} and {tuple(x2.shape)} do not fit")
-    return summed_in_slices(x1, x2)
+    return _summed_in_slices(x1, x2)
 
 
-def summed_in_slices(a: Array, b: Array) -> Array:
+def _summed_in_slices(a: Array, b: Array) -> Array:
     """An integer product where there is none: neither cuBLAS nor MPS has one."""
     dtype = compat.result_type(a, b)
     total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2, dtype=dtype)
@@ -118,7 +112,7 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
-_OWN = argsort, cumulative_prod, cumulative_sum, matmul, prod, sort, take, take_along_axis
+_OWN = argsort, flip, matmul, sort, take, take_along_axis, tril, triu
 xp = amended(
     compat,
     {
@@ -130,9 +124,15 @@ xp = amended(
 if older(torch, "2.13"):
     xp.asarray = asarray
 
-COMPOSED: tuple[str, ...] = ("floor_divide", "hypot", "linalg.det", "unique_all", "unique_values")
-OLD_KINKS = ("atan2", "nextafter") if older(torch, "2.13") else ()
-"""The functions whose gradient torch 2.6 lacks, or makes NaN at 0."""
-COMPOSED += OLD_KINKS
+# torch 2.6 has no gradient for `nextafter`, and makes that of `atan2` NaN at 0.
+OVERRULED: tuple[str, ...] = ("atan2", "nextafter") if older(torch, "2.13") else ()
+OVERRULED += "copysign", "cumulative_prod", "det", "floor_divide", "hypot"
+"""The primitives whose gradient torch lacks, or has otherwise at a kink or an infinity."""
+
+COMPOSED: tuple[str, ...] = (
+    *(f"linalg.{name}" if name == "det" else name for name in OVERRULED),
+    *("logaddexp", "pow", "remainder", "unique_all", "unique_values"),
+    *("arange", "asarray", "full", "full_like", "linspace"),
+)
 if older(array_api_compat, "1.16"):  # it lacks numbers, negative indices or our kinks in some
-    COMPOSED += "atan2", "clip", "copysign", "logaddexp", "maximum", "minimum", "nextafter", "take"
+    COMPOSED += "atan2", "clip", "maximum", "minimum", "nextafter", "take"

@@ -2,7 +2,7 @@
 
 import torch
 
-from portarr.plugin import Array
+from portarr.plugin import Array, backend_of
 
 HALF = torch.float16, torch.bfloat16
 
@@ -22,3 +22,20 @@ def widened(x: Array) -> Array:
 def locked(x: Array) -> bool:
     """Whether torch refuses writes to `x`, as it does to an inference tensor outside that mode."""
     return x.is_inference() and not torch.is_inference_mode_enabled()
+
+
+def nan_where(y: Array, overflowed: Array) -> Array:
+    """`y`, with NaN where a sum of torch's has overflowed and left plausible zeros."""
+    readable = y.is_cpu and backend_of(y).concrete(overflowed)
+    return y if readable and not overflowed.any() else y.masked_fill(overflowed, torch.nan)
+
+
+def size_of(x: Array, axes: tuple[int, ...]) -> Array:
+    """The 2-norm, which is infinite if a sum of squares overflows. It has no gradient."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.linalg.vector_norm(x.detach(), dim=axes, keepdim=True, dtype=wide)
+
+
+def normalised(y: Array, x: Array, axes: tuple[int, ...]) -> Array:
+    """`y`, which torch made by normalising `x` along these axes, with NaN if that overflowed."""
+    return nan_where(y, size_of(x, axes).isinf())

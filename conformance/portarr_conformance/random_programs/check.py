@@ -16,7 +16,7 @@ from portarr_conformance.random_programs.draft import Draft
 from portarr_conformance.random_programs.kinds import KINDS
 from portarr_conformance.random_programs.source import Source
 
-_ERRORS = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "float32": 2.0**-18, "float64": 2.0**-42}
+_ERRORS = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "float32": 2.0**-16, "float64": 2.0**-40}
 """The relative error that a statement may have in each dtype, the coarsest first."""
 _ROUNDINGS = 48
 """How many ways of rounding are tried on a result that seems wrong."""

@@ -140,7 +140,10 @@ def integers(draft: Draft) -> None:
     x = draft.existing(lambda x: "int" in x.dtype)
     dtype = draft.choice([name for name in ("int32", "int8", "uint8") if name in draft.dtypes])
     x = x or draft.fresh(draft.floating().shape, dtype)
-    y, symbol = draft.beside(x.shape, x.dtype), draft.choice("+ - * & | ^ << >> // % ~".split())
+    y, symbol = (
+        draft.beside(x.shape, x.dtype),
+        draft.choice(["+", "-", "*", "&", "|", "^", "<<", ">>", "//", "%", "~"]),
+    )
     right = {"<<": f"({y} & 7)", ">>": f"({y} & 7)", "//": f"({y} | 1)", "%": f"({y} | 1)"}
     draft.add(f"~{x}" if symbol == "~" else f"{x} {symbol} {right.get(symbol, y)}")
 

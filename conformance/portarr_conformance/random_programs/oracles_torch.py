@@ -112,8 +112,7 @@ def pad(x, widths, mode):
 
 
 def resize(x, size, mode):
-    linear = ["linear", "bilinear"][x.ndim - 3]
-    return F.interpolate(x, size, mode=linear if mode == "linear" else mode)
+    return F.interpolate(x, size, mode="bilinear" if (mode, x.ndim) == ("linear", 4) else mode)
 
 
 def _by_rank(name):

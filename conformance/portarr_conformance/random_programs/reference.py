@@ -93,7 +93,7 @@ class _Rounded(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, dy: Any) -> Any:
-        # A rule that reads a rounded result errs differently for each element, even if `dy` is even.
+        # A rule that reads a rounded result errs differently for each element of an even `dy`.
         step, floor, _, seed = context.rounding
         noise = np.random.default_rng(seed).uniform(-step / 2, step / 2, dy.shape)
         return dy + (dy.abs() + floor) * torch.tensor(noise), None

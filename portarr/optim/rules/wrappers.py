@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import ml_dtypes
+
 from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.late import Late
 from portarr.errors import ArgumentError
 from portarr.optim.rule import Rule, checked, with_attributes
@@ -79,6 +82,25 @@ class Accumulate(Checked):
         return _select(xp, due, new, (total, inner)), xp.where(due, step, 0.0)  # `t` is traced
 
 
+def _following(xp: Any, master: Array, x: Array) -> Array:
+    """The float32 copy of a half-precision parameter, which the user may have changed.
+
+    It is `x` and the copy's extra digits, as long as that still rounds to `x`.
+    """
+    half = ml_dtypes.finfo(xp.stored_dtype)
+    shift, subnormal = 2.0 ** (23 - half.nmant), float(half.smallest_subnormal) / 2
+
+    def extra_digits(y: Array) -> Array:
+        split = y * shift + y  # Veltkamp's, as a kernel has no casts
+        return y - (split - (split - y))
+
+    def rounds_to_x(y: Array) -> Array:
+        return xp.abs(y - x) <= xp.maximum(xp.abs(extra_digits(y)), subnormal)
+
+    moved = x + extra_digits(master)
+    return xp.where(rounds_to_x(master), master, xp.where(rounds_to_x(moved), moved, x))
+
+
 @dataclass(frozen=True)
 class MixedPrecision(Checked):
     """Steps a float32 copy of each parameter, so that steps too small for a half add up."""
@@ -94,8 +116,7 @@ class MixedPrecision(Checked):
 
     def apply(self, xp: Any, state: Any, x: Array, dx: Array, t: Any) -> tuple[Any, Array]:
         master, inner = state
-        # A parameter that is further from its copy than rounding takes it was set by the user.
-        master = xp.where(xp.abs(master - x) <= xp.abs(master) * 2**-8 + 2**-24, master, x)
+        master = _following(xp, master, x) if xp.stored_dtype in HALF else x
         inner, step = self.rule.apply(xp, inner, master, dx, t)
         master = master - step
         return (master, inner), x - master

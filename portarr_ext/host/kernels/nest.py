@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF
@@ -278,7 +279,7 @@ class _Writer:
             and self._uses[i] == 1
         )
 
-    @functools.cached_property
+    @cached_property
     def _uses(self) -> list[int]:
         used = [i for term in self.terms for i in term.args] + [x.term for x in self.form.stores]
         return np.bincount(used, minlength=len(self.terms)).tolist()

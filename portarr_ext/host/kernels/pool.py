@@ -27,6 +27,8 @@ class Form:
     planes: bool
     unrolled: tuple[int, ...] | None
     """The sizes of a whole window, if its taps are written out."""
+    long: bool
+    """Whether a window's sum has so many terms that float32 would lose digits."""
 
 
 class Axis(NamedTuple):
@@ -168,17 +170,18 @@ def _one(frame: Frame, window: _Window, channel: Lanes, count: Lanes | None) -> 
             yield x + pixel * frame.channels + channel
 
     if frame.x:
-        dtype = wide_dtype(frame.x.dtype)
+        dtype = "float64" if frame.form.long else wide_dtype(frame.x.dtype)
         total = code.variable(code.number(frame.form.lowest, dtype, width))
         tap, chosen = (code.variable(code.number(0, "int32", width)) for _ in range(2))
         for place in places(frame.x):
-            new = place.load(width, count)
+            new = place.load(width, count).astype(dtype)
             if frame.dx:  # the first of equals, but the last NaN
                 chosen.value = ((new > total.value) | (new != new)).select(tap.value, chosen.value)
                 tap.value += 1
             total.value = compute("maximum" if frame.form.maximum else "add", total.value, new)
     if not frame.dx:
-        y.store(total.value if frame.form.maximum else total.value / window.divisor, count)
+        found = total.value.astype(wide_dtype(frame.x.dtype))
+        y.store(found if frame.form.maximum else found / window.divisor, count)
         return
     dy = y.load(width, count)
     if frame.form.maximum:

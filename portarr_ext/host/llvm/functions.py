@@ -32,6 +32,7 @@ def _floor_divide(a: Lanes, b: Lanes) -> Lanes:
         rest, ratio = _remainder(a, b), a / b
         whole = ((a - rest) / b).intrinsic("rint").intrinsic("copysign", ratio)
         edge = (_abs(rest) == math.inf).select(-1, ratio.intrinsic("floor"))
+        edge = ((rest != rest) & (b != 0)).select(rest, edge)  # of an infinity, as in Python
         return (_abs(whole) < math.inf).select(whole, edge)
     whole = a // (safe := _divisor(a, b))
     if a.signed:

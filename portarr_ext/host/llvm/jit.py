@@ -3,9 +3,8 @@
 import functools
 import hashlib
 import os
-import sys
-import threading
 import warnings
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from platformdirs import user_cache_dir
 
 from portarr import PortarrWarning
+from portarr.dispatch.forks import lock_that_forks_await
 from portarr_ext.floors import too_old
 from portarr_ext.host.llvm import store
 from portarr_ext.host.llvm.code import Code
@@ -21,12 +21,10 @@ from portarr_ext.host.llvm.vectors import Lanes
 _LARGE = 1 << 18  # elements in a call, from which the want of a kernel is worth a warning
 _NAME = "portarr_kernel"
 
-_lock = threading.RLock()
-# A fork waits for a compilation. The child would inherit its lock, and no thread to free it.
-if sys.platform != "win32":
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_EACH_ENGINE = 64
+"""How many functions are loaded together, and so freed together."""
+
+_lock = lock_that_forks_await()
 
 
 class Cpu(NamedTuple):
@@ -88,15 +86,38 @@ def cpu() -> Cpu:
         return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+class _Engine:
+    """The memory of some functions' machine code, which is freed with the last of them."""
+
+    def __init__(self, engine: Any) -> None:
+        self.engine, self.addresses = engine, dict[str, int]()
+        # Under the lock, as LLVM's own would stay held in a child that was forked meanwhile.
+        weakref.finalize(self, _free, engine).atexit = False
+
+
+def _free(engine: Any) -> None:
+    with _lock:
+        engine.close()
+
+
+class Function(int):
+    """The address of machine code, which stays loaded for as long as this object lives."""
+
+    engine: _Engine
+
+
 class _Compiler:
     def __init__(self) -> None:
         import llvmlite.binding as llvm
 
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
-        self.llvm, self.addresses = llvm, dict[str, int]()
-        self.machine = self._machine()
-        self.engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine())
+        self.llvm, self._engines = llvm, weakref.WeakValueDictionary[str, _Engine]()
+        self.machine, self._latest = self._machine(), self._engine()
+
+    def _engine(self) -> _Engine:
+        llvm = self.llvm
+        return _Engine(llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine()))
 
     def _machine(self) -> Any:
         triple, name, features = own = cpu()
@@ -120,27 +141,33 @@ class _Compiler:
         passes.run(module, self.llvm.create_pass_builder(self.machine, options))
         return self.machine.emit_object(module)
 
-    def address(self, text: str) -> int:
+    def loaded(self, text: str) -> Function:
         key = repr((text, cpu(), self.llvm.llvm_version_info))
         name = f"portarr_{hashlib.sha256(key.encode()).hexdigest()[:32]}"
-        if name not in self.addresses:
+        if (home := self._engines.get(name)) is None:
             folder = os.environ.get("PORTARR_CACHE_DIR") or user_cache_dir("portarr", False)
             if (data := store.read(path := Path(folder, f"{name}.kernel"))) is None:
                 store.write(path, data := self._object(text.replace(_NAME, name)))
-            self.engine.add_object_file(self.llvm.ObjectFileRef.from_data(data))
-            self.engine.finalize_object()
-            self.addresses[name] = self.engine.get_function_address(name)
-        return self.addresses[name]
+            if len(self._latest.addresses) == _EACH_ENGINE:
+                self._latest = self._engine()
+            home = self._latest
+            home.engine.add_object_file(self.llvm.ObjectFileRef.from_data(data))
+            home.engine.finalize_object()
+            home.addresses[name] = home.engine.get_function_address(name)
+            self._engines[name] = home
+        function = Function(home.addresses[name])
+        function.engine = home
+        return function
 
 
 _compiler = functools.cache(_Compiler)
 
 
-def compiled(write: Callable[..., None], parameters: int) -> int:
-    """The address of the function that `write(code, *parameters)` writes. All are int64."""
+def compiled(write: Callable[..., None], parameters: int) -> Function:
+    """The function that `write(code, *parameters)` writes. All are int64."""
     code = Code()
     given = [Lanes(code, "int64", 1, f"%p{i}") for i in range(parameters)]
     write(code, *given)
     text = code.text(_NAME, [*map(str, given)], '"min-legal-vector-width"="512"')
     with _lock:
-        return _compiler().address(text)
+        return _compiler().loaded(text)

@@ -2,8 +2,15 @@
 
 import contextlib
 import hashlib
+import os
+import time
 import uuid
 from pathlib import Path
+
+MOST_BYTES = 256 << 20
+"""Past this, the entries that were used longest ago are deleted, down to three quarters of it."""
+TRIM_EVERY = 256
+"""Of how many new entries one trims the folder, on average."""
 
 
 def _seal(path: Path, data: bytes) -> bytes:
@@ -15,6 +22,8 @@ def read(path: Path) -> bytes | None:
     with contextlib.suppress(OSError):
         entry = path.read_bytes() if path.is_file() else b""
         if entry[:32] == _seal(path, entry[32:]):
+            with contextlib.suppress(OSError):  # the folder may be read-only
+                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
             return entry[32:]
     return None
 
@@ -29,3 +38,19 @@ def write(path: Path, data: bytes) -> None:
             draft.replace(path)  # Windows refuses while another process has it open
         finally:
             draft.unlink(missing_ok=True)
+        if not uuid.uuid4().int % TRIM_EVERY:
+            _trim(path.parent)
+
+
+def _trim(folder: Path) -> None:
+    entries = []
+    for path in folder.glob("portarr_*.kernel"):
+        with contextlib.suppress(OSError):  # another process may be trimming too
+            status = path.stat()
+            entries.append((status.st_atime, status.st_size, path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries) if total > MOST_BYTES else ():
+        if total > MOST_BYTES * 3 // 4:
+            total -= size
+            with contextlib.suppress(OSError):
+                path.unlink()

@@ -41,7 +41,13 @@ def _each(
     arena_at = aligned(8 * body.slots)
     scratch_at = arena_at + body.arena
     frame = control.Each(
-        driver.address(), body.entries, len(body.entries), operands, loops, arena_at, scratch_at
+        int(driver.address()),
+        body.entries,
+        len(body.entries),
+        operands,
+        loops,
+        arena_at,
+        scratch_at,
     )
     count = math.prod(sizes)
     task = max(1, count // (8 * threads.worth(cycles := count * body.cycles))), 1

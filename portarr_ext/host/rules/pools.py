@@ -106,8 +106,8 @@ def _pool(
     width = min(width, 1 << (channels - 1).bit_length())
     taps = math.prod(window.size)
     unrolled = window.size if taps <= _MOST_TAPS and not window.uneven else None
-    empty = lowest(x.dtype) if maximum else 0
-    form = pool.Form(maximum, empty, width, channels % width != 0, planes, unrolled)
+    empty, long = lowest(x.dtype) if maximum else 0, window.large and not maximum
+    form = pool.Form(maximum, empty, width, channels % width != 0, planes, unrolled, long)
 
     made = View.new(held if dy and not planes else x.dtype, shape, like)
     cycles = batch * -(-channels // width) * (windows * (taps + 8) + 2 * pixels) * (2 if dy else 1)

@@ -170,7 +170,9 @@ def _help(code: Code, shared: Lanes, thread: Lanes) -> None:
 
 def native(address: int, parameters: int) -> Any:
     """A compiled function, as one that lets go of the GIL."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
+    function.address = address  # which keeps its code loaded
+    return function
 
 
 @functools.cache

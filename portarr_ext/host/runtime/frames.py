@@ -95,8 +95,9 @@ def linked(call: Call, places: Places) -> tuple[int, int]:
     """The addresses of its machine code and of its frame."""
     words: list[int] = []
     structure = _flattened(call.frame, words, places)
-    places.kept += (frame := np.array(words, np.int64)), call.owner
-    return _kernel(call.write, structure), frame.ctypes.data
+    frame, kernel = np.array(words, np.int64), _kernel(call.write, structure)
+    places.kept += frame, kernel, call.owner
+    return int(kernel), frame.ctypes.data
 
 
 def _flattened(x: Any, words: list[int], places: Places) -> Any:
@@ -145,8 +146,8 @@ def _read(structure: Any, words: Iterator[Pointer], task: Task) -> Any:
     return kind([_read(part, words, task) for part in parts])
 
 
-@functools.cache
-def _kernel(write: Callable[[Task, Any], None], structure: Any) -> int:
+@functools.lru_cache(2048)
+def _kernel(write: Callable[[Task, Any], None], structure: Any) -> jit.Function:
     def whole(code: Code, frame: Lanes, slots: Lanes, *rest: Lanes) -> None:
         top, bottom, left, right, scratch = rest
         table, own = Pointer.at(slots, "int64"), Pointer.at(scratch, "uint8")

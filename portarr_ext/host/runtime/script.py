@@ -1,8 +1,9 @@
 """A lowered program as one native call."""
 
 import os
+import weakref
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +15,19 @@ from portarr_ext.lowering.memory import LINE, Placed, aligned
 from portarr_ext.lowering.steps import Nest, Step, Turn
 from portarr_ext.lowering.views import Buffer
 
-_MOST_SHARED = 1 << 26
+_MOST_KEPT = 1 << 26
 """The most working memory that is kept for any script's next call, to spare its page faults.
 
-A compiled function keeps any more for itself, and frees it when it is dropped.
+Compiled functions that need more share one piece, which is freed when the last of them is dropped.
 """
 
-Spare: TypeAlias = list[tuple[Any, int, int]]
-_spare: Spare = []
+
+class Spare(list[tuple[Any, int, int]]):
+    """Working memory that no call is using: none, or one piece as `_workspace` gives it."""
+
+
+_small = Spare()
+_large = weakref.WeakValueDictionary[None, Spare]()
 
 
 def call_of(step: Step) -> Call:
@@ -55,7 +61,9 @@ class Script(Places):
         self.entries, self.slots = np.array(entries, np.int64), FIRST + len(self._slots)
         self._threads = max((own.threads for own in entries), default=1)
         size = self.arena + self.scratch * self._threads
-        self._spare: Spare | None = None if placed.eager or size <= _MOST_SHARED else []
+        self._spare = (
+            _small if placed.eager or size <= _MOST_KEPT else _large.setdefault(None, Spare())
+        )
         self._start = self.entries.ctypes.data
         self._errors = {i: x.error for x, i in self.positions.items() if hasattr(x, "error")}
         del self._placed, self._slots, self.positions
@@ -80,7 +88,8 @@ class Script(Places):
 
 def release() -> None:
     """Free the working memory that scripts share."""
-    _spare.clear()
+    for spare in (_small, *_large.values()):
+        spare.clear()
 
 
 def _workspace(size: int, spare: Spare) -> tuple[Any, int, int]:
@@ -102,10 +111,9 @@ def run(
     arena: int,
     scratch: int,
     sharing: int,
-    own: Spare | None = None,
+    spare: Spare = _small,
 ) -> int:
     """Go through a list of entries, on at most `sharing` threads. It returns as the driver does."""
-    spare = _spare if own is None else own
     space, drive = _workspace(arena + scratch * sharing, spare), driver.driver()
     slots[ARENA], table, at = space[1], slots.__array_interface__["data"][0], 0
     team = threads.team(os.getpid())
@@ -118,6 +126,6 @@ def run(
     finally:
         if helped:
             team.lock.release()
-    if (spare is own or space[2] <= _MOST_SHARED) and not spare:
+    if (spare is not _small or space[2] <= _MOST_KEPT) and not spare:
         spare.append(space)
     return at

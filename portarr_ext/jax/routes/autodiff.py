@@ -15,6 +15,7 @@ from portarr_ext.jax import namespace
 
 class JaxAutodiff(Autodiff):
     overruled = namespace.OVERRULED
+    sees_closures = True
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         followed = []

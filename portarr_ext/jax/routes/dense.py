@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import portarr as pa
+from portarr.ops.activations import gelu_within_bounds
 from portarr.ops.attention import SCORES
 from portarr.ops.operands import widened
 from portarr.plugin import Array, operation_of, route
@@ -62,7 +63,7 @@ def relu(x: Array) -> Array:
 def gelu(x: Array, approximate: bool) -> Array:
     if approximate:  # JAX's own has a NaN gradient where the cube overflows
         return operation_of(pa.gelu).generic(x, True)
-    return jax.nn.gelu(widened(x), approximate=False).astype(x.dtype)
+    return gelu_within_bounds(lambda x: jax.nn.gelu(x, approximate=False), x)
 
 
 @route(pa.softmax, "jax")

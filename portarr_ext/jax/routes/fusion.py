@@ -9,20 +9,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from portarr.dispatch.namespace import amended, namespace_of
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import exclusive
 from portarr.fusion.graph import OPERATIONS, indexed
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.jax import backend, pytree
+from portarr_ext.jax.exact import MERGED_WITH, with_opaque_result
 from portarr_ext.jax.transformation import transformation
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
+    xp = namespace_of(backend)
+    xp = amended(xp, {name: with_opaque_result(getattr(xp, name)) for name in MERGED_WITH})
+
     def kernel(shapes: Any, scalars: Array, *columns: Sequence[Array]) -> Columns:
         values = jnp.unstack(scalars) if scalars.size else ()
         rows = [
-            evaluate(graph, backend, row, values, shapes and shapes[i])
+            evaluate(graph, backend, row, values, shapes and shapes[i], xp)
             for i, row in enumerate(zip(*columns, strict=True))
         ]
         if graph.total:

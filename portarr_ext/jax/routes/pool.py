@@ -45,11 +45,12 @@ def _largest_jvp(window: Window, primals: Any, tangents: Any) -> Any:
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    return _maximum(x, window) if window.uneven else _largest(x, window)
+    # XLA makes a plain reduction of a large window, which may lose NaN.
+    return _maximum(x, window) if window.uneven or window.large else _largest(x, window)
 
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
-    if window.uneven:
+    if window.uneven or window.large:  # one running total would drift
         return _average(x, window, count_include_pad)
     sums = _reduce(widened(x), 0, lax.add, window)
     return divided(sums, window, count_include_pad).astype(x.dtype)

@@ -1,12 +1,12 @@
 """The primitives that are views, regions or copies on any target."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
+from portarr.primitives.elementwise import POWERS
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.table import SHARED
@@ -47,11 +47,9 @@ def _part(lowering: Lowering, x: View, spans: Sequence[range]) -> View:
 # Arithmetic
 
 
-_PLAIN_POWERS = 0, 1, 2, 3, 4, 0.5, -0.5, -1, -2
-
-
 def _is_plain_power(a: Any, b: Any) -> bool:
-    return type(b) in (int, float) and b in _PLAIN_POWERS[: None if "float" in a.dtype else 5]
+    whole = type(b) in (int, float) and b in range(5)
+    return whole or (type(b) in (int, float) and b in POWERS and "float" in a.dtype)
 
 
 @SHARED.add("pow", _is_plain_power)
@@ -60,15 +58,8 @@ def _pow(lowering: Lowering, a: Any, b: Any) -> View:
         return lowering.each("pow", a, b)
     if not b:
         return View.number(1, a.dtype, a.shape)
-    y = x = _wide(lowering, a)
-    if b == -0.5:  # the power of -0 or of -inf is that of its size
-        x = lowering.each("where", lowering.each("equal", x, -math.inf, gives="bool"), math.inf, x)
-        x = lowering.each("add", x, 0)
-    if abs(b) == 0.5:
-        y = lowering.each("sqrt", x)
-    for _ in range(int(abs(b)) - 1):
-        y = lowering.each("multiply", y, x)
-    return lowering.astype(lowering.each("divide", 1, y) if b < 0 else y, a.dtype)
+    y = lowering.traced(POWERS[b], _wide(lowering, a), loose=lowering.loose)
+    return lowering.astype(y, a.dtype)
 
 
 def _wide(lowering: Lowering, x: View) -> View:

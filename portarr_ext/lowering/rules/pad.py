@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from portarr.ops.pad import Widths
+from portarr.ops.resize import Stretch, sources
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules.basic import take
 from portarr_ext.lowering.table import SHARED
@@ -43,7 +42,8 @@ def _pad(lowering: Lowering, x: View, widths: Widths, mode: Any, value: Any) -> 
     if mode == "constant":
         return framed(lowering, x, y, starts, value)
     x = lowering.stored(x)
-    places = [np.pad(np.arange(n), pair, mode) for n, pair in zip(x.shape, widths, strict=True)]
+    sides = zip(x.shape, sizes, starts, strict=True)
+    places = [sources(Stretch(-1, n, size, mode, before))[0][0] for n, size, before in sides]
 
     def edge(axis: int, span: range) -> View:
         found = take(lowering, x, View.constant(places[axis][span]), axis)

@@ -7,12 +7,21 @@ import mlx.core as mx
 
 import portarr as pa
 from portarr.dispatch.known_routes import by_signature
-from portarr.ops.activations import TANH_CUBIC, TANH_SCALE
+from portarr.ops.activations import TANH_CUBIC, TANH_SCALE, gelu_within_bounds
 from portarr.ops.attention import SCORES, with_one_mask
+from portarr.ops.cross_entropy import reduced
 from portarr.plugin import HALF, Array, dtype_of, operation_of, route
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import take
-from portarr_ext.mlx.operands import declines_empty, declines_float64_or_empty, in_range, widened
+from portarr_ext.mlx.operands import (
+    declines_empty,
+    declines_float64_or_empty,
+    has_long_sums,
+    in_range,
+    normalised,
+    where,
+    widened,
+)
 
 
 @by_signature
@@ -43,26 +52,29 @@ def linear(x: Array, w: Array, bias: Array) -> Array:
 
 @route(pa.relu, "mlx")
 def relu(x: Array) -> Array:
-    return mx.where(x <= 0, 0, x)
+    return where(x <= 0, 0, x)
 
 
 @route(pa.gelu, "mlx")
 def gelu(x: Array, approximate: bool) -> Array:
-    wide = widened(x)
-    if approximate:
-        near = mx.clip(wide, -40, 40)  # the cube of a large x would make the gradient NaN
-        gate = mx.sigmoid(near * (near * near * TANH_CUBIC + 1) * TANH_SCALE)
-    else:
-        gate = (1 + mx.erf(wide * math.sqrt(0.5))) / 2
-    return (wide * gate).astype(x.dtype)
+    def own(x: Array) -> Array:
+        if approximate:
+            return x * mx.sigmoid(x * (x * x * TANH_CUBIC + 1) * TANH_SCALE)
+        return x * (1 + mx.erf(x * math.sqrt(0.5))) / 2
+
+    return gelu_within_bounds(own, x)
 
 
 @route(pa.softmax, "mlx", declines=declines_empty)
 def softmax(x: Array, axis: int) -> Array:
+    if has_long_sums(x, axis):
+        return operation_of(pa.softmax).generic(x, axis)
     return mx.softmax(widened(x), axis).astype(x.dtype)
 
 
 def _log_softmax(x: Array, axis: int) -> Array:
+    if has_long_sums(x, axis):
+        return operation_of(pa.log_softmax).generic(widened(x), axis)
     # Without the shift, the subtraction would lose the digits that a large x takes up.
     shifted = widened(x) - mx.stop_gradient(mx.max(x, axis, keepdims=True))
     return shifted - mx.logsumexp(shifted, axis, keepdims=True)
@@ -75,7 +87,9 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 @route(pa.layer_norm, "mlx", declines=declines_float64_or_empty)
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
-    return mx.fast.layer_norm(widened(x), widened(weight), widened(bias), eps).astype(x.dtype)
+    if has_long_sums(x):
+        return operation_of(pa.layer_norm).generic(x, weight, bias, eps)
+    return normalised(mx.fast.layer_norm(widened(x), widened(weight), widened(bias), eps), x)
 
 
 @mx.custom_function
@@ -105,7 +119,7 @@ def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     else:
         safe, valid = in_range(target, logits.shape[-1])
         losses = mx.where(valid, -mx.take_along_axis(logs, safe[..., None], -1)[..., 0], math.nan)
-    return (losses if reduction == "none" else getattr(mx, reduction)(losses)).astype(logits.dtype)
+    return reduced(losses, reduction).astype(logits.dtype)
 
 
 def _attention_declines(q: Array, k: Array, *rest: Any) -> str | None:

@@ -12,11 +12,13 @@ from typing import Literal
 
 import mlx.core as mx
 
+from portarr.dispatch.escapes import is_differentiating
+from portarr.dispatch.namespace import namespace_of
 from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_compiler
 from portarr.fusion.compiler import exclusive
 from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array, Stepper, register_stepper
-from portarr_ext.mlx import backend
+from portarr_ext.mlx import backend, namespace
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import safely_laid_out
 
@@ -47,7 +49,12 @@ class Lazy(Compiler):
     repays = math.inf  # a program is compiled whole
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
-        return functools.partial(evaluate, graph, backend)
+        return functools.partial(
+            evaluate,
+            graph,
+            backend,
+            xp=namespace_of(backend) if is_differentiating(backend) else None,
+        )
 
     def run(self, launches: Sequence[Launch]) -> list[Columns]:
         results = [self._outputs(launch) for launch in launches]
@@ -75,10 +82,9 @@ class Compiled(Lazy):
     name = "mx.compile"
     kind = "kernel"
 
-    def __init__(self) -> None:
-        self._functions: dict[Graph, Callable[..., list[Array]]] = {}
-
     def declines(self, launch: Launch) -> str | None:
+        if is_differentiating(backend):
+            return "MLX's gradient of a compiled graph differs at kinks and infinities"
         if on_gpu():
             return None
         if sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
@@ -86,11 +92,12 @@ class Compiled(Lazy):
         return cannot_build()
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
-        if graph not in self._functions:
-            self._functions[graph] = mx.compile(
-                lambda row, scalars, shape: evaluate(graph, backend, row, scalars, shape)
-            )
-        return lambda row, *rest: self._functions[graph]([*map(safely_laid_out, row)], *rest)
+        return lambda row, *rest: _compiled(graph)([*map(safely_laid_out, row)], *rest)
+
+
+@functools.lru_cache(1024)
+def _compiled(graph: Graph) -> Callable[..., list[Array]]:
+    return namespace.compiled(lambda *args: evaluate(graph, backend, *args))
 
 
 def _overwrite(x: Array, new: Array) -> Array:

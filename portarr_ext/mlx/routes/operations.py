@@ -4,21 +4,28 @@ import mlx.core as mx
 
 import portarr as pa
 from portarr.ops.scatter import COMBINE, along
-from portarr.plugin import Array, route
+from portarr.plugin import Array, operation_of, route
 from portarr_ext.mlx.arrays import on_gpu
-from portarr_ext.mlx.operands import declines_float64_or_empty, widened
+from portarr_ext.mlx.operands import (
+    declines_float64_or_empty,
+    has_long_sums,
+    normalised,
+    where,
+    widened,
+)
 
 
 @route(pa.rms_norm, "mlx", declines=declines_float64_or_empty)
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    return mx.fast.rms_norm(widened(x), widened(weight), eps).astype(x.dtype)
+    if has_long_sums(x):
+        return operation_of(pa.rms_norm).generic(x, weight, eps)
+    return normalised(mx.fast.rms_norm(widened(x), widened(weight), eps), x)
 
 
 @route(pa.logsumexp, "mlx", declines=declines_float64_or_empty)
 def logsumexp(x: Array, axis: int) -> Array:
-    empty = mx.all(mx.isneginf(x), axis, keepdims=True)  # for which MLX's gradient is NaN
-    y = mx.logsumexp(mx.where(empty, 0, widened(x)), axis, keepdims=True)
-    return mx.where(empty, -mx.inf, y).astype(x.dtype)
+    """The generic body. MLX's own gradient is NaN for a row that holds an infinity."""
+    return operation_of(pa.logsumexp).generic(x, axis)
 
 
 def _declines(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> str | None:
@@ -43,7 +50,7 @@ def scatter(x: Array, index: Array, values: Array, axis: int, reduce: str, spare
         turns = mx.arange(index.size)
         last = mx.stop_gradient(mx.zeros(x.shape[axis], mx.int32).at[index].maximum(turns)[index])
         picked = mx.stop_gradient(mx.take(values, last, axis))
-        values = mx.where(along(last == turns, x, axis), values, picked)
+        values = where(along(last == turns, x, axis), values, picked)
     y = mx.array(x)  # MLX reuses the memory of x by itself, once nothing else holds it
     y[key] = values
     return y

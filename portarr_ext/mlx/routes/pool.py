@@ -9,10 +9,10 @@ from typing import Any
 
 import mlx.core as mx
 
-from portarr.ops.pool_generic import divided, lowest
+from portarr.ops.pool_generic import average, divided, lowest, maximum
 from portarr.plugin import Array, Axis, Window, dtype_of, route
 from portarr_ext import pools
-from portarr_ext.mlx.operands import declines_empty, widened
+from portarr_ext.mlx.operands import declines_empty, where, widened
 
 
 def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
@@ -26,6 +26,8 @@ def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
 
 
 def max_pool(x: Array, window: Window) -> Array:
+    if window.large:
+        return maximum(x, window)
     y = widened(x)
     for position, axis in reversed(window.placed()):
         y, *taps = _taps(y, position, axis, lowest(dtype_of(y)))
@@ -34,11 +36,13 @@ def max_pool(x: Array, window: Window) -> Array:
             if k * axis.dilation < axis.before:  # padding gives way even to -inf
                 start = mx.arange(axis.out) * axis.stride + k * axis.dilation
                 better = better | (start < axis.before).reshape(-1, *[1] * (x.ndim - 1 - position))
-            y = mx.where(better, tap, y)
+            y = where(better, tap, y)
     return y.astype(x.dtype)
 
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
+    if window.large:
+        return average(x, window, count_include_pad)
     y = widened(x)
     for position, axis in window.placed():
         if axis.size == axis.length and not (axis.before or axis.after):

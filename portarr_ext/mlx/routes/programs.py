@@ -11,7 +11,7 @@ from portarr.dispatch.interpreter import Site
 from portarr.plugin import Array
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
-from portarr_ext.mlx import backend, linalg
+from portarr_ext.mlx import backend, linalg, namespace
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.core import safely_laid_out
 from portarr_ext.mlx.routes.fusion import cannot_build
@@ -51,7 +51,7 @@ class MlxRunner(Runner):
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         program, run, _ = super().prepare(program, inputs)
         if not (reason := _not_compiled(program)):
-            jitted = mx.compile(run)
+            jitted = namespace.compiled(run)
             run = lambda *arrays: jitted(*map(safely_laid_out, arrays))  # noqa: E731
         how = f"MLX's own operations; {reason}" if reason else "mx.compile"
         return Executable(program, _evaluating(run), how)

@@ -8,10 +8,12 @@ import torch
 
 from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_zeros
+from portarr.dispatch.escapes import noting
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
+from portarr_ext.patches import Patch
 from portarr_ext.torch.arrays import derivative_depth
-from portarr_ext.torch.namespace import OLD_KINKS
+from portarr_ext.torch.namespace import OVERRULED
 from portarr_ext.torch.opaque import opaque
 from portarr_ext.torch.operands import inexact
 
@@ -86,8 +88,16 @@ class _RuledBothWays(_Ruled):
         return tuple(next(found) if inexact(y) else None for y in ys)
 
 
+def _is_constant(x: Array) -> bool:
+    return not (x.requires_grad and torch.is_grad_enabled())
+
+
+# torch itself refuses to give NumPy or DLPack a tensor that has a gradient.
+_WATCH = Patch(torch.Tensor, {"__float__": noting("float(x), as in math.exp(x),", _is_constant)})
+
+
 class TorchAutodiff(Autodiff):
-    overruled = frozenset({"det", "floor_divide", "hypot", *OLD_KINKS})
+    overruled = frozenset(OVERRULED)
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         with _recording() as nested:
@@ -120,6 +130,9 @@ class TorchAutodiff(Autodiff):
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         ruled = _Ruled if torch.compiler.is_compiling() else _RuledBothWays
         return ruled.apply(f, rule, *arrays) if opaque(*arrays) else None
+
+    def noting_escapes(self) -> Patch:
+        return _WATCH
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()

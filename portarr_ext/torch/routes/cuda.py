@@ -1,7 +1,6 @@
 """Fusion for CUDA tensors: portarr's kernels, which CuPy compiles, or else `torch._foreach_*`."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -56,15 +55,9 @@ class TorchCudaCompiler(TensorTables, CudaCompiler):
         gpu = launch.columns[0][0].device.index
         return reason or missing(gpu) or CudaCompiler.declines(self, launch)
 
-    def _serves(self, place: str | None) -> bool:
+    def serves(self, place: str | None) -> bool:
         kind, _, index = (place or "").partition(":")
         return kind == self.device_type and not missing(int(index or 0))
-
-    def segmented(self, whole: Any) -> Any:
-        return super().segmented(whole) if self._serves(whole.site.place) else None
-
-    def lowers(self, place: str | None, op: Any, args: Sequence[Any]) -> bool:
-        return self._serves(place) and super().lowers(place, op, args)
 
 
 if torch.backends.cuda.is_built():

@@ -6,13 +6,14 @@ import torch
 from torch.nn import functional
 
 import portarr as pa
+from portarr.ops.activations import gelu_within_bounds
 from portarr.ops.attention import SCORES, with_one_mask
-from portarr.plugin import Array, route
+from portarr.plugin import Array, backend_of, operation_of, route
 from portarr_ext.floors import older
 from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
-from portarr_ext.torch.operands import SIGNED, widened
+from portarr_ext.torch.operands import SIGNED, nan_where, normalised, size_of, widened
 
 _UNSIGNED = (torch.uint8, *SIGNED)
 _OLD_MPS = older(torch, "2.8")
@@ -25,7 +26,11 @@ def relu(x: Array) -> Array:
 
 @route(pa.gelu, "torch")
 def gelu(x: Array, approximate: bool) -> Array:
-    return functional.gelu(x, approximate="tanh" if approximate else "none")
+    def own(x: Array) -> Array:
+        return functional.gelu(x, approximate="tanh" if approximate else "none")
+
+    moderate = x.is_cpu and backend_of(x).concrete(x) and size_of(x, ()) < 1e12
+    return own(x) if moderate else gelu_within_bounds(own, x)
 
 
 @route(pa.softmax, "torch")
@@ -42,9 +47,8 @@ def log_softmax(x: Array, axis: int) -> Array:
 
 @route(pa.logsumexp, "torch")
 def logsumexp(x: Array, axis: int) -> Array:
-    empty = x.detach().amax(axis, keepdim=True).isneginf()  # for which torch's gradient is NaN
-    y = widened(x).masked_fill(empty, 0).logsumexp(axis, keepdim=True)
-    return y.masked_fill(empty, -math.inf).to(x.dtype)
+    """The generic body. torch's own gradient is NaN at `-inf`, and loses digits far from 0."""
+    return operation_of(pa.logsumexp).generic(x, axis)
 
 
 def _trains_in_half(x: Array) -> bool:
@@ -57,7 +61,7 @@ def _trains_in_half(x: Array) -> bool:
 def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
     if _trains_in_half(weight) or _trains_in_half(bias):
         return layer_norm(widened(x), widened(weight), widened(bias), eps).to(x.dtype)
-    return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return normalised(functional.layer_norm(x, x.shape[-1:], weight, bias, eps), x, (-1,))
 
 
 @route(pa.embedding, "torch")
@@ -120,8 +124,11 @@ def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: fl
         mask = q.new_zeros((1,) * (q.ndim - 1) + (k.shape[-2],))
     # Only the CPU's kernels all give zeros for a fully masked row.
     if mask is None or (q.is_cpu and not causal):
-        return native(mask, causal)
-    return with_one_mask(native, q, k, mask, causal)
+        y = native(mask, causal)
+    else:
+        y = with_one_mask(native, q, k, mask, causal)
+    # torch takes a row whose scores overflow to -inf for one that is masked.
+    return nan_where(y, (size_of(q, (-1,)) * size_of(k, (-3, -2, -1)) * max(scale, 1)).isinf())
 
 
 def _torch_is_quicker(x: Array, slow: bool) -> str | None:

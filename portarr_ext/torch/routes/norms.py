@@ -14,7 +14,7 @@ from portarr.plugin import Array, route
 from portarr_ext.torch import private
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
-from portarr_ext.torch.operands import widened
+from portarr_ext.torch.operands import normalised, widened
 
 
 def _enter(x: Array, last: bool) -> Array:
@@ -34,7 +34,8 @@ def _declines(x: Array, *rest: Any) -> str | None:
 
 @route(pa.rms_norm, "torch")
 def rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    return functional.rms_norm(widened(x), x.shape[-1:], widened(weight), eps).to(x.dtype)
+    y = functional.rms_norm(widened(x), x.shape[-1:], widened(weight), eps)
+    return normalised(y, x, (-1,)).to(x.dtype)
 
 
 def _group_declines(x: Array, groups: int, *rest: Any) -> str | None:
@@ -47,9 +48,10 @@ def group_norm(x: Array, groups: int, weight: Array, bias: Array, eps: float, la
         weight = bias.new_ones(bias.shape)
     # With channels last in memory, the CPU's kernel loses the variance of values far from 0.
     planes = _enter(x, last).contiguous()
-    return _leave(
-        functional.group_norm(planes, groups, widened(weight), widened(bias), eps), x, last
-    )
+    y = functional.group_norm(planes, groups, widened(weight), widened(bias), eps)
+    rows = x.shape[0], groups, -1
+    y = normalised(y.reshape(rows), planes.reshape(rows), (2,))
+    return _leave(y.reshape(planes.shape), x, last)
 
 
 @route(pa.batch_norm, "torch", declines=_declines)
@@ -71,7 +73,10 @@ def batch_norm_train(x: Array, mean: Array, var: Array, *rest: Any) -> tuple[Arr
     weight, bias, momentum, eps, last = rest
     weight, bias = widened(weight), widened(bias)
     mean, var = mean.clone(), var.clone()  # torch writes to them
-    y = functional.batch_norm(_enter(x, last), mean, var, weight, bias, True, momentum, eps)
+    y = functional.batch_norm(
+        planes := _enter(x, last), mean, var, weight, bias, True, momentum, eps
+    )
+    y = normalised(y, planes, (0, *range(2, x.ndim)))
     return _leave(y, x, last), mean.clone(), var.clone()  # autograd keeps those that it was given
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
+from portarr.ops.pool_generic import average
 from portarr.plugin import Array, Window, route
 from portarr_ext import pools
 from portarr_ext.torch import private
@@ -159,11 +160,13 @@ def _rescaled(y: Array, planes: Array, window: Window, call: _Call, include: boo
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     planes = _enter(x, window)
+    if all(a.out == 1 and a.size == a.length and not (a.before or a.after) for a in window.axes):
+        return _leave(planes.mean(list(range(2, planes.ndim)), keepdim=True), x, window)
+    if window.large and not torch.compiler.is_compiling():  # one running total would drift
+        return average(x, window, count_include_pad)
     if window.uneven:
         adaptive = F.adaptive_avg_pool2d if planes.ndim == 4 else F.adaptive_avg_pool3d
         return _leave(adaptive(planes, _out(window)), x, window)
-    if all(a.size == a.length and not (a.before or a.after) for a in window.axes):
-        return _leave(planes.mean(list(range(2, planes.ndim)), keepdim=True), x, window)
     call = _avg_call(x, window)
     y = _means(_pad(planes, call.pads), call, count_include_pad)
     return _leave(_rescaled(y, planes, window, call, count_include_pad), x, window)

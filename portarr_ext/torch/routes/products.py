@@ -9,8 +9,8 @@ import torch
 import portarr as pa
 from portarr.dispatch.known_routes import by_signature, planned
 from portarr.plugin import Array, route
+from portarr_ext.torch import namespace
 from portarr_ext.torch.host import host
-from portarr_ext.torch.namespace import summed_in_slices
 from portarr_ext.torch.opaque import opaque
 from portarr_ext.torch.operands import SIGNED, inexact
 
@@ -22,7 +22,7 @@ def _composed(a: Array, b: Array, c: Array = None, alpha: Any = 1, beta: Any = 1
         alpha, beta = ((factor + half) % (2 * half) - half for factor in (alpha, beta))
         c = None if c is None else c.view(dtype)
         return _composed(a.view(dtype), b.view(dtype), c, alpha, beta).view(a.dtype)
-    y = torch.matmul(a, b) if a.is_cpu or inexact(a) else summed_in_slices(a, b)
+    y = namespace.matmul(a, b)
     y = y if alpha == 1 else y * alpha
     return y if c is None else y + c * beta
 

@@ -1,4 +1,4 @@
-"""What a backend may add to an optimiser step, apart from a compiler."""
+"""How a backend's arrays take a step: an optimiser's, or that of a program that writes in place."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext

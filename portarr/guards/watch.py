@@ -1,0 +1,155 @@
+"""Following the Python that runs while a function is captured."""
+
+import importlib
+import sys
+import types
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from portarr.guards.contents import (
+    PORTARR,
+    global_random_states,
+    is_followed,
+    random_state,
+)
+from portarr.guards.frames import Reader
+from portarr.guards.reads import Guard, Reads
+
+R = TypeVar("R")
+_watching = ContextVar["Surroundings | None"]("portarr_surroundings", default=None)
+
+
+class Surroundings:
+    """All that a function read besides its arguments: `watch` it once, then ask what `changed`."""
+
+    def __init__(self, given: Iterable[tuple[Any, str]]) -> None:
+        """`given` are the function and the other objects that it gets as they are, with names."""
+        self.reads = Reads()
+        self.changed = self.reads.changed
+        self.drawn_from: str | None = None
+        """A stateful random generator or an iterator that the function advanced."""
+        self._readers: dict[types.FrameType, Reader] = {}
+        self._inner: set[types.CodeType] = set()
+        """The code of the functions that followed frames may have made."""
+        self._previous: Any = None
+        self._complete = True
+        for x, name in given:
+            self.reads.reached(x, name)
+
+    def require(self, name: str, read: Callable[[], Any]) -> None:
+        """Guard something that portarr itself relies on."""
+        self.reads.guards.append(Guard(name, read, read(), lambda now, then: now == then))
+
+    def join_outer(self) -> None:
+        """Make a capture that is going on depend on all this too."""
+        if outer := _watching.get():
+            outer.reads.guards += [own for own in self.reads.guards if not own.is_mode]
+
+    def watch(self, f: Callable[[], R]) -> R:
+        """`f()`. A debugger's or a coverage tool's own tracing goes on meanwhile."""
+        states, before, outer = global_random_states(), sys.gettrace(), _watching.get()
+        self._previous = outer._previous if outer and before == outer._on_call else before
+        here = sys._getframe()
+        try:
+            _watching.set(self)
+            here.f_trace_opcodes = True  # or Python 3.12 reports no frame's instructions
+            sys.settrace(self._on_call)
+            return f()
+        finally:
+            if sys.gettrace() == self._on_call:
+                sys.settrace(before)
+            else:  # a breakpoint has taken over, or Ctrl-C came in a tracing function
+                self._complete = False
+                sys.settrace(sys.gettrace() or before)
+            _watching.set(outer)
+            self._finish(states)
+
+    def _finish(self, states: dict[str, Any]) -> None:
+        reads, now = self.reads, global_random_states()
+        drawn = [name for name, state in states.items() if now[name] != state]
+        drawn += [name for name, x, state in reads.generators if random_state(x) != state]
+        self.drawn_from, reads.generators = next(iter(drawn), None), []
+        self._readers.clear()
+        self._inner.clear()
+        self._previous = None
+        reads.finish()
+        if not self._complete:
+            reads.guards.append(Guard("something that it reads out of sight", object, None))
+
+    def _follows(self, frame: types.FrameType, package: str) -> bool:
+        """Python's own library, and what a backend calls, count only if the function led there."""
+        if not is_followed(package):
+            return False
+        code, caller = frame.f_code, frame.f_back
+        if caller in self._readers or code in self.reads.functions or code in self._inner:
+            return True
+        return package not in sys.stdlib_module_names and _package(caller) in PORTARR
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        theirs = self._previous and self._chained(frame, event, arg)
+        name = frame.f_globals.get("__name__")
+        if name in _OWN_MODULES:
+            return theirs
+        if (package := _package(frame)) in PORTARR:
+            _OWN_MODULES.add(name)
+        imports = frame.f_code is importlib.import_module.__code__ and frame.f_back in self._readers
+        if not (imports or self._follows(frame, package)):  # a followed frame's result is seen
+            return theirs
+        self._attempt(self._start, frame)
+        frame.f_trace_opcodes, frame.f_trace_lines = True, theirs is not None
+
+        def on_event(frame: types.FrameType, event: str, arg: Any) -> Any:
+            nonlocal theirs
+            if reader := self._readers.get(frame):
+                self._attempt(self._on_event, reader, event, arg)
+            if theirs is not None and event != "opcode":
+                theirs = theirs(frame, event, arg) or theirs
+            return on_event
+
+        frame.f_trace = on_event  # from Python 3.13, instructions are reported only if it is set
+        return on_event
+
+    def _chained(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        theirs = self._previous(frame, event, arg)
+        if sys.gettrace() is self._previous:  # coverage puts itself back whenever it is called
+            sys.settrace(self._on_call)
+        return theirs
+
+    def _attempt(self, follow: Callable[..., None], *args: Any) -> None:
+        """An error here must not reach the function. The program then serves only this call."""
+        try:
+            follow(*args)
+        except Exception:
+            self._complete = False
+
+    def _start(self, frame: types.FrameType) -> None:
+        code, reads = frame.f_code, self.reads
+        self._readers[frame] = Reader(reads, frame)
+        if code.co_freevars and code not in reads.functions and code not in self._inner:
+            reads.find_functions(code)
+        self._inner.update(own for own in code.co_consts if type(own) is types.CodeType)
+        reads.started(code)
+
+    def _on_event(self, reader: Reader, event: str, arg: Any) -> None:
+        if event == "opcode":
+            reader.advance()
+        elif event == "exception":
+            reader.stack.clear()
+        elif event == "return":
+            del self._readers[reader.frame]
+            caller = self._readers.get(reader.frame.f_back)  # type: ignore[arg-type]
+            if name := self.reads.cached.get(reader.code):
+                self.reads.reached(arg, name)
+            if caller and caller.awaited is reader.code and caller.stack:
+                caller.stack[-1] = arg
+            else:
+                self.reads.used(arg)
+
+
+_OWN_MODULES: set[Any] = set()
+"""The names of portarr's modules, whose frames are nearly all that a capture runs."""
+
+
+def _package(frame: types.FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__")).partition(".")[0]

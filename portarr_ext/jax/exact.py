@@ -1,0 +1,78 @@
+"""Keeping XLA from changing more than a result's last bits.
+
+It takes floats for real numbers, and so makes `(x + c) - c` just `x`, `log(exp(x))` never infinite,
+and `inf * (x > 0)` 0 in place of NaN. It also drops a cast to half precision and back. No option
+stops that inside the caller's own `jit` or `grad`, so such pairs are hidden from it.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import lax
+
+from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.interpreter import Slot, type_of
+from portarr.dispatch.primitive import Primitive
+from portarr.plugin import Array
+from portarr.program.program import Node, Program, Value
+from portarr.program.simplify import is_view, with_bodies
+
+_ADDING = ("add", "subtract")
+MERGED_WITH = {
+    **dict.fromkeys(_ADDING, _ADDING),
+    "multiply": ("multiply", "sqrt"),
+    "square": ("sqrt",),
+    "divide": ("divide", "sqrt"),
+    "exp": ("multiply", "log", "pow"),
+    "pow": ("multiply", "log", "pow", "sqrt"),
+    "astype": ("multiply", "astype"),
+}
+"""For a function, those that XLA may merge with it if they take its result."""
+
+
+def opaque(x: Array) -> Array:
+    """`x`, rounded to the precision that it has. XLA fuses that, but does not see through it."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
+def with_opaque_result(function: Callable[..., Array]) -> Callable[..., Array]:
+    return functools.wraps(function)(lambda *args: opaque(function(*args)))
+
+
+_opaque = Primitive("opaque", infer=type_of, run=lambda xp, x: opaque(x))
+
+
+def _may_merge(node: Node) -> bool:
+    """Sums and products of two arrays are left as they are, but for squares."""
+    if node.primitive.name in (*_ADDING, "multiply") and len(set(node.operands)) == 2:
+        return False
+    return node.primitive.name in MERGED_WITH and node.results[0].type.dtype in FLOATING
+
+
+def with_pairs_hidden(program: Program) -> Program:
+    """The program in which XLA merges no two functions."""
+    makers: dict[Value, Node] = {}
+    hidden: set[Value] = set()
+    for node in program.nodes:
+        for maker in (makers[x] for x in node.operands if x in makers):
+            if is_view(node):
+                makers |= dict.fromkeys(node.results, maker)
+            elif node.primitive.name in MERGED_WITH[maker.primitive.name]:
+                hidden.add(maker.results[0])
+        if _may_merge(node):
+            makers[node.results[0]] = node
+    nodes = []
+    for node in program.nodes:
+        if node.results and (y := node.results[0]) in hidden:
+            plain = Value(y.type)
+            nodes += [
+                node._replace(results=(plain,)),
+                Node(_opaque, (plain,), (y,), Slot, node.line),
+            ]
+        else:
+            nodes.append(with_bodies(node, with_pairs_hidden))
+    return dataclasses.replace(program, nodes=nodes)
