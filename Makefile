@@ -1,19 +1,37 @@
 PYTHON ?= python3
 DEVICE ?= numpy
+FIRST ?= 0
+SCALE ?= 1000
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --dist worksteal
+KIT := conformance/portarr_conformance
+RANDOM := $(KIT)/test_random_programs.py
 PLUGIN := examples/portarr-toygpu
 
 # pip compiles nothing, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-gpu test-oldest test-arm bench
+.PHONY: demo test fuzz lint test-gpu test-oldest test-arm bench
 
 demo: .venv-demo/installed
 	.venv-demo/bin/python examples/digits.py --device $(DEVICE)
 
 test: lint
-	$(BIN)/pytest -n auto --dist worksteal
-	$(BIN)/pytest -n auto --dist worksteal conformance --device dask
+	$(PYTEST)
+	$(PYTEST) conformance --device dask
+	XLA_FLAGS= $(PYTEST) $(RANDOM) $(KIT)/test_exactness.py --device jax
+
+# An empty XLA_FLAGS gives XLA's default optimisations, which the other tests turn off.
+fuzz: export XLA_FLAGS =
+fuzz: export OMP_NUM_THREADS = 1
+fuzz: .venv/installed
+	$(call random,0,40) $(RANDOM) --device numpy
+	$(call random,40,50) $(RANDOM) --device torch:cpu
+	$(call random,0,2) $(RANDOM) --device jax --device mlx
+	$(call random,0,2) tests/cuda/test_cuda_random_programs.py
+
+# Runs the seeds between two multiples of SCALE, counted from FIRST.
+random = PORTARR_SEEDS=$$(($(FIRST) + $1 * $(SCALE))):$$(($(FIRST) + $2 * $(SCALE))) $(PYTEST) -q
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -48,14 +66,14 @@ test-arm: export PYTHONPATH = conformance
 test-arm: $(ARM)/installed
 	qemu-aarch64-static -cpu neoverse-n1 -L $(ARM)/aarch64-conda-linux-gnu/sysroot \
 		$(ARM)/bin/python -m pytest --device numpy \
-		$(patsubst %,conformance/portarr_conformance/test_%.py,conv fuse network optim pool products random training)
+		$(patsubst %,$(KIT)/test_%.py,conv fuse network optim pool products random training)
 
 $(ARM)/installed: pyproject.toml
 	micromamba create --quiet --yes --no-pyc --prefix $(ARM) -c conda-forge \
 		--platform linux-aarch64 python=3.11 sysroot_linux-aarch64=2.28
 	$(PYTHON) -m pip install --quiet --no-compile --target $(ARM)/lib/python3.11/site-packages \
 		--python-version 3.11 --only-binary :all: --upgrade \
-		$(addprefix --platform manylinux,2014_aarch64 _2_28_aarch64) '.[fast,conformance]'
+		$(addprefix --platform manylinux,2014_aarch64 _2_28_aarch64) '.[fast]' pytest
 	touch $@
 
 bench: .venv/installed

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -35,6 +36,14 @@ def test_the_core_imports_no_backend():
     assert [entry for entry in imports("portarr") if entry[1].split(".")[0] in LIBRARIES] == []
 
 
+def test_nothing_takes_a_lock_that_a_fork_may_inherit():
+    """Python 3.11's `cached_property` has one."""
+    for file in (*ROOT.glob("portarr/**/*.py"), *ROOT.glob("portarr_ext/**/*.py")):
+        assert not re.search(
+            r"@(functools\.cached_property)|functools import .*cached_p", file.read_text()
+        )
+
+
 def test_the_cores_layers_import_downwards():
     upwards = []
     for file, module, _ in imports("portarr"):
@@ -61,33 +70,37 @@ def test_examples_use_only_public_names():
 
 SHARED = {
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
-    "dispatch.backend": "ACCUMULATING",
-    "dispatch.cache": "Plans",
-    "dispatch.dtypes": "COMPLEX INTEGER promote spell wide_dtype working_dtype",
-    "dispatch.interpreter": "Site Slot Type refilled site_of",
+    "dispatch.backend": "ACCUMULATING LONG_SUM",
+    "dispatch.cache": "Plans cached_property",
+    "dispatch.dtypes": "COMPLEX FLOATING INTEGER promote spell wide_dtype working_dtype",
+    "dispatch.escapes": "is_differentiating note_escape noting",
+    "dispatch.forks": "ShortLock lock_that_forks_await",
+    "dispatch.interpreter": "Site Slot Type refilled site_of type_of",
     "dispatch.known_routes": "by_signature planned",
     "dispatch.lines": "blaming",
-    "dispatch.namespace": "amended",
+    "dispatch.namespace": "amended namespace_of",
     "dispatch.nodes": "Blank Mark Parts",
     "dispatch.op": "Op Packed",
     "dispatch.primitive": "Primitive",
     "dispatch.registry": "find_backend",
     "dispatch": "routes",
-    "errors": "PrecisionWarning warn",
+    "errors": "PrecisionWarning is_portarr warn",
     "fusion.compiler": "Columns NOT_MINE choose exclusive",
     "fusion.graph": "INTEGER_OPERATIONS OPERATIONS REDUCTIONS index_as_input indexed",
     "fusion.table": "Stage Table TableCompiler collide stages",
-    "ops.activations": "TANH_CUBIC TANH_SCALE",
+    "ops": "pool_generic",
+    "ops.activations": "TANH_CUBIC TANH_SCALE gelu_within_bounds",
     "ops.attention": "SCORES attended attended_grad with_one_mask",
     "ops.channels": "channel_affine channel_moments channel_sums",
     "ops.conv_generic": "conv_dtype",
+    "ops.cross_entropy": "reduced",
     "ops.logsumexp": "logsumexp_grad",
     "ops.lookup": "in_range",
     "ops.normalise": "rms_norm_grad",
     "ops.operands": "narrowed widened",
     "ops.pad": "Widths",
-    "ops.pool_generic": "divided lowest power_pool power_pool_grad",
-    "ops.resize": "Stretch resize_grad",
+    "ops.pool_generic": "average divided lowest maximum power_pool power_pool_grad",
+    "ops.resize": "Stretch resize_grad sources",
     "ops.scatter": "COMBINE along",
     "optim.foreign": (
         "ForeignSteps changes hyperparameters parts reads_parameters with_hyperparameters"
@@ -95,10 +108,11 @@ SHARED = {
     "optim.staged": "Stepping",
     "program.stepper": "stepper_of",
     "primitives": "elementwise shapes",
+    "primitives.elementwise": "POWERS",
     "program.capture": "Captured of_generic",
     "program.program": "Node Program Value in_slots",
     "program.runner": "Arrays Executable Runner on_host register_runner",
-    "program.simplify": "placed pruned with_new_outputs",
+    "program.simplify": "is_view placed pruned with_bodies with_new_outputs",
     "tree.flat": "pick replaced_at",
     "tree.kinds": "DictKind Sealed TupleKind",
     "tree.structure": "token",

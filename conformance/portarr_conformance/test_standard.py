@@ -100,4 +100,4 @@ def test_the_cases_reach_every_rule_of_the_table():
         for name in STANDARD:
             TAPED.vjp(functools.partial(computed, name), inputs(STANDARD[name][1]))
     ruled = {name for name, primitive in table.items() if primitive.pullbacks}
-    assert ruled - reached == {"move", "replace"}  # which test_grad.py reaches
+    assert ruled - reached == {"materialise", "move", "replace"}  # which other tests reach

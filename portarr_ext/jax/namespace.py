@@ -154,7 +154,7 @@ xp = amended(
     },
 )
 
-_ELEMENTWISE = ("atan2", "copysign", "hypot", "nextafter", "pow", "sign")
+_ELEMENTWISE = ("acosh", "atan2", "copysign", "hypot", "nextafter", "pow", "remainder", "sign")
 
 _FACTORISATIONS = ("eig", "qr") if older(jax, "0.10") else ("eig",)
 
@@ -164,7 +164,7 @@ OVERRULED = (*_ELEMENTWISE, *_FACTORISATIONS)
 COMPOSED = (
     *_ELEMENTWISE,
     *(f"linalg.{name}" for name in _FACTORISATIONS),
-    *("floor_divide", "remainder", "logaddexp"),
+    *("floor_divide", "logaddexp"),
     *("clip", "std", "linalg.vector_norm", "linalg.matrix_norm"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )

@@ -38,7 +38,12 @@ def arange(
     device: Any = None,
     **own: Any,
 ) -> Array:
-    return mx.arange(*((0, start) if stop is None else (start, stop)), step, dtype, **own)
+    bounds = *((0, start) if stop is None else (start, stop)), step
+    y = mx.arange(*bounds, dtype, **own)
+    if not mx.issubdtype(y.dtype, mx.floating):
+        return y
+    # MLX adds each step to the last value, and so drifts.
+    return mx.array(bounds[0] + np.arange(y.size) * float(step), y.dtype)
 
 
 def linspace(
@@ -132,6 +137,12 @@ def _reducing(reduce: Callable[..., Array]) -> Callable[..., Array]:
 
 
 sum, prod = _reducing(mx.sum), _reducing(mx.prod)
+
+
+def mean(x: Array, /, *args: Any, **options: Any) -> Array:
+    """MLX would add integers in their own dtype, which overflows."""
+    integer = isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.integer)
+    return mx.mean(x.astype(mx.float32) if integer else x, *args, **options)
 
 
 def cumulative_sum(x: Array, /, *, axis: int, dtype: Any) -> Array:
@@ -321,7 +332,7 @@ _COMPOSED_IF_OLD = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshi
 
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
-    *("prod", "cumulative_prod", "floor_divide"),
+    *("prod", "cumulative_prod", "floor_divide", "remainder", "acosh"),
     "where",  # MLX multiplies the gradient by the mask, so a NaN reaches the side not chosen
     *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
@@ -331,7 +342,7 @@ COMPOSED = (
     *("argmax", "argmin", "argsort", "clip", "cumulative_sum", "diff", "moveaxis", "repeat"),
     *("searchsorted", "sort", "std", "take", "take_along_axis", "var", "vecdot", "linalg.cross"),
     *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
-    *("logaddexp", "remainder", "arange", "linspace"),
+    *("logaddexp", "arange", "asarray", "full", "full_like", "linspace"),
     *OVERRULED,
     *FACTORISATIONS,
     *(_COMPOSED_IF_OLD if mx.OLD else ()),

@@ -126,7 +126,7 @@ if older(torch, "2.13"):
 
 # torch 2.6 has no gradient for `nextafter`, and makes that of `atan2` NaN at 0.
 OVERRULED: tuple[str, ...] = ("atan2", "nextafter") if older(torch, "2.13") else ()
-OVERRULED += "copysign", "cumulative_prod", "det", "floor_divide", "hypot"
+OVERRULED += "acosh", "copysign", "cumulative_prod", "det", "floor_divide", "hypot"
 """The primitives whose gradient torch lacks, or has otherwise at a kink or an infinity."""
 
 COMPOSED: tuple[str, ...] = (

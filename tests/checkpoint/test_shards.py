@@ -88,3 +88,18 @@ def test_one_shard_is_not_taken_for_the_model(folder):
     (folder / "a.bin").rename(folder / "model-00001-of-00002.safetensors")
     with pytest.raises(pa.CheckpointError, match="download the index"):
         pa.load(folder)
+
+
+@pytest.mark.parametrize("index", [True, False])
+def test_a_folder_with_two_saves_names_both(tmp_path, index):
+    shard = "model-00001-of-00001.safetensors"
+    for name, value in ("model.safetensors", 1.0), (shard, 2.0):
+        safetensors.torch.save_file({"w": torch.tensor([value])}, tmp_path / name)
+    if index:
+        (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"w": shard}}))
+    with pytest.raises(pa.CheckpointError, match="holds both") as caught:
+        pa.load(tmp_path)
+    assert {"model.safetensors", INDEX if index else shard} <= {
+        word.strip(",") for word in str(caught.value).split()
+    }
+    assert_close(pa.load(tmp_path / shard), {"w": [2.0]})

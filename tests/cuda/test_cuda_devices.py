@@ -113,7 +113,7 @@ def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch, chosen):
             pooled,
             pa.max_pool_grad(pooled, x, 2),
             pa.batched_matmul(x, x, transpose_b=True),
-            pa.attention(x, x, x, mask=over(allowed)),
+            operation_of(pa.attention)(x, x, x, over(allowed[None, None]), False, 6**-0.5),
             pa.softmax(x),
             pa.fuse(lambda xp, x: xp.exp(x) * 2)(x),
         ]

@@ -29,7 +29,7 @@ def test_every_function_of_real_numbers_fuses():
     of_floats = [name for name in ELEMENTWISE if not name.startswith("bitwise")]
     assert [name for name in of_floats if not fuses(name)] == ["nextafter"]
     primitives = {name for name, primitive in table.items() if primitive.elementwise}
-    assert primitives - {*ELEMENTWISE} == {"astype", "stop_gradient"}
+    assert primitives - {*ELEMENTWISE} == {"astype", "materialise", "stop_gradient"}
 
 
 def test_the_kit_gives_each_compiler_every_node():

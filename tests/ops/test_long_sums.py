@@ -1,10 +1,11 @@
-"""Gradients that add up many terms."""
+"""Values and gradients that add up many terms."""
 
 import numpy as np
 import pytest
 
 import portarr as pa
 from portarr.ops.lookup import _order
+from portarr.plugin import operation_of
 from portarr_conformance import assert_close
 
 
@@ -36,3 +37,33 @@ def test_ids_too_large_to_sort_in_one_pass():
     ids = np.random.default_rng(0).integers(0, 2**31, 70_000, np.int32)
     ids[::7] = ids[0]
     assert np.array_equal(_order(ids, 2**31), np.argsort(ids, kind="stable"))
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])
+@pytest.mark.parametrize("device", ["numpy", "torch:cpu", "mlx", "jax:cpu:0"])
+def test_millions_of_terms_lose_no_digits(device, run):
+    def f(x):
+        xp, count = pa.namespace(x), x.shape[0]
+        ids, line = xp.zeros(count, dtype=xp.int32), xp.reshape(x, (-1,))
+        return (
+            *(xp.mean(x), xp.mean(x, axis=0)[0], xp.sum(x, axis=0)[0] / count),
+            *(xp.cumulative_sum(x, axis=0)[-1, 0] / count, xp.cumulative_sum(line)[-1] / 2 / count),
+            xp.linalg.vector_norm(x, axis=0)[0] / count**0.5,
+            *(pa.softmax(x, 0)[0, 0] * count / 10, pa.rms_norm(line, eps=0)[0] / 10),
+            pa.scatter(x[:1], ids, x, reduce="sum")[0, 0] / count,
+            pa.adaptive_avg_pool(xp.reshape(x, (1, 1, 128, 128, 256)), 1)[0, 0, 0, 0, 0],
+        )
+
+    x = pa.to_device(np.full((1 << 21, 2), 0.1, np.float32), device)
+    assert_close(run(f)(x), (0.1,) * 10, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("pool", [pa.adaptive_avg_pool, pa.adaptive_max_pool])
+def test_a_large_window_is_not_unrolled(pool):
+    x = np.random.default_rng(0).random((1, 2, 48_000), np.float32)
+    generic = pa.compile(lambda x: operation_of(pool).generic(x, window))
+    *_, call = pa.compile(lambda x: pool(x, 1)).program(x).everywhere()
+    window = call.args[1]
+    assert len(generic.program(x).nodes) < 50
+    expected = x.mean(2, float) if pool is pa.adaptive_avg_pool else x.max(2)
+    assert_close([pool(x, 1), generic(x)], [expected[..., None]] * 2)

@@ -6,8 +6,8 @@ import pytest
 
 import portarr as pa
 from portarr import optim
-from portarr.optim import stepper
 from portarr.plugin import Stepper, backend_of, register_stepper
+from portarr.program import stepper
 from portarr_conformance import assert_close
 
 

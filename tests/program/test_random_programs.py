@@ -1,65 +1,88 @@
-"""Seeded random programs, compiled on each backend, against NumPy in float64."""
+"""The random programs reach all that they should, and a wrong kernel would not get past them."""
 
-import numpy as np
+import itertools
+import re
+import subprocess
+import sys
+
 import pytest
 
 import portarr as pa
-from portarr_conformance import assert_close
+from portarr.dispatch.op import built_in
+from portarr.dispatch.primitive import table
+from portarr_conformance.random_programs import check
+from portarr_ext.lowering import steps
+from portarr_ext.lowering.builder import Builder
+
+DTYPES = pa.Device("numpy").dtypes
+SEEDS = range(2000)
+"""Each test stops at the seed that gives it all that it needs, which is far sooner."""
+
+REDUCING, INDEXED = {"sum", "extreme"}, {"scatter", "combining scatter"}
+COMPUTING = {"arithmetic", "function", "integer", "test", "where", "astype", *REDUCING}
+# An index is checked in memory before it is used, so no kind feeds a gather.
+PAIRS = {
+    *itertools.product({"load", "gather", "position", *COMPUTING}, {"store", *INDEXED, *COMPUTING})
+} - {*itertools.product(REDUCING, INDEXED)}  # a kernel's inner loops are reduced or else ordered
 
 
-def _written(xp, a, b):
-    c = a + 0
-    c[1:, ::2] = b[:-1, ::2]
-    c *= 0.5
-    return c
+def kind_of(term):
+    if term.op == "load":
+        return "gather" if term.args else "load"
+    if term.op in ("position", "sum", "where", "astype", "max", "min"):
+        return "extreme" if term.op in ("max", "min") else term.op
+    if not term.args:
+        return "constant"
+    if "float" not in term.dtype:
+        return "test" if term.dtype == "bool" else "integer"
+    return "arithmetic" if term.cost < 16 else "function"
 
 
-STEPS = [
-    lambda xp, a, b: a + b,
-    lambda xp, a, b: xp.tanh(a * b),
-    lambda xp, a, b: a / (1 + b * b),
-    lambda xp, a, b: xp.sin(a) - 0.5 * b,
-    lambda xp, a, b: xp.exp(-a * a),
-    lambda xp, a, b: xp.logaddexp(a, b),
-    lambda xp, a, b: xp.where(xp.arange(a.shape[0]) % 3 == 0, a, b),
-    lambda xp, a, b: a - xp.mean(b, axis=0),
-    lambda xp, a, b: a * xp.cos(xp.sum(b, axis=1, keepdims=True) / b.shape[1]),
-    lambda xp, a, b: a.T,
-    lambda xp, a, b: a[::-1],
-    lambda xp, a, b: xp.broadcast_to(a[:1], a.shape),
-    lambda xp, a, b: xp.reshape(xp.reshape(a.T, (-1,)), a.shape),
-    lambda xp, a, b: xp.concat([a[:2], b[2:]]),
-    lambda xp, a, b: xp.cumulative_sum(a, axis=1) / a.shape[1],
-    lambda xp, a, b: xp.tanh(a @ b / a.shape[0]),
-    lambda xp, a, b: pa.softmax(a) + pa.gelu(b),
-    lambda xp, a, b: pa.scan(lambda c, x: (c / 2 + x, xp.tanh(c)), a[0], b)[1],
-    _written,
-]
+def pairs_in(terms, stores):
+    """Each kind of term in a kernel, with each kind of term or store that depends on it."""
+    feeding = []
+    for term in terms:
+        before = set().union(*(feeding[i] for i in term.args))
+        yield from itertools.product(before, [kind_of(term)])
+        feeding.append({*before, kind_of(term)})
+    for store in stores:
+        kind = "store" if store.at is None else "combining " * bool(store.combine) + "scatter"
+        yield from itertools.product(feeding[store.term], [kind])
 
 
-def program(seed):
-    rng = np.random.default_rng(seed)
-    calls = [(STEPS[rng.integers(len(STEPS))], *rng.integers(1, 4, 2)) for _ in range(20)]
+def test_every_kind_meets_every_other_in_one_kernel_and_is_right(monkeypatch):
+    unmet, valid = set(PAIRS), steps.check
 
-    def f(values):
-        xp, values = pa.namespace(*values), list(values)
-        for step, i, j in calls:
-            values.append(step(xp, values[-i], values[-j]))
-        return sum(xp.mean(y * y) for y in values[-4:]), values[8::3]
+    def noting(loops, reads, writes, terms, stores):
+        unmet.difference_update(pairs_in(terms, stores))
+        valid(loops, reads, writes, terms, stores)
 
-    return f
+    monkeypatch.setattr(steps, "check", noting)
+    for seed in itertools.takewhile(lambda _: unmet, SEEDS[40:]):  # the kit has the first
+        if failure := check.failure(seed, "numpy"):
+            pytest.fail(failure, pytrace=False)
+    assert not unmet
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_values_and_gradients(device, seed):
-    # The larger size is enough for regions to be fused.
-    f, size = program(seed), 150 if seed % 2 and device.backend in ("numpy", "torch") else 5
-    arrays, dxs = (list(own) for own in np.random.default_rng(seed).normal(size=(2, 3, size, size)))
-    compiled = pa.compile(pa.value_and_grad(f, has_aux=True))
-    found, grads = pa.to_device(compiled(pa.to_device(arrays, device, dtype="float32")), "numpy")
-    assert_close(found, f(arrays), rtol=1e-3, atol=1e-4)
-    after, before = (
-        f([x + side * dx for x, dx in zip(arrays, dxs, strict=True)])[0] for side in (1e-6, -1e-6)
+@pytest.mark.filterwarnings("ignore:the loss does not depend")
+def test_every_primitive_and_operation_is_among_them():
+    # A program has one device, and no shape that depends on values.
+    unseen = {*table, *built_in} - {"move", "nonzero"}
+    for seed in itertools.takewhile(lambda _: unseen, SEEDS):
+        source = check.program(seed, DTYPES)
+        program = check.compiled(source).program(*check.arguments_on("numpy", source))
+        named = re.findall(r"pa\.(\w+)\(", source.function)  # some are made of others
+        unseen.difference_update(named, (node.primitive.name for node in program.everywhere()))
+    assert not unseen
+
+
+def test_a_wrong_kernel_is_found_and_shrunk_to_a_script(monkeypatch):
+    reduce = Builder.reduce
+    monkeypatch.setattr(
+        Builder, "reduce", lambda own, op, *args: reduce(own, op.replace("min", "max"), *args)
     )
-    slope = sum(np.sum(g * dx) for g, dx in zip(grads, dxs, strict=True))
-    assert_close(slope, (after - before) / 2e-6, rtol=1e-3, atol=1e-4)
+    seeds = (seed for seed in SEEDS[1000:] if "xp.min(" in check.program(seed, DTYPES).function)
+    script = next(filter(None, (check.failure(seed, "numpy") for seed in seeds)))
+    assert "elements wrong" in script and "min" in script
+    assert len(re.findall(r"^ +v\d+ = ", script, re.MULTILINE)) <= 2
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

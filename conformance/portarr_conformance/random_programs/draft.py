@@ -234,7 +234,7 @@ class Draft:
 
     def index(self, length: int, shape: Shape) -> Value:
         """Positions along an axis: an argument, a constant, a broadcast or a computed value."""
-        form, count = self.between(0, 5), math.prod(shape)
+        form, count = self.between(0, 8), math.prod(shape)
         if form == 0 and 1 < count <= 8:
             values = self.random.choices(range(length), k=count)
             return self.add(f"xp.reshape(xp.asarray({values}, dtype=xp.int32), {shape})")
@@ -243,8 +243,20 @@ class Draft:
             one_text = one or f"xp.asarray({self.random.randrange(length)}, dtype=xp.int32)"
             return self.add(f"xp.broadcast_to({one_text}, {shape})")
         if form == 2:
-            steps = f"xp.arange({count}, dtype=xp.int32) * {self.between(1, 3)} % {length}"
+            steps = f"xp.arange({count}, dtype=xp.int32)"
+            if count > length or self.chance(0.5):
+                steps += f" * {self.between(1, 3)} % {length}"
             return self.add(f"xp.reshape({steps}, {shape})")
+        if form == 3:
+            table = self.input((size := self.size(),), "int32", (0, length - 1))
+            return self.add(f"xp.reshape(xp.take({table}, {self.index(size, (count,))}), {shape})")
+        if form == 4:
+            y = self.array((*shape, self.size(4)), self._dtype)
+            y = self.add(
+                self.choice([f"xp.sum({y}, axis=-1)", f"xp.max({y}, axis=-1)", f"{y}[..., 0]"])
+            )
+            scaled = self.choice([f"xp.abs({y}) * 3.25", f"xp.tanh({y}) * 5.5 + 6.25"])
+            return self.add(f"xp.astype({self.add(scaled)}, xp.int32) % {length}")
         x = self.existing(lambda x: x.dtype == "int32" and math.prod(x.shape) == count)
         if x is not None:
             return self.add(f"xp.reshape({x}, {shape}) % {length}")

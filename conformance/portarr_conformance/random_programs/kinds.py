@@ -104,9 +104,9 @@ def activation(draft: Draft) -> None:
 
 def mask(draft: Draft, shape: tuple[int, ...]) -> Value:
     """Booleans that broadcast to that shape."""
-    if draft.chance(0.4):
+    if draft.chance(0.35):
         return draft.beside(shape, "bool")
-    if draft.chance(0.2) and shape:
+    if draft.chance(0.3) and shape:
         return draft.add(f"xp.arange({shape[-1]}, dtype=xp.int32) % 3 == 0")
     x = draft.beside(shape, draft.floating().dtype)
     y = draft.choice([draft.beside(shape, x.dtype), 0.25])
@@ -139,6 +139,8 @@ def logic(draft: Draft) -> None:
 def integers(draft: Draft) -> None:
     x = draft.existing(lambda x: "int" in x.dtype)
     dtype = draft.choice([name for name in ("int32", "int8", "uint8") if name in draft.dtypes])
+    if draft.chance(0.3):
+        x = draft.add(f"xp.astype({draft.floating()}, xp.int32)")
     x = x or draft.fresh(draft.floating().shape, dtype)
     y, symbol = (
         draft.beside(x.shape, x.dtype),
@@ -323,17 +325,23 @@ def scattered(draft: Draft) -> None:
     values, inplace = draft.floating(1), draft.chance(0.15)
     if draft.chance(0.1):
         values = draft.existing(lambda x: x.dtype == "int32" and x.ndim) or values
+    elif draft.chance(0.1):
+        steps = f"xp.arange({values.shape[-1]}, dtype=xp.int32) & 3"
+        values = draft.add(f"{values} * xp.astype({steps}, xp.{values.dtype})")
+    elif draft.chance(0.4):  # computed just here, and so in the kernel that scatters
+        draft.choice([arithmetic, function_of_one, where, where, cast, gathered])(draft)
+        values = draft.floating(1)
     axis, dtype = draft.axis(values), values.dtype
     count = values.shape[axis]
     shape = with_length(values, axis, draft.choice([count, draft.size()]))
-    if draft.chance(0.25):
+    if draft.chance(0.15):
         count = draft.size()
         draft.limit(with_length(values, axis, count))
         values = draft.beside(with_length(values, axis, draft.choice([1, count])), dtype)
     x = draft.input(shape, dtype, (-2.0, 2.0)) if inplace else draft.array(shape, dtype)
     index, how = (
         draft.index(shape[axis], (count,)),
-        draft.choice(["set", "sum", "sum", "max", "min"]),
+        draft.choice(["set", "set", "set", "sum", "sum", "max", "min"]),
     )
     options = f"axis={axis}, reduce={how!r}" + ", inplace=True" * (inplace and not draft.depth)
     draft.add(f"pa.scatter({x}, {index}, {values}, {options})")

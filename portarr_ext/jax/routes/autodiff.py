@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
+from portarr.errors import GradientError
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.jax import namespace
@@ -39,7 +40,13 @@ class JaxAutodiff(Autodiff):
     def with_rule(self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Any:
         if not any(isinstance(x, jax.core.Tracer) for x in arrays):
             return None
-        return _ruled(f, rule, arrays)(*arrays)
+        try:
+            return _ruled(f, rule, arrays)(*arrays)
+        except jax.errors.UnexpectedTracerError as error:
+            raise GradientError(
+                "an operation with a gradient rule used an array that is being differentiated and "
+                "was not its argument; pass the array as an argument"
+            ) from error
 
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
