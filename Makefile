@@ -23,7 +23,6 @@ test: lint
 
 # An empty XLA_FLAGS gives XLA's default optimisations, which the other tests turn off.
 fuzz: export XLA_FLAGS =
-fuzz: export OMP_NUM_THREADS = 1
 fuzz: .venv/installed
 	$(call random,0,40) $(RANDOM) --device numpy
 	$(call random,40,50) $(RANDOM) --device torch:cpu
