@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
-from portarr.errors import GradientError
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.jax import namespace

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import portarr as pa
 from portarr.plugin import Array, Window, operation_of, route
 from portarr_ext.padding import shared_out
-from portarr_ext.torch.cudnn import true_float32
+from portarr_ext.torch.cudnn import Convolution, rounds_backwards, true_float32
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.operands import HALF, SIGNED
 
@@ -78,8 +78,12 @@ def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) ->
     planes, _, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(planes, w, window)
     bias = None if bias is None else bias.to(dtype)
-    with true_float32(x):
-        y = _CONV[x.ndim](planes, w.to(dtype), bias, stride, padding, window.dilation, groups)
+    if rounds_backwards(planes):
+        geometry = stride, padding, window.dilation, False, [0] * len(padding), groups
+        y = Convolution.apply(planes, w.to(dtype), bias, lambda: geometry)
+    else:
+        with true_float32(x):
+            y = _CONV[x.ndim](planes, w.to(dtype), bias, stride, padding, window.dilation, groups)
     return _leave(y if dtype == kept else y.to(kept), window)
 
 
