@@ -14,13 +14,13 @@ class Patch:
     def __init__(self, cls: type, wrappers: dict[str, Callable[[Any], Any]]) -> None:
         """Each wrapper makes the new attribute of the old."""
         self._cls, self._old = cls, {name: vars(cls).get(name) for name in wrappers}
-        self._new = {name: wrap(getattr(cls, name)) for name, wrap in wrappers.items()}
+        self._new = {name: wrap(getattr(cls, name, None)) for name, wrap in wrappers.items()}
         self._users = 0
 
     def install(self, installed: bool) -> None:
         """Put the new attributes in place, or the old ones."""
         for name, value in (self._new if installed else self._old).items():
-            if value is None:  # it was inherited
+            if value is None:  # it was inherited, or absent
                 delattr(self._cls, name)
             else:
                 setattr(self._cls, name, value)

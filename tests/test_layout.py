@@ -70,7 +70,7 @@ def test_examples_use_only_public_names():
 
 SHARED = {
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
-    "dispatch.backend": "ACCUMULATING LONG_SUM",
+    "dispatch.backend": "ACCUMULATING LONG_PRODUCT LONG_SUM",
     "dispatch.cache": "Plans cached_property",
     "dispatch.dtypes": "COMPLEX FLOATING INTEGER promote spell wide_dtype working_dtype",
     "dispatch.escapes": "is_differentiating note_escape noting",

@@ -74,6 +74,23 @@ def test_a_winner_equals_itself(device):
     assert_close(pa.compile(pa.value_and_grad(loss))(*args)[1], [[2.0], [-2.5], [4.5], [6.5]])
 
 
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda xp, v: xp.max(v),
+        lambda xp, v: -xp.min(-v),
+        lambda xp, v: xp.linalg.vector_norm(v, ord=xp.inf),
+        lambda xp, v: xp.sum(pa.max_pool(v[None, None, :], 4)),
+        lambda xp, v: xp.sum(pa.scatter(v[:1] * 0, xp.zeros(4, dtype=xp.int32), v, reduce="max")),
+    ],
+)
+def test_the_gradient_of_the_largest_sum_of_products(device, largest):
+    f = pa.compile(pa.value_and_grad(lambda a, b, c, d: largest(pa.namespace(a), a * b + c * d)))
+    for a, b, c, d in np.random.default_rng(0).random((20, 4, 4)):
+        expected = b * (np.arange(4) == np.argmax(a * b + c * d))
+        assert_close(f(*on(device, a, b, c, d))[1], expected)
+
+
 def _of_integers(xp, a, b):
     return {
         "sums wrap": (a + 1 > a, a - b > 0, xp.maximum(a + b, a), a - -(2**31)),
@@ -143,6 +160,9 @@ def test_one_nan_among_thousands_is_the_maximum(device, run):
     x = np.where(np.arange(9000) == 4321, np.nan, 1)
     f = run(lambda x: (pa.namespace(x).max(x), pa.namespace(x).min(x)))
     assert np.isnan(pa.to_device(f(*on(device, x)), "numpy")).all()
+    for size in 2, 9000:
+        pooled = run(lambda x, size=size: pa.max_pool(x, size))(*on(device, x[None, None]))
+        assert_close(pooled, x.reshape(1, 1, -1, size).max(-1))
 
 
 @pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])

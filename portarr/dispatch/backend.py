@@ -29,6 +29,8 @@ ACCUMULATING = (
 """The standard's functions that must accumulate half precision in float32."""
 LONG_SUM = 4096
 """The most float32 terms that may be added one after another. More would lose digits."""
+LONG_PRODUCT = 32 * LONG_SUM
+"""The same for a library's dot product, which keeps a total in each lane of several vectors."""
 
 # A fork waits for routes that are being imported, or the child would wait for them for ever.
 _importing = lock_that_forks_await()
@@ -54,6 +56,8 @@ class Backend:
     these, and any that `xp` lacks, out of simpler ones."""
     composed_for_half: Collection[str] = ACCUMULATING
     """The functions that `xp` gets wrong in half precision alone; see `composed`."""
+    composed_for_gradients: Collection[str] = ()
+    """The functions whose gradient alone the library gets wrong; see `may_have_gradient`."""
     lacks_half: Mapping[str, Collection[str]] = types.MappingProxyType({})
     """For each primitive that `xp` lacks in half precision, those dtypes. It runs in float32."""
     routes: str | None = None
@@ -106,6 +110,10 @@ class Backend:
     def concrete(self, x: Array) -> bool:
         """Whether the values of `x` can be read now: it is not traced, lazy or without data."""
         return True
+
+    def may_have_gradient(self, x: Array) -> bool:
+        """Whether the library's own autodiff may be following `x`."""
+        return False
 
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
         """The address of a writable view's first element and its strides in bytes, if known.

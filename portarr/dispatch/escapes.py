@@ -13,8 +13,9 @@ from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.autodiff import ON_PURPOSE, Autodiff
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
+from portarr.dispatch.interpreter import Traced, current
 from portarr.dispatch.lines import user_line
-from portarr.dispatch.registry import backend_of
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import GradientError
 
 
@@ -30,6 +31,18 @@ _open = ContextVar[tuple[_Derivative, ...]]("portarr_derivatives", default=())
 def is_differentiating(backend: Backend) -> bool:
     """Whether portarr is running a function under that library's own autodiff."""
     return any(own.backend is backend for own in _open.get())
+
+
+def may_have_gradient(*values: Any) -> bool:
+    """Whether the tape, or the autodiff of a library, may be following any of these arrays."""
+    if any(backend.may_have_gradient(x) for x in values if (backend := find_backend(x))):
+        return True
+    interpreter = current.get() if any(isinstance(x, Traced) for x in values) else None
+    while interpreter and not (
+        interpreter.differentiates or is_differentiating(interpreter.backend)
+    ):
+        interpreter = interpreter.outer
+    return interpreter is not None
 
 
 def note_escape(x: Array, how: str) -> None:

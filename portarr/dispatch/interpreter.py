@@ -98,6 +98,7 @@ class Interpreter:
     """What is raised for code that it cannot follow."""
     stages = False
     """Whether it computes nothing. It then also takes new arrays and older stand-ins' work."""
+    differentiates = False
     lenient = False
     """Whether the library's own functions may be used on its stand-ins, as far as they can."""
 

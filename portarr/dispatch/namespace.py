@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from portarr.dispatch.backend import LONG_SUM, Array, Backend, Wrapper
+import numpy as np
+
+from portarr.dispatch.backend import LONG_PRODUCT, LONG_SUM, Array, Backend, Wrapper
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.device import Device, resolve
 from portarr.dispatch.dtypes import HALF, INEXACT, spell
-from portarr.dispatch.registry import backend_named, find_backend, loaded
+from portarr.dispatch.registry import backend_named, backend_of, find_backend, loaded
 from portarr.errors import DeviceError
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -136,11 +138,19 @@ def _loses_digits(backend: Backend, name: str) -> Callable[..., bool] | None:
         if not (adds and args and find_backend(args[0]) is backend):
             return False
         axis = options.get("axis", args[1] if args[1:] else None)
-        return type(axis) in (int, tuple, type(None)) and bool(
+        return isinstance(axis, int | np.integer | tuple | None) and bool(
             dtype_for_sum(backend, name, args[0], axis)
         )
 
     return test if in_half or adds else None
+
+
+def _is_followed(*args: Any, **options: Any) -> bool:
+    return any(backend_of(x).may_have_gradient(x) for x in _arrays(args))
+
+
+def _is_long_product(x1: Any, *args: Any, axis: int = -1, **options: Any) -> bool:
+    return bool(find_backend(x1)) and -x1.ndim <= axis < x1.ndim and x1.shape[axis] > LONG_PRODUCT
 
 
 def _from_arrays(backend: Backend, name: str, theirs: Any) -> Callable[..., Any]:
@@ -174,6 +184,10 @@ def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
             own = _from_arrays(backend, whole, own)
         elif whole in backend.composed:
             own = _in_place_of(backend, own, FUNCTIONS[whole])
+        elif whole in backend.composed_for_gradients:
+            own = _in_place_of(backend, own, FUNCTIONS[whole], _is_followed)
+        elif whole.endswith("vecdot"):
+            own = _in_place_of(backend, own, FUNCTIONS[whole], _is_long_product)
         elif loses_digits := _loses_digits(backend, whole):
             own = _in_place_of(backend, own, FUNCTIONS[whole], loses_digits)
         if own is not theirs:  # under a name by which `pickle` finds it again

@@ -43,7 +43,7 @@ _RETURN = "return it (to value_and_grad, with has_aux=True)"
 class Tape(Interpreter):
     """Computes each primitive at once, and notes how its gradient passes back."""
 
-    lenient = True
+    lenient = differentiates = True
 
     def __init__(self, like: Array, name: str) -> None:
         backend, place = site_of(like)

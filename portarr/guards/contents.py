@@ -23,10 +23,15 @@ from portarr.tree.structure import token
 ABSENT: Any = object()
 """The value of a variable, an attribute or an item that is not there."""
 PORTARR = frozenset({"portarr", "portarr_ext"})
-INERT = frozenset({"logging", "warnings", "re", "importlib", "threading", "typing", "random"})
-"""Python's own packages whose state changes as they work, and reaches no result."""
+INERT = frozenset(
+    {"logging", "warnings", "re", "importlib", "threading", "typing", "random", "tempfile"}
+    | {"concurrent", "multiprocessing"}
+)
+"""Python's own packages whose state changes as they work, and reaches a result only through the
+few questions that `frames` repeats."""
 _UNFOLLOWED = {
     *("array_api_compat", "ml_dtypes", "jaxlib", "cupyx", "cupy_backends"),
+    *("copy", "dataclasses"),
     *("inspect", "weakref", "_weakrefset", "_frozen_importlib", "_frozen_importlib_external"),
 }
 Cache = type(functools.cache(print))
@@ -138,7 +143,8 @@ def random_state(x: Any) -> Hashable:
         return None if issubclass(cls, random.SystemRandom) else x.getstate()
     if issubclass(cls, np.random.Generator | np.random.RandomState | np.random.BitGenerator):
         return pickle.dumps(x)
-    if issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
+    # One written in Python is guarded as any object is.
+    if issubclass(cls, Iterator) and not (issubclass(cls, io.IOBase) or cls.__dictoffset__):
         return _progress(x, 3)
     states = (backend.random_state(x) for backend in list(loaded.values()) if x is not None)
     return next((state for state in states if state is not None), None)

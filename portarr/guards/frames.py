@@ -6,20 +6,24 @@ That can only add guards, so a new release of Python is slower here at worst, an
 """
 
 import collections
+import decimal
 import dis
 import functools
 import importlib.util
 import inspect
 import itertools
+import logging
+import operator
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from portarr.dispatch.interpreter import Traced
 from portarr.dispatch.late import Late
-from portarr.guards.contents import ABSENT, in_class, is_followed, is_module, package_of
+from portarr.guards.contents import ABSENT, Cache, in_class, is_followed, is_module, package_of
 from portarr.guards.reads import UNKNOWN, Reads
 from portarr.tree.kinds import ATOMS
 
@@ -29,13 +33,19 @@ _GROWING = {
     *(list.append, list.extend, set.add, collections.deque.append, collections.deque.extend),
 }
 _IDLE = {
-    *("NOP", "RESUME", "PRECALL", "KW_NAMES", "NOT_TAKEN", "COPY_FREE_VARS", "MAKE_CELL"),
+    *("NOP", "RESUME", "PRECALL", "NOT_TAKEN", "COPY_FREE_VARS", "MAKE_CELL"),
     *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "RETURN_VALUE"),
 }
 _ONE_RESULT = (
-    *("BINARY_", "COMPARE_OP", "UNARY_", "BUILD_", "FORMAT_", "GET_ITER", "TO_BOOL"),
+    *("BINARY_", "COMPARE_OP", "UNARY_", "BUILD_", "FORMAT_", "GET_ITER"),
     *("CALL_FUNCTION_EX", "MAKE_FUNCTION"),
 )
+_CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
+_QUESTIONS = (
+    *(threading.Event.is_set, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel),
+    decimal.getcontext,
+)
+"""Unfollowed functions that give some of Python's own state."""
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
@@ -111,6 +121,7 @@ class Reader:
         self._steps = steps_of(self.code)
         self._last: Step | None = None
         self._imported: str | None = None
+        self._has_keywords = False
 
     def advance(self) -> None:
         step = self._steps[self.frame.f_lasti]
@@ -146,7 +157,21 @@ class Reader:
         self._push(self._use(*self._pop(1 - step.effect)))
 
     def test(self, step: Step) -> None:
-        self._use(*self._pop(1))
+        self._sized(*self._pop(1), "__bool__", "__len__")
+
+    def truth(self, step: Step) -> None:
+        self.test(step)
+        self._push(UNKNOWN)
+
+    def _sized(self, x: Any, *methods: str) -> Any:
+        """The first of these methods that `x` has is about to be called."""
+        found = (self.reads.class_attribute(type(x), name) for name in methods)
+        method = next((own for own in found if own is not ABSENT), None)
+        if type(x) in _CONTAINERS:
+            self.reads.length(x)
+        elif method is not None and not _followed_function(method):
+            self._use(x)
+        return UNKNOWN
 
     def pop_only(self, step: Step) -> None:
         self._pop(1)
@@ -237,8 +262,14 @@ class Reader:
         if x is UNKNOWN:
             reads.unknown_attribute(name)
             return UNKNOWN
+        if issubclass(cls, Traced) and name == "shape":  # which is then known not to be a float
+            return x.shape
         if cls in ATOMS or issubclass(cls, Traced | Late):
             return UNKNOWN
+        if cls is super:
+            return self._inherited(x.__thisclass__, x.__self__, name)
+        if cls in weakref.ProxyTypes:
+            return reads.repeated(x, name)
         if issubclass(cls, type):
             return self._of_class(x, name, only_adds)
         if is_module(x):
@@ -246,6 +277,8 @@ class Reader:
         elif type(in_class(cls, "__getattribute__")) is types.FunctionType:
             return self._use(x)
         outer, inherited = reads.is_outer(x), reads.class_attribute(cls, name, only_adds)
+        if outer and inherited is not ABSENT and is_followed(package_of(cls)):
+            reads.guard((id(x), type), reads.name_of(x), functools.partial(type, x))
         if type(inherited) is property and _followed_function(inherited.fget):
             return self._await(inherited.fget)
         if hasattr(type(inherited), "__set__"):
@@ -265,8 +298,26 @@ class Reader:
             return UNKNOWN if _has_own_dict(x) else self._use(x)
         return reads.repeated(x, name) if outer else self._use(x)
 
+    def inherited(self, step: Step) -> None:
+        _, cls, x = self._pop(3)
+        known = cls is not UNKNOWN and x is not UNKNOWN
+        self._push(self._inherited(cls, x, step.argument) if known else self._use(cls, x), step, 3)
+
+    def _inherited(self, cls: type, x: Any, name: str) -> Any:
+        """An attribute of `super(cls, x)`."""
+        bases = (x if issubclass(type(x), type) and cls in x.__mro__ else type(x)).__mro__
+        for base in bases[bases.index(cls) + 1 :]:
+            found = self.reads.class_attribute(base, name)
+            if name in vars(base):
+                if type(found) is property and _followed_function(found.fget):
+                    return self._await(found.fget)
+                return self._bound(found, x)
+        return UNKNOWN
+
     def _of_class(self, cls: type, name: str, only_adds: bool) -> Any:
         found = self.reads.class_attribute(cls, name, only_adds)
+        if name == "__dict__":
+            self.reads.unknown_attribute(None, cls)
         if found is ABSENT:  # the metaclass may have it
             return self._use(self.reads.class_attribute(type(cls), name))
         if type(found) in (staticmethod, classmethod) or not hasattr(type(found), "__get__"):
@@ -338,15 +389,28 @@ class Reader:
         value, x, key = self._pop(3)
         if type(x) is dict and _is_plain(key) and self.reads.is_outer(x):
             self.reads.written(x, key)
-        elif type(x) not in (dict, list):
+        elif type(x) is not dict and (type(x), type(key)) != (list, int):
             self._use(value, key)
 
     # Calls
 
+    def keywords(self, step: Step) -> None:
+        self._has_keywords = True
+
     def call(self, step: Step) -> None:
-        keywords = step.name == "CALL_KW"
-        given = [x for x in self._pop(step.argument + 2 + keywords) if x is not _NULL]
-        self._push(self._called(given[0], given[1 : len(given) - keywords]))
+        names = step.name == "CALL_KW"
+        self._has_keywords |= names
+        given = [x for x in self._pop(step.argument + 2 + names) if x is not _NULL]
+        self._push(self._called(given[0], given[1 : len(given) - names]))
+        self._has_keywords = False
+
+    def _can_repeat(self, f: Any, args: list[Any]) -> bool:
+        if type(f) is Cache:
+            if not (self.reads.is_outer(f) and f.cache_parameters()["maxsize"] != 0):
+                return False
+        elif not any(f is own for own in _QUESTIONS):
+            return False
+        return not self._has_keywords and all(_is_plain(x) or self.reads.is_outer(x) for x in args)
 
     def _await(self, f: Any) -> Any:
         self.awaited = None if f.__code__.co_flags & _RESUMED else f.__code__
@@ -359,6 +423,11 @@ class Reader:
             return self._await(f)
         if _followed_function(method := in_class(type(f), "__call__")) and type(f) is not type:
             return self._await(method)
+        if (
+            self._can_repeat(f, args)
+            and (found := self.reads.answer(f, args)) is not NotImplemented
+        ):
+            return found
         if type(f) in _BUILT_IN and (follow := _CALLS.get(f)):
             found = follow(self, *args)
             if found is not NotImplemented:
@@ -366,7 +435,7 @@ class Reader:
         if type(f) is types.MethodDescriptorType and f in _GROWING:
             if self.reads.is_outer(args[0]):
                 self.reads.elements(args[0], only_adds=True)
-            return UNKNOWN
+            return self._use(*args[1:]) if f.__name__ == "extend" else UNKNOWN
         return self._use(f, *args)
 
     def _getattr(self, x: Any = UNKNOWN, name: Any = UNKNOWN, *default: Any) -> Any:
@@ -374,7 +443,7 @@ class Reader:
         if type(name) is str:
             return self._attribute(x, name)
         self._use(x)
-        self.reads.unknown_attribute(None)
+        self.reads.unknown_attribute(None, x)
         return UNKNOWN
 
     def _hasattr(self, *args: Any) -> Any:
@@ -399,7 +468,7 @@ class Reader:
         return self._use(x, *rest) if rest or x is UNKNOWN else type(x)
 
     def _len(self, x: Any = UNKNOWN) -> Any:
-        return self._use(x) if self.reads.is_outer(x) else UNKNOWN
+        return self._sized(x, "__len__")
 
     def _vars(self, x: Any = UNKNOWN) -> Any:
         if x is UNKNOWN or issubclass(type(x), type) or not _has_own_dict(x):
@@ -409,7 +478,9 @@ class Reader:
 
     def _super(self, *args: Any) -> Any:
         first = self.frame.f_locals.get(self.code.co_varnames[0]) if self.code.co_argcount else None
-        return self._use(first, type(first), *args)
+        given = args or (self.frame.f_locals.get("__class__", UNKNOWN), first)
+        known = len(given) == 2 and not any(x is UNKNOWN or x is None for x in given)
+        return super(*given) if known else self._use(first, type(first), *args)
 
 
 def _has_own_dict(x: Any) -> bool:
@@ -429,12 +500,17 @@ _CALLS: dict[Any, Callable[..., Any]] = {
     vars: Reader._vars,
     super: Reader._super,
     __import__: lambda reader, *args: reader._use(*sys.modules.values()),
+    operator.attrgetter: lambda reader, *paths: reader.reads.fetched(*paths) or UNKNOWN,
     globals: lambda reader: reader.reads.reached(reader.frame.f_globals, "globals()"),
 }
 _FOLLOWERS: dict[str, Callable[[Reader, Step], None]] = {
     "PUSH_NULL": lambda reader, step: reader.stack.append(_NULL),
     "LOAD_CLOSURE": lambda reader, step: reader.stack.append(UNKNOWN),
     "POP_TOP": Reader.pop_only,
+    "TO_BOOL": Reader.truth,
+    "UNARY_NOT": Reader.truth,
+    "KW_NAMES": Reader.keywords,
+    "LOAD_SUPER_ATTR": Reader.inherited,
     "IS_OP": Reader.identity,
     "COPY": Reader.copy,
     "SWAP": Reader.swap,

@@ -10,6 +10,8 @@ import functools
 import gc
 import io
 import math
+import operator
+import sys
 import threading
 import types
 import weakref
@@ -41,6 +43,7 @@ from portarr.tree.classify import action_of
 from portarr.tree.flat import outline
 from portarr.tree.kinds import ATOMS, Sealed
 from portarr.tree.objects import RecordKind
+from portarr.tree.structure import token
 from portarr.tree.walk import walk
 
 UNKNOWN: Any = object()
@@ -79,9 +82,13 @@ class Reads:
         self._owners: dict[types.FunctionType, list[tuple[type, str]]] = {}
         self._known: dict[Hashable, Guard | None] = {}
         """By what it is of, a guard that waits for a true read; None if no more is needed."""
+        self._postponed: dict[Hashable, list[Hashable]] = {}
+        """Those keys, by the `id` of the object that each is a part of."""
         self._whole: set[int] = set()
         self._namespaces: list[Any] = []
-        """The modules and classes that an `UNKNOWN` may be."""
+        """The modules, classes and functions that an `UNKNOWN` may be."""
+        self._fetched: set[str] = set()
+        """The names of attributes that unfollowed code may have got from any of those."""
         self._caches: list[Any] = []
         self._context = contextvars.copy_context()
 
@@ -99,6 +106,7 @@ class Reads:
         """Note a value that is only added to, as a log or a count of calls is."""
         if key not in self._known:
             self._known[key] = Guard(repr(name), read, read(), **how)
+            self._postponed.setdefault(key[0] if type(key) is tuple else key, []).append(key)
 
     def written(self, holder: Any, key: Hashable) -> None:
         self._known.setdefault((id(holder), key), None)
@@ -206,8 +214,7 @@ class Reads:
     def own_attribute(self, x: Any, name: str, only_adds: bool) -> Any:
         """What is in the `__dict__` of an outer object, which may be each thread's own."""
         note, label = self.postpone if only_adds else self.guard, self.name_of(x, name)
-        if id(x) not in self._whole:
-            note((id(vars(x)), name), label, lambda: x.__dict__.get(name, ABSENT))
+        note((id(vars(x)), name), label, lambda: x.__dict__.get(name, ABSENT))
         return self.reached(vars(x).get(name, ABSENT), label)
 
     def class_attribute(self, cls: type, name: str, only_adds: bool = False) -> Any:
@@ -232,17 +239,44 @@ class Reads:
         (self.postpone if only_adds else self.guard)((id(x), name), label, read)
         return self.reached(value, label)
 
-    def unknown_attribute(self, name: str | None) -> None:
-        """An attribute, or any, of an `UNKNOWN`. Only a module or a class has no guard for it."""
-        for x in [*self._namespaces]:
-            names = [name] if name else [*vars(x)] * is_followed(package_of(x))
-            for own in names:
-                if not is_module(x):
-                    found = in_class(x, own) is not ABSENT and self.class_attribute(x, own)
-                else:
-                    found = own in vars(x) and self.item(vars(x), own, self.name_of(x, own))
-                if name or not own.startswith("__"):
-                    self.used(found)
+    def unknown_attribute(self, name: str | None, of: Any = UNKNOWN) -> None:
+        """An attribute, or any, of an `UNKNOWN` or else of `of`. Of an object that is used whole,
+        only a module, a class or a function has no guard for it."""
+        for x in [*self._namespaces] if of is UNKNOWN else [of] * _is_namespace(of):
+            is_class = issubclass(type(x), type)
+            every = (
+                [own for base in (x.__mro__ if is_class else [x]) for own in vars(base)]
+                if not name and is_followed(package_of(x))
+                else []
+            )
+            for own in [name] if name else [own for own in every if not own.startswith("__")]:
+                if is_class and in_class(x, own) is not ABSENT:
+                    self.used(self.class_attribute(x, own))
+                elif not is_class and own in vars(x):
+                    self.used(self.item(vars(x), own, self.name_of(x, own)))
+
+    def fetched(self, *paths: Any) -> None:
+        """Note the arguments of an `operator.attrgetter`."""
+        self._fetched.update(
+            name for path in paths if type(path) is str for name in path.split(".")
+        )
+
+    def length(self, x: Any) -> None:
+        """Guard how many elements a built-in container has, if it is outer."""
+        if self._known.get(id(x)):  # the function has added to it
+            self.guard(id(x), self.name_of(x), object)
+        elif self.is_outer(x):
+            self.guard((id(x), len), self.name_of(x), functools.partial(len, x))
+
+    def answer(self, f: Any, args: list[Any]) -> Any:
+        """The result of a call that is cheap to repeat, and changes nothing when it is."""
+        name, ask = self.name_of(f) + "()", functools.partial(f, *args)
+        try:
+            value = ask()
+        except Exception:  # the function is about to meet it too
+            return NotImplemented
+        self.guard((id(f), *map(_identity, args)), name, ask)
+        return self.reached(value, name)
 
     def elements(self, x: Any, only_adds: bool = False) -> list[Any]:
         """Guard which objects an outer container holds, but nothing inside those."""
@@ -263,9 +297,15 @@ class Reads:
             seen.add(id(x))
             if x is type:
                 self.typed.append(UNKNOWN)
-            elif is_module(x) or issubclass(cls, type):
+            elif cls is operator.attrgetter:
+                self.fetched(*x.__reduce__()[1])
+            elif x is sys.modules:  # which changes all the time; each import has its own guard
+                continue
+            elif _is_namespace(x) and (cls is not types.FunctionType or self.is_outer(x)):
                 self._whole.add(id(self.reached(x, getattr(x, "__name__", ""))))
                 self._namespaces.append(x)
+                if cls is types.FunctionType and is_followed(package_of(x)):
+                    self.repeated(x, "__defaults__")  # which `inspect.signature` shows
             elif not issubclass(cls, _NEVER_GUARDED + _CODE):
                 parts = self._guarded_whole(x) if self.is_outer(x) else self._inside(x)
                 waiting += parts if not ATOMS.issuperset(map(type, parts)) else ()
@@ -301,7 +341,7 @@ class Reads:
             return []
         if bytes_of(x) is not None:
             self.guard((id(x), bytes), name, functools.partial(bytes_of, x))
-        for key in [key for key, own in self._known.items() if own and _holder(key) == id(x)]:
+        for key in self._postponed.pop(id(x), ()):
             self.guard(key, name, object)
         return self.elements(x)
 
@@ -311,7 +351,9 @@ class Reads:
             return functools.partial(_current, x)
         if issubclass(type(x), threading.local):
             return functools.partial(vars, x)
-        return x if type(x) is weakref.ref else None
+        return (
+            functools.partial(weakref.ref.__call__, x) if issubclass(type(x), weakref.ref) else None
+        )
 
     def _before(self, variable: contextvars.ContextVar[Any]) -> Any:
         return self._context.run(_current, variable)
@@ -336,6 +378,8 @@ class Reads:
 
     def finish(self) -> None:
         """Add the guards of caches and of libraries' modes, and drop what only a capture needs."""
+        for name in [*self._fetched]:
+            self.unknown_attribute(name)
         for cache in self._caches:  # which grows
             self.used(*self._cache(cache))
             kept = entries_of(cache)
@@ -347,7 +391,7 @@ class Reads:
             if modes() is not None:
                 self.guards.append(Guard(f"a mode of {name}", modes, modes(), _equal, True))
         del self._outer, self._owners, self._known, self._whole, self._namespaces, self._caches
-        del self.functions, self.cached, self._context
+        del self.functions, self.cached, self._postponed, self._context
 
 
 def _with_inner(code: types.CodeType) -> Iterable[types.CodeType]:
@@ -357,8 +401,12 @@ def _with_inner(code: types.CodeType) -> Iterable[types.CodeType]:
             yield from _with_inner(own)
 
 
-def _holder(key: Any) -> int:
-    return key[0] if type(key) is tuple else key
+def _is_namespace(x: Any) -> bool:
+    return is_module(x) or issubclass(type(x), type) or type(x) is types.FunctionType
+
+
+def _identity(x: Any) -> Hashable:
+    return token(x) if type(x) in ATOMS else tuple(map(_identity, x)) if type(x) is tuple else id(x)
 
 
 def _current(variable: contextvars.ContextVar[Any]) -> Any:

@@ -4,7 +4,9 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar
+from threading import Thread
 from typing import Any, TypeVar
 
 from portarr.guards.contents import (
@@ -34,6 +36,9 @@ class Surroundings:
         """The code of the functions that followed frames may have made."""
         self._previous: Any = None
         self._complete = True
+        self._others_generators: set[int] = set()
+        self._home: set[str] = set()
+        """The packages of the functions that portarr itself called."""
         for x, name in given:
             self.reads.reached(x, name)
 
@@ -68,7 +73,11 @@ class Surroundings:
     def _finish(self, states: dict[str, Any]) -> None:
         reads, now = self.reads, global_random_states()
         drawn = [name for name, state in states.items() if now[name] != state]
-        drawn += [name for name, x, state in reads.generators if random_state(x) != state]
+        for i, (name, x, state) in enumerate(reads.generators):
+            if random_state(x) != state:
+                # What another package draws from may never reach a result, so it is no error.
+                self._complete = False
+                drawn += [name] * (i not in self._others_generators)
         self.drawn_from, reads.generators = next(iter(drawn), None), []
         self._readers.clear()
         self._inner.clear()
@@ -93,6 +102,8 @@ class Surroundings:
             return theirs
         if (package := _package(frame)) in PORTARR:
             _OWN_MODULES.add(name)
+        if frame.f_code in _HANDING_OVER and frame.f_back in self._readers:
+            self._complete = False  # another thread's reads are out of sight
         imports = frame.f_code is importlib.import_module.__code__ and frame.f_back in self._readers
         if not (imports or self._follows(frame, package)):  # a followed frame's result is seen
             return theirs
@@ -126,6 +137,8 @@ class Surroundings:
     def _start(self, frame: types.FrameType) -> None:
         code, reads = frame.f_code, self.reads
         self._readers[frame] = Reader(reads, frame)
+        if _package(frame.f_back) in PORTARR:
+            self._home.add(_package(frame))
         if code.co_freevars and code not in reads.functions and code not in self._inner:
             reads.find_functions(code)
         self._inner.update(own for own in code.co_consts if type(own) is types.CodeType)
@@ -133,7 +146,10 @@ class Surroundings:
 
     def _on_event(self, reader: Reader, event: str, arg: Any) -> None:
         if event == "opcode":
+            count = len(self.reads.generators)
             reader.advance()
+            if len(self.reads.generators) > count and _package(reader.frame) not in self._home:
+                self._others_generators.update(range(count, len(self.reads.generators)))
         elif event == "exception":
             reader.stack.clear()
         elif event == "return":
@@ -147,6 +163,7 @@ class Surroundings:
                 self.reads.used(arg)
 
 
+_HANDING_OVER = {own.__code__ for own in (Thread.start, Executor.map, ThreadPoolExecutor.submit)}
 _OWN_MODULES: set[Any] = set()
 """The names of portarr's modules, whose frames are nearly all that a capture runs."""
 

@@ -15,6 +15,7 @@ from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING, INTEGER
+from portarr.dispatch.escapes import may_have_gradient
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError
@@ -279,6 +280,13 @@ def _without_hidden(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, A
     return q, k, v
 
 
+def _within(k: Array, v: Array, reach: Any) -> tuple[Array, Array]:
+    """The same, for the keys from `reach` on."""
+    xp, device = namespace(k, v), backend_of(k).device_argument(k)
+    seen = xp.arange(k.shape[-2], dtype=xp.int32, device=device)[:, None] < reach
+    return xp.where(seen, k, 0.0), xp.where(seen, v, 0.0)
+
+
 @checks_for(_attention)
 def attention(
     q: A,
@@ -324,10 +332,16 @@ def attention(
         if term.ndim > rank or broadcast(scores, term.shape) != scores:
             raise misfit(name, f"mask must broadcast to {scores[-rank:]}", q=q, k=k, mask=mask)
         term = reshaped(term, (1,) * (len(scores) - term.ndim) + tuple(term.shape))
-        queries, keys, values = _without_hidden(queries, keys, values, term)
     dim = queries.shape[-1]
     scale = max(dim, 1) ** -0.5 if scale is None else real_number(name, "scale", scale)
     causal, shift = flag(name, "causal", causal), _checked_offset(offset, queries, keys)
+    if may_have_gradient(queries, keys, values, term):
+        if term is not None:
+            queries, keys, values = _without_hidden(queries, keys, values, term)
+        if causal and (shift is not None or keys.shape[-2] > queries.shape[-2]):
+            keys, values = _within(
+                keys, values, queries.shape[-2] + (0 if shift is None else shift)
+            )
     if shift is None:
         y = _attention(queries, keys, values, term, causal, scale)
     elif causal:

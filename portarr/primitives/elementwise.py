@@ -235,6 +235,8 @@ class _Pow(Elementwise):
                 return sqrt(x)
             if power not in (0, -0.5) and dtype_of(x) in _WIDE and backend_of(x).scope is None:
                 return as_array(x**power)
+        if type(power) is int and power < 0 and type(x) not in NUMBERS and dtype_of(x) in INTEGER:
+            raise ArgumentError("pow of integers needs a power of 0 or more; cast them to floats")
         return super().compute(x, power)
 
 

@@ -38,10 +38,26 @@ def kept(y: Array, shape: Shape, axes: Axes) -> Array:
     return reshape(y, tuple(1 if i in axes else n for i, n in enumerate(shape)))
 
 
+def _sum_in_parts(xp: Any, x: Array, axes: Sequence[int], part: int = 256) -> Array:
+    for axis in sorted(axes, reverse=True):
+        before = (slice(None),) * axis
+        while (length := x.shape[axis]) > part:
+            whole = length - length % part
+            shape = (*x.shape[:axis], -1, part, *x.shape[axis + 1 :])
+            sums = [xp.sum(xp.reshape(x[(*before, slice(whole), ...)], shape), axis=axis + 1)]
+            if whole < length:
+                sums.append(xp.sum(x[(*before, slice(whole, None), ...)], axis=axis, keepdims=True))
+            x = xp.concat(sums, axis=axis)
+        x = as_array(xp.sum(x, axis=axis))
+    return x
+
+
 def _adding(xp: Any, name: str, x: Array, axis: Any, **options: Any) -> Array:
-    """The library's function of that name. A long sum that it would let drift is made wider."""
+    """The library's function of that name. A sum that would drift is made in parts, or wider."""
     backend = backend_of(x)
     if wider := name.endswith("sum") and dtype_for_sum(backend, name, x, axis):
+        if name == "sum" and backend.concrete(x):
+            return _sum_in_parts(xp, x, range(x.ndim) if axis is None else axis)
         y = getattr(xp, name)(x, axis=axis, dtype=backend.dtype(wider))
         return xp.astype(as_array(y), x.dtype)
     return getattr(xp, name)(x, axis=axis, **options)

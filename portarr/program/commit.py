@@ -5,6 +5,7 @@ import dataclasses
 from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.op import Op
 from portarr.primitives import elementwise
+from portarr.program.flow import While
 from portarr.program.program import Node, Program, Value
 
 
@@ -43,7 +44,9 @@ def committing_last(program: Program) -> Program:
     if not any(x.donated for x in program.inputs):
         return program
     # Ctrl-C waits while a program writes, and so would never end a loop that has no end.
-    endless = any(node.primitive.name == "while_loop" for node in program.everywhere())
+    endless = any(
+        type(own := node.primitive) is While and own.bound is None for node in program.everywhere()
+    )
     if not endless and (nodes := _checks_first(program.nodes)) is not None:
         return dataclasses.replace(program, nodes=nodes)
     for x in program.inputs:

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import LONG_PRODUCT, Array
+from portarr.dispatch.interpreter import type_of
 from portarr.errors import ArgumentError
 from portarr.ops import products
 from portarr.primitives import shapes
-from portarr.primitives.elementwise import conjugate
+from portarr.primitives.elementwise import conjugate, multiply
+from portarr.standard import statistics
 from portarr.standard.manipulation import expand_dims, moveaxis, squeeze
 from portarr.standard.operands import axes_of, standard, together
 
@@ -41,4 +43,6 @@ def tensordot(x1: Array, x2: Array, /, axes: Any = 2) -> Array:
 @standard
 def vecdot(x1: Array, x2: Array, /, *, axis: int = -1) -> Array:
     a, b = (moveaxis(x, axis, -1) for x in together([x1, x2]))
+    if a.shape[-1] == b.shape[-1] > LONG_PRODUCT and type_of(a).dtype in ("float32", "complex64"):
+        return statistics.sum(multiply(conjugate(a), b), axis=-1)
     return squeeze(products.matmul(expand_dims(conjugate(a), -2), expand_dims(b, -1)), (-2, -1))

@@ -48,6 +48,7 @@ class JaxBackend(Backend):
     array_types = (jax.Array, _Tracer)
     xp = namespace.xp
     composed = namespace.COMPOSED
+    composed_for_gradients = ("logaddexp",)
     routes = "portarr_ext.jax.routes"
     signature = attrgetter("__class__", "dtype", "shape", "sharding")
     lend = staticmethod(gpu.lend)
@@ -72,6 +73,9 @@ class JaxBackend(Backend):
 
     def concrete(self, x: Array) -> bool:
         return not isinstance(x, _Tracer)
+
+    def may_have_gradient(self, x: Array) -> bool:
+        return isinstance(x, _Tracer)
 
     def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
         return False

@@ -42,24 +42,36 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any)
 def divide(x1: Any, x2: Any, /) -> Array:
     """XLA would multiply by the inverse of a divisor that is broadcast, and 41 / 41 is then not 1.
 
-    So the divisor is made to depend on each element, by a sum that changes no quotient.
+    On a CPU, a barrier hides that from the simplifier, and is gone before any work is fused.
     """
-    plain = jnp.divide(x1, x2)
-    if not jnp.issubdtype(plain.dtype, jnp.floating):
-        return plain
-    return jnp.divide(x1, x2 + jnp.where(jnp.isnan(x1), jnp.full_like(plain, jnp.nan), -0.0))
+    if jax.default_backend() != "cpu":  # where a division is not exact in any case
+        return jnp.divide(x1, x2)
+    dtype, shape = (y := jax.eval_shape(jnp.divide, x1, x2)).dtype, y.shape
+    divisor = x2 if y.weak_type else jnp.asarray(x2, dtype)
+    return jnp.divide(x1, jax.lax.optimization_barrier(jnp.broadcast_to(divisor, shape)))
+
+
+def materialise(x: Array) -> Array:
+    """`x`, which XLA computes once. On a CPU it drops barriers too soon, but keeps a branch."""
+    if jax.default_backend() != "cpu":
+        return jax.lax.optimization_barrier(x)
+    return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
+
+
+def has_nan(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """By a sum, which XLA makes far quicker than `any`."""
+    return jnp.isnan(jnp.sum(jnp.abs(x), axis, keepdims=keepdims))
 
 
 def _keeping_nan(extreme: Callable[..., Array]) -> Callable[..., Array]:
     """`max` or `min`. On a CPU, XLA's lose NaN from a few thousand elements up."""
 
     def plain(x: Array, axis: Any, keepdims: bool) -> Array:
-        spoilt = jnp.any(jnp.isnan(x), axis, keepdims=keepdims)
-        return jnp.where(spoilt, jnp.nan, extreme(x, axis, keepdims=keepdims))
+        return jnp.where(has_nan(x, axis, keepdims), jnp.nan, extreme(x, axis, keepdims=keepdims))
 
     def tangents(axis: Any, keepdims: bool, xs: Any, dxs: Any) -> Any:
         # The winners are found by comparing, so both sides must have one rounding of `x`.
-        x = jax.lax.optimization_barrier(xs[0])
+        x = materialise(xs[0])
         along = jax.jvp(lambda x: extreme(x, axis, keepdims=keepdims), (x,), dxs)[1]
         return ruled(x, axis, keepdims), along
 
@@ -164,7 +176,7 @@ OVERRULED = (*_ELEMENTWISE, *_FACTORISATIONS)
 COMPOSED = (
     *_ELEMENTWISE,
     *(f"linalg.{name}" for name in _FACTORISATIONS),
-    *("floor_divide", "logaddexp"),
+    "floor_divide",
     *("clip", "std", "linalg.vector_norm", "linalg.matrix_norm"),
     *("unique_all", "unique_counts", "unique_inverse", "unique_values"),
 )

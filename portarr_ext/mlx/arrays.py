@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from portarr.dispatch.escapes import is_differentiating
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.mlx import namespace, nodes, operators
 
@@ -37,6 +38,9 @@ class MlxBackend(Backend):
 
     def node_kind(self, cls: type) -> NodeKind | None:
         return nodes.kind_of(cls)
+
+    def may_have_gradient(self, x: Array) -> bool:
+        return is_differentiating(self)
 
     def adds_in_order(self, function: str, x: Array, axes: Sequence[int]) -> bool:
         return not on_gpu()

@@ -330,10 +330,14 @@ _OF_COMPLEX = (
 )
 _COMPOSED_IF_OLD = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "ifftshift")))
 
+# MLX's `where` multiplies the gradient by the mask, so a NaN reaches the side not chosen.
+AT_EDGES = frozenset({"where", "remainder", "acosh"})
+"""The functions whose gradient differs from portarr's only at a NaN or an infinity."""
+
 OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
-    *("prod", "cumulative_prod", "floor_divide", "remainder", "acosh"),
-    "where",  # MLX multiplies the gradient by the mask, so a NaN reaches the side not chosen
+    *("prod", "cumulative_prod", "floor_divide"),
+    *AT_EDGES,
     *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
 """The functions whose gradient differs from portarr's at a kink, or for complex numbers."""
@@ -342,7 +346,7 @@ COMPOSED = (
     *("argmax", "argmin", "argsort", "clip", "cumulative_sum", "diff", "moveaxis", "repeat"),
     *("searchsorted", "sort", "std", "take", "take_along_axis", "var", "vecdot", "linalg.cross"),
     *("tensordot", "linalg.tensordot", "linalg.vecdot", "count_nonzero"),
-    *("logaddexp", "arange", "asarray", "full", "full_like", "linspace"),
+    *("logaddexp", "arange", "full", "full_like", "linspace"),
     *OVERRULED,
     *FACTORISATIONS,
     *(_COMPOSED_IF_OLD if mx.OLD else ()),

@@ -63,6 +63,7 @@ class TorchBackend(Backend):
     array_types = (torch.Tensor,)
     xp = namespace.xp
     composed = namespace.COMPOSED
+    composed_for_gradients = ("logaddexp",)
     composed_for_half = ("cumulative_sum", "prod")
     routes = "portarr_ext.torch.routes"
     signature = staticmethod(_signature)
@@ -102,6 +103,9 @@ class TorchBackend(Backend):
 
     def concrete(self, x: Array) -> bool:
         return not torch.compiler.is_compiling() and _address(x) != 0
+
+    def may_have_gradient(self, x: Array) -> bool:
+        return x.requires_grad and torch.is_grad_enabled()
 
     def memory(self, x: Array) -> tuple[int, tuple[int, ...]] | None:
         address = _address(x)

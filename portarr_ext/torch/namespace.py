@@ -70,6 +70,11 @@ def _by_bits(move: Callable[..., Array], x: Array, *args: Any, **options: Any) -
     return move(x.view(SIGNED[x.dtype]), *args, **options).view(x.dtype)
 
 
+def sign(x: Array, /) -> Array:
+    """array-api-compat's own writes through a mask, which `torch.vmap` refuses."""
+    return torch.where(x.isnan(), x, x.sign()) if x.is_floating_point() else compat.sign(x)
+
+
 def flip(x: Array, /, **options: Any) -> Array:
     return _by_bits(compat.flip, x, **options)
 
@@ -112,7 +117,7 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
-_OWN = argsort, flip, matmul, sort, take, take_along_axis, tril, triu
+_OWN = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
 xp = amended(
     compat,
     {
@@ -131,8 +136,8 @@ OVERRULED += "acosh", "copysign", "cumulative_prod", "det", "floor_divide", "hyp
 
 COMPOSED: tuple[str, ...] = (
     *(f"linalg.{name}" if name == "det" else name for name in OVERRULED),
-    *("logaddexp", "pow", "remainder", "unique_all", "unique_values"),
+    *("pow", "remainder", "unique_all", "unique_values"),
     *("arange", "asarray", "full", "full_like", "linspace"),
 )
 if older(array_api_compat, "1.16"):  # it lacks numbers, negative indices or our kinks in some
-    COMPOSED += "atan2", "clip", "maximum", "minimum", "nextafter", "take"
+    COMPOSED += "atan2", "clip", "logaddexp", "maximum", "minimum", "nextafter", "take"

@@ -3,6 +3,7 @@
 import torch
 
 from portarr.plugin import Array, backend_of
+from portarr_ext.torch import private
 
 HALF = torch.float16, torch.bfloat16
 
@@ -24,10 +25,18 @@ def locked(x: Array) -> bool:
     return x.is_inference() and not torch.is_inference_mode_enabled()
 
 
+def is_cheap_to_read(x: Array) -> bool:
+    """Whether a route may branch on its values: no GPU must wait, and no tracer is recording."""
+    return x.is_cpu and backend_of(x).concrete(x) and not private.modes_active()
+
+
 def nan_where(y: Array, overflowed: Array) -> Array:
     """`y`, with NaN where a sum of torch's has overflowed and left plausible zeros."""
-    readable = y.is_cpu and backend_of(y).concrete(overflowed)
-    return y if readable and not overflowed.any() else y.masked_fill(overflowed, torch.nan)
+    return (
+        y
+        if is_cheap_to_read(overflowed) and not overflowed.any()
+        else y.masked_fill(overflowed, torch.nan)
+    )
 
 
 def size_of(x: Array, axes: tuple[int, ...]) -> Array:

@@ -2,10 +2,14 @@
 
 import itertools
 
+import jax
+import jax.numpy as jnp
+import mlx.core as mx
 import numpy as np
 import pytest
 import scipy.special
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import portarr as pa
 from portarr.dispatch import autodiff
@@ -29,7 +33,7 @@ def gradient(f, device, x=(1, 2), run=lambda f: f):
     ("made", "expected"),
     [
         (lambda xp, x: xp.asarray([2 * x[0], 3 * x[1]]), [3, 4]),
-        (lambda xp, x: xp.asarray([[x[0], 5.0], (1.0, x[0])]), [3, 1]),
+        (lambda xp, x: xp.asarray([[x[0], 5.0], [1.0, x[0]]]), [3, 1]),
         (lambda xp, x: xp.linspace(x[0], x[1], 3), [2.5, 2.5]),
         (lambda xp, x: xp.full((3,), x[1]), [1, 4]),
         (lambda xp, x: xp.full_like(x, x[1]), [1, 3]),
@@ -131,6 +135,34 @@ def test_rows_that_are_ignored_or_hidden_may_hold_anything(device, run):
         run,
     )
     assert_close(found, [[[1], [0]]])
+
+
+@both_ways
+@pytest.mark.parametrize("device", ["numpy", *NATIVE])
+@pytest.mark.parametrize("offset", [0, np.array(0, np.int32)])
+def test_the_empty_end_of_a_cache_may_hold_anything(device, run, offset):
+    def loss(x, offset):
+        return pa.namespace(x).sum(pa.attention(x[:, :1], x, x, causal=True, offset=offset))
+
+    args = pa.to_device((np.float32([[[1], [np.nan]]]), offset), device)
+    assert_close(run(pa.value_and_grad(loss))(*args)[1], [[[1], [0]]])
+
+
+def test_a_read_that_mlx_refuses_raises_inside_a_gradient():
+    f = pa.value_and_grad(lambda x: (np.asarray(x), x.sum())[1])
+    with pytest.raises(ValueError, match="eval"):
+        mx.compile(lambda x: f(x)[1])(mx.ones(2))
+    assert memoryview(mx.ones(2)).tolist() == [1, 1]
+
+
+def test_the_libraries_own_transformations_take_the_corrected_functions():
+    (transposed,) = jax.linear_transpose(pa.compile(lambda x: x / 2), x := jnp.ones(2))(x)
+    assert_close(transposed, [0.5, 0.5])
+    assert_close(mx.compile(pa.relu, shapeless=True)(mx.array([-1.0, 2.0])), [0, 2])
+    x = torch.tensor([[1.0, 3.0]])
+    assert_close(make_fx(lambda x: pa.layer_norm(pa.gelu(x)))(x)(x), [[-1, 1]], rtol=1e-4)
+    signed = torch.func.grad(lambda x: pa.namespace(x).copysign(x, -1.0))
+    assert_close(torch.vmap(signed)(x[0]), [-1, -1])
 
 
 ACTIVATIONS = "relu gelu sigmoid log_sigmoid silu softplus mish hardswish erf leaky_relu elu"

@@ -42,20 +42,23 @@ def test_ids_too_large_to_sort_in_one_pass():
 @pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])
 @pytest.mark.parametrize("device", ["numpy", "torch:cpu", "mlx", "jax:cpu:0"])
 def test_millions_of_terms_lose_no_digits(device, run):
+    first = 0 if "torch" in device else np.int64(0)  # which array-api-compat refuses
+
     def f(x):
         xp, count = pa.namespace(x), x.shape[0]
         ids, line = xp.zeros(count, dtype=xp.int32), xp.reshape(x, (-1,))
         return (
-            *(xp.mean(x), xp.mean(x, axis=0)[0], xp.sum(x, axis=0)[0] / count),
+            *(xp.mean(x), xp.mean(x, axis=first)[0], xp.sum(x, axis=0)[0] / count),
             *(xp.cumulative_sum(x, axis=0)[-1, 0] / count, xp.cumulative_sum(line)[-1] / 2 / count),
             xp.linalg.vector_norm(x, axis=0)[0] / count**0.5,
+            *(xp.vecdot(line, line) * 5 / count, xp.sum(x[:-7], axis=0)[0] / (count - 7)),
             *(pa.softmax(x, 0)[0, 0] * count / 10, pa.rms_norm(line, eps=0)[0] / 10),
             pa.scatter(x[:1], ids, x, reduce="sum")[0, 0] / count,
             pa.adaptive_avg_pool(xp.reshape(x, (1, 1, 128, 128, 256)), 1)[0, 0, 0, 0, 0],
         )
 
     x = pa.to_device(np.full((1 << 21, 2), 0.1, np.float32), device)
-    assert_close(run(f)(x), (0.1,) * 10, rtol=1e-4, atol=0)
+    assert_close(run(f)(x), (0.1,) * 12, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("pool", [pa.adaptive_avg_pool, pa.adaptive_max_pool])

@@ -18,12 +18,14 @@ import textwrap
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import einops.array_api
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 import scipy.special
 import sklearn
 import torch
@@ -370,6 +372,99 @@ def long_function(_):
     )
 
 
+@case
+def module_that_is_also_used_whole(monkeypatch):
+    own = module(monkeypatch)
+    return lambda: (repr(own) and own).SCALE * own.SCALE, setter(own, "SCALE")
+
+
+@case
+def imported_by_name_and_kept(monkeypatch):
+    def read():
+        found = importlib.import_module("settings_under_test")
+        return found.SCALE
+
+    return read, setter(module(monkeypatch), "SCALE")
+
+
+@case
+def extended_list(_):
+    values = [1.0]
+
+    def read():
+        first, second = [], []
+        first.extend(values)
+        second[:] = values
+        return sum(first) * sum(second)
+
+    return read, values.append
+
+
+@case
+def length(_):
+    values = []
+    return lambda: len(values) if values else 0.5, values.append
+
+
+@case
+def inherited_through_super(_):
+    class Base:
+        scale = 1.0
+
+    class Derived(Base):
+        def read(self):
+            return super().scale
+
+    return Derived().read, setter(Base)
+
+
+@case
+def class_that_is_replaced(_):
+    box = type("Before", (), {"own": 1.0})()
+    return lambda: box.own, lambda value: setattr(
+        box, "__class__", type("After", (), {"own": value})
+    )
+
+
+@case
+def class_given_to_a_getter(_):
+    cls = type("Options", (), {"scale": 1.0})
+    return lambda: operator.attrgetter("scale")(cls), setter(cls)
+
+
+@case
+def dictionary_of_a_class(_):
+    cls = type("Options", (), {"scale": 1.0})
+    return lambda: cls.__dict__["scale"], setter(cls)
+
+
+@case
+def attribute_of_a_function(_):
+    functions = [lambda: None]
+    functions[0].scale = 1.0
+    return lambda: next(iter(functions)).scale, setter(functions[0])
+
+
+@case
+def attribute_of_a_tensor(_):
+    (w := torch.ones(())).scale = 1.0
+    return lambda: w.item() * w.scale, setter(w)
+
+
+@case
+def weak_proxy_and_dictionary(_):
+    proxy, table = weakref.proxy(box := Box()), weakref.WeakValueDictionary({"a": (other := Box())})
+    return lambda: proxy.scale + table["a"].scale, lambda value: setattr(
+        [box, other][value > 2], "scale", value
+    )
+
+
+@case
+def level_of_a_logger(_):
+    logger = logging.Logger("under test", 1)
+    return lambda: logger.getEffectiveLevel(), lambda value: logger.setLevel(int(value))
+
+
 @pytest.mark.parametrize("name", READS)
 def test_a_change_is_seen_and_causes_one_capture(name, counted, monkeypatch):
     read, change = READS[name](monkeypatch)
@@ -382,6 +477,28 @@ def test_a_change_is_seen_and_causes_one_capture(name, counted, monkeypatch):
         change(value)
         assert_close(f(X), X * read())
         assert read() != old
+
+
+def test_what_another_thread_reads_is_never_stale():
+    box = Box()
+    with ThreadPoolExecutor(1) as pool:
+        f = pa.compile(lambda x: x * pool.submit(lambda: box.scale).result())
+        for box.scale in 1.0, 2.0:
+            assert_close(f(X), X * box.scale)
+
+
+def test_only_what_is_read_of_a_large_object_is_guarded():
+    square = functools.cache(lambda n: n * n)
+    (box := Box()).rows = [{"a": i} for i in range(1000)]
+    f = pa.compile(
+        lambda x, rate: (
+            x * rate * square(2) * (len(box.rows) if box.rows and type(x.shape) is tuple else 0)
+        )
+    )
+    for rate in 1.0, 2.0, 3.0:
+        box.rows[0]["a"] = square(int(rate) + 2)
+        assert_close(f(X, rate), X * rate * 4000)
+    assert f._captures.count == 1
 
 
 def test_an_argument_that_is_no_tree_is_read_too():
@@ -547,7 +664,7 @@ def test_a_count_or_a_log_that_is_read_is_never_stale():
 def test_other_libraries_code_is_captured_at_most_twice(counted):
     def plain(x):
         y = einops.array_api.rearrange(x, "(a b) -> b a", a=2)
-        return scipy.special.logsumexp(y, axis=1)
+        return scipy.special.logsumexp(y, axis=1) * float(scipy.signal.butter(4, 0.2)[0][0])
 
     f, x = counted(plain), np.arange(6.0)
     for _ in range(4):

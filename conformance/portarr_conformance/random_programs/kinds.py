@@ -120,12 +120,16 @@ def where(draft: Draft) -> None:
     draft.add(f"xp.where({mask(draft, x.shape)}, {x}, {other})")
 
 
-@kind(1)
+@kind(2)
 def winners(draft: Draft) -> None:
     """A value compared with a copy of itself, which fails if it is computed in two ways."""
     x = draft.floating(1)
+    if draft.chance(0.5):  # which a compiler may round in two ways
+        x = draft.add(
+            "{} * {} + {} * {}".format(x, *(draft.beside(x.shape, x.dtype) for _ in "bcd"))
+        )
     best = f"xp.{draft.choice(['max', 'min'])}({x}, axis={draft.axis(x)}, keepdims=True)"
-    draft.add(f"xp.where({x} == {best}, {x}, -3.0)")
+    draft.add(draft.choice([f"xp.where({x} == {best}, {x}, -3.0)", best]))
 
 
 @kind(1)

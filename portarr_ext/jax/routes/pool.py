@@ -8,14 +8,16 @@ import inspect
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 import portarr as pa
 from portarr.ops.operands import widened
 from portarr.ops.pool_generic import divided, lowest
-from portarr.plugin import Array, Window, dtype_of, operation_of, route
+from portarr.plugin import FLOATING, Array, Window, dtype_of, operation_of, route
 from portarr_ext import pools
+from portarr_ext.jax.namespace import has_nan, materialise
 
 _maximum = operation_of(pa.max_pool).generic
 _average = operation_of(pa.avg_pool).generic
@@ -36,17 +38,23 @@ def _reduce(x: Array, start: Any, combine: Any, window: Window) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _largest(x: Array, window: Window) -> Array:
-    return _reduce(x, lowest(dtype_of(x)), lax.max, window)
+    y = _reduce(x, lowest(dtype_of(x)), lax.max, window)
+    if dtype_of(x) not in FLOATING:
+        return y
+
+    def with_nans() -> Array:  # which XLA loses in a large array
+        return jnp.where(jnp.isnan(_reduce(jnp.abs(x), 0, lax.add, window)), jnp.nan, y)
+
+    return lax.cond(has_nan(x), with_nans, lambda: y)
 
 
 @_largest.defjvp
 def _largest_jvp(window: Window, primals: Any, tangents: Any) -> Any:
-    return jax.jvp(lambda x: _maximum(x, window), primals, tangents)
+    return jax.jvp(lambda x: _maximum(x, window), (materialise(*primals),), tangents)
 
 
 def max_pool(x: Array, window: Window) -> Array:
-    # XLA makes a plain reduction of a large window, which may lose NaN.
-    return _maximum(x, window) if window.uneven or window.large else _largest(x, window)
+    return _maximum(x, window) if window.uneven else _largest(x, window)
 
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:

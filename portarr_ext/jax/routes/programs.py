@@ -13,6 +13,7 @@ from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
 from portarr.program.simplify import placed, with_new_outputs
 from portarr_ext.jax.exact import with_pairs_hidden
+from portarr_ext.jax.namespace import materialise
 
 
 class JaxRunner(Runner):
@@ -61,5 +62,5 @@ class JaxRunner(Runner):
         return lax.cond(chosen, if_true, if_false)
 
 
-elementwise.materialise.spelt("jax")(lax.optimization_barrier)
+elementwise.materialise.spelt("jax")(materialise)
 register_runner("jax", JaxRunner())

@@ -2,45 +2,58 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
-from portarr.dispatch.escapes import note_escape, noting
+from portarr.dispatch.escapes import is_differentiating, note_escape, noting
 from portarr.errors import is_portarr
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
-from portarr_ext.mlx import linalg, namespace
-from portarr_ext.mlx.private import BufferHook
+from portarr_ext.mlx import backend, linalg, namespace
+from portarr_ext.mlx.private import BufferSlot, Readable
 from portarr_ext.patches import Patch
 
 
-def _note_buffer(x: Array) -> None:
-    # The caller of NumPy, behind the hook. portarr's own reads are checks, or are noted apart.
-    if not is_portarr(sys._getframe(2)):
+def _for_numpy(x: Array, dtype: Any = None, copy: bool | None = None) -> Any:
+    if not is_portarr(sys._getframe(1)):  # portarr's own reads are checks, or are noted apart
         note_escape(x, "a function or a number of NumPy's or SciPy's")
+    mx.eval(x)  # which raises properly where it is not allowed
+    return np.array(memoryview(Readable(x)), dtype, copy=copy)
 
 
 class _Watch(Patch):
     def __init__(self) -> None:
         super().__init__(
             mx.array,
-            {"__float__": noting("float(x), as in math.exp(x),"), "__dlpack__": noting("DLPack")},
+            {
+                "__float__": noting("float(x), as in math.exp(x),"),
+                "__dlpack__": noting("DLPack"),
+                "__array__": lambda absent: _for_numpy,
+            },
         )
-        self._buffers = BufferHook(_note_buffer)
+        self._buffers = BufferSlot()
 
     def install(self, installed: bool) -> None:
+        if not installed:  # so that another thread always finds one of the two ways
+            self._buffers.hide(False)
         super().install(installed)
-        self._buffers.install(installed)
+        self._buffers.hide(installed)
 
 
 _watch = functools.cache(_Watch)
 
 
 class MlxAutodiff(Autodiff):
-    overruled = frozenset({*namespace.OVERRULED, *linalg.PRIMITIVES})
+    _always = frozenset({*namespace.OVERRULED, *linalg.PRIMITIVES})
+
+    @property
+    def overruled(self) -> Collection[str]:  # type: ignore[override]
+        """A shapeless `mx.compile` refuses any rule, so common functions have none until needed."""
+        return self._always if is_differentiating(backend) else self._always - namespace.AT_EDGES
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         (loss, others), grads = mx.value_and_grad(f)(arrays)

@@ -93,7 +93,13 @@ def _is_constant(x: Array) -> bool:
 
 
 # torch itself refuses to give NumPy or DLPack a tensor that has a gradient.
-_WATCH = Patch(torch.Tensor, {"__float__": noting("float(x), as in math.exp(x),", _is_constant)})
+_WATCH = Patch(
+    torch.Tensor,
+    {
+        "__float__": noting("float(x), as in math.exp(x),", _is_constant),
+        "__complex__": noting("complex(x)", _is_constant),
+    },
+)
 
 
 class TorchAutodiff(Autodiff):

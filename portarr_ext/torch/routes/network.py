@@ -6,14 +6,22 @@ import torch
 from torch.nn import functional
 
 import portarr as pa
+from portarr.dispatch.backend import LONG_PRODUCT
 from portarr.ops.activations import gelu_within_bounds
 from portarr.ops.attention import SCORES, with_one_mask
-from portarr.plugin import Array, backend_of, operation_of, route
+from portarr.plugin import Array, operation_of, route
 from portarr_ext.floors import older
 from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
-from portarr_ext.torch.operands import SIGNED, nan_where, normalised, size_of, widened
+from portarr_ext.torch.operands import (
+    SIGNED,
+    is_cheap_to_read,
+    nan_where,
+    normalised,
+    size_of,
+    widened,
+)
 
 _UNSIGNED = (torch.uint8, *SIGNED)
 _OLD_MPS = older(torch, "2.8")
@@ -29,16 +37,25 @@ def gelu(x: Array, approximate: bool) -> Array:
     def own(x: Array) -> Array:
         return functional.gelu(x, approximate="tanh" if approximate else "none")
 
-    moderate = x.is_cpu and backend_of(x).concrete(x) and size_of(x, ()) < 1e12
+    moderate = is_cheap_to_read(x) and size_of(x, ()) < 1e12
     return own(x) if moderate else gelu_within_bounds(own, x)
 
 
-@route(pa.softmax, "torch")
+def _drifts(x: Array, axis: int) -> str | None:
+    long = x.is_cpu and x.shape[axis] > LONG_PRODUCT
+    return (
+        "torch would keep one running total of so long an axis"
+        if long and axis < x.ndim - 1
+        else None
+    )
+
+
+@route(pa.softmax, "torch", declines=_drifts)
 def softmax(x: Array, axis: int) -> Array:
     return torch.softmax(x, axis)
 
 
-@route(pa.log_softmax, "torch")
+@route(pa.log_softmax, "torch", declines=_drifts)
 def log_softmax(x: Array, axis: int) -> Array:
     if x.is_cpu and x.itemsize == 2:  # the CPU kernel rounds the sum to half precision
         return torch.log_softmax(x, axis, torch.float32).to(x.dtype)
