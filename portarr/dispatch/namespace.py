@@ -25,7 +25,7 @@ takes one of those arrays first."""
 
 _ADDING = (
     *("sum", "mean", "var", "std", "cumulative_sum"),
-    *("linalg.vector_norm", "linalg.matrix_norm"),
+    *("linalg.vector_norm", "linalg.matrix_norm", "vecdot", "linalg.vecdot"),
 )
 _PYTHONS_NUMBERS = frozenset({bool, int, float, complex})
 _DOUBLED = {"float32": "float64", "complex64": "complex128"}
@@ -135,6 +135,8 @@ def _loses_digits(backend: Backend, name: str) -> Callable[..., bool] | None:
         dtypes = [options["dtype"]] if options.get("dtype") is not None else ()
         if in_half and any(map(_is_half, dtypes or [getattr(x, "dtype", None) for x in args])):
             return True
+        if name.endswith("vecdot"):
+            return _is_long_product(*args, **options)
         if not (adds and args and find_backend(args[0]) is backend):
             return False
         axis = options.get("axis", args[1] if args[1:] else None)
@@ -186,8 +188,6 @@ def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
             own = _in_place_of(backend, own, FUNCTIONS[whole])
         elif whole in backend.composed_for_gradients:
             own = _in_place_of(backend, own, FUNCTIONS[whole], _is_followed)
-        elif whole.endswith("vecdot"):
-            own = _in_place_of(backend, own, FUNCTIONS[whole], _is_long_product)
         elif loses_digits := _loses_digits(backend, whole):
             own = _in_place_of(backend, own, FUNCTIONS[whole], loses_digits)
         if own is not theirs:  # under a name by which `pickle` finds it again

@@ -4,9 +4,7 @@ import importlib
 import sys
 import types
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextvars import ContextVar
-from threading import Thread
 from typing import Any, TypeVar
 
 from portarr.guards.contents import (
@@ -102,7 +100,7 @@ class Surroundings:
             return theirs
         if (package := _package(frame)) in PORTARR:
             _OWN_MODULES.add(name)
-        if frame.f_code in _HANDING_OVER and frame.f_back in self._readers:
+        if frame.f_code.co_qualname in _HANDING_OVER and frame.f_back in self._readers:
             self._complete = False  # another thread's reads are out of sight
         imports = frame.f_code is importlib.import_module.__code__ and frame.f_back in self._readers
         if not (imports or self._follows(frame, package)):  # a followed frame's result is seen
@@ -163,7 +161,7 @@ class Surroundings:
                 self.reads.used(arg)
 
 
-_HANDING_OVER = {own.__code__ for own in (Thread.start, Executor.map, ThreadPoolExecutor.submit)}
+_HANDING_OVER = {"Thread.start", "Executor.map", "ThreadPoolExecutor.submit"}
 _OWN_MODULES: set[Any] = set()
 """The names of portarr's modules, whose frames are nearly all that a capture runs."""
 

@@ -9,13 +9,11 @@ import ctypes
 import mlx.core as mx
 
 from portarr import DeviceError
+from portarr.dispatch.forks import ShortLock
 
 _PY_BF_GETBUFFER = 1
 _TP_AS_BUFFER = object.__basicsize__ + 18 * ctypes.sizeof(ctypes.c_void_p)
-
-
-class Readable(mx.array):
-    """An array that always gives its buffer, as a subclass has its own copy of the slot."""
+_changing = ShortLock()
 
 
 class BufferSlot:
@@ -33,4 +31,14 @@ class BufferSlot:
         self._slot = ctypes.c_void_p.from_address(table)
 
     def hide(self, hidden: bool) -> None:
-        self._slot.value = None if hidden else self._own
+        with _changing.lock:
+            self._slot.value = None if hidden else self._own
+
+    def view(self, x: mx.array) -> memoryview:
+        """The memory of `x` itself, even while the slot is empty."""
+        with _changing.lock:
+            before, self._slot.value = self._slot.value, self._own
+            try:
+                return memoryview(x)
+            finally:
+                self._slot.value = before

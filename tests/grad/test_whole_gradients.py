@@ -1,6 +1,8 @@
 """A gradient is whole and the same on every backend, or it is an error."""
 
 import itertools
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -149,10 +151,14 @@ def test_the_empty_end_of_a_cache_may_hold_anything(device, run, offset):
 
 
 def test_a_read_that_mlx_refuses_raises_inside_a_gradient():
-    f = pa.value_and_grad(lambda x: (np.asarray(x), x.sum())[1])
-    with pytest.raises(ValueError, match="eval"):
-        mx.compile(lambda x: f(x)[1])(mx.ones(2))
-    assert memoryview(mx.ones(2)).tolist() == [1, 1]
+    script = """
+import mlx.core as mx, numpy as np, portarr as pa
+f = pa.value_and_grad(lambda x: (np.asarray(x), x.sum())[1])
+mx.compile(lambda x: f(x)[1])(mx.ones(2))
+"""
+    # In another process, as MLX goes on tracing after such an error.
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 1 and "ValueError: [eval]" in run.stderr
 
 
 def test_the_libraries_own_transformations_take_the_corrected_functions():

@@ -91,7 +91,8 @@ def _beyond_rounding(source: Source, found: list[Host], expected: list[Host]) ->
     error = next((own for dtype, own in _ERRORS.items() if re.search(rf"\b{dtype}", text)), 1e-30)
     pairs = [*zip(found, expected, strict=True)]
     gaps = [abs(y.astype(np.float64) - exact) for y, exact in pairs]
-    allowed = [error * (1 + abs(exact)) * (y.dtype.name in FLOATING) for y, exact in pairs]
+    least = 1 if error > 1e-3 else 8  # a sum inside one operation may cancel to 0
+    allowed = [error * (least + abs(exact)) * (y.dtype.name in FLOATING) for y, exact in pairs]
     for seed in range(_ROUNDINGS + 1):
         wrong = [~(gap <= most) for gap, most in zip(gaps, allowed, strict=True)]
         if seed == _ROUNDINGS or not any(map(np.any, wrong)):

@@ -14,7 +14,7 @@ from portarr.errors import is_portarr
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.mlx import backend, linalg, namespace
-from portarr_ext.mlx.private import BufferSlot, Readable
+from portarr_ext.mlx.private import BufferSlot
 from portarr_ext.patches import Patch
 
 
@@ -22,7 +22,7 @@ def _for_numpy(x: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     if not is_portarr(sys._getframe(1)):  # portarr's own reads are checks, or are noted apart
         note_escape(x, "a function or a number of NumPy's or SciPy's")
     mx.eval(x)  # which raises properly where it is not allowed
-    return np.array(memoryview(Readable(x)), dtype, copy=copy)
+    return np.array(_watch().buffers.view(x), dtype, copy=copy)
 
 
 class _Watch(Patch):
@@ -35,13 +35,13 @@ class _Watch(Patch):
                 "__array__": lambda absent: _for_numpy,
             },
         )
-        self._buffers = BufferSlot()
+        self.buffers = BufferSlot()
 
     def install(self, installed: bool) -> None:
         if not installed:  # so that another thread always finds one of the two ways
-            self._buffers.hide(False)
+            self.buffers.hide(False)
         super().install(installed)
-        self._buffers.hide(installed)
+        self.buffers.hide(installed)
 
 
 _watch = functools.cache(_Watch)
