@@ -32,6 +32,20 @@ def take(a: Array, /, indices: Any, axis: int | None = None, **options: Any) -> 
     return a.reshape(*a.shape[:axis], *np.shape(indices), *a.shape[axis + 1 :])
 
 
+def _where(condition: Any, x: Any, y: Any, /, **options: Any) -> Array:
+    """Before 0.32, a kernel with NaN as a constant does not build, so a number is computed."""
+
+    def computed(own: Any, other: Any) -> Any:
+        if type(own) is float and own != own and isinstance(other, mx.array):
+            own = mx.array(own, other.dtype if mx.issubdtype(other.dtype, mx.inexact) else None)
+        return mx.full((), own) if isinstance(own, mx.array) and not own.ndim else own
+
+    return mx.where(condition, computed(x, y), computed(y, x), **options)
+
+
+where = _where if OLD else mx.where
+
+
 def matmul(a: Array, b: Array, /, **options: Any) -> Array:
     y = mx.matmul(a, b, **options)
     return y if y.size else mx.zeros_like(y)  # older releases may crash as they compute nothing
@@ -43,7 +57,7 @@ def floor_divide(a: Any, b: Any, /, **options: Any) -> Array:
         # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
         whole = mx.round((a - mx.remainder(a, b)) / b)
         beyond = mx.isinf(b) & mx.isfinite(a) & (a != 0) & ((a < 0) != (b < 0))
-        y = mx.where(mx.isinf(a) & (b != 0), mx.nan, mx.where(beyond, -1, y))  # as in Python
+        y = where(mx.isinf(a) & (b != 0), mx.nan, mx.where(beyond, -1, y))  # as in Python
         return mx.where(whole < y, whole, y)
     if not (OLD and mx.issubdtype(y.dtype, mx.signedinteger)):
         return y

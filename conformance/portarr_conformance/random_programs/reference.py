@@ -35,6 +35,9 @@ def _namespace() -> Any:
     xp.floor_divide = lambda a, b: torch.floor_divide(a.detach(), b.detach())
     xp.asarray, xp.arange, xp.full = map(_creating, (_asarray, compat.arange, compat.full))
     xp.take_along_axis = lambda x, index, axis: torch.gather(x, axis, index.long())
+    xp.nextafter = lambda a, b: (
+        (a - a.detach()) * (a != b) + torch.nextafter(a.detach(), b.detach())
+    )
     xp.hypot, xp.std = oracles_torch.hypot, oracles_torch.std
     return xp
 
