@@ -9,6 +9,7 @@ from portarr.dispatch.arrays import common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import leading, spread_over
 from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.escapes import may_have_gradient
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
@@ -107,11 +108,9 @@ def _of_ids(
     limits, kept = namespace(ids).iinfo(ids.dtype), None
     if ignored is not None and limits.min <= ignored <= limits.max:
         kept = ids != ignored
-        # An ignored row's own logits may be NaN, which a gradient of 0 would not hide.
-        ids, logits = (
-            xp.where(kept, ids, xp.zeros_like(ids)),
-            xp.where(kept[..., None], logits, 0.0),
-        )
+        ids = xp.where(kept, ids, xp.zeros_like(ids))
+        if may_have_gradient(logits):  # a gradient of 0 would not hide an ignored row's NaN
+            logits = xp.where(kept[..., None], logits, 0.0)
     ids = checked_ids(_NAME, "target", ids, classes)
     losses = _cross_entropy(logits, ids, "none")
     if weight is None:

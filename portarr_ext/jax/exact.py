@@ -24,7 +24,7 @@ MERGED_WITH = {
     **dict.fromkeys(_ADDING, _ADDING),
     "multiply": ("multiply", "sqrt"),
     "square": ("sqrt",),
-    "divide": ("divide", "sqrt"),
+    "divide": ("divide",),
     "exp": ("multiply", "log", "pow"),
     "pow": ("multiply", "log", "pow", "sqrt"),
     "astype": ("multiply", "astype"),

@@ -43,7 +43,20 @@ def _where(condition: Any, x: Any, y: Any, /, **options: Any) -> Array:
     return mx.where(condition, computed(x, y), computed(y, x), **options)
 
 
-where = _where if OLD else mx.where
+def _finding_nan(find: Any) -> Any:
+    def found(a: Array, /, *args: Any, **options: Any) -> Array:
+        """Before 0.32, `argmax` and `argmin` pass over NaN."""
+        nans = mx.isnan(a)
+        first = mx.argmax(nans, *args, **options)
+        return mx.where(mx.any(nans, *args, **options), first, find(a, *args, **options))
+
+    return found
+
+
+if OLD:
+    where, argmax, argmin = _where, _finding_nan(mx.argmax), _finding_nan(mx.argmin)
+else:
+    where = mx.where
 
 
 def matmul(a: Array, b: Array, /, **options: Any) -> Array:

@@ -130,6 +130,9 @@ def test_rows_that_are_ignored_or_hidden_may_hold_anything(device, run):
         run,
     )
     assert_close(found, [[-0.5, 0.5], [0, 0]])
+    logits = pa.to_device(np.float32([[0, 0], [np.nan, np.inf]]), device)
+    loss = run(pa.cross_entropy)(logits, target, ignore_index=-100, label_smoothing=0.5)
+    assert_close(loss, np.log(2))
     found = gradient(
         lambda xp, x: xp.sum(pa.attention(x[:, :1], x, x, mask=mask)),
         device,

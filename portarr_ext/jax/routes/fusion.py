@@ -19,10 +19,22 @@ from portarr_ext.jax.exact import MERGED_WITH, with_opaque_result
 from portarr_ext.jax.transformation import transformation
 
 
+def _merged(graph: Graph) -> set[str]:
+    """The functions that XLA may merge with the next. A graph's numbers are inputs, which helps."""
+    found = {"astype"} if any(node.function == "to_float" for node in graph.nodes) else set()
+    for node in graph.nodes:
+        if node.function not in ("input", "scalar", "constant", "index"):
+            for maker in (graph.nodes[i] for i in node.args):
+                plain = maker.function in ("add", "subtract", "multiply") and len({*maker.args}) > 1
+                if not plain and node.function in MERGED_WITH.get(maker.function, ()):
+                    found.add(maker.function)
+    return found
+
+
 @functools.lru_cache(1024)
 def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
     xp = namespace_of(backend)
-    xp = amended(xp, {name: with_opaque_result(getattr(xp, name)) for name in MERGED_WITH})
+    xp = amended(xp, {name: with_opaque_result(getattr(xp, name)) for name in _merged(graph)})
 
     def kernel(shapes: Any, scalars: Array, *columns: Sequence[Array]) -> Columns:
         values = jnp.unstack(scalars) if scalars.size else ()
