@@ -9,8 +9,8 @@ from pathlib import Path
 
 MOST_BYTES = 256 << 20
 """Past this, the entries that were used longest ago are deleted, down to three quarters of it."""
-TRIM_EVERY = 256
-"""Of how many new entries one trims the folder, on average."""
+TRIM_EVERY = 2048
+"""Of how many new entries one trims the folder, on average. A full one takes a second to list."""
 
 
 def _seal(path: Path, data: bytes) -> bytes:
