@@ -14,6 +14,7 @@ import inspect
 import itertools
 import logging
 import operator
+import re
 import sys
 import threading
 import types
@@ -212,9 +213,8 @@ class Reader:
         own = step.name == "LOAD_NAME" and frame.f_locals is not frame.f_globals
         if own and name in frame.f_locals:
             return self._push(frame.f_locals[name])
-        if name in frame.f_globals or name not in frame.f_builtins:
-            return self._push(self.reads.item(frame.f_globals, name, name, step.only_adds), step)
-        self._push(frame.f_builtins[name], step)
+        found = self.reads.item(frame.f_globals, name, name, step.only_adds)
+        self._push(frame.f_builtins.get(name, ABSENT) if found is ABSENT else found, step)
 
     def store_variable(self, step: Step) -> None:
         self._pop(1)
@@ -264,6 +264,8 @@ class Reader:
             return UNKNOWN
         if issubclass(cls, Traced) and name == "shape":  # which is then known not to be a float
             return x.shape
+        if cls is str and name == "format":  # whose fields may name attributes
+            return types.MethodType(str.format, x)
         if cls in ATOMS or issubclass(cls, Traced | Late):
             return UNKNOWN
         if cls is super:
@@ -347,7 +349,7 @@ class Reader:
         self._store_attribute(x, step.argument, value)
 
     def _store_attribute(self, x: Any, name: str, value: Any) -> None:
-        if x is UNKNOWN:
+        if x is UNKNOWN or name == "__dict__":
             self._use(value)
         elif issubclass(type(x), type):
             self.reads.written(x, name)
@@ -432,6 +434,8 @@ class Reader:
             found = follow(self, *args)
             if found is not NotImplemented:
                 return found
+        if f is str.format and args and type(args[0]) is str:
+            self.reads.fetched(*re.findall(r"\.(\w+)", args[0]))
         if type(f) is types.MethodDescriptorType and f in _GROWING:
             if self.reads.is_outer(args[0]):
                 self.reads.elements(args[0], only_adds=True)

@@ -18,6 +18,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from portarr.dispatch.interpreter import Traced
 from portarr.dispatch.late import Late
 from portarr.dispatch.registry import advertised, backend_named, find_backend, loaded
@@ -256,7 +258,7 @@ class Reads:
                     self.used(self.item(vars(x), own, self.name_of(x, own)))
 
     def fetched(self, *paths: Any) -> None:
-        """Note the arguments of an `operator.attrgetter`."""
+        """Note the attributes that an `operator.attrgetter` or a template names."""
         self._fetched.update(
             name for path in paths if type(path) is str for name in path.split(".")
         )
@@ -319,6 +321,9 @@ class Reads:
     def _guarded_whole(self, x: Any) -> list[Any]:
         cls, name = type(x), self.name_of(x)
         self._whole.add(id(x))
+        if issubclass(cls, np.ndarray) and x.dtype == object:
+            self.guard(id(x), name, lambda: [*x.flat], same=are_same)
+            return [self.reached(own, name) for own in x.flat]
         if backend := find_backend(x):
             self.guard(id(x), name, functools.partial(backend.revision, x), same=_equal)
             if type(self.guards[-1].value) is tuple:  # a checksum

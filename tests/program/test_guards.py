@@ -465,6 +465,35 @@ def level_of_a_logger(_):
     return lambda: logger.getEffectiveLevel(), lambda value: logger.setLevel(int(value))
 
 
+@case
+def global_that_comes_to_hide_a_builtin(_):
+    names = {}
+    return eval("lambda: abs(1.0)", names), lambda value: names.update(abs=lambda _: value)
+
+
+@case
+def item_of_an_object_array(_):
+    boxes = np.array([Box()])
+    return lambda: boxes[0].scale, setter(boxes[0])
+
+
+@case
+def module_in_a_template(monkeypatch):
+    own, template = module(monkeypatch), "{0.SCALE}"
+    return lambda: float(template.format(own)), setter(own, "SCALE")
+
+
+@case
+def dictionary_that_instances_share(_):
+    shared = {"scale": 1.0}
+
+    class Shared:
+        def __init__(self):
+            self.__dict__ = shared
+
+    return lambda: Shared().scale, item_setter(shared, "scale")
+
+
 @pytest.mark.parametrize("name", READS)
 def test_a_change_is_seen_and_causes_one_capture(name, counted, monkeypatch):
     read, change = READS[name](monkeypatch)
