@@ -47,9 +47,8 @@ test-gpu: .venv/installed
 OLD := .venv-oldest
 test-oldest: export LD_LIBRARY_PATH = $(CURDIR)/$(OLD)/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib
 test-oldest: $(OLD)/installed
-	$(OLD)/bin/pytest conformance $(addprefix --device ,numpy torch:cpu mlx jax:cpu:0 dask) \
-		-k 'not (own_autodiff and mlx-portarr.conv] or random_programs and mlx)'  # see docs/platforms.md
-	$(OLD)/bin/pytest tests/cuda tests/dispatch/test_torch_versions.py tests/dispatch/test_mlx_core.py
+	$(OLD)/bin/pytest conformance $(addprefix --device ,numpy torch:cpu mlx jax:cpu:0 dask)
+	$(OLD)/bin/pytest tests/cuda tests/dispatch/test_torch_versions.py
 
 $(OLD)/installed: pyproject.toml
 	micromamba create --quiet --yes --prefix ./$(OLD) -c conda-forge python=3.11 pip 'pytorch=2.6.0=cpu*'

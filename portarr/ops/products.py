@@ -200,7 +200,7 @@ def batched_matmul(
     y = _batched_matmul(left, right, term, alpha, beta, target)
     if y is not target:
         with scope_of(target):
-            target[(...,)] = y  # older MLX takes no bare `...`
+            target[...] = y
     return out
 
 

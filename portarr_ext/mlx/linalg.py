@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import array_api_compat.numpy as host
+import mlx.core as mx
 import numpy as np
 
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
-from portarr_ext.mlx import core as mx
 
 
 def _values(arrays: list[Array]) -> list[Any] | None:
@@ -61,23 +61,8 @@ def _qr(a: Array, *, mode: str = "reduced", **options: Any) -> Any:
     return q, r[..., : a.shape[-1]]
 
 
-def _slogdet(a: Array) -> tuple[Array, Array]:
-    lu, pivots = mx.linalg.lu_factor(a)
-    diagonal = mx.diagonal(lu, 0, -2, -1)
-    signs = mx.sign(diagonal) * mx.where(pivots == mx.arange(a.shape[-1]), 1, -1)
-    return mx.prod(signs, axis=-1), mx.sum(mx.log(mx.abs(diagonal)), axis=-1)
-
-
-def _det(a: Array) -> Array:
-    sign, logarithm = _slogdet(a)
-    return sign * mx.exp(logarithm)
-
-
 _TRACED = {
-    **dict.fromkeys(("eig", "eigh", "eigvalsh", "solve")),
-    # Older releases have no determinants.
-    "det": getattr(mx.linalg, "det", _det),
-    "slogdet": getattr(mx.linalg, "slogdet", _slogdet),
+    **dict.fromkeys(("det", "eig", "eigh", "eigvalsh", "slogdet", "solve")),
     "cholesky": _cholesky,
     "qr": _qr,
     "svd": _svd,

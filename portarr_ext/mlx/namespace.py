@@ -7,15 +7,16 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 
 from portarr.dispatch.namespace import amended
 from portarr.errors import PrecisionWarning, warn
 from portarr.plugin import Array
-from portarr_ext.mlx import core as mx
 from portarr_ext.mlx.linalg import linalg  # noqa: F401
 from portarr_ext.standard import FACTORISATIONS
 
+__array_api_version__ = "2024.12"
 bool = mx.bool_
 
 
@@ -58,9 +59,7 @@ def linspace(
     **own: Any,
 ) -> Array:
     own |= {} if dtype is None else {"dtype": dtype}
-    if endpoint:
-        return mx.linspace(start, stop, num, *args, **own)
-    return mx.linspace(start, stop, num + 1, *args, **own)[:num]  # older releases have no option
+    return mx.linspace(start, stop, num, *args, endpoint=endpoint, **own)
 
 
 def eye(
@@ -275,6 +274,17 @@ def expm1(x: Array, /, **options: Any) -> Array:
     return mx.where(mx.abs(x) < 1, small, mx.exp(x) - 1)
 
 
+def floor_divide(x1: Any, x2: Any, /, **options: Any) -> Array:
+    y = mx.floor_divide(x1, x2, **options)
+    if not mx.issubdtype(y.dtype, mx.floating):
+        return y
+    # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
+    whole = mx.round((x1 - mx.remainder(x1, x2)) / x2)
+    beyond = mx.isinf(x2) & mx.isfinite(x1) & (x1 != 0) & ((x1 < 0) != (x2 < 0))
+    y = mx.where(mx.isinf(x1) & (x2 != 0), mx.nan, mx.where(beyond, -1, y))  # as in Python
+    return mx.where(whole < y, whole, y)
+
+
 def remainder(x1: Any, x2: Any, /, **options: Any) -> Array:
     y = mx.remainder(x1, x2, **options)
     if not mx.issubdtype(y.dtype, mx.floating):
@@ -297,16 +307,10 @@ def result_type(*values: Any) -> Any:
     return x.dtype
 
 
-def _ifft(x: Array, /, *args: Any, **options: Any) -> Array:
-    if not args and options == {"norm": "forward"}:  # the one `norm` that the primitive needs
-        return mx.fft.ifft(x) * x.shape[-1]
-    return mx.fft.ifft(x, *args, **options)
-
-
 def _narrowing_aloud(name: str) -> Callable[..., Array]:
-    own = _ifft if name == "ifft" and mx.OLD else getattr(mx.fft, name)
+    own = getattr(mx.fft, name)
 
-    @functools.wraps(getattr(mx.fft, name))
+    @functools.wraps(own)
     def transform(x: Array, /, *args: Any, **options: Any) -> Array:
         if x.dtype == mx.float64:
             warn(PrecisionWarning("mlx has no complex128, so complex64 is used"))
@@ -323,13 +327,6 @@ fft = amended(
     | {name: _narrowing_aloud(name) for name in _TRANSFORMS},
 )
 
-# Before 0.32, the complex gradients of these are wrong or missing, and transforms take no `norm`.
-_OF_COMPLEX = (
-    "conj exp expm1 log log1p log2 log10 sqrt sin cos tan asin acos atan "
-    "sinh cosh tanh asinh acosh atanh"
-)
-_COMPOSED_IF_OLD = ("square", *(f"fft.{name}" for name in (*_TRANSFORMS, "fftshift", "ifftshift")))
-
 # MLX's `where` multiplies the gradient by the mask, so a NaN reaches the side not chosen.
 AT_EDGES = frozenset({"where", "remainder", "acosh"})
 """The functions whose gradient differs from portarr's only at a NaN or an infinity."""
@@ -338,7 +335,6 @@ OVERRULED = (
     *("maximum", "minimum", "pow", "copysign", "hypot", "atan2", "nextafter", "sign"),
     *("prod", "cumulative_prod", "floor_divide"),
     *AT_EDGES,
-    *(_OF_COMPLEX.split() if mx.OLD else ()),
 )
 """The functions whose gradient differs from portarr's at a kink, or for complex numbers."""
 
@@ -349,5 +345,4 @@ COMPOSED = (
     *("logaddexp", "arange", "full", "full_like", "linspace"),
     *OVERRULED,
     *FACTORISATIONS,
-    *(_COMPOSED_IF_OLD if mx.OLD else ()),
 )

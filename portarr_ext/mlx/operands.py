@@ -7,7 +7,6 @@ import mlx.core as mx
 from portarr import namespace
 from portarr.dispatch.backend import LONG_SUM
 from portarr.plugin import Array
-from portarr_ext.mlx import core
 from portarr_ext.mlx.arrays import on_gpu
 
 _HALF = mx.float16, mx.bfloat16
@@ -48,4 +47,4 @@ def has_long_sums(x: Array, axis: int = -1) -> bool:
 def normalised(y: Array, x: Array) -> Array:
     """`y`, which MLX made by normalising the rows of `x`, with NaN if that overflowed."""
     squares = mx.stop_gradient(mx.sum(mx.square(widened(x)), axis=-1, keepdims=True))
-    return core.where(mx.isinf(squares), mx.nan, y).astype(x.dtype)
+    return mx.where(mx.isinf(squares), mx.nan, y).astype(x.dtype)

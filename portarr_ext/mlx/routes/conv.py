@@ -7,8 +7,6 @@ import mlx.core as mx
 import portarr as pa
 from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import HALF, Array, Window, route
-from portarr_ext.floors import older
-from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.operands import declines_empty
 from portarr_ext.padding import shared_out
 
@@ -18,9 +16,6 @@ def _declines(x: Array, w: Array, bias: Array | None, window: Window, groups: in
         return "MLX convolves neither integers nor float64"
     if groups > 1 and x.ndim == 5:
         return "MLX has no groups in three dimensions"
-    if groups > 1 and x.ndim == 4 and max(window.stride) > 1 and on_gpu() and older(mx, "0.32"):
-        # dispatch_conv_2D_gpu ignores the groups of a dilated input.
-        return "before MLX 0.32, Metal's gradient is wrong for groups with a stride; upgrade mlx"
     return declines_empty(x, w)
 
 

@@ -12,7 +12,6 @@ from portarr.ops.attention import SCORES, with_one_mask
 from portarr.ops.cross_entropy import reduced
 from portarr.plugin import HALF, Array, dtype_of, operation_of, route
 from portarr_ext.mlx.arrays import on_gpu
-from portarr_ext.mlx.core import take
 from portarr_ext.mlx.operands import (
     declines_empty,
     declines_float64_or_empty,
@@ -94,7 +93,7 @@ def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
 
 @mx.custom_function
 def _half_rows(table: Array, ids: Array) -> Array:
-    return take(table, mx.stop_gradient(ids), axis=0)
+    return mx.take(table, mx.stop_gradient(ids), axis=0)
 
 
 @_half_rows.vjp
@@ -107,7 +106,7 @@ def _summed_in_float32(primals: Any, dy: Array, y: Array) -> tuple[Array, Array]
 def embedding(table: Array, ids: Array) -> Array:
     safe, valid = in_range(ids, table.shape[0])
     wrong = math.nan if mx.issubdtype(table.dtype, mx.inexact) else False
-    rows = _half_rows(table, safe) if dtype_of(table) in HALF else take(table, safe, axis=0)
+    rows = _half_rows(table, safe) if dtype_of(table) in HALF else mx.take(table, safe, axis=0)
     return mx.where(valid[..., None], rows, wrong)
 
 

@@ -20,7 +20,6 @@ from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.mlx import backend, namespace
 from portarr_ext.mlx.arrays import on_gpu
-from portarr_ext.mlx.core import safely_laid_out
 
 # On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.
 _WORTH_COMPILING = 1 << 18
@@ -92,7 +91,7 @@ class Compiled(Lazy):
         return cannot_build()
 
     def function(self, graph: Graph) -> Callable[..., list[Array]]:
-        return lambda row, *rest: _compiled(graph)([*map(safely_laid_out, row)], *rest)
+        return _compiled(graph)
 
 
 @functools.lru_cache(1024)
@@ -101,7 +100,7 @@ def _compiled(graph: Graph) -> Callable[..., list[Array]]:
 
 
 def _overwrite(x: Array, new: Array) -> Array:
-    x[()] = new  # older releases take no bare `...`
+    x[...] = new
     return x
 
 

@@ -13,7 +13,6 @@ from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
 from portarr_ext.mlx import backend, linalg, namespace
 from portarr_ext.mlx.arrays import on_gpu
-from portarr_ext.mlx.core import safely_laid_out
 from portarr_ext.mlx.routes.fusion import cannot_build
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
@@ -51,8 +50,7 @@ class MlxRunner(Runner):
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         program, run, _ = super().prepare(program, inputs)
         if not (reason := _not_compiled(program)):
-            jitted = namespace.compiled(run)
-            run = lambda *arrays: jitted(*map(safely_laid_out, arrays))  # noqa: E731
+            run = namespace.compiled(run)
         how = f"MLX's own operations; {reason}" if reason else "mx.compile"
         return Executable(program, _evaluating(run), how)
 
