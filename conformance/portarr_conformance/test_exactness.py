@@ -170,3 +170,22 @@ def test_one_nan_among_thousands_is_the_maximum(device, run):
 def test_a_norm_that_overflows_gives_no_zeros(device, run, norm):
     y = pa.to_device(run(norm)(*on(device, [[1e20, -1e20]])), "numpy")
     assert np.isnan(y).all() or np.allclose(y, [1, -1])
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["group_norm", "batch_norm_train"])
+def test_a_half_precision_norms_gradient_cancels_in_float32(device, training):
+    if "float16" not in device.dtypes:
+        pytest.skip("the device has no float16")
+
+    def loss(x, weights):
+        xp = pa.namespace(x)
+        if training:
+            y = pa.batch_norm_train(x.T, xp.zeros_like(x[0, :1]), xp.ones_like(x[0, :1]), eps=1)[0]
+        else:
+            y = pa.group_norm(x, 1, eps=1)
+        return xp.sum(xp.reshape(y, (-1,)) * weights)
+
+    # y is (-1, 1) / sqrt(2), so only the weights' difference counts: its slope is 2**-2.5.
+    x, weights = pa.to_device((np.float16([[-1, 1]]), np.float16([1000, 1001])), device)
+    gradient = pa.to_device(pa.compile(pa.value_and_grad(loss))(x, weights)[1], "numpy")
+    assert np.allclose(gradient, [[-(2**-2.5), 2**-2.5]], atol=1e-3)

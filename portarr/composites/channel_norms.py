@@ -76,12 +76,13 @@ def _operands(name: str, x: Array, last: Any, weight: Any, bias: Any, **statisti
 
 @Composite
 def _group_norm(x: Array, groups: int, weight: Array, bias: Array, eps: float, last: bool) -> Array:
-    xp, (cube, last) = namespace(x), _in_three_axes(x, last, False)
+    # Widened once, as the gradients by way of the moments and of `x` itself nearly cancel.
+    xp, (cube, last) = namespace(x), _in_three_axes(widened(x), last, False)
     mean, var = channel_moments(cube, last)
     flat, grouped = mean.shape, (mean.shape[0], groups, mean.shape[1] // groups)
     moments = _pooled(reshaped(mean, grouped), reshaped(var, grouped), 2)
     mean, var = (reshaped(xp.broadcast_to(moment, grouped), flat) for moment in moments)
-    return reshaped(_normalised(cube, mean, var, weight, bias, eps, last), x.shape)
+    return reshaped(narrowed(_normalised(cube, mean, var, weight, bias, eps, last), x), x.shape)
 
 
 @checks_for(_group_norm)
@@ -153,11 +154,11 @@ def _batch_norm_train(
     eps: float,
     last: bool,
 ) -> tuple[Array, Array, Array]:
-    count, (cube, last) = _values_per_channel(x, last), _in_three_axes(x, last, True)
+    count, (cube, last) = _values_per_channel(x, last), _in_three_axes(widened(x), last, True)
     own = _pooled(*channel_moments(cube, last), 0)
     own_mean, own_var = (stop_gradient(moment)[0, :] for moment in own)
     return (
-        reshaped(_normalised(cube, *own, weight, bias, eps, last), x.shape),
+        reshaped(narrowed(_normalised(cube, *own, weight, bias, eps, last), x), x.shape),
         mean * (1 - momentum) + own_mean * momentum,
         var * (1 - momentum) + own_var * (momentum * count / (count - 1)),
     )

@@ -74,12 +74,13 @@ def cross_entropy(logits, target, **options):
 binary_cross_entropy = F.binary_cross_entropy_with_logits
 
 
-def attention(q, k, v, mask=None, causal=False):
+def attention(q, k, v, mask=None, causal=False, rounded=lambda scores: scores):
     scores = q @ k.mT / q.shape[-1] ** 0.5
     seen = torch.ones(scores.shape[-2:], dtype=torch.bool)
     seen = seen.tril() if causal else seen
     if mask is not None:
         seen, scores = (seen & mask, scores) if mask.dtype == torch.bool else (seen, scores + mask)
+    scores = rounded(scores)
     blind = ~seen.any(-1, keepdim=True)
     return (scores.masked_fill(~(seen | blind), -torch.inf).softmax(-1) * ~blind) @ v
 

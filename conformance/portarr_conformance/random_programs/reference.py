@@ -1,5 +1,6 @@
 """What a program should give: its text, run with torch in float64 behind `pa` and `xp`."""
 
+import functools
 import math
 import re
 from types import SimpleNamespace
@@ -102,6 +103,16 @@ class _Rounded(torch.autograd.Function):
         return dy + (dy.abs() + floor) * torch.tensor(noise), None
 
 
+def _saturating(function: Any, rounding: Rounding) -> Any:
+    """`tanh` or `sigmoid`, whose slope is found as a difference from its rounded result."""
+
+    def rounded(x: Any) -> Any:
+        noise = np.random.default_rng(rounding.seed).uniform(-0.5, 0.5, x.shape) * rounding.step
+        return _Rounded.apply(function(x), rounding) + (x - x.detach()) * torch.tensor(noise)
+
+    return rounded
+
+
 def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
     """The outputs and then any gradients; exact, or with each statement's results rounded."""
 
@@ -109,6 +120,12 @@ def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
         return [_Rounded.apply(x, rounding) if x.is_floating_point() else x for x in values]
 
     names, text = scope() | {"coarse": coarse}, source.function
+    if rounding:
+        xp = SimpleNamespace(**vars(XP) | {"tanh": _saturating(torch.tanh, rounding)})
+        names["pa"].namespace = lambda *_: xp
+        scores = lambda x: _Rounded.apply(x, rounding)  # noqa: E731
+        names["pa"].attention = functools.partial(oracles_torch.attention, rounded=scores)
+        names["pa"].sigmoid = _saturating(torch.sigmoid, rounding)
     exec(_ASSIGNMENT.sub(r"\g<0>; [\2] = coarse(\2)", text) if rounding else text, names)
     trained, others = ([*map(tensor, own)] for own in evaluated(source.arguments, "arguments"))
     trained = [x.requires_grad_(source.differentiated) for x in trained]
