@@ -1,7 +1,17 @@
+import signal
+
 import pytest
 
 from portarr.dispatch.cache import Plans
 from portarr_ext.host.llvm.jit import Cpu
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c_raises():
+    """A shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(params=[(16, 32), (32, 16), (64, 32)], ids=["NEON", "AVX2", "AVX-512"])

@@ -40,7 +40,8 @@ def finish(process):
 def test_processes_share_the_cache_fork_and_honour_the_thread_limit(tmp_path):
     script = """
 assert step()
-print(threading.active_count(), flush=True)
+from portarr_ext.host.runtime.threads import team
+print(team(os.getpid()).size, flush=True)
 if not os.fork():
     os._exit(not step())
 assert os.wait()[1] == 0

@@ -11,7 +11,7 @@ import pytest
 
 import portarr as pa
 from portarr_conformance.checks import normal
-from portarr_ext.host.runtime import threads
+from portarr_ext.host.runtime import cores, threads
 
 
 def _loss(params, x):
@@ -31,10 +31,11 @@ def _bytes(tree):
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
     found, arrays = [], _arrays()
     for count in (1, 2, 3, 7):
-        monkeypatch.setattr(threads, "count", lambda count=count: count)
+        monkeypatch.setattr(cores, "count", lambda count=count: count)
+        monkeypatch.setattr(cores, "allowed", lambda count=count: count)
         found.append(_bytes(pa.compile(pa.value_and_grad(_loss))(*arrays)))
     assert found[1:] == found[:1] * 3
-    assert "portarr-6" in [thread.name for thread in threading.enumerate()]
+    assert threads.team(os.getpid()).size >= 7
 
 
 def test_callers_in_several_threads_share_one_program():

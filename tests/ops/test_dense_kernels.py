@@ -76,7 +76,7 @@ def test_work_that_is_shared_among_threads():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_large_linear_layers_of_any_size_and_layout(seed, tiles, monkeypatch):
-    monkeypatch.setattr("portarr_ext.host.runtime.threads.count", lambda: 2)
+    monkeypatch.setattr("portarr_ext.host.runtime.cores.count", lambda: 2)
     rng = np.random.default_rng(seed)
     m, n, k = rng.integers((700, 64, 400), (1700, 900, 900))
     x, w, bias = normal(m, k), normal(n, k)[::-1], normal(2 * n)[::2]

@@ -16,14 +16,6 @@ from portarr.dispatch.interpreter import current
 from portarr_conformance import assert_close
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell's background job starts with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @contextlib.contextmanager
 def signalled(number, call):
     """Send a real signal as the optimiser's own code makes that call, counted from 0."""

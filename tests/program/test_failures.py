@@ -53,13 +53,9 @@ def test_ctrl_c_ends_an_endless_loop_beside_an_update(device):
 
     step(*start(device), pa.to_device(np.zeros((), np.float32), device))
     state, params = start(device)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
-        with pytest.raises(KeyboardInterrupt):
-            step(state, params, pa.to_device(np.ones((), np.float32), device))
-    finally:
-        signal.signal(signal.SIGINT, before)
+    threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        step(state, params, pa.to_device(np.ones((), np.float32), device))
     assert_whole(state, params, 0)
 
 

@@ -101,7 +101,8 @@ def each(task: Task, frame: Each) -> None:
         for slot, x in enumerate(operands, FIRST):
             slots[slot] = x.address
         where = slots.address, (task.scratch + frame.scratch_at).address
-        code.call_at(frame.drive, frame.entries.address, zero, frame.count, *where, zero, zero)
+        alone = zero, zero, code.number(1)
+        code.call_at(frame.drive, frame.entries.address, zero, frame.count, *where, *alone)
 
 
 class Pieces(NamedTuple):

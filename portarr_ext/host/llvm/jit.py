@@ -37,6 +37,10 @@ class Cpu(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
     def registers(self) -> int:
         return 16 if self.x86 and "+avx512f" not in self.features else 32
 
@@ -82,8 +86,13 @@ def cpu() -> Cpu:
     import llvmlite.binding as llvm
 
     with _lock:
-        features = llvm.get_host_cpu_features().flatten()
-        return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+        features = llvm.get_host_cpu_features()
+        host = Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten())
+    if host.x86:  # LLVM aborts if it does not know from the name that the CPU has 64 bits
+        return host if features.get("64bit") else host._replace(features="+64bit,+sse2")
+    # LLVM aborts where its model of an Arm core's timing is incomplete, as that of oryon-1 is.
+    # The features alone say which instructions there are.
+    return host._replace(name="generic") if host.arm else host
 
 
 class _Engine:

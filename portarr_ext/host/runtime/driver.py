@@ -22,8 +22,9 @@ _SPINS, _YIELDS = 64, 256
 """An idle thread offers its core after so many looks, and sleeps after so many offers."""
 APART = 16
 """Words that different threads write are this far apart."""
-_ASLEEP, BELL, ACQUIRE, RELEASE = range(1, 5)
-"""After a thread's next task: a flag, the lock on which it sleeps, and the lock's functions."""
+_ASLEEP, BELL, ACQUIRE, RELEASE, BOARD, NUMBER = range(1, 7)
+"""A thread's words, after its next task: a flag, the lock on which it sleeps, that lock's
+functions, the board's address, and the thread's number."""
 
 
 class Entry(NamedTuple):
@@ -64,6 +65,8 @@ class Board:
         self.turn, self.entry, self.slots, self.scratch, self.scratch_size, self.driving = (
             words + i for i in range(6)
         )
+        self.allowed = words + 6
+        """How many threads this run may use. Helpers from that number up sleep."""
         self.present = words + APART
         """Twice the number of helpers at work, and 1 while more may join."""
         self._next = words + self.WORDS
@@ -88,10 +91,11 @@ class Board:
         code, slots = self.code, Pointer.at(self.slots.load(), "int64")
         entry = Entry.at(Pointer.at(self.entry.load(), "int64"))
         scratch = Pointer.at(self.scratch.load() + thread * self.scratch_size.load(), "uint8")
-        with code.when(thread < entry.threads):
-            for i in code.range(0, entry.threads):
-                owner = (thread + i) % entry.threads
-                end, taken = entry.tasks * (owner + 1) // entry.threads, code.variable(0)
+        threads = entry.threads.at_most(self.allowed.load())
+        with code.when(thread < threads):
+            for i in code.range(0, threads):
+                owner = (thread + i) % threads
+                end, taken = entry.tasks * (owner + 1) // threads, code.variable(0)
 
                 def another(owner: Lanes = owner, end: Lanes = end, taken: Any = taken) -> Lanes:
                     taken.value = self.next_task(owner).fetch_add(1)
@@ -103,11 +107,12 @@ class Board:
     def share(self, place: Pointer, entry: Entry) -> None:
         """Do an entry's tasks with whichever helpers come. None that is late is waited for."""
         self.entry.store(place.address)
-        for thread in self.code.range(0, entry.threads):
-            self.next_task(thread).store(entry.tasks * thread // entry.threads)
+        threads = entry.threads.at_most(self.allowed.load())
+        for thread in self.code.range(0, threads):
+            self.next_task(thread).store(entry.tasks * thread // threads)
         self.present.fetch_add(1)
         self.turn.fetch_add(1)
-        for thread in self.code.range(1, entry.threads):
+        for thread in self.code.range(1, threads):
             self.ring(thread)
         self.work(self.code.number(0))
         self.present.fetch_add(-1)
@@ -120,18 +125,21 @@ def _wait(code: Code, waiting: Callable[[Lanes], Lanes]) -> None:
         looks.value += 1
         if jit.cpu().x86:
             code.call("llvm.x86.sse2.pause", [])
+        elif jit.cpu().arm:
+            code.call("llvm.aarch64.hint", [code.number(1, "int32")])  # `yield`
         with code.when(looks.value % _SPINS == 0):
             code.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", [], "int32")
 
 
 def _drive(code: Code, *parameters: Lanes) -> None:
     """It returns where to go on from, or -1 less the position of an entry that failed."""
-    entries, first, end, slots, scratch, scratch_size, shared = parameters
+    entries, first, end, slots, scratch, scratch_size, shared, allowed = parameters
     board, at, spent = Board(shared), code.variable(first), code.variable(0)
     with code.when(shared != 0):
         board.slots.store(slots)
         board.scratch.store(scratch)
         board.scratch_size.store(scratch_size)
+        board.allowed.release(allowed)
         board.driving.release(1)
     going = code.variable(code.number(True, "bool"))
     with code.as_long_as(lambda: going.value & (at.value < end)):
@@ -150,13 +158,14 @@ def _drive(code: Code, *parameters: Lanes) -> None:
     code.leave(at.value)
 
 
-def _help(code: Code, shared: Lanes, thread: Lanes) -> None:
-    """It never returns, and so never needs the GIL, which would hold up the caller's Python."""
-    board, seen = Board(shared), code.variable(-1)
+def _help(code: Code, own_words: Lanes) -> None:
+    """A helper thread's whole life. It never returns, and never needs the GIL."""
+    words = Pointer.at(own_words, "int64")
+    board, thread, seen = Board(words[BOARD]), words[NUMBER], code.variable(-1)
 
     def patient(looks: Lanes) -> Lanes:
         soon = (looks < _SPINS * _YIELDS) | (board.driving.acquire() != 0)
-        return soon & (board.turn.acquire() == seen.value)
+        return soon & (board.turn.acquire() == seen.value) & (thread < board.allowed.acquire())
 
     with code.as_long_as(lambda: code.number(True, "bool")):
         seen.value = board.turn.acquire()
@@ -164,7 +173,7 @@ def _help(code: Code, shared: Lanes, thread: Lanes) -> None:
             board.work(thread)
         board.present.fetch_add(-2)
         _wait(code, patient)
-        with code.when(board.turn.acquire() == seen.value):
+        with code.when((board.turn.acquire() == seen.value) | (thread >= board.allowed.acquire())):
             board.sleep(thread)
 
 
@@ -177,16 +186,19 @@ def native(address: int, parameters: int) -> Any:
 
 @functools.cache
 def address() -> int:
-    """Of `drive(entries, first, end, slots, scratch, scratch_size, board)`. The board may be 0."""
-    return jit.compiled(_drive, 7)
+    """Of `drive(entries, first, end, slots, scratch, scratch_size, board, allowed)`.
+
+    With a board of 0, the calling thread works alone.
+    """
+    return jit.compiled(_drive, 8)
 
 
 @functools.cache
 def driver() -> Any:
-    return native(address(), 7)
+    return native(address(), 8)
 
 
 @functools.cache
-def helper() -> Any:
-    """`help(board, thread)`."""
-    return native(jit.compiled(_help, 2), 2)
+def helper() -> int:
+    """The address of `help(own_words)`, which is where a helper thread starts."""
+    return jit.compiled(_help, 1)

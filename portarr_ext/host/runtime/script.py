@@ -9,7 +9,7 @@ import numpy as np
 
 from portarr_ext.host.kernels import control, loops
 from portarr_ext.host.kernels.control import ARENA, FIRST, FOUND, ZERO
-from portarr_ext.host.runtime import driver, threads
+from portarr_ext.host.runtime import cores, driver, threads
 from portarr_ext.host.runtime.frames import Call, Kernel, Places, linked
 from portarr_ext.lowering.memory import LINE, Placed, aligned
 from portarr_ext.lowering.steps import Nest, Step, Turn
@@ -114,6 +114,7 @@ def run(
     spare: Spare = _small,
 ) -> int:
     """Go through a list of entries, on at most `sharing` threads. It returns as the driver does."""
+    sharing = min(sharing, cores.allowed()) if sharing > 1 else 1
     space, drive = _workspace(arena + scratch * sharing, spare), driver.driver()
     slots[ARENA], table, at = space[1], slots.__array_interface__["data"][0], 0
     team = threads.team(os.getpid())
@@ -121,8 +122,9 @@ def run(
     try:
         if helped:
             team.grow(sharing)
+        board = team.board * helped
         while 0 <= at < count:
-            at = drive(entries, at, count, table, space[1] + arena, scratch, team.board * helped)
+            at = drive(entries, at, count, table, space[1] + arena, scratch, board, sharing)
     finally:
         if helped:
             team.lock.release()

@@ -3,8 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import os
-import sys
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -12,26 +10,22 @@ from contextvars import ContextVar
 import numpy as np
 
 from portarr.plugin import Host
-from portarr_ext.host.runtime import driver
+from portarr_ext.host.runtime import cores, driver
 
 _WORTH_A_THREAD = 15_000
 """The cycles of a kernel for each thread that shares it."""
 _MOST = 256
 _alone = ContextVar("alone", default=False)
-
-
-def count() -> int:
-    """How many threads kernels may use: the process's CPUs, or `OMP_NUM_THREADS` if fewer."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cpus, int(asked)) if asked.isdecimal() and int(asked) else cpus
+_start_thread = ctypes.PYFUNCTYPE(ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)(
+    ("PyThread_start_new_thread", ctypes.pythonapi)
+)
 
 
 def worth(cycles: float) -> int:
     """How many threads should share so much work."""
     if cycles < 2 * _WORTH_A_THREAD or _alone.get():
         return 1
-    return min(count(), _MOST, int(cycles // _WORTH_A_THREAD))
+    return min(cores.count(), _MOST, int(cycles // _WORTH_A_THREAD))
 
 
 @contextlib.contextmanager
@@ -59,25 +53,26 @@ class Team:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
-        self._threads = 1
+        self.size = 1
         self._memory = np.zeros(driver.Board.WORDS + driver.APART * _MOST, np.int64)
         self.board = self._memory.ctypes.data
 
     def grow(self, threads: int) -> None:
-        """To so many, with the caller. If one cannot start, the others do its share."""
-        while self._threads < threads and not sys.is_finalizing():
-            number = self._threads
-            _hang_bell(self._memory[driver.Board.WORDS + driver.APART * number :])
-            self._helper = driver.helper()
-            helper = threading.Thread(None, self._help, f"portarr-{number}", [number], daemon=True)
-            try:
-                helper.start()
-            except RuntimeError:
-                return
-            self._threads += 1
+        """Start helpers until there are so many threads, with the caller.
 
-    def _help(self, number: int) -> None:
-        self._helper(self.board, number)  # this frame keeps the board, even as Python exits
+        If one cannot start, the others do its share. They are the system's threads and not
+        `threading`'s, which gevent turns into greenlets that would never give the caller a turn.
+        """
+        while self.size < threads:
+            words = self._memory[driver.Board.WORDS + driver.APART * self.size :]
+            words[driver.BOARD], words[driver.NUMBER] = self.board, self.size
+            if not words[driver.BELL]:
+                _hang_bell(words)
+            # A helper outlives the interpreter, and so must its memory and its code.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._memory, driver.helper())))
+            if _start_thread(driver.helper(), words.ctypes.data) == -1:
+                return
+            self.size += 1
 
 
 @functools.cache

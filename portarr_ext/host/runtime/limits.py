@@ -1,0 +1,35 @@
+"""The limits that users set on threads, with threadpoolctl or torch, while a process runs."""
+
+import sys
+
+import threadpoolctl
+
+
+class _Kernels(threadpoolctl.LibController):
+    """Host kernels as a pool of threadpoolctl's. With Apple's BLAS it has no other to limit."""
+
+    user_api = internal_api = "portarr"
+    filename_prefixes = ("libllvmlite", "llvmlite")
+    limit = 256
+
+    def get_num_threads(self) -> int:
+        return _Kernels.limit
+
+    def set_num_threads(self, num_threads: int) -> None:
+        _Kernels.limit = num_threads
+
+    def get_version(self) -> None:
+        return None
+
+
+threadpoolctl.register(_Kernels)
+
+
+def lowest_limit() -> int:
+    """The size of the smallest thread pool. That also shows a limit set before any kernel ran."""
+    pools = threadpoolctl.get_cached_controller().lib_controllers
+    limits = [pool.num_threads for pool in pools]
+    # OpenMP's limit belongs to the thread that set it, and torch's to the whole process.
+    if of_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
+        limits.append(of_torch())
+    return min(filter(None, limits), default=sys.maxsize)
