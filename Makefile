@@ -11,15 +11,16 @@ PLUGIN := examples/portarr-toygpu
 # pip compiles nothing, so Python must keep the bytecode of what it does import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test fuzz lint test-gpu test-oldest test-arm bench
+.PHONY: demo test fuzz lint test-gpu test-oldest test-newest test-settings test-arm test-windows bench
 
-demo: .venv-demo/installed
-	.venv-demo/bin/python examples/digits.py --device $(DEVICE)
+demo:
+	$(PYTHON) tasks.py demo $(DEVICE)
 
-test: lint
-	$(PYTEST)
-	$(PYTEST) conformance --device dask
-	XLA_FLAGS= $(PYTEST) $(RANDOM) $(KIT)/test_exactness.py --device jax
+test:
+	$(PYTHON) tasks.py test
+
+lint:
+	$(PYTHON) tasks.py lint
 
 # An empty XLA_FLAGS gives XLA's default optimisations, which the other tests turn off.
 fuzz: export XLA_FLAGS =
@@ -31,11 +32,6 @@ fuzz: .venv/installed
 
 # Runs the seeds between two multiples of SCALE, counted from FIRST.
 random = PORTARR_SEEDS=$$(($(FIRST) + $1 * $(SCALE))):$$(($(FIRST) + $2 * $(SCALE))) $(PYTEST) -q
-
-lint: .venv/installed
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 
 test-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
 test-gpu: .venv/installed
@@ -58,6 +54,52 @@ $(OLD)/installed: pyproject.toml
 		'nvidia-cuda-nvrtc-cu12==12.4.*' 'nvidia-cuda-runtime-cu12==12.4.*'
 	touch $@
 
+# The newest Python has the newest libraries too, with torch's CUDA build, which takes gigabytes.
+NEW := .venv-newest
+FREE := .venv-free-threaded
+test-newest: $(NEW)/installed $(FREE)/installed
+	$(NEW)/bin/pytest -n auto --dist worksteal
+	PYTHON_GIL=0 $(FREE)/bin/pytest --device numpy tests/host/test_many_threads.py \
+		$(patsubst %,$(KIT)/test_%.py,exactness fuse grad optim training)
+
+$(NEW)/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix ./$(NEW) -c conda-forge python=3.15 pip
+	$(NEW)/bin/pip install --quiet --no-compile -e '.[dev]'
+	$(NEW)/bin/pip install --quiet --no-deps -e $(PLUGIN)
+	touch $@
+
+$(FREE)/installed: pyproject.toml
+	micromamba create --quiet --yes --prefix ./$(FREE) -c conda-forge 'python=3.14.*=*_cp314t' pip
+	$(FREE)/bin/pip install --quiet --no-compile -e '.[fast]' pytest
+	touch $@
+
+# Settings that many users have: JAX's strict promotion, and mx.compile for all work, as on Metal.
+test-settings: .venv/installed
+	JAX_NUMPY_RANK_PROMOTION=raise JAX_NUMPY_DTYPE_PROMOTION=strict $(PYTEST) conformance --device jax
+	$(PYTEST) -p tests.mlx_compiled conformance --device mlx
+
+# Windows's own Python and wheels, under Wine, which needs pipes for the standard streams.
+WINDOWS := $(CURDIR)/.venv-windows
+test-windows: export WINEPREFIX = $(WINDOWS)/prefix
+test-windows: export WINEDLLOVERRIDES = ucrtbase=n,b
+test-windows: export WINEDEBUG = -all
+test-windows: export PYTHONPATH = conformance
+test-windows: SHELL = bash -o pipefail
+test-windows: $(WINDOWS)/installed
+	true | wine $(WINDOWS)/python.exe -m pytest --device numpy conformance \
+		$(patsubst %,tests/host/test_%.py,threads thread_limits many_threads kernel_cache) \
+		$(patsubst %,tests/checkpoint/test_%.py,damage narrow_floats open_file shards) 2>&1 | cat
+
+$(WINDOWS)/installed: pyproject.toml
+	micromamba create --quiet --yes --no-pyc --prefix $(WINDOWS) -c conda-forge \
+		--platform win-64 python=3.12
+	$(PYTHON) -m pip install --quiet --no-compile --target $(WINDOWS)/Lib/site-packages --upgrade \
+		--python-version 3.12 --only-binary :all: --platform win_amd64 \
+		'.[fast,conformance]' torch==2.13.0 colorama safetensors
+	echo 'import sys; sys.modules["_wmi"] = None' > $(WINDOWS)/Lib/site-packages/no_wmi.pth
+	winecfg -v win10
+	touch $@
+
 # The host kernels on 64-bit Arm, emulated on an x86-64 machine.
 ARM := $(CURDIR)/.venv-arm
 test-arm: export PYTHONPATH = conformance
@@ -77,16 +119,6 @@ $(ARM)/installed: pyproject.toml
 bench: .venv/installed
 	$(BIN)/python -m benchmarks
 
-.venv/installed: pyproject.toml $(PLUGIN)/pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile -e '.[dev]'
-	$(BIN)/pip install --quiet --no-deps -e $(PLUGIN)
-	touch $@
-
-# The demo needs only the backend that it runs on, which is the extra of the same name.
-BACKEND := $(firstword $(subst :, ,$(DEVICE)))
-
-.PHONY: .venv-demo/installed
-.venv-demo/installed:
-	$(PYTHON) -m venv .venv-demo
-	.venv-demo/bin/pip install --quiet --no-compile -e '.[fast,examples,$(BACKEND)]'
+.PHONY: .venv/installed
+.venv/installed:
+	$(PYTHON) tasks.py install

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import portarr as pa
+from portarr.dispatch.arrays import scope_of
 from portarr.plugin import DTYPES, astype, backend_of, constant, dtype_of, host_dtype
 from portarr_conformance import assert_close
 
@@ -18,7 +19,8 @@ SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -1.0], np.float32)
 def matches_numpy(device, f, *hosts, note=""):
     """`f(xp, *arrays)` has NumPy's values, is on the device, and stays float32 where NumPy does."""
     arrays = pa.to_device(hosts, device)
-    result, expected = f(pa.namespace(*arrays), *arrays), np.asarray(f(np, *hosts))
+    with scope_of(arrays[0]):
+        result, expected = f(pa.namespace(*arrays), *arrays), np.asarray(f(np, *hosts))
     assert_close(result, expected, check_dtype=expected.dtype.kind != "i", note=note)
     assert isinstance(result, np.generic) or pa.device_of(result) == device, note
 

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 import portarr as pa
+from portarr.dispatch.arrays import scope_of
 from portarr.dispatch.op import Op, built_in
 from portarr.dispatch.primitive import table
 from portarr.grad.tape import TAPED, Tape
@@ -35,7 +36,8 @@ def generic_bodies():
 
 
 def computed(name, arrays):
-    return results(EVERYTHING[name][0](pa.namespace(*arrays), *arrays))
+    with scope_of(arrays[0]):
+        return results(EVERYTHING[name][0](pa.namespace(*arrays), *arrays))
 
 
 @functools.cache

@@ -99,6 +99,6 @@ def from_host(host: Host, backend: Backend, place: str | None) -> Array:
 
 
 def scope_of(x: Array) -> AbstractContextManager[Any]:
-    """The context in which operators work on the device of `x`; see `Backend.scope`."""
+    """The context for array-API code that computes with `x`; see `Backend.scope`."""
     scope = backend_of(x).scope
     return nullcontext() if scope is None else scope(x)

@@ -76,7 +76,8 @@ class Backend:
     lend: Callable[[Array, bool], AbstractContextManager[Array]] | None = None
     """`lend(x, packed)` gives `x`, or a copy, fit to cross DLPack; C-contiguous if `packed`."""
     scope: Callable[[Array], AbstractContextManager[Any]] | None = None
-    """For a library with a global current device: a context that makes it the device of `x`."""
+    """For a library whose global settings would upset array-API code: a context for portarr's work
+    on `x`, such as one that makes its device the current one. A property may give None for now."""
 
     def __init__(self) -> None:
         self._dtype_names: dict[Any, str] = {}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from portarr.dispatch import routes
-from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.op import Candidate, Op
 from portarr.dispatch.registry import backend_of
 
@@ -34,7 +34,7 @@ def planned(plan: Callable[..., Callable[..., Any]]) -> Callable[..., Any]:
 
 class _Known(NamedTuple):
     run: Callable[[Array, Array], Array]
-    backend: str
+    backend: Backend
     among: list[Candidate]
     """The backend's routes. A change to them is always a new list."""
     kind: routes.Kind
@@ -59,10 +59,10 @@ class KnownRoutes:
             run, backend, among, kind, reason = self._known[first, signature(b)]
         except Exception:  # it is new, or one of them has no signature
             return None
-        if self._candidates.get(backend) is not among:
+        if self._candidates.get(backend.name) is not among or backend.scope:
             return None
         if routes.watchers:
-            routes.announce(self._operation.name, backend, kind, reason)
+            routes.announce(self._operation.name, backend.name, kind, reason)
         return run(a, b)
 
     def first(self, a: Array, b: Array) -> Array:
@@ -73,16 +73,16 @@ class KnownRoutes:
         if (signature := backend.signature) is None or backend_of(b) is not backend:
             return y
         plain = all(backend.concrete(x) and {*map(type, x.shape)} == {int} for x in (a, b))
-        if plain and (known := self._settled(backend.name, a, b)):
+        if plain and (known := self._settled(backend, a, b)):
             if len(self._known) >= _MOST:
                 self._known.clear()
             self._known[signature(a), signature(b)] = known
             _signatures[type(a)] = signature
         return y
 
-    def _settled(self, backend: str, a: Array, b: Array) -> _Known | None:
+    def _settled(self, backend: Backend, a: Array, b: Array) -> _Known | None:
         """The route of these arrays, if every test up to it goes by their signature alone."""
-        among, rest = self._candidates.get(backend, []), self._rest
+        among, rest = self._candidates.get(backend.name, []), self._rest
         declined = []
         for candidate in among:
             lasting = getattr(candidate.declines, "by_signature", None)

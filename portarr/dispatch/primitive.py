@@ -110,7 +110,7 @@ class Primitive:
         if backend.scope is None or type(args[0]) is Site:
             return as_arrays(self.run(backend.xp, *args))
         with backend.scope(next(x for x in args if type_backend(x))):
-            return self.run(backend.xp, *args)
+            return as_arrays(self.run(backend.xp, *args))
 
     def _in_float32(self, backend: Backend, half: str, args: Sequence[Any]) -> Array:
         wide = (

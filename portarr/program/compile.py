@@ -43,7 +43,9 @@ class _Captures:
                 return compiled, numbers
         causes = self._causes(call, known)
         compiled = self._captured(call)
-        if compiled.lasts:
+        # Another thread may have captured the same call meanwhile.
+        newer = (other for other in self.plans.get(call.signature) if other not in known)
+        if compiled.lasts and all(other.numbers_for(call) is None for other in newer):
             self.plans.add(call.signature, compiled)
             self._count(compiled, causes)
         return compiled, compiled.numbers.values

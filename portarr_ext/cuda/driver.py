@@ -21,6 +21,12 @@ _MOST_WORDS = 1000
 """With two arguments more, they fit the 4 KB that a kernel may take."""
 BETWEEN_CAPTURES = threading.RLock()
 """Held to wait for a whole device, which CUDA forbids while any thread captures a graph."""
+PRELUDE = """#if __CUDA_ARCH__ < 700
+#undef __grid_constant__
+#define __grid_constant__
+#endif
+"""
+"""Before sm_70, as on the GTX 10 series, a kernel copies a parameter whose address it takes."""
 PROBE = """#include <cuda_bf16.h>
 extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
 """Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
@@ -30,7 +36,7 @@ extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
 def _kernel(source: str, name: str) -> Any:
     import cupy
 
-    return cupy.RawKernel(source, name, OPTIONS)  # compiled on first use on each device
+    return cupy.RawKernel(PRELUDE + source, name, OPTIONS)  # compiled on first use on each device
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -42,6 +42,12 @@ def _is_key(x: Array) -> bool:
     return bool(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
+@contextlib.contextmanager
+def standard_promotion(x: Array) -> Iterator[None]:
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        yield
+
+
 class JaxBackend(Backend):
     protocol = 1
     name = "jax"
@@ -58,6 +64,12 @@ class JaxBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         pytree.register()
+
+    @property
+    def scope(self) -> Any:  # type: ignore[override]
+        """A project may forbid broadcasting or mixed dtypes in its own code; portarr's has both."""
+        rank, dtype = jax.config.jax_numpy_rank_promotion, jax.config.jax_numpy_dtype_promotion
+        return None if rank == "allow" and dtype == "standard" else standard_promotion
 
     def owns(self, cls: type) -> bool:
         sparse = sys.modules.get("jax.experimental.sparse")

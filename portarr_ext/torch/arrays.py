@@ -227,7 +227,9 @@ class TorchBackend(Backend):
     def random_state(self, generator: Any = None) -> Hashable:
         if generator is None:
             cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-            return tuple(map(self.random_state, (torch.default_generator, *cuda)))
+            mps = [torch.mps.get_rng_state()] if torch.backends.mps.is_available() else []
+            states = map(self.random_state, (torch.default_generator, *cuda))
+            return *states, *(state.numpy().tobytes() for state in mps)
         if type(generator) is not torch.Generator:
             return None
         return generator.get_state().numpy().tobytes()

@@ -3,6 +3,8 @@
 These are plain functions, so that `torch.compile` can follow them and `pickle` can name them.
 """
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -117,12 +119,34 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
+def _or_on_the_cpu(name: str) -> Callable[..., Any]:
+    """A function of `linalg`. MPS has no `eigh` or `eig`, and in older releases few others."""
+    function = getattr(compat.linalg, name)
+
+    @functools.wraps(function)
+    def anywhere(x: Array, /, *others: Any, **options: Any) -> Any:
+        if getattr(x, "is_mps", False) is not True:
+            return function(x, *others, **options)
+        with contextlib.suppress(NotImplementedError):
+            return function(x, *others, **options)
+        moved = (other.cpu() if isinstance(other, torch.Tensor) else other for other in others)
+        result = function(x.cpu(), *moved, **options)
+        if isinstance(result, torch.Tensor):
+            return result.to(x.device)
+        return type(result)([part.to(x.device) for part in result])
+
+    anywhere.__module__, anywhere.__qualname__ = __name__, f"xp.linalg.{name}"
+    return anywhere
+
+
+_FACTORISING = "cholesky det eig eigh eigvals eigvalsh pinv qr slogdet solve svd svdvals"
+_LINALG = {name: _or_on_the_cpu(name) for name in _FACTORISING.split()}
 _OWN = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
 xp = amended(
     compat,
     {
         **{function.__name__: function for function in _OWN},
-        "linalg": amended(compat.linalg, {"matmul": matmul}),
+        "linalg": amended(compat.linalg, {**_LINALG, "matmul": matmul}),
         "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias
     },
 )

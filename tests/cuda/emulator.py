@@ -19,7 +19,7 @@ from cupy._core.core import compile_with_cache
 from cupy.cuda import compiler, function, nvrtc, runtime
 
 from portarr.plugin import host_dtype
-from portarr_ext.cuda.driver import OPTIONS, Driver
+from portarr_ext.cuda.driver import OPTIONS, PRELUDE, Driver
 
 FAULTS = [None, "the arguments do not fit", "a misaligned access", "threads missed a barrier"]
 MARGIN = 64
@@ -34,9 +34,13 @@ CUBLAS_DTYPES = {
 }
 
 
+OLDEST_GPU = "75" if nvrtc.getVersion() >= (13, 0) else "61"
+"""CUDA 12 builds for the GTX 10 series, and CUDA 13 for nothing before sm_75."""
+
+
 @functools.cache
-def cupy_options(arch="75"):
-    """What reaches NVRTC when `cupy.RawKernel` is given ours. CUDA 13 builds for nothing older."""
+def cupy_options(arch=OLDEST_GPU):
+    """What reaches NVRTC when `cupy.RawKernel` is given ours."""
     source, target, real = "// a kernel", f"-arch=sm_{arch}", compiler._NVRTCProgram.compile
 
     def compile(program, options, *rest):
@@ -54,9 +58,9 @@ def cupy_options(arch="75"):
 
 
 @functools.cache
-def for_gpu(source, arch="75"):
+def for_gpu(source, arch=OLDEST_GPU):
     """Compile to machine code, and return the PTX on the way to it."""
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    program = nvrtc.createProgram(PRELUDE + source, "kernel.cu", (), ())
     try:
         nvrtc.compileProgram(program, cupy_options(arch))
     except nvrtc.NVRTCError:

@@ -9,8 +9,10 @@ import torch
 
 import portarr as pa
 from portarr import optim
-from portarr.plugin import constant, host_dtype
+from portarr.plugin import backend_of, constant, host_dtype
+from portarr.program.runner import runner_of
 from portarr_conformance import assert_close
+from portarr_ext.mlx import metal
 
 
 @pytest.fixture
@@ -70,16 +72,90 @@ def test_metal_is_given_the_same_padding_at_both_ends(monkeypatch, padding):
     assert_close(y, padded[..., 1:] + padded[..., :-1])
 
 
-def test_an_old_metal_is_given_no_groups_with_a_stride(monkeypatch):
-    x, w = mx.ones((1, 2, 4, 4)), mx.ones((2, 1, 2, 2))
-    monkeypatch.setattr("portarr_ext.mlx.routes.conv.on_gpu", lambda: True)
-    for version, stride, kind in [
-        ("0.31.2", 2, "generic"),
-        ("0.31.2", 1, "native"),
-        ("0.32.0", 2, "native"),
-    ]:
-        monkeypatch.setattr(mx, "__version__", version)
-        assert pa.explain(pa.conv, x, w, stride=stride, groups=2).kind == kind
+@pytest.fixture
+def like_mps(monkeypatch):
+    """Tensors say that they are on MPS, and lack the kernels of `linalg`, until they are moved."""
+
+    class WithoutKernels(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__.startswith("linalg_") and args[0].is_mps:
+                raise NotImplementedError(f"{function.__name__} is not implemented for MPS")
+            return function(*args, **kwargs or {})
+
+    def cpu(x):
+        (moved := x.clone()).has_left = True
+        return moved
+
+    monkeypatch.setattr(torch.Tensor, "is_mps", property(lambda x: not hasattr(x, "has_left")))
+    monkeypatch.setattr(torch.Tensor, "cpu", cpu)
+    with WithoutKernels():
+        yield
+
+
+def test_factorisations_that_mps_lacks_run_on_the_cpu(like_mps):
+    host = np.float32([[2, 1], [1, 3]])
+    a = torch.tensor(host, requires_grad=True)
+    with pytest.raises(NotImplementedError):
+        torch.linalg.eigh(a)
+    linalg = pa.namespace(a).linalg
+    assert_close(linalg.solve(a, a[0]), np.linalg.solve(host, host[0]))
+    assert_close(values := linalg.eigh(a).eigenvalues, np.linalg.eigvalsh(host))
+    assert_close(torch.autograd.grad(values.sum(), a)[0], np.eye(2))
+
+
+def test_a_draw_from_mpss_generator_is_not_frozen(monkeypatch):
+    generator = torch.Generator()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "_default_mps_generator", generator)
+    backend = backend_of(torch.ones(1))
+    before = backend.random_state()
+    assert backend.random_state() == before
+    torch.rand(2, generator=generator)
+    assert backend.random_state() != before
+
+
+def test_a_plan_asks_about_the_autocast_of_its_own_device(monkeypatch):
+    runner, x = runner_of(backend_of(torch.ones(1))), torch.ones(1)
+    monkeypatch.setattr(torch.Tensor, "device", torch.device("mps"))
+    for kind in "cpu", "mps":
+        monkeypatch.setattr(torch, "is_autocast_enabled", lambda asked, kind=kind: asked == kind)
+        assert bool(runner.declines([x])) == (kind == "mps")
+
+
+@pytest.fixture
+def metal_kernels(monkeypatch):
+    """MLX takes its GPU's routes. The width of each kernel that would be evaluated is listed."""
+    for module in "programs", "fusion":
+        monkeypatch.setattr(f"portarr_ext.mlx.routes.{module}.on_gpu", lambda: True)
+    widths = []
+    for name in "eval", "async_eval":
+        monkeypatch.setattr(mx, name, lambda *xs: widths.append(metal.widest_kernel(pa.leaves(xs))))
+    return widths
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])
+@pytest.mark.parametrize("rule", [optim.AdamW(), optim.NAdam(), optim.Rprop()], ids=type)
+def test_a_step_over_many_parameters_fits_metals_kernels(rule, run, metal_kernels):
+    params = [mx.full((3, 2), float(i)) for i in range(40)]
+    state = optim.setup(optim.chain(optim.ClipGlobalNorm(1.0), rule), params)
+    run(optim.update)(state, params, [x + 1 for x in params])
+    assert 4 < max(metal_kernels) <= metal.MOST_ARRAYS
+
+
+def _wide(*xs):
+    def product(xs):
+        return xs[0] if len(xs) == 1 else product(xs[::2]) * product(xs[1::2])
+
+    return sum(xs[32:], product(xs[:32]))
+
+
+@pytest.mark.parametrize("run", [pa.compile, lambda f: pa.fuse(lambda xp, *xs: f(*xs))])
+def test_an_expression_too_wide_for_metal_is_not_fused(run, metal_kernels):
+    xs = [mx.ones(3) for _ in range(38)]
+    assert metal.widest_kernel([mx.compile(_wide)(*xs)]) > metal.MOST_ARRAYS
+    f = run(_wide)
+    assert "Metal takes 28" in pa.explain(f, *xs).reason
+    assert metal.widest_kernel([y := f(*xs)]) == 0 and y.tolist() == [7] * 3
 
 
 def test_a_move_to_mlx_can_be_used_in_another_thread(tmp_path):

@@ -18,6 +18,8 @@ from portarr_conformance.random_programs.source import Source
 
 _ERRORS = {"bfloat16": 2.0**-6, "float16": 2.0**-9, "float32": 2.0**-16, "float64": 2.0**-40}
 """The relative error that a statement may have in each dtype, the coarsest first."""
+_UNDERFLOWS = 1e-100, 1e-33, 1e-40
+"""Sizes below which an error is absolute: none, and as in float32 without or with subnormals."""
 _ROUNDINGS = 48
 """How many ways of rounding are tried on a result that seems wrong."""
 
@@ -97,7 +99,8 @@ def _beyond_rounding(source: Source, found: list[Host], expected: list[Host]) ->
         wrong = [~(gap <= most) for gap, most in zip(gaps, allowed, strict=True)]
         if seed == _ROUNDINGS or not any(map(np.any, wrong)):
             break
-        rounding = reference.Rounding(error, 1 if seed & 2 else 1e-100, bool(seed & 1), seed)
+        floor = 1 if seed & 2 else _UNDERFLOWS[seed // 4 % len(_UNDERFLOWS)]
+        rounding = reference.Rounding(error, floor, bool(seed & 1), seed)
         moved = zip(allowed, reference.expected(source, rounding), expected, strict=True)
         allowed = [np.fmax(most, 3 * abs(y - exact)) for most, y, exact in moved]
     return wrong

@@ -113,19 +113,22 @@ def _saturating(function: Any, rounding: Rounding) -> Any:
     return rounded
 
 
+def _round_inside_operations(pa: Any, rounding: Rounding) -> None:
+    xp = SimpleNamespace(**vars(XP) | {"tanh": _saturating(torch.tanh, rounding)})
+    pa.namespace, pa.sigmoid = lambda *_: xp, _saturating(torch.sigmoid, rounding)
+    pa.attention = functools.partial(pa.attention, rounded=lambda x: _Rounded.apply(x, rounding))
+
+
 def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
     """The outputs and then any gradients; exact, or with each statement's results rounded."""
 
     def coarse(*values: Any) -> list[Any]:
         return [_Rounded.apply(x, rounding) if x.is_floating_point() else x for x in values]
 
-    names, text = scope() | {"coarse": coarse}, source.function
+    names, text = scope(), source.function
     if rounding:
-        xp = SimpleNamespace(**vars(XP) | {"tanh": _saturating(torch.tanh, rounding)})
-        names["pa"].namespace = lambda *_: xp
-        scores = lambda x: _Rounded.apply(x, rounding)  # noqa: E731
-        names["pa"].attention = functools.partial(oracles_torch.attention, rounded=scores)
-        names["pa"].sigmoid = _saturating(torch.sigmoid, rounding)
+        _round_inside_operations(names["pa"], rounding)
+        names["coarse"] = coarse
     exec(_ASSIGNMENT.sub(r"\g<0>; [\2] = coarse(\2)", text) if rounding else text, names)
     trained, others = ([*map(tensor, own)] for own in evaluated(source.arguments, "arguments"))
     trained = [x.requires_grad_(source.differentiated) for x in trained]

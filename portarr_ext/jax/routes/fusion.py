@@ -15,6 +15,7 @@ from portarr.fusion.compiler import exclusive
 from portarr.fusion.graph import OPERATIONS, indexed
 from portarr.plugin import Array, Stepper, register_stepper
 from portarr_ext.jax import backend, pytree
+from portarr_ext.jax.arrays import standard_promotion
 from portarr_ext.jax.exact import MERGED_WITH, with_opaque_result
 from portarr_ext.jax.transformation import transformation
 
@@ -38,10 +39,11 @@ def _compiled(graph: Graph, donated: tuple[int, ...]) -> Callable[..., Columns]:
 
     def kernel(shapes: Any, scalars: Array, *columns: Sequence[Array]) -> Columns:
         values = jnp.unstack(scalars) if scalars.size else ()
-        rows = [
-            evaluate(graph, backend, row, values, shapes and shapes[i], xp)
-            for i, row in enumerate(zip(*columns, strict=True))
-        ]
+        with standard_promotion(scalars):
+            rows = [
+                evaluate(graph, backend, row, values, shapes and shapes[i], xp)
+                for i, row in enumerate(zip(*columns, strict=True))
+            ]
         if graph.total:
             return [[jnp.sum(jnp.stack([row[0] for row in rows]))]]
         return [*zip(*rows, strict=True)]

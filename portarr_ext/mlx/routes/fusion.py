@@ -18,7 +18,7 @@ from portarr.fusion import Columns, Compiler, Graph, Launch, evaluate, register_
 from portarr.fusion.compiler import exclusive
 from portarr.fusion.graph import OPERATIONS
 from portarr.plugin import Array, Stepper, register_stepper
-from portarr_ext.mlx import backend, namespace
+from portarr_ext.mlx import backend, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
 
 # On the CPU, mx.compile runs a C++ compiler for seconds, to save nanoseconds for each element.
@@ -85,7 +85,7 @@ class Compiled(Lazy):
         if is_differentiating(backend):
             return "MLX's gradient of a compiled graph differs at kinks and infinities"
         if on_gpu():
-            return None
+            return _too_wide(launch.graph, len(launch.scalars))
         if sum(map(math.prod, launch.shapes)) < _WORTH_COMPILING:
             return "so few elements would never repay the compiler's time on a CPU"
         return cannot_build()
@@ -97,6 +97,13 @@ class Compiled(Lazy):
 @functools.lru_cache(1024)
 def _compiled(graph: Graph) -> Callable[..., list[Array]]:
     return namespace.compiled(lambda *args: evaluate(graph, backend, *args))
+
+
+@functools.lru_cache(1024)
+def _too_wide(graph: Graph, scalars: int) -> str | None:
+    row = [mx.zeros(() if one else (2,), backend.dtype(dtype)) for dtype, one in graph.inputs]
+    numbers = [mx.zeros((), backend.dtype(graph.dtype)) for _ in range(scalars)]
+    return metal.too_wide(_compiled(graph)(row, numbers, (2,)))
 
 
 def _overwrite(x: Array, new: Array) -> Array:

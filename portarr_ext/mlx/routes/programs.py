@@ -11,7 +11,7 @@ from portarr.dispatch.interpreter import Site
 from portarr.plugin import Array
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
-from portarr_ext.mlx import backend, linalg, namespace
+from portarr_ext.mlx import backend, linalg, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.routes.fusion import cannot_build
 
@@ -50,7 +50,9 @@ class MlxRunner(Runner):
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         program, run, _ = super().prepare(program, inputs)
         if not (reason := _not_compiled(program)):
-            run = namespace.compiled(run)
+            jitted = namespace.compiled(run)
+            reason = metal.too_wide(jitted(*inputs)) if on_gpu() else None
+            run = run if reason else jitted
         how = f"MLX's own operations; {reason}" if reason else "mx.compile"
         return Executable(program, _evaluating(run), how)
 
