@@ -25,8 +25,12 @@ def path(tmp_path):
     return file
 
 
-@pytest.mark.parametrize(("action", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
-def test_a_full_disk_or_a_kill_leaves_the_previous_file(path, action, status):
+posix = pytest.mark.skipif(os.name == "nt", reason="Windows has no such limits, modes or pipes")
+
+
+@posix
+@pytest.mark.parametrize("action", ["SIG_IGN", "SIG_DFL"])
+def test_a_full_disk_or_a_kill_leaves_the_previous_file(path, action):
     # Past the limit on file size, a write fails if the signal is ignored, and kills if it is not.
     script = f"""
 import resource, signal, sys, numpy, portarr
@@ -37,13 +41,14 @@ portarr.save(sys.argv[1], numpy.ones(1 << 20))
 """
     before = path.read_bytes()
     run = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert run.returncode == status, run.stderr
+    assert run.returncode == (1 if action == "SIG_IGN" else -signal.SIGXFSZ), run.stderr
     assert path.read_bytes() == before
     if action == "SIG_IGN":
         assert "File too large" in run.stderr
         assert list(path.parent.iterdir()) == [path]
 
 
+@posix
 def test_umask_mode_and_links(tmp_path):
     file, link = tmp_path / "file", tmp_path / "latest"
     previous = os.umask(0o027)
@@ -68,6 +73,7 @@ def test_wrong_paths(tmp_path):
         pa.load(tmp_path / "missing")
 
 
+@posix
 def test_a_pipe_is_neither_replaced_nor_read(tmp_path):
     pipe, link = tmp_path / "pipe", tmp_path / "link"
     os.mkfifo(pipe)

@@ -25,8 +25,8 @@ def test_saving_over_a_file_that_is_open(tmp_path):
     pa.save(path := tmp_path / "größe 模型.safetensors", {"w": np.ones(3)})
     loaded = pa.load(path)
     pa.save(path, {"w": loaded["w"] + 1})  # `load` has left nothing open
-    with path.open("rb"):
-        with pytest.raises(pa.CheckpointError) if os.name == "nt" else contextlib.nullcontext():
-            pa.save(path, {"w": loaded["w"] + 2})
+    outcome = pytest.raises(pa.CheckpointError) if os.name == "nt" else contextlib.nullcontext()
+    with path.open("rb"), outcome:
+        pa.save(path, {"w": loaded["w"] + 2})
     assert pa.load(path)["w"].tolist() == [2 if os.name == "nt" else 3] * 3
     assert loaded["w"].tolist() == [1] * 3 and list(tmp_path.iterdir()) == [path]

@@ -42,9 +42,10 @@ def test_processes_share_the_cache_fork_and_honour_the_thread_limit(tmp_path):
 assert step()
 from portarr_ext.host.runtime.threads import team
 print(team(os.getpid()).size, flush=True)
-if not os.fork():
-    os._exit(not step())
-assert os.wait()[1] == 0
+if os.name == "posix":
+    if not os.fork():
+        os._exit(not step())
+    assert os.wait()[1] == 0
 """
     folder = tmp_path / "cache"
     for one in [start(script, folder), start(script, folder)]:
@@ -100,6 +101,7 @@ def test_a_cache_that_cannot_be_written_is_read(double, monkeypatch):
     assert not double() and double(3) and double(3)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no fork")
 def test_a_fork_while_another_thread_imports_or_compiles(tmp_path):
     script = """
 import signal, time
@@ -121,6 +123,7 @@ print(*(os.wait()[1] for _ in range(4)))
     assert finish(start(script, tmp_path / "cache")) == [0] * 4
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows names that folder itself")
 def test_the_cache_is_in_the_users_folder_by_default(tmp_path):
     script = "assert step()"
     home = tmp_path / "home"
@@ -154,6 +157,7 @@ assert warning.category is pa.PortarrWarning and {remedy!r} in str(warning.messa
     finish(start(script, tmp_path / "cache"))
 
 
+@pytest.mark.skipif(os.name == "nt", reason="portarr does not install MLX on Windows")
 @pytest.mark.parametrize(("setting", "remedy"), [("TMPDIR", "set TMPDIR"), ("PATH", "g++")])
 def test_mlx_steps_where_it_cannot_build_a_kernel(tmp_path, setting, remedy):
     script = f"""

@@ -55,7 +55,7 @@ def test_no_thread_keeps_an_array_alive():
 def test_ctrl_c_ends_a_loop_that_would_never_end():
     count = pa.compile(lambda x, end: pa.while_loop(lambda x: x != end, lambda x: x + 2, x))
     assert count(np.array(0), np.array(4)) == 4
-    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         count(np.array(0), np.array(-1))
     assert count(np.array(0), np.array(6)) == 6

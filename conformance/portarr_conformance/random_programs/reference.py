@@ -79,6 +79,9 @@ class Rounding(NamedTuple):
     seed: int
 
     def of(self, x: Any) -> Any:
+        if not self.seed:  # to a binary fraction, which a value may then equal exactly
+            fraction, power = x.frexp()
+            return ((fraction / self.step).round() * self.step).ldexp(power)
         steps = (x / self.floor).asinh() / self.step
         if not self.scrambles:
             phase = self.seed * 0.618 % 1
