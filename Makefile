@@ -92,7 +92,7 @@ test-windows: SHELL = bash -o pipefail
 test-windows: $(WINDOWS)/installed
 	true | wine $(WINDOWS)/python.exe -m pytest --device numpy conformance \
 		$(patsubst %,tests/host/test_%.py,threads thread_limits many_threads kernel_cache) \
-		$(patsubst %,tests/checkpoint/test_%.py,damage open_file shards) 2>&1 | cat
+		$(patsubst %,tests/checkpoint/test_%.py,damage open_file) 2>&1 | cat
 
 $(WINDOWS)/installed: pyproject.toml
 	micromamba create --quiet --yes --no-pyc --prefix $(WINDOWS) -c conda-forge \

@@ -14,6 +14,7 @@ from portarr.guards.contents import (
     random_state,
 )
 from portarr.guards.frames import Reader
+from portarr.guards.instructions import Instructions
 from portarr.guards.reads import Guard, Reads
 
 R = TypeVar("R")
@@ -30,6 +31,7 @@ class Surroundings:
         self.drawn_from: str | None = None
         """A stateful random generator or an iterator that the function advanced."""
         self._readers: dict[types.FrameType, Reader] = {}
+        self._instructions = Instructions()
         self._inner: set[types.CodeType] = set()
         """The code of the functions that followed frames may have made."""
         self._previous: Any = None
@@ -53,10 +55,8 @@ class Surroundings:
         """`f()`. A debugger's or a coverage tool's own tracing goes on meanwhile."""
         states, before, outer = global_random_states(), sys.gettrace(), _watching.get()
         self._previous = outer._previous if outer and before == outer._on_call else before
-        here = sys._getframe()
         try:
             _watching.set(self)
-            here.f_trace_opcodes = True  # or Python 3.12 reports no frame's instructions
             sys.settrace(self._on_call)
             return f()
         finally:
@@ -66,6 +66,7 @@ class Surroundings:
                 self._complete = False
                 sys.settrace(sys.gettrace() or before)
             _watching.set(outer)
+            self._instructions.close()
             self._finish(states)
 
     def _finish(self, states: dict[str, Any]) -> None:
@@ -106,7 +107,7 @@ class Surroundings:
         if not (imports or self._follows(frame, package)):  # a followed frame's result is seen
             return theirs
         self._attempt(self._start, frame)
-        frame.f_trace_opcodes, frame.f_trace_lines = True, theirs is not None
+        frame.f_trace_lines = theirs is not None
 
         def on_event(frame: types.FrameType, event: str, arg: Any) -> Any:
             nonlocal theirs
@@ -116,7 +117,7 @@ class Surroundings:
                 theirs = theirs(frame, event, arg) or theirs
             return on_event
 
-        frame.f_trace = on_event  # from Python 3.13, instructions are reported only if it is set
+        self._attempt(self._instructions.report, frame, on_event)
         return on_event
 
     def _chained(self, frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -129,8 +130,10 @@ class Surroundings:
         """An error here must not reach the function. The program then serves only this call."""
         try:
             follow(*args)
-        except Exception:
+        except BaseException as error:
             self._complete = False
+            if not isinstance(error, Exception):  # Ctrl-C
+                raise
 
     def _start(self, frame: types.FrameType) -> None:
         code, reads = frame.f_code, self.reads
@@ -152,6 +155,7 @@ class Surroundings:
             reader.stack.clear()
         elif event == "return":
             del self._readers[reader.frame]
+            self._instructions.forget(reader.frame)
             caller = self._readers.get(reader.frame.f_back)  # type: ignore[arg-type]
             if name := self.reads.cached.get(reader.code):
                 self.reads.reached(arg, name)

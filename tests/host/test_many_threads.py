@@ -83,3 +83,21 @@ def test_watchers_and_transformations_belong_to_their_threads():
         return number
 
     assert together(work) == [*range(THREADS)]
+
+
+def test_a_capture_sees_every_read_while_another_thread_runs_the_same_code():
+    settings, turn, done = {"scale": 2.0}, threading.Lock(), threading.Lock()
+    turn.acquire(), done.acquire()
+
+    def scale(waits):
+        if waits:
+            turn.release(), done.acquire(timeout=1)
+        return settings["scale"]
+
+    other = threading.Thread(target=lambda: (turn.acquire(), scale(False), done.release()))
+    other.start()
+    f = pa.compile(lambda x: x * scale(True))
+    assert f(np.ones(1)) == 2
+    other.join()
+    settings["scale"] = 3.0
+    assert f(np.ones(1)) == 3

@@ -80,8 +80,8 @@ class Rounding(NamedTuple):
 
     def of(self, x: Any) -> Any:
         if not self.seed:  # to a binary fraction, which a value may then equal exactly
-            fraction, power = x.frexp()
-            return ((fraction / self.step).round() * self.step).ldexp(power)
+            (fraction, power), unit = x.frexp(), self.step / 4  # a half precision's last bit
+            return ((fraction / unit).round() * unit).ldexp(power)
         steps = (x / self.floor).asinh() / self.step
         if not self.scrambles:
             phase = self.seed * 0.618 % 1
