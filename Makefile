@@ -97,7 +97,7 @@ test-windows: $(WINDOWS)/installed
 $(WINDOWS)/installed: pyproject.toml
 	micromamba create --quiet --yes --no-pyc --prefix $(WINDOWS) -c conda-forge \
 		--platform win-64 python=3.12
-	$(FOR_WINDOWS) '.[fast]' colorama pytest filelock fsspec jinja2 networkx sympy typing_extensions
+	$(FOR_WINDOWS) '.[fast]' 'dask[array]' colorama pytest filelock jinja2 networkx sympy typing_extensions
 	$(FOR_WINDOWS) safetensors==0.4.2  # a later one needs a library that Wine 8 lacks
 	$(FOR_WINDOWS) --no-deps torch==2.13.0  # pip would give it the dependencies that it has on Linux
 	echo 'import sys; sys.modules["_wmi"] = None' > $(WINDOWS)/Lib/site-packages/no_wmi.pth

@@ -2,4 +2,6 @@
 
 from portarr_ext.mlx.routes import fusion, programs
 
-fusion._WORTH_COMPILING = programs._LEAST_CALLS = 0
+
+def pytest_configure():
+    fusion._WORTH_COMPILING = programs._LEAST_CALLS = 0

@@ -189,3 +189,10 @@ def test_a_half_precision_norms_gradient_cancels_in_float32(device, training):
     x, weights = pa.to_device((np.float16([[-1, 1]]), np.float16([1000, 1001])), device)
     gradient = pa.to_device(pa.compile(pa.value_and_grad(loss))(x, weights)[1], "numpy")
     assert np.allclose(gradient, [[-(2**-2.5), 2**-2.5]], atol=1e-3)
+
+
+def test_a_vector_times_a_matrix_that_is_made_of_it(device):
+    def f(v):
+        return (3 * v) @ pa.namespace(v).broadcast_to(v, (2, 65)).T
+
+    assert_close(pa.compile(f)(*on(device, np.arange(65.0))), [3 * 89440] * 2)

@@ -47,7 +47,9 @@ _QUESTIONS = (
     decimal.getcontext,
 )
 """Unfollowed functions that give some of Python's own state."""
-_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_CONSTANTS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+if sys.version_info >= (3, 15):  # in 3.14, `dis` gives only the constant's number
+    _CONSTANTS.add("LOAD_COMMON_CONSTANT")
 
 
 class Step(NamedTuple):

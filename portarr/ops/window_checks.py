@@ -1,6 +1,5 @@
 """From the arguments of a pool or of `conv` to a `Window`."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -119,7 +118,7 @@ def adaptive(name: str, x: Array, size: Any, channels_last: bool) -> Window:
     for length, wanted in zip(lengths, per_axis(name, x, "size", size), strict=True):
         out = length if wanted is None else integer(name, x, "size", wanted)
         if length % out:
-            longest = (length + 2 * out - 1 - math.gcd(length, out)) // out
+            longest = length // out + (2 if out % (length % out) else 1)
             axes.append(Axis(length, out, longest, uneven=True))
         else:
             axes.append(Axis(length, out, length // out, length // out))

@@ -115,10 +115,11 @@ class JaxBackend(Backend):
             return None
         if (sharding := getattr(x, "sharding", None)) is None:  # a sparse array
             return self.place(x.data)
-        if type(sharding) is jax.sharding.SingleDeviceSharding:  # which is slow to compare
+        named = isinstance(sharding, jax.NamedSharding)
+        if not named and sharding.num_devices == 1:  # such a sharding is slow to compare
             return _device_place(x.device)
         place = _sharding_place(sharding)
-        if isinstance(sharding, jax.NamedSharding):
+        if named:
             _meshes[place] = sharding.mesh
         return place
 

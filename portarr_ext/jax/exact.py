@@ -16,6 +16,7 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Slot, type_of
 from portarr.dispatch.primitive import Primitive
 from portarr.plugin import Array
+from portarr.primitives.elementwise import materialise
 from portarr.program.program import Node, Program, Value
 from portarr.program.simplify import is_view, with_bodies
 
@@ -75,4 +76,37 @@ def with_pairs_hidden(program: Program) -> Program:
             ]
         else:
             nodes.append(with_bodies(node, with_pairs_hidden))
+    return dataclasses.replace(program, nodes=nodes)
+
+
+_PRODUCTS = ("matmul", "batched_matmul", "linear")
+
+
+def with_vectors_materialised(program: Program) -> Program:
+    """The program in which no product by a vector has both operands fused from one array.
+
+    On a CPU, JAX 0.10 gets the first element of `(3 * v) @ broadcast_to(v, (2, 65)).T` wrong.
+    """
+    makers: dict[Value, Node] = {}
+
+    def sources(x: Value) -> set[Value]:
+        found, waiting = set(), [x]
+        while waiting:
+            if (x := waiting.pop()) not in found:
+                found.add(x)
+                waiting += makers[x].operands if x in makers else ()
+        return found
+
+    nodes = []
+    for node in program.nodes:
+        if node.primitive.name not in _PRODUCTS:
+            makers |= dict.fromkeys(node.results, node)
+        elif sum(size > 1 for size in node.results[0].type.shape) == 1:
+            pair = node.args[:2]
+            if not sources(pair[0]).isdisjoint(sources(pair[1])):
+                stored = [Value(x.type) for x in pair]
+                for x, y in zip(pair, stored, strict=True):
+                    nodes.append(Node(materialise, (x,), (y,), Slot, node.line))
+                node = node._replace(args=(*stored, *node.args[2:]))
+        nodes.append(with_bodies(node, with_vectors_materialised))
     return dataclasses.replace(program, nodes=nodes)

@@ -9,11 +9,14 @@ from typing import Any
 
 import mlx.core as mx
 
+from portarr_ext.mlx.private import make_mutable
 from portarr_ext.patches import Patch
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _NAMES = [f"__{name}__" for name in f"{_ARITHMETIC} lt le gt ge eq ne".split()]
 
+make_mutable(mx.array)
+make_mutable(mx.Dtype)
 _equal = mx.Dtype.__eq__
 # It raises for None, and so does array-API code that asks `dtype in (None, xp.float32)`.
 mx.Dtype.__eq__ = lambda self, other: type(other) is mx.Dtype and _equal(self, other)

@@ -1,7 +1,8 @@
-"""The one use of insides: the slot of `mx.array`'s C type through which NumPy reads an array.
+"""The uses of insides: two fields of the C types behind MLX's classes.
 
 NumPy asks for a buffer before it calls `__array__`, so only an empty slot shows that an array is
-leaving MLX. If a Python keeps the slot elsewhere, a gradient on MLX raises a `DeviceError`.
+leaving MLX. On Python 3.15 the classes are immutable, and portarr must wrap their operators. If a
+Python keeps either field elsewhere, a `DeviceError` says so.
 """
 
 import ctypes
@@ -13,7 +14,20 @@ from portarr.dispatch.forks import ShortLock
 
 _PY_BF_GETBUFFER = 1
 _TP_AS_BUFFER = object.__basicsize__ + 18 * ctypes.sizeof(ctypes.c_void_p)
+_TP_FLAGS = _TP_AS_BUFFER + ctypes.sizeof(ctypes.c_void_p)
+_IMMUTABLE = 1 << 8
 _changing = ShortLock()
+
+
+def make_mutable(cls: type) -> None:
+    """Let the attributes of one of MLX's classes be set."""
+    if cls.__flags__ & _IMMUTABLE:
+        flags = ctypes.c_ulong.from_address(id(cls) + _TP_FLAGS)
+        if flags.value != cls.__flags__:
+            raise DeviceError(
+                "this Python keeps tp_flags where portarr does not expect it; upgrade portarr"
+            )
+        flags.value &= ~_IMMUTABLE
 
 
 class BufferSlot:

@@ -63,7 +63,7 @@ class TorchBackend(Backend):
     array_types = (torch.Tensor,)
     xp = namespace.xp
     composed = namespace.COMPOSED
-    composed_for_gradients = ("logaddexp",)
+    composed_for_gradients = namespace.COMPOSED_FOR_GRADIENTS
     composed_for_half = ("cumulative_sum", "prod")
     routes = "portarr_ext.torch.routes"
     signature = staticmethod(_signature)

@@ -165,3 +165,6 @@ COMPOSED: tuple[str, ...] = (
 )
 if older(array_api_compat, "1.16"):  # it lacks numbers, negative indices or our kinks in some
     COMPOSED += "atan2", "clip", "logaddexp", "maximum", "minimum", "nextafter", "take"
+
+COMPOSED_FOR_GRADIENTS = ("logaddexp",) if older(torch, "2.14") else ("logaddexp", "clip")
+"""In torch 2.16, `clamp` no longer passes the whole gradient of an element that equals a bound."""

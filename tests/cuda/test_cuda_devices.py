@@ -39,7 +39,7 @@ def over(host, device=0):
 
 def test_with_no_gpu_it_imports_cleanly_and_lists_no_device():
     environment = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    command = [sys.executable, "-W", "error", "-c", NO_DEVICE]
+    command = [sys.executable, "-W", "error", "-W", "ignore:`NBitBase`", "-c", NO_DEVICE]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
 

@@ -1,6 +1,7 @@
 """A library that portarr cannot use gets one clear error, and harms no other."""
 
 import os
+import re
 import subprocess
 import sys
 import tomllib
@@ -45,7 +46,7 @@ for name, _, _, x, other in cases:
 for use in (
     lambda: pa.Device(torch.device("cpu")),
     lambda: optim.as_torch(optim.SGD(), []),
-    lambda: pa.leaves(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1))),
+    lambda: pa.leaves(torch.nn.Linear(1, 1)),
 ):
     with pytest.raises(pa.DeviceError, match="upgrade torch"):
         use()
@@ -67,5 +68,5 @@ def test_the_extras_ask_for_the_floors():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     for name, floor in FLOORS.items():
         extra = project["optional-dependencies"]["fast" if name == "llvmlite" else name]
-        asked = {need.partition(">=")[2].partition(";")[0] for need in extra if name in need}
+        asked = {*re.findall(rf"{name}\S*>=([\d.]+)", " ".join(extra))}
         assert asked == {floor}, name

@@ -33,7 +33,8 @@ pytestmark = pytest.mark.skipif(cores.count() < 2, reason="one core needs no lim
 
 
 def run(script, before=""):
-    quiet = os.environ | {"OPENBLAS_THREAD_TIMEOUT": "4"}
+    unlimited = {name: text for name, text in os.environ.items() if "NUM_THREADS" not in name}
+    quiet = unlimited | {"OPENBLAS_THREAD_TIMEOUT": "4"}
     subprocess.run([sys.executable, "-c", before + START + script], check=True, env=quiet)
 
 

@@ -25,10 +25,16 @@ class _Kernels(threadpoolctl.LibController):
 threadpoolctl.register(_Kernels)
 
 
+def _has_threads(pool: threadpoolctl.LibController) -> bool:
+    """A library built without threads always reports 1, as do the stubs in torch for Windows."""
+    layer = getattr(pool, "threading_layer", None)
+    return layer not in ("disabled", "sequential") and "libiompstubs" not in pool.filepath
+
+
 def lowest_limit() -> int:
     """The size of the smallest thread pool. That also shows a limit set before any kernel ran."""
     pools = threadpoolctl.get_cached_controller().lib_controllers
-    limits = [pool.num_threads for pool in pools]
+    limits = [pool.num_threads for pool in pools if _has_threads(pool)]
     # OpenMP's limit belongs to the thread that set it, and torch's to the whole process.
     if of_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
         limits.append(of_torch())

@@ -12,7 +12,7 @@ from portarr.primitives import elementwise
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
 from portarr.program.simplify import placed, with_new_outputs
-from portarr_ext.jax.exact import with_pairs_hidden
+from portarr_ext.jax.exact import with_pairs_hidden, with_vectors_materialised
 from portarr_ext.jax.namespace import materialise
 
 
@@ -22,7 +22,7 @@ class JaxRunner(Runner):
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         # The jit puts each new array with the inputs, or shards it as its uses suggest.
         program = placed(with_new_outputs(program), Site(program.site.backend, None))
-        exact = with_pairs_hidden(program)
+        exact = with_vectors_materialised(with_pairs_hidden(program))
         # The constants are arguments, or XLA would keep a copy of each and try to fold it.
         whole = Program(
             program.site, [*program.inputs, *program.constants], exact.nodes, program.outputs
