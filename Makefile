@@ -58,7 +58,7 @@ $(OLD)/installed: pyproject.toml
 NEW := .venv-newest
 FREE := .venv-free-threaded
 test-newest: $(NEW)/installed $(FREE)/installed
-	$(NEW)/bin/pytest -n auto --dist worksteal
+	$(NEW)/bin/pytest -n auto --dist worksteal --ignore tests/tree/test_flax.py  # flax 0.12.12 fails on JAX 0.12.2
 	PYTHON_GIL=0 $(FREE)/bin/pytest --device numpy tests/host/test_many_threads.py \
 		$(patsubst %,$(KIT)/test_%.py,exactness fuse grad optim training)
 
@@ -87,7 +87,7 @@ test-windows: export WINEDLLOVERRIDES = ucrtbase=n,b
 test-windows: export WINEDEBUG = -all
 # Wine lacks the call by which the OpenMP in torch looks at the machine.
 test-windows: export KMP_AFFINITY = disabled
-test-windows: export PYTHONPATH = conformance
+test-windows: export PYTHONPATH = Z:$(CURDIR)\;Z:$(CURDIR)/conformance
 test-windows: SHELL = bash -o pipefail
 test-windows: $(WINDOWS)/installed
 	true | wine $(WINDOWS)/python.exe -m pytest --device numpy conformance \

@@ -69,6 +69,7 @@ route(pa.matmul, "toygpu")(operation_of(pa.matmul).generic)
 
 def run_kit(run, source, selection):
     kit = "--pyargs", "portarr_conformance", "--device", "toygpu"
+    kit += ("--ignore-glob=*random_programs*",)  # which would import torch
     return run("-x", "-p", "changed", "-k", selection, *kit, changed=PRELUDE + source)
 
 

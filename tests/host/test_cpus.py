@@ -35,10 +35,11 @@ def become(name):
 llvm.get_process_triple, llvm.get_host_cpu_features = lambda: triple, llvm.FeatureMap
 jit._Compiler._engine = lambda self: None
 jit._Compiler.loaded = jit._Compiler._object
-for name in {become(name): name for name in names}.values():
+for i, name in enumerate({become(name): name for name in names}.values()):
     print(become(name), file=sys.stderr, flush=True)
     jit._compiler.cache_clear()
-    assert all(compiled(*kernel) for kernel in kernels)
+    # Every Arm name gives one target. There are over a hundred for x86, and each takes a share.
+    assert all(compiled(*kernel) for kernel in (kernels[i % 3 :: 3] if jit.cpu().x86 else kernels))
 print(len(kernels))
 """
 

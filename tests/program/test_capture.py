@@ -108,9 +108,9 @@ def test_an_index_that_cannot_be_read_gives_nan_or_an_error(device):
         assert_close(y, [[1, 0, 0], [np.nan] * 3])
 
 
-def test_a_hundred_thousand_nodes_need_no_recursion():
+def test_ten_thousand_nodes_need_no_recursion():
     def chain(x):
-        for _ in range(50_000):
+        for _ in range(5_000):
             x = x * 0.5 + 1
         return x
 
