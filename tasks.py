@@ -30,7 +30,7 @@ def run(*command: str | Path, **variables: str) -> None:
 def python_in(folder: str) -> Path:
     """The interpreter of a virtual environment, which is made if it is not there."""
     python = ROOT / folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
-    if not python.exists():
+    if not any(python.parent.glob("pip*")):  # which is made last
         run(sys.executable, "-m", "venv", folder)
     return python
 

@@ -13,7 +13,7 @@ from portarr.guards.contents import (
     is_followed,
     random_state,
 )
-from portarr.guards.frames import Reader
+from portarr.guards.frames import Reader, steps_of
 from portarr.guards.instructions import Instructions
 from portarr.guards.reads import Guard, Reads
 
@@ -32,6 +32,8 @@ class Surroundings:
         """A stateful random generator or an iterator that the function advanced."""
         self._readers: dict[types.FrameType, Reader] = {}
         self._instructions = Instructions()
+        self._reported: dict[types.FrameType, int] = {}
+        """The offset of the last instruction that was seen in each frame."""
         self._inner: set[types.CodeType] = set()
         """The code of the functions that followed frames may have made."""
         self._previous: Any = None
@@ -79,6 +81,7 @@ class Surroundings:
                 drawn += [name] * (i not in self._others_generators)
         self.drawn_from, reads.generators = next(iter(drawn), None), []
         self._readers.clear()
+        self._reported.clear()
         self._inner.clear()
         self._previous = None
         reads.finish()
@@ -147,15 +150,20 @@ class Surroundings:
 
     def _on_event(self, reader: Reader, event: str, arg: Any) -> None:
         if event == "opcode":
-            count = len(self.reads.generators)
+            count, self._reported[reader.frame] = len(self.reads.generators), reader.frame.f_lasti
             reader.advance()
             if len(self.reads.generators) > count and _package(reader.frame) not in self._home:
                 self._others_generators.update(range(count, len(self.reads.generators)))
         elif event == "exception":
             reader.stack.clear()
+            self._reported.pop(reader.frame, None)
         elif event == "return":
             del self._readers[reader.frame]
             self._instructions.forget(reader.frame)
+            # Python stops reporting a frame's instructions if a profiler starts in it.
+            last = self._reported.pop(reader.frame, None)
+            if last is not None and not steps_of(reader.code)[last].name.startswith(_LEAVING):
+                self._complete = False
             caller = self._readers.get(reader.frame.f_back)  # type: ignore[arg-type]
             if name := self.reads.cached.get(reader.code):
                 self.reads.reached(arg, name)
@@ -165,6 +173,7 @@ class Surroundings:
                 self.reads.used(arg)
 
 
+_LEAVING = "RETURN_", "YIELD_VALUE", "RERAISE", "RAISE_VARARGS"
 _HANDING_OVER = {"Thread.start", "Executor.map", "ThreadPoolExecutor.submit"}
 _OWN_MODULES: set[Any] = set()
 """The names of portarr's modules, whose frames are nearly all that a capture runs."""

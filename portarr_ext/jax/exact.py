@@ -16,7 +16,7 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Slot, type_of
 from portarr.dispatch.primitive import Primitive
 from portarr.plugin import Array
-from portarr.primitives.elementwise import materialise
+from portarr.primitives import elementwise
 from portarr.program.program import Node, Program, Value
 from portarr.program.simplify import is_view, with_bodies
 
@@ -106,7 +106,7 @@ def with_vectors_materialised(program: Program) -> Program:
             if not sources(pair[0]).isdisjoint(sources(pair[1])):
                 stored = [Value(x.type) for x in pair]
                 for x, y in zip(pair, stored, strict=True):
-                    nodes.append(Node(materialise, (x,), (y,), Slot, node.line))
+                    nodes.append(Node(elementwise.materialise, (x,), (y,), Slot, node.line))
                 node = node._replace(args=(*stored, *node.args[2:]))
         nodes.append(with_bodies(node, with_vectors_materialised))
     return dataclasses.replace(program, nodes=nodes)

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import contextvars
 import copy
+import cProfile
 import dataclasses
 import enum
 import functools
@@ -742,3 +743,17 @@ def test_a_rule_inside_a_program_sees_what_it_reads():
     f = pa.compile(lambda x: optim.update(optim.setup(Scaled(), x), x, x)[1])
     for box.scale in 0.5, 0.25:
         assert_close(f(X), X - box.scale * X)
+
+
+def test_a_read_after_a_profiler_has_started_is_seen():
+    settings = {"scale": 2.0}
+
+    @pa.compile
+    def f(x):
+        with cProfile.Profile():
+            pass
+        return x * settings["scale"]
+
+    assert_close(f(X), X * 2)
+    settings["scale"] = 5.0
+    assert_close(f(X), X * 5)

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from portarr_ext.host.runtime.limits import lowest_limit
+
 _CPUS = Path("/sys/devices/system/cpu")
 _GROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -68,6 +70,4 @@ def _fast_cores() -> int:
 
 def allowed() -> int:
     """The threads that a kernel may use now: no more than any other thread pool in the process."""
-    from portarr_ext.host.runtime.limits import lowest_limit
-
     return min(count(), lowest_limit())

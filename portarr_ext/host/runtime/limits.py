@@ -1,8 +1,13 @@
 """The limits that users set on threads, with threadpoolctl or torch, while a process runs."""
 
+import functools
 import sys
 
 import threadpoolctl
+
+from portarr.dispatch.forks import lock_that_forks_await
+
+_searching = lock_that_forks_await()
 
 
 class _Kernels(threadpoolctl.LibController):
@@ -31,10 +36,16 @@ def _has_threads(pool: threadpoolctl.LibController) -> bool:
     return layer not in ("disabled", "sequential") and "libiompstubs" not in pool.filepath
 
 
+@functools.lru_cache(1)
+def _pools(modules: int) -> list[threadpoolctl.LibController]:
+    """They are looked for again when the count of modules shows that more may have been loaded."""
+    with _searching:
+        return [*filter(_has_threads, threadpoolctl.ThreadpoolController().lib_controllers)]
+
+
 def lowest_limit() -> int:
     """The size of the smallest thread pool. That also shows a limit set before any kernel ran."""
-    pools = threadpoolctl.get_cached_controller().lib_controllers
-    limits = [pool.num_threads for pool in pools if _has_threads(pool)]
+    limits = [pool.num_threads for pool in _pools(len(sys.modules))]
     # OpenMP's limit belongs to the thread that set it, and torch's to the whole process.
     if of_torch := getattr(sys.modules.get("torch"), "get_num_threads", None):
         limits.append(of_torch())

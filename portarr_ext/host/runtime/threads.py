@@ -42,10 +42,11 @@ def _hang_bell(words: Host) -> None:
     """Give a thread a lock to sleep on. Python's own exist on every system, and need no GIL."""
     api = ctypes.pythonapi
     allocate = ctypes.PYFUNCTYPE(ctypes.c_int64)(("PyThread_allocate_lock", api))
-    words[driver.BELL] = bell = allocate()
+    bell = allocate()
     for place, name in (driver.ACQUIRE, "acquire"), (driver.RELEASE, "release"):
         words[place] = ctypes.cast(api[f"PyThread_{name}_lock"], ctypes.c_void_p).value or 0
     driver.native(int(words[driver.ACQUIRE]), 2)(bell, 1)
+    words[driver.BELL] = bell
 
 
 class Team:
@@ -70,9 +71,10 @@ class Team:
                 _hang_bell(words)
             # A helper outlives the interpreter, and so must its memory and its code.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._memory, driver.helper())))
+            self.size += 1  # first, or after a Ctrl-C two helpers could share one number
             if _start_thread(driver.helper(), words.ctypes.data) == -1:
+                self.size -= 1
                 return
-            self.size += 1
 
 
 @functools.cache

@@ -51,7 +51,8 @@ class MlxRunner(Runner):
         program, run, _ = super().prepare(program, inputs)
         if not (reason := _not_compiled(program)):
             jitted = namespace.compiled(run)
-            reason = metal.too_wide(jitted(*inputs)) if on_gpu() else None
+            blanks = (mx.zeros(x.shape, x.dtype) for x in inputs)  # with no graphs behind them
+            reason = metal.too_wide(jitted(*blanks)) if on_gpu() else None
             run = run if reason else jitted
         how = f"MLX's own operations; {reason}" if reason else "mx.compile"
         return Executable(program, _evaluating(run), how)
