@@ -57,8 +57,10 @@ $(OLD)/installed: pyproject.toml
 # The newest Python has the newest libraries too, with torch's CUDA build, which takes gigabytes.
 NEW := .venv-newest
 FREE := .venv-free-threaded
+# flax 0.12.12 cannot be imported beside JAX 0.12.2.
+WITHOUT_FLAX := --ignore tests/tree/test_flax.py -k 'not trees-and-devices.md'
 test-newest: $(NEW)/installed $(FREE)/installed
-	$(NEW)/bin/pytest -n auto --dist worksteal --ignore tests/tree/test_flax.py  # flax 0.12.12 fails on JAX 0.12.2
+	$(NEW)/bin/pytest -n auto --dist worksteal $(WITHOUT_FLAX)
 	PYTHON_GIL=0 $(FREE)/bin/pytest --device numpy tests/host/test_many_threads.py \
 		$(patsubst %,$(KIT)/test_%.py,exactness fuse grad optim training)
 

@@ -1,10 +1,13 @@
 """The fusion compiler for CuPy arrays and torch CUDA tensors."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from portarr import PortarrWarning
 from portarr.fusion import Launch
 from portarr.fusion.table import Table, TableCompiler
 from portarr.plugin import Array, Host, host_dtype
@@ -12,6 +15,15 @@ from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.generate import CHUNK, LANES, Program, capacity, program
 from portarr_ext.cuda.target import CudaMemory, CudaTarget
 from portarr_ext.lowering.segments import segmented
+
+
+@functools.cache
+def _warn_of_an_old_gpu() -> None:
+    reason = (
+        "compile fuses only elementwise work on this GPU, and makes no CUDA graph: before compute "
+        "capability 7.0, a kernel's arguments are limited to 4 KB, and a program's may need more"
+    )
+    warnings.warn(PortarrWarning(reason), stacklevel=1)
 
 
 class CudaCompiler(TableCompiler):
@@ -22,6 +34,13 @@ class CudaCompiler(TableCompiler):
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._target, self._memory = CudaTarget(driver), CudaMemory(self)
+
+    def serves(self, place: str | None) -> bool:
+        index = (place or "").rpartition(":")[2]
+        if self.driver.capability(int(index) if index.isdecimal() else 0) >= 70:
+            return True
+        _warn_of_an_old_gpu()
+        return False
 
     def segmented(self, whole: Any) -> Any:
         return segmented(whole, self._target, self._memory)

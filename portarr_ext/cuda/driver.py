@@ -56,12 +56,23 @@ def missing(gpu: int) -> str | None:
     return None
 
 
+@functools.cache
+def _capability(gpu: int) -> int:
+    import cupy
+
+    return int(cupy.cuda.Device(gpu).compute_capability)
+
+
 class Driver:
     """The defaults serve CuPy. Code above a driver uses only what CuPy's arrays have in common
     with NumPy's, so that tests can run it on a CPU."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
+
+    def capability(self, gpu: int) -> int:
+        """The GPU's compute capability, such as 61 or 90."""
+        return _capability(gpu)
 
     def address(self, x: Array) -> int:
         """Where the first element of `x` is."""

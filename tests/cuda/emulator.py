@@ -91,7 +91,7 @@ class Toolchain:
 
     def build(self, source):
         if source not in self.built:
-            for_gpu(source)
+            for_gpu(source, "75" if "Operands<" in source else OLDEST_GPU)  # programs need sm_70
             entries = [
                 f"ENTRY({name})" for name in re.findall(r"__global__ (?:\S+ )?void (\w+)", source)
             ]
@@ -123,6 +123,9 @@ class Emulator(Driver):
         self.launches, self.products, self.buffers = [], [], []
         self.graphs, self.capturing = 0, False
         self.last_blocks = None  # to run only so many blocks, at the end of the grid
+
+    def capability(self, gpu):
+        return 75
 
     def address(self, x):
         return self.backend.memory(x)[0]

@@ -123,6 +123,7 @@ def test_gradient_hooks_survive_a_cast():
     assert moved.grad.tolist() == [3]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_a_scripted_module_is_reported():
     with pytest.warns(DeprecationWarning):
         module = torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2))

@@ -57,7 +57,8 @@ class TorchCudaCompiler(TensorTables, CudaCompiler):
 
     def serves(self, place: str | None) -> bool:
         kind, _, index = (place or "").partition(":")
-        return kind == self.device_type and not missing(int(index or 0))
+        usable = kind == self.device_type and not missing(int(index or 0))
+        return usable and CudaCompiler.serves(self, place)
 
 
 if torch.backends.cuda.is_built():
