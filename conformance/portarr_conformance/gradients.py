@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 import portarr as pa
+from portarr.dispatch.arrays import scope_of
 from portarr.plugin import FLOATING, INEXACT, Array, Host, constant, dtype_of
 from portarr_conformance.compare import assert_close
 
@@ -37,7 +38,9 @@ def as_loss(function: Callable[..., Any]) -> Loss:
     def loss(arrays: list[Array]) -> Array:
         xp = pa.namespace(*arrays)
         terms = [xp.sum(arrays[0]) * 0]
-        for i, y in enumerate(results(function(xp, *arrays))):
+        with scope_of(arrays[0]):
+            ys = results(function(xp, *arrays))
+        for i, y in enumerate(ys):
             if dtype_of(y) in INEXACT:
                 parts = [y] if dtype_of(y) in FLOATING else results([xp.real(y), xp.imag(y)])
                 for j, part in enumerate(parts):

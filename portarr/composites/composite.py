@@ -5,9 +5,10 @@ from typing import Any
 
 from portarr.batching.batch import batched
 from portarr.dispatch.arrays import common_backend
-from portarr.dispatch.backend import Wrapper
+from portarr.dispatch.backend import Backend, Wrapper
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import Op
+from portarr.dispatch.registry import find_backend
 
 
 class Composite(Op[..., Any]):
@@ -30,7 +31,13 @@ class Composite(Op[..., Any]):
         else:
             backend.load_routes()
             whole = bool(self.candidates.get(backend.name))
-        return super().__call__(*args) if whole else self.generic(*args)
+        return super().__call__(*args) if whole else self._follow(backend, args)
+
+    def _follow(self, backend: Backend, args: Any) -> Any:
+        if backend.scope is None:
+            return self.generic(*args)
+        with backend.scope(next(filter(find_backend, args))):
+            return self.generic(*args)
 
     def _batch(self, size: int, mapped: Sequence[bool], *args: Any) -> Any:
         return batched(self.generic, site_of(args[0]), size, mapped, args)

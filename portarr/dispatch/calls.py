@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from portarr.dispatch.arrays import as_array, astype, namespace
+from portarr.dispatch.arrays import as_array, astype, namespace, scope_of
 from portarr.dispatch.autodiff import ON_PURPOSE, Autodiff, Rule
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
@@ -189,7 +189,8 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
 
         dy, y = (refilled(skeleton, iter(parts)) for parts in (dys, ys))
         found = ruled(op, layout, dy, y, filled(inputs), [places[i] for i in wanted], by_the_route)
-        return [fitted(g, type_of(inputs[i])) for g, i in zip(found, wanted, strict=True)]
+        with scope_of(inputs[0]):
+            return [fitted(g, type_of(inputs[i])) for g, i in zip(found, wanted, strict=True)]
 
     if not any(type_of(x).dtype in INEXACT for x in arrays):
         outputs = None

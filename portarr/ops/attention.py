@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING, INTEGER
@@ -345,7 +345,8 @@ def attention(
     if shift is None:
         y = _attention(queries, keys, values, term, causal, scale)
     elif causal:
-        y = _from_offset(queries, keys, values, term, scale, shift)
+        with scope_of(q):
+            y = _from_offset(queries, keys, values, term, scale, shift)
     else:
         raise ArgumentError(f"{name}: offset moves the causal mask, so it needs causal=True")
     return reshaped(y, y.shape[-rank:])

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypeVar, cast
 
-from portarr.dispatch.arrays import common_backend, dtype_of, namespace
+from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import leading, spread_over
 from portarr.dispatch.dtypes import FLOATING
@@ -142,7 +142,8 @@ def _loss(
         wanted = target
         if smoothing:
             wanted = widened(wanted) * (1 - smoothing) + smoothing / logits.shape[-1]
-        wanted = wanted if weight is None else widened(wanted) * widened(weight)
+        with scope_of(wanted):
+            wanted = wanted if weight is None else widened(wanted) * widened(weight)
         return narrowed(_cross_entropy(narrowed(logits, wanted), wanted, reduction), logits)
     if weight is None and not smoothing and ignored is None:
         ids = checked_ids(_NAME, "target", target, logits.shape[-1])
