@@ -102,6 +102,8 @@ class _Rounded(torch.autograd.Function):
     def backward(context: Any, dy: Any) -> Any:
         # A rule that reads a rounded result errs differently for each element of an even `dy`.
         step, floor, _, seed = context.rounding
+        if not seed and step == 2.0**-9:  # a sum of many gradients may overflow float16
+            dy = torch.where(dy.abs() > 65504, dy * math.inf, dy)
         noise = np.random.default_rng(seed).uniform(-step / 2, step / 2, dy.shape)
         return dy + (dy.abs() + floor) * torch.tensor(noise), None
 
@@ -118,6 +120,7 @@ def _saturating(function: Any, rounding: Rounding) -> Any:
 
 def _round_inside_operations(pa: Any, rounding: Rounding) -> None:
     xp = SimpleNamespace(**vars(XP) | {"tanh": _saturating(torch.tanh, rounding)})
+    xp.mean = lambda *args, **options: _Rounded.apply(XP.mean(*args, **options), rounding)
     pa.namespace, pa.sigmoid = lambda *_: xp, _saturating(torch.sigmoid, rounding)
     pa.attention = functools.partial(pa.attention, rounded=lambda x: _Rounded.apply(x, rounding))
 
