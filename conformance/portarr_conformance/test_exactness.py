@@ -196,3 +196,19 @@ def test_a_vector_times_a_matrix_that_is_made_of_it(device):
         return (3 * v) @ pa.namespace(v).broadcast_to(v, (2, 65)).T
 
     assert_close(pa.compile(f)(*on(device, np.arange(65.0))), [3 * 89440] * 2)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, w: pa.batch_norm(x, w, w, w, w),
+        lambda x, w: pa.batch_norm_train(x, w, w, w, w)[0],
+        lambda x, w: pa.group_norm(x, 2, w, w),
+        lambda x, w: pa.layer_norm(x, w, w),
+        pa.rms_norm,
+    ],
+)
+def test_the_gradient_of_a_norm_whose_weights_are_strided(device, norm):
+    x, wide = on(device, np.cos(np.arange(30.0)).reshape(5, 6), np.arange(1.0, 13))
+    gradient = pa.value_and_grad(lambda x, w: pa.namespace(x).sum(norm(x, w) * x[:1, :]))
+    assert_close(gradient(x, wide[::2]), gradient(x, *on(device, np.arange(1.0, 13, 2))), atol=1e-4)

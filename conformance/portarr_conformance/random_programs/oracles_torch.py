@@ -56,13 +56,18 @@ def group_norm(x, groups, weight, bias, eps):
     return torch.group_norm(x.contiguous(), groups, weight, bias, eps)
 
 
+def _packed(*tensors):
+    """The backward pass of torch's batch norm ignores strides."""
+    return [x if x is None else x.contiguous() for x in tensors]
+
+
 def batch_norm(x, mean, var, weight, bias, eps):
-    return F.batch_norm(x.contiguous(), mean.detach(), var.detach(), weight, bias, eps=eps)
+    return F.batch_norm(*_packed(x, mean.detach(), var.detach(), weight, bias), eps=eps)
 
 
 def batch_norm_train(x, mean, var, weight, bias, eps):
     mean, var = mean.detach().clone(), var.detach().clone()
-    y = F.batch_norm(x.contiguous(), mean, var, weight, bias, training=True, eps=eps)
+    y = F.batch_norm(*_packed(x, mean, var, weight, bias), training=True, eps=eps)
     return y, mean.clone(), var.clone()
 
 

@@ -102,10 +102,11 @@ class _Rounded(torch.autograd.Function):
     def backward(context: Any, dy: Any) -> Any:
         # A rule that reads a rounded result errs differently for each element of an even `dy`.
         step, floor, _, seed = context.rounding
-        if not seed and step == 2.0**-9:  # a sum of many gradients may overflow float16
-            dy = torch.where(dy.abs() > 65504, dy * math.inf, dy)
         noise = np.random.default_rng(seed).uniform(-step / 2, step / 2, dy.shape)
-        return dy + (dy.abs() + floor) * torch.tensor(noise), None
+        noisy = dy + (dy.abs() + floor) * torch.tensor(noise)
+        if not seed and step == 2.0**-9:  # a sum of many gradients may overflow float16
+            noisy = torch.where(dy.abs() > 65504, dy * math.inf, noisy)
+        return noisy, None
 
 
 def _saturating(function: Any, rounding: Rounding) -> Any:
@@ -125,6 +126,26 @@ def _round_inside_operations(pa: Any, rounding: Rounding) -> None:
     pa.attention = functools.partial(pa.attention, rounded=lambda x: _Rounded.apply(x, rounding))
 
 
+def _uses(rounding: Rounding) -> Any:
+    """Each use of a value rounds its own share of the gradient, and those shares may cancel."""
+    random = np.random.default_rng(rounding.seed)
+
+    def used(x: Any) -> Any:
+        if not (isinstance(x, torch.Tensor) and x.requires_grad and x.is_floating_point()):
+            return x
+        noise = torch.tensor(random.uniform(-0.5, 0.5, x.shape) * rounding.step)
+        (alias := x.clone()).register_hook(lambda dx: None if dx is None else dx * (1 + noise))
+        return alias
+
+    return used
+
+
+def _with_rounding(statement: re.Match[str]) -> str:
+    left, _, right = statement[0].partition(" = ")
+    right = re.sub(r"\bv\d+\b", r"used(\g<0>)", right)
+    return f"{left} = {right}; [{statement[2]}] = coarse({statement[2]})"
+
+
 def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
     """The outputs and then any gradients; exact, or with each statement's results rounded."""
 
@@ -135,7 +156,8 @@ def expected(source: Source, rounding: Rounding | None = None) -> list[Host]:
     if rounding:
         _round_inside_operations(names["pa"], rounding)
         names["coarse"] = coarse
-    exec(_ASSIGNMENT.sub(r"\g<0>; [\2] = coarse(\2)", text) if rounding else text, names)
+        names["used"], text = _uses(rounding), _ASSIGNMENT.sub(_with_rounding, text)
+    exec(text, names)
     trained, others = ([*map(tensor, own)] for own in evaluated(source.arguments, "arguments"))
     trained = [x.requires_grad_(source.differentiated) for x in trained]
     results = names["f"](*(coarse(*own) if rounding else own for own in (trained, others)))

@@ -25,6 +25,11 @@ def _leave(y: Array, x: Array, last: bool) -> Array:
     return (y.movedim(1, -1) if last else y).to(x.dtype)
 
 
+def _packed(vector: Array) -> Array:
+    """The backward pass of torch's batch norm on a CPU ignores a vector's stride."""
+    return None if vector is None else widened(vector).contiguous()
+
+
 def _declines(x: Array, *rest: Any) -> str | None:
     *_, eps, _channels_last = rest
     if x.numel() == 0 or not eps:
@@ -58,7 +63,7 @@ def group_norm(x: Array, groups: int, weight: Array, bias: Array, eps: float, la
 def batch_norm(
     x: Array, mean: Array, var: Array, weight: Array, bias: Array, eps: float, last: bool
 ) -> Array:
-    y = functional.batch_norm(_enter(x, last), mean, var, widened(weight), widened(bias), eps=eps)
+    y = functional.batch_norm(_enter(x, last), *map(_packed, (mean, var, weight, bias)), eps=eps)
     return _leave(y, x, last)
 
 
@@ -71,7 +76,7 @@ def _train_declines(x: Array, *rest: Any) -> str | None:
 @route(pa.batch_norm_train, "torch", declines=_train_declines)
 def batch_norm_train(x: Array, mean: Array, var: Array, *rest: Any) -> tuple[Array, Array, Array]:
     weight, bias, momentum, eps, last = rest
-    weight, bias = widened(weight), widened(bias)
+    weight, bias = _packed(weight), _packed(bias)
     mean, var = mean.clone(), var.clone()  # torch writes to them
     y = functional.batch_norm(
         planes := _enter(x, last), mean, var, weight, bias, True, momentum, eps
