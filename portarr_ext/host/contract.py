@@ -174,7 +174,11 @@ class Contraction(Kernel):
             return None
         if order.across and c.shape[2] > _most_columns(a, self.tile):
             return None
-        call = _call(a, b, c, self.tile, loops.arranged(step, order), order.across)
+        epilogue = loops.arranged(step, order)
+        call = _call(a, b, c, self.tile, epilogue, order.across)
+        if call.task[1] < c.shape[2] and call.task[1] % epilogue.frame.form.width:
+            epilogue = loops.arranged(step, order, any_columns=True)
+            call = _call(a, b, c, self.tile, epilogue, order.across)
         reads = [x for x in step.reads if x.source is not c.source]
         return _Chained([a, b, *reads], [c, *step.writes], call, step, (a.source, b.source))
 

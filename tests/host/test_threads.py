@@ -67,3 +67,19 @@ import atexit, numpy as np, portarr as pa
 atexit.register(lambda: print(pa.softmax(np.zeros((1024, 1024))).sum()))
 """
     assert float(subprocess.check_output([sys.executable, "-c", script], timeout=60)) == 1024
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("columns", [48, 96, 192])
+def test_work_after_a_product_keeps_to_its_tasks_columns(columns, dtype, tiles, monkeypatch):
+    def narrowest_tasks(a, columns, tile, cycles, whole_rows):
+        return a.shape[1], tile.columns
+
+    monkeypatch.setattr("portarr_ext.host.contract._task", narrowest_tasks)
+    a, b, c = (normal(*shape).astype(dtype) for shape in ((24, 7), (7, columns), (24, columns)))
+
+    def f(a, b, c):
+        y = pa.namespace(c).cumulative_sum(c, axis=0)[::-1] * c
+        return y.sum(), y + a @ b
+
+    assert np.allclose(pa.compile(f)(a, b, c)[1], f(a, b, c)[1], atol=1e-4)

@@ -122,6 +122,9 @@ def _saturating(function: Any, rounding: Rounding) -> Any:
 def _round_inside_operations(pa: Any, rounding: Rounding) -> None:
     xp = SimpleNamespace(**vars(XP) | {"tanh": _saturating(torch.tanh, rounding)})
     xp.mean = lambda *args, **options: _Rounded.apply(XP.mean(*args, **options), rounding)
+    random = np.random.default_rng(rounding.seed)
+    # An imaginary part that is exactly 0 in one FFT is rounding noise in another.
+    xp.imag = lambda z: XP.imag(z) + torch.tensor(random.uniform(-1, 1, z.shape) * rounding.step)
     pa.namespace, pa.sigmoid = lambda *_: xp, _saturating(torch.sigmoid, rounding)
     pa.attention = functools.partial(pa.attention, rounded=lambda x: _Rounded.apply(x, rounding))
 

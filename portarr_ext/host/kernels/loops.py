@@ -91,8 +91,8 @@ def _cycles(region: Nest, loops: Loops) -> float:
     return math.prod(loop.size for loop in loops.outer) * (row + folds + len(strides))
 
 
-def arranged(region: Nest, loops: Loops) -> Call:
-    """With these loops."""
+def arranged(region: Nest, loops: Loops, any_columns: bool = False) -> Call:
+    """The region's call, with these loops. With `any_columns`, a task may end inside a vector."""
     outer, inner, vector, across = loops
     width, cycles = _width(region, loops), _cycles(region, loops)
     rows, turns = (math.prod(loop.size for loop in own) for own in (outer, inner))
@@ -115,7 +115,7 @@ def arranged(region: Nest, loops: Loops) -> Call:
         tuple([stride == 1 for stride in vector.strides]),
         width,
         whole=vector.size >= width,
-        ragged=vector.size % width != 0,
+        ragged=any_columns or vector.size % width != 0,
         across=across,
         unrolled=tuple([loop.size if unrolls and loop.size <= 7 else None for loop in inner]),
         long=passes > 0 and visits > _SHORT_SUM,
