@@ -77,9 +77,7 @@ def test_work_after_a_product_keeps_to_its_tasks_columns(columns, dtype, tiles, 
 
     monkeypatch.setattr("portarr_ext.host.contract._task", narrowest_tasks)
     a, b, c = (normal(*shape).astype(dtype) for shape in ((24, 7), (7, columns), (24, columns)))
-
-    def f(a, b, c):
-        y = pa.namespace(c).cumulative_sum(c, axis=0)[::-1] * c
-        return y.sum(), y + a @ b
-
-    assert np.allclose(pa.compile(f)(a, b, c)[1], f(a, b, c)[1], atol=1e-4)
+    rows = np.full((25, columns), 7, dtype)  # the result is put in all but the last
+    monkeypatch.setattr("portarr_ext.lowering.routine.Memory.new", lambda *_: [rows[:24]])
+    y = pa.compile(lambda a, b, c: pa.namespace(c).tanh(a @ b) + c)(a, b, c)
+    assert np.allclose(y, np.tanh(a @ b) + c, atol=1e-4) and (rows[24] == 7).all()
