@@ -38,7 +38,6 @@ PROGRAMS: dict[str, tuple[Callable[[str], Workload], Sequence[str]]] = {
     "transformer-256": (partial(workloads.transformer_step, width=256), HOST),
     "ode": (workloads.ode_gradient, EVERY),
     "sinkhorn": (workloads.sinkhorn_sweeps, HOST),
-    "small-arrays": (workloads.small_arrays, EVERY),
     "per-example": (workloads.per_example_gradients, ["numpy"]),
     "hessian": (workloads.hessian_product, ["numpy"]),
     "minilm-14": (partial(_model, "minilm_batch", longest=12), HOST),

@@ -13,6 +13,7 @@ import numpy as np
 import portarr as pa
 from benchmarks.harness import Work
 from examples import digits, sinkhorn, transformer
+from portarr import optim
 
 
 class Workload(NamedTuple):
@@ -161,13 +162,56 @@ def sinkhorn_sweeps(device: str, steps: int = 50, size: int = 512) -> Workload:
     )
 
 
+def tiny_step(device: str, widths: tuple[int, ...] = (8, 10, 10), batch: int = 16) -> Workload:
+    """So small a network that a call's own cost is nearly all."""
+
+    def loss(params: Any, x: Any, y: Any) -> Any:
+        (w1, b1), (w2, b2), xp = params["hidden"], params["out"], pa.namespace(x)
+        return xp.mean((xp.tanh(x @ w1 + b1) @ w2 + b2 - y) ** 2)
+
+    @pa.compile
+    def descend(params: Any, state: Any, x: Any, y: Any) -> Any:
+        value, grads = pa.value_and_grad(loss)(params, x, y)
+        state, params = optim.update(state, params, grads, inplace=True)
+        return params, state, value
+
+    layers = (tuple(normal((m, n), (n,), scale=0.3)) for m, n in itertools.pairwise(widths))
+    start = dict(zip(("hidden", "out"), layers, strict=True))
+    data = normal((batch, widths[0]), (batch, widths[-1]))
+    params, x, y = pa.to_device((start, *data), device, copy=True)
+    state = optim.setup(optim.Adam(1e-3), params)
+
+    def ours() -> Any:
+        nonlocal params, state
+        params, state, value = descend(params, state, x, y)
+        return value
+
+    def in_jax() -> Work:
+        jax, rule = by_hand("jax"), import_module("optax").adam(1e-3)
+        return jax.step(jax.tiny_loss, rule, start, data)
+
+    name = f"training step with Adam, two layers of {widths[1]} units"
+    target = 1.2 if device.startswith("jax") else 0.8
+    return Workload(name, finished(ours, device), {"jax.jit": in_jax}, target)
+
+
+def one_sum(device: str, size: int = 24) -> Workload:
+    (x,) = normal((size,))
+    return Workload(
+        f"x + 1 of {size} elements",
+        called(lambda x: x + 1, device, x),
+        {"jax.jit": lambda: by_hand("jax").call(lambda x: x + 1, x)},
+        1.2 if device.startswith("jax") else 1.5,
+    )
+
+
 def small_arrays(device: str, count: int = 100) -> Workload:
     tree = {f"layer{i:04}": x for i, x in enumerate(normal(*[(8,)] * count))}
     return Workload(
         f"a call on a tree of {count} small arrays",
         called(lambda tree: pa.fmap(lambda x: x * 0.5 + 1, tree), device, tree),
         {"jax.jit": lambda: by_hand("jax").call(by_hand("jax").halved, tree)},
-        3.0,
+        1.2 if device.startswith("jax") else 1.0,
     )
 
 

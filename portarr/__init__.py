@@ -4,21 +4,8 @@ from portarr import optim, random
 from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
-from portarr.composites.activations import (
-    elu,
-    erf,
-    hardswish,
-    leaky_relu,
-    log_sigmoid,
-    mish,
-    sigmoid,
-    silu,
-    softplus,
-)
-from portarr.composites.binary_cross_entropy import binary_cross_entropy
-from portarr.composites.channel_norms import batch_norm, batch_norm_train, group_norm
-from portarr.composites.conv_transpose import conv_transpose
-from portarr.composites.einsum import einsum
+from portarr.compiler.compile import compile
+from portarr.compiler.fuse import fuse
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
 from portarr.dispatch.op import op
@@ -39,13 +26,28 @@ from portarr.errors import (
     TraceError,
     TreeError,
 )
-from portarr.fusion.fuse import fuse
+from portarr.flow.control import cond, scan, while_loop
 from portarr.grad.derivatives import jacobian, jvp, vjp
 from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
 from portarr.ops.activations import gelu, relu
 from portarr.ops.attention import attention
+from portarr.ops.binary_cross_entropy import binary_cross_entropy
+from portarr.ops.channel_norms import batch_norm, batch_norm_train, group_norm
 from portarr.ops.conv import conv, conv_grad
+from portarr.ops.conv_transpose import conv_transpose
 from portarr.ops.cross_entropy import cross_entropy
+from portarr.ops.einsum import einsum
+from portarr.ops.fused_activations import (
+    elu,
+    erf,
+    hardswish,
+    leaky_relu,
+    log_sigmoid,
+    mish,
+    sigmoid,
+    silu,
+    softplus,
+)
 from portarr.ops.logsumexp import logsumexp
 from portarr.ops.lookup import embedding
 from portarr.ops.normalise import layer_norm, log_softmax, rms_norm, softmax
@@ -66,8 +68,6 @@ from portarr.ops.products import batched_matmul, linear, matmul
 from portarr.ops.resize import resize
 from portarr.ops.scatter import scatter
 from portarr.ops.top_k import top_k
-from portarr.program.compile import compile
-from portarr.program.control import cond, scan, while_loop
 from portarr.random.dropout import dropout
 from portarr.transfer.similar import similar
 from portarr.transfer.tree import adapt, to_device

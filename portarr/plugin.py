@@ -2,34 +2,71 @@
 
 from portarr.dispatch.arrays import astype, constant, dtype_of
 from portarr.dispatch.backend import Array, Backend, Host
-from portarr.dispatch.dtypes import DTYPES, FLOAT8, FLOATING, HALF, INEXACT, host_dtype, promote
+from portarr.dispatch.dtypes import (
+    COMPLEX,
+    DTYPES,
+    FLOAT8,
+    FLOATING,
+    HALF,
+    INEXACT,
+    INTEGER,
+    host_dtype,
+    promote,
+    wide_dtype,
+)
+from portarr.dispatch.interpreter import Site, Slot, Type, type_of
 from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.op import operation_of, route
+from portarr.dispatch.primitive import PRIMITIVES, Primitive
 from portarr.dispatch.registry import backend_of
+from portarr.flow.nodes import Cond, Scan, While
+from portarr.flow.rows import Rows, on_pieces, only_groups
 from portarr.ops.activations import gelu_grad, relu_grad
 from portarr.ops.attention import attention_grad
 from portarr.ops.cross_entropy import cross_entropy_grad
 from portarr.ops.lookup import embedding_grad
 from portarr.ops.normalise import layer_norm_grad, log_softmax_grad, softmax_grad
 from portarr.ops.window import Axis, Window
+from portarr.program.program import Kernels, Nested, Node, Program, Value
+from portarr.program.runner import Arrays, Executable, Runner, register_runner
 from portarr.program.stepper import Stepper, register_stepper
 from portarr.tree.kinds import OPAQUE
 from portarr.tree.objects import ObjectKind
+from portarr.tree.overlap import overlaps
 
 __all__ = [
+    "COMPLEX",
     "DTYPES",
     "FLOAT8",
     "FLOATING",
     "HALF",
     "INEXACT",
+    "INTEGER",
     "OPAQUE",
+    "PRIMITIVES",
     "Array",
+    "Arrays",
     "Axis",
     "Backend",
+    "Cond",
+    "Executable",
     "Host",
+    "Kernels",
+    "Nested",
+    "Node",
     "NodeKind",
     "ObjectKind",
+    "Primitive",
+    "Program",
+    "Rows",
+    "Runner",
+    "Scan",
+    "Site",
+    "Slot",
     "Stepper",
+    "Type",
+    "Value",
+    "While",
     "Window",
     "astype",
     "attention_grad",
@@ -42,10 +79,16 @@ __all__ = [
     "host_dtype",
     "layer_norm_grad",
     "log_softmax_grad",
+    "on_pieces",
+    "only_groups",
     "operation_of",
+    "overlaps",
     "promote",
+    "register_runner",
     "register_stepper",
     "relu_grad",
     "route",
     "softmax_grad",
+    "type_of",
+    "wide_dtype",
 ]

@@ -9,10 +9,10 @@ import ml_dtypes
 import numpy as np
 
 from portarr.dispatch.backend import ACCUMULATING
-from portarr.dispatch.dtypes import INTEGER, promote, spell
+from portarr.dispatch.dtypes import spell
 from portarr.dispatch.registry import find_backend
 from portarr.ops.lookup import in_range
-from portarr.plugin import FLOATING, Array, backend_of, dtype_of, host_dtype
+from portarr.plugin import FLOATING, INTEGER, Array, backend_of, dtype_of, host_dtype, promote
 
 _PRODUCTS = tuple(
     prefix + name for prefix in ("", "linalg.") for name in ("matmul", "vecdot", "tensordot")

@@ -1,26 +1,28 @@
 """Imports point one way, and extensions keep to public names and a few shared helpers."""
 
 import ast
+import collections
+import graphlib
 import importlib
 import re
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 LIBRARIES = {"torch", "jax", "jaxlib", "mlx", "cupy", "dask", "llvmlite", "optax", "portarr_ext"}
 LAYERS = [
-    *(
-        "errors",
-        "dispatch",
-        "tree",
-        "guards",
-        "transfer",
-        "checkpoint",
-        "ops",
-        "primitives",
-        "standard",
-    ),
-    *("batching", "grad", "fusion", "composites", "random", "program", "optim"),
+    *("errors", "dispatch", "tree", "transfer", "checkpoint"),
+    *("ops", "primitives", "standard"),  # what a function means
+    *("guards", "program"),  # its capture
+    *("batching", "grad", "flow"),  # its transformations
+    *("compiler", "random", "optim"),
 ]
+UPWARDS = {
+    ("portarr/ops/channel_norms.py", "portarr.primitives.elementwise"),
+    ("portarr/ops/fused_activations.py", "portarr.compiler.fuse"),
+}
+"""Operations whose formulas call `stop_gradient` or `fuse`, as a user's might."""
 
 
 def imports(folder):
@@ -49,16 +51,29 @@ def test_the_cores_layers_import_downwards():
     for file, module, _ in imports("portarr"):
         own, parts = file.parts[1].removesuffix(".py"), module.split(".")
         if own in LAYERS and parts[0] == "portarr" and len(parts) > 1:
-            upwards += [(file, module)] * (parts[1] not in LAYERS[: LAYERS.index(own) + 1])
-    assert upwards == []
+            upwards += [(file.as_posix(), module)] * (
+                parts[1] not in LAYERS[: LAYERS.index(own) + 1]
+            )
+    assert set(upwards) == UPWARDS
+    folders = {path.parent.name for path in ROOT.glob("portarr/*/__init__.py")}
+    assert folders == set(LAYERS) - {"errors"}
 
 
-def unlisted(folder):
+def test_no_modules_import_each_other():
+    needs = collections.defaultdict(set)
+    for file, module, name in (*imports("portarr"), *imports("portarr_ext")):
+        for imported in (module, f"{module}.{name}"):
+            needs[".".join(file.with_suffix("").parts)].add(imported)
+    assert [*graphlib.TopologicalSorter(needs).static_order()]
+
+
+def unlisted(folder, pattern="*.py"):
     """What `folder` imports from the core that is in no `__all__`: names, and inner modules."""
     return {
         f"{module}.{name}" if name else module
-        for _, module, name in imports(folder)
+        for file, module, name in imports(folder)
         if module.split(".")[0] == "portarr"
+        and file.match(pattern)
         and (module, name) != ("portarr", None)
         and name not in getattr(importlib.import_module(module), "__all__", ())
     }
@@ -68,26 +83,34 @@ def test_examples_use_only_public_names():
     assert unlisted("examples") == set()
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *("runner.py", "routes/programs.py", "dask/rows.py", "jax/exact.py", "mlx/metal.py"),
+        *("torch/shards.py", "torch/foreach.py", "torch/memory.py"),
+    ],
+)
+def test_runners_use_only_public_names(pattern):
+    assert [*ROOT.glob(f"portarr_ext/**/{pattern}")]
+    assert unlisted("portarr_ext", pattern) == set()
+
+
 SHARED = {
+    "dispatch": "routes",
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
     "dispatch.backend": "ACCUMULATING LONG_PRODUCT LONG_SUM",
     "dispatch.cache": "Plans cached_property",
-    "dispatch.dtypes": "COMPLEX FLOATING INTEGER promote spell wide_dtype working_dtype",
+    "dispatch.dtypes": "spell working_dtype",
     "dispatch.escapes": "is_differentiating note_escape noting",
     "dispatch.forks": "ShortLock lock_that_forks_await",
-    "dispatch.interpreter": "Site Slot Type refilled site_of type_of",
+    "dispatch.interpreter": "refilled site_of",
     "dispatch.known_routes": "by_signature planned",
     "dispatch.lines": "blaming",
-    "dispatch.namespace": "amended namespace_of",
+    "dispatch.namespace": "amended",
     "dispatch.nodes": "Blank Mark Parts",
     "dispatch.op": "Op Packed",
-    "dispatch.primitive": "Primitive",
     "dispatch.registry": "find_backend",
-    "dispatch": "routes",
     "errors": "PrecisionWarning is_portarr warn",
-    "fusion.compiler": "Columns NOT_MINE choose exclusive",
-    "fusion.graph": "INTEGER_OPERATIONS OPERATIONS REDUCTIONS index_as_input indexed",
-    "fusion.table": "Stage Table TableCompiler collide stages",
     "ops": "pool_generic",
     "ops.activations": "TANH_CUBIC TANH_SCALE gelu_within_bounds",
     "ops.attention": "SCORES attended attended_grad with_one_mask",
@@ -105,14 +128,13 @@ SHARED = {
     "optim.foreign": (
         "ForeignSteps changes hyperparameters parts reads_parameters with_hyperparameters"
     ),
-    "optim.staged": "Stepping",
-    "program.stepper": "stepper_of",
     "primitives": "elementwise shapes",
     "primitives.elementwise": "POWERS",
     "program.capture": "Captured of_generic",
-    "program.program": "Node Program Value in_slots",
-    "program.runner": "Arrays Executable Runner on_host register_runner",
-    "program.simplify": "is_view placed pruned with_bodies with_new_outputs",
+    "program.program": "in_slots",
+    "program.simplify": "pruned",
+    "program.stepper": "stepper_of",
+    "tree.collector": "uncollected",
     "tree.flat": "pick replaced_at",
     "tree.kinds": "DictKind Sealed TupleKind",
     "tree.structure": "token",

@@ -102,6 +102,11 @@ def sinkhorn(scores: Any, steps: int) -> Any:
     return lax.fori_loop(0, steps, sweep, (jnp.zeros((n, 1)), jnp.zeros((1, m))))
 
 
+def tiny_loss(params: Any, x: Any, y: Any) -> Any:
+    (w1, b1), (w2, b2) = params["hidden"], params["out"]
+    return jnp.mean((jnp.tanh(x @ w1 + b1) @ w2 + b2 - y) ** 2)
+
+
 def halved(tree: Any) -> Any:
     return jax.tree.map(lambda x: x * 0.5 + 1, tree)
 

@@ -9,8 +9,8 @@ from portarr.plugin import HALF, astype, constant, dtype_of
 from portarr_conformance import assert_close
 from portarr_conformance.cases_edges import KINKS, TIES
 from portarr_conformance.cases_standard import ids
-from portarr_conformance.compilers import in_one_piece
 from portarr_conformance.gradients import as_loss, finite_differences, results
+from portarr_conformance.runners import in_one_piece
 
 
 def floats(device, values, dtype="float32"):

@@ -1,13 +1,12 @@
-"""`@fuse`, by each compiler and by eager code."""
+"""`@fuse`, by the backend's runner and by a plan of its calls."""
 
 import numpy as np
 import pytest
 
 import portarr as pa
-from portarr.fusion import graph
 from portarr.plugin import dtype_of
 from portarr_conformance import assert_close
-from portarr_conformance.compilers import each_compiler
+from portarr_conformance.runners import each_runner
 
 
 @pa.fuse
@@ -27,28 +26,40 @@ def plain_gate(x, bias, scale):
 def test_arguments_broadcast(device, shapes):
     rng = np.random.default_rng(0)
     host = [np.array(rng.normal(size=shape), np.float32) for shape in shapes]
-    for route in each_compiler(device):
+    for route in each_runner(device):
         y, positive = gate(*pa.to_device(host, device), scale=np.float64(0.5))
         assert_close((y, positive), plain_gate(*host, 0.5), note=route)
         assert (dtype_of(y), dtype_of(positive), pa.device_of(y)) == ("float32", "bool", device)
 
 
+UNARY = (
+    *("abs", "negative", "sign", "sqrt", "floor", "ceil", "trunc", "round", "exp", "expm1", "log"),
+    *("log1p", "log2", "log10", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh"),
+    *("tanh", "asinh", "acosh", "atanh"),
+)
+BINARY = (
+    *("add", "subtract", "multiply", "divide", "pow", "maximum", "minimum", "atan2", "hypot"),
+    *("copysign", "remainder"),
+)
+COMPARISONS = "equal", "not_equal", "less", "less_equal", "greater", "greater_equal"
+
+
 def every_node(xp, a, b):
     p, q = a > 0.5, b > 0.5
     return (
-        *(getattr(xp, name)(a + 1 if name == "acosh" else a) for name in sorted(graph.UNARY)),
-        *(getattr(xp, name)(a, -b if name != "pow" else b) for name in sorted(graph.BINARY)),
-        *(getattr(xp, name)(a, b) for name in sorted(graph.COMPARISONS)),
-        *(getattr(xp, name)(p, q) for name in sorted(graph.LOGICAL - {"logical_not"})),
-        *(getattr(xp, name)(a) * b for name in sorted(graph.REDUCTIONS)),
+        *(getattr(xp, name)(a + 1 if name == "acosh" else a) for name in UNARY),
+        *(getattr(xp, name)(a, -b if name != "pow" else b) for name in BINARY),
+        *(getattr(xp, name)(a, b) for name in COMPARISONS),
+        *(getattr(xp, name)(p, q) for name in ("logical_and", "logical_or", "logical_xor")),
+        *(getattr(xp, name)(a) * b for name in ("sum", "max", "min")),
         xp.where(xp.logical_not(p), a, b),
         xp.full_like(a, 2.0),
     )
 
 
-def test_each_compiler_spells_every_node(device):
+def test_each_runner_spells_every_node(device):
     host = np.float32([[0.125, 0.75, 0.375, 0.875], [0.75, 0.75, 0.25, 0.125]])
-    for route in each_compiler(device):
+    for route in each_runner(device):
         found = pa.fuse(every_node)(*pa.to_device([*host], device))
         assert_close(found, every_node(np, *host.astype(np.float64)), note=route)
 
@@ -57,7 +68,7 @@ def test_half_precision_is_computed_in_float32(device):
     mean_square = pa.fuse(lambda xp, a, b: xp.sqrt((a * a + b * b) / 2))
     for half in {"float16", "bfloat16"} & device.dtypes:
         x = pa.to_device(np.array([512.0, 2.0**-14]), device, dtype=half)
-        for route in each_compiler(device):
+        for route in each_runner(device):
             assert_close(mean_square(x, x), x, rtol=0, atol=0, check_dtype=True, note=route)
 
 
@@ -65,7 +76,7 @@ def test_nan_passes_through_comparing_functions(device):
     f = pa.fuse(lambda xp, a, b: (xp.maximum(a, b), xp.minimum(a, b), xp.sign(a), xp.clip(b, 0, 1)))
     a, b = np.float32([[np.nan, 1, -np.inf, 0], [2, np.nan, 3, np.inf]])
     expected = np.maximum(a, b), np.minimum(a, b), np.sign(a), np.clip(b, 0, 1)
-    for route in each_compiler(device):
+    for route in each_runner(device):
         assert_close(f(*pa.to_device((a, b), device)), expected, note=route)
 
 
@@ -74,7 +85,7 @@ def test_integers_stay_exact_and_wrap(device):
         return xp.where(x > 0, x * by, (x >> 3) ^ (x << 7))
 
     x, by = np.int32([2**24 + 1, 2**31 - 1, -5, -(2**31)]), 2**24 + 3
-    for route in each_compiler(device):
+    for route in each_runner(device):
         y = pa.fuse(mixed)(pa.to_device(x, device), by)
         assert_close(y, mixed(np, x, by), rtol=0, atol=0, check_dtype=True, note=route)
 

@@ -9,7 +9,7 @@ import portarr as pa
 from portarr import optim
 from portarr.plugin import dtype_of
 from portarr_conformance import assert_close
-from portarr_conformance.compilers import each_compiler
+from portarr_conformance.runners import each_runner
 
 SGD = optim.SGD(lr=0.5)
 
@@ -67,7 +67,7 @@ def test_a_tie_that_was_broken_since_setup_raises(device):
 
 
 def test_a_gradient_may_be_a_parameter(device):
-    for route in each_compiler(device):
+    for route in each_runner(device):
         params = on(device, a=[2, 4], b=[8, 16], c=[6, 6])
         state = optim.setup({"a": optim.SGD(lr=0.25), "*": SGD}, params)
         grads = {"a": params["b"], "b": params["a"], "c": params["c"]}
@@ -79,7 +79,7 @@ def test_parameters_keep_their_dtype(device):
     rule = optim.SGD(lr=np.float64(0.5))
     for dtype in {"float64", "int32"} & device.dtypes:
         x, dx = on(device, x=[1, 2])["x"], pa.to_device(np.array([2, 2], dtype), device)
-        for route in each_compiler(device):
+        for route in each_runner(device):
             _, result = optim.update(optim.setup(rule, x), x, dx)
             assert_close(result, np.float32([0, 1]), check_dtype=True, note=route)
 

@@ -10,7 +10,7 @@ from portarr import optim
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_optim as oracles
 from portarr_conformance.checks import needs
-from portarr_conformance.compilers import each_compiler
+from portarr_conformance.runners import each_runner
 
 STEPS = 12
 
@@ -90,7 +90,7 @@ def test_rule_follows_its_oracle(device, name):
     (rule, oracle), (params, grads) = RULES[name], problem(name)
     expected = [oracle(x, [own[i] for own in grads]) for i, x in enumerate(params)]
     start = pa.to_device(params, device, dtype="float32")
-    for route in each_compiler(device):
+    for route in each_runner(device):
         result = train(rule, params, grads, device, inplace=True)
         assert_close(result, expected, atol=2e-5, note=route)
         assert_close(result, start, atol=np.inf, check_dtype=True, check_device=True, note=route)
@@ -100,7 +100,7 @@ def test_rule_follows_its_oracle(device, name):
 def test_a_step_that_is_not_in_place_leaves_its_inputs_alone(device, name):
     (rule, oracle), (params, grads) = RULES[name], problem(name, 3)
     expected = [oracle(x, [own[i] for own in grads]) for i, x in enumerate(params)]
-    for route in each_compiler(device):
+    for route in each_runner(device):
         x = pa.to_device(params, device, dtype="float32")
         state = optim.setup(rule, x)
         for own in grads:
@@ -116,7 +116,7 @@ def test_global_norm_spans_rules_and_counts_a_tied_array_once(device):
     clip = optim.ClipGlobalNorm(1.0)
     rules = {"b": optim.chain(clip, optim.SGD(2.0)), "*": optim.chain(clip, optim.SGD(1.0))}
     params = {"w": w, "again": w, "b": b}
-    for route in each_compiler(device):
+    for route in each_runner(device):
         grads = {"w": dw, "again": None, "b": db}
         _, result = optim.update(optim.setup(rules, params), params, grads)
         assert_close(result, {"w": [-0.6, 0], "again": [-0.6, 0], "b": [-1.6]}, note=route)
@@ -131,7 +131,7 @@ def test_complex_parameters_step_as_pairs_of_reals(device):
         + 1j * oracles.adam(x**2, [g[i] ** 2 for g in grads], 0.02)
         for i, x in enumerate(params)
     ]
-    for route in each_compiler(device):
+    for route in each_runner(device):
         result = train(optim.Adam(0.02), as_complex[0], as_complex[1:], device, inplace=True)
         assert_close(result, expected, note=route)
 
@@ -139,7 +139,7 @@ def test_complex_parameters_step_as_pairs_of_reals(device):
 def test_float16_adam_neither_underflows_nor_widens(device):
     needs(device, "float16")
     x, dx = pa.to_device([np.ones(2), np.array([0, 1e-3])], device, dtype="float16")
-    for route in each_compiler(device):
+    for route in each_runner(device):
         state, result = optim.update(optim.setup(optim.Adam(lr=1e-3), x), x, dx)
         assert_close(result, np.float16([1, 0.999]), rtol=0, atol=0, check_dtype=True, note=route)
         moments = [np.float32([0, 1e-4]), np.float32([0, 1e-9])]

@@ -8,7 +8,7 @@ import pytest
 import portarr as pa
 from portarr.dispatch.arrays import scope_of
 from portarr.dispatch.op import Op, built_in
-from portarr.dispatch.primitive import table
+from portarr.dispatch.primitive import PRIMITIVES
 from portarr.grad.tape import TAPED, Tape
 from portarr.plugin import INEXACT, dtype_of
 from portarr.standard.creation import ON_A_SITE
@@ -16,7 +16,6 @@ from portarr.standard.operands import FUNCTIONS
 from portarr_conformance import assert_close
 from portarr_conformance.cases_operations import OPERATIONS
 from portarr_conformance.cases_standard import CASES, SIZED_BY_VALUES
-from portarr_conformance.compilers import in_one_piece
 from portarr_conformance.gradients import (
     as_loss,
     check_gradient,
@@ -24,6 +23,7 @@ from portarr_conformance.gradients import (
     inputs,
     results,
 )
+from portarr_conformance.runners import in_one_piece
 
 STANDARD = CASES | SIZED_BY_VALUES
 EVERYTHING = STANDARD | {f"portarr.{name}": case for name, case in OPERATIONS.items()}
@@ -101,5 +101,5 @@ def test_the_cases_reach_every_rule_of_the_table():
     with patch.object(Tape, "apply", noting):
         for name in STANDARD:
             TAPED.vjp(functools.partial(computed, name), inputs(STANDARD[name][1]))
-    ruled = {name for name, primitive in table.items() if primitive.pullbacks}
+    ruled = {name for name, primitive in PRIMITIVES.items() if primitive.pullbacks}
     assert ruled - reached == {"materialise", "move", "replace"}  # which other tests reach

@@ -59,8 +59,9 @@ class Batch(Interpreter):
             return each_array(self.example, primitive.batch(self.size, mapped, *values))
         if not isinstance(primitive, Op):  # its shape depends on values, and it says so
             return primitive.infer and primitive.infer(*args)
-        reason = "it has no batching rule, so vmap follows its generic body"
-        routes.announce(primitive.name, self.backend.name, "generic", reason)
+        if primitive.announced:
+            reason = "it has no batching rule, so vmap follows its generic body"
+            routes.announce(primitive.name, self.backend.name, "generic", reason)
         if primitive.gradient_rule is None or primitive.ours:
             return primitive.generic(*(self.constant(x) if find_backend(x) else x for x in args))
         y = bind(_Mapped(primitive, self.site, self.size, mapped), values)

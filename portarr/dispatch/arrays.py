@@ -56,7 +56,10 @@ def namespace(*arrays: Any) -> Any:
     >>> namespace(x).concat([x, x])
     array([1., 1., 1., 1.])
     """
-    if arrays and type_backend(arrays[0]) is None and _are_plain(arrays):
+    backend = type_backend(arrays[0]) if arrays else None
+    if backend is not None and len(arrays) == 1:
+        return namespace_of(backend)
+    if arrays and backend is None and _are_plain(arrays):
         return namespace(np.empty(0))
     return namespace_of(common_backend("namespace", arrays))
 

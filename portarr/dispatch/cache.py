@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 from portarr.dispatch.forks import ShortLock
 
 P = TypeVar("P")
+_PLANS_PER_SIGNATURE = 8
 _shared = ShortLock()
 
 
@@ -28,8 +29,8 @@ class Plans(Generic[P]):
     One signature may have a few plans, each with conditions of its own for the caller to check.
     """
 
-    def __init__(self, signatures: int = 64, each: int = 8) -> None:
-        self._signatures, self._each = signatures, each
+    def __init__(self, signatures: int) -> None:
+        self._signatures = signatures
         self._plans: OrderedDict[Hashable, list[P]] = OrderedDict()
 
     def get(self, signature: Hashable) -> list[P]:
@@ -43,10 +44,10 @@ class Plans(Generic[P]):
     def add(self, signature: Hashable, plan: P) -> P:
         """Keep `plan` as the newest for this signature, and return it."""
         with _shared.lock:
-            self._plans[signature] = [plan, *self._plans.pop(signature, [])][: self._each]
+            self._plans[signature] = [plan, *self._plans.pop(signature, [])][:_PLANS_PER_SIGNATURE]
             if len(self._plans) > self._signatures:
                 self._plans.popitem(last=False)
         return plan
 
-    def __len__(self) -> int:
-        return sum(map(len, [*self._plans.values()]))
+    def __contains__(self, plan: object) -> bool:
+        return any(plan in plans for plans in [*self._plans.values()])

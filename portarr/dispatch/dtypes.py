@@ -37,6 +37,7 @@ def parse_dtype(dtype: Any) -> str:
     return name
 
 
+@functools.cache
 def host_dtype(name: str) -> np.dtype[Any]:
     """The NumPy dtype of that name, bfloat16 and the 8-bit floats included."""
     return np.dtype(getattr(ml_dtypes, name, name))

@@ -1,4 +1,4 @@
-"""What gives a primitive its meaning when it meets a stand-in: the tape, capture, `vmap`, fusion.
+"""What gives a primitive its meaning when it meets a stand-in: the tape, a capture or `vmap`.
 
 Interpreters nest. Each stand-in knows its own, and the one that was opened last goes first. It
 takes its own stand-ins apart, and hands the primitive on to the others with what they held.
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend, Wrapper
-from portarr.dispatch.device import array_device, default_place, device_at
+from portarr.dispatch.device import array_device, default_place, device_at, resolve
 from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import DeviceError, PortarrError, TraceError
@@ -37,6 +37,9 @@ class Site(NamedTuple):
     def __repr__(self) -> str:
         return str(device_at(*self))
 
+    def __reduce__(self) -> Any:
+        return _site_named, (self.backend.name, self.place)
+
     @property
     def dtypes(self) -> frozenset[str]:
         return self.backend.dtypes(self.place or default_place(self.backend))
@@ -45,6 +48,10 @@ class Site(NamedTuple):
     def integer(self) -> str:
         """The dtype of indices, and of integers that are given no other."""
         return self.backend.integer if self.backend.integer in self.dtypes else "int32"
+
+
+def _site_named(backend: str, place: str | None) -> Site:
+    return Site(resolve(backend)[0], place)
 
 
 class Traced:

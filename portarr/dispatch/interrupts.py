@@ -1,7 +1,6 @@
 """Holding Ctrl-C, and the signals that pre-empt a job, back until a step is whole."""
 
 import _signal as signal  # `signal` wraps it in enums, which cost a small step a tenth more
-import threading
 from typing import Any
 
 # Ctrl-C, a lost terminal, a time limit, and what batch schedulers send as a warning.
@@ -30,10 +29,13 @@ class Uninterrupted:
             self._handlers[number](number, frame)
 
     def __enter__(self) -> None:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if callable(handler := signal.getsignal(number)):
-                self._handlers[number] = handler
-                signal.signal(number, self._receive)
+        try:
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    self._handlers[number] = handler
+                    signal.signal(number, self._receive)
+        except ValueError:  # this is not the main thread, which alone handles signals
+            self._handlers.clear()
         self._holding = True
 
     def __exit__(self, *error: object) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.interpreter import Traced, Type
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of, find_backend
+from portarr.dispatch.source import Source, listed
 from portarr.errors import TraceError
 
 _PLAIN = (bool, int, float, complex, np.number, np.bool_)
@@ -161,7 +163,11 @@ class Numbers:
             return f(*present)
         key = f, *map(_token, args)
         if key not in self._made:
-            self._made[key] = Late(self, len(self._all), f(*present))
+            try:
+                self._made[key] = Late(self, len(self._all), f(*present))
+            except Exception:  # what the function does about it holds only for these numbers
+                self.relied |= {x.position: x.value for x in args if type(x) is Late}
+                raise
             self._all.append(self._made[key])
             self._steps.append((f, args))
         return self._made[key]
@@ -194,18 +200,22 @@ class Numbers:
         """From now on, a late number that was kept is just its value."""
         self.owner, self._made = None, {}
 
-    def again(self, given: Sequence[Any]) -> list[Any] | None:
-        """The value at each position for other inputs; None if the function might go otherwise."""
-        values, relied = list(given), self.relied
-        for position, value in enumerate(values) if relied else ():
-            if position in relied and not _same(value, relied[position]):
-                return None
-        for f, args in self._steps:
-            try:
-                value = f(*[values[x.position] if type(x) is Late else x for x in args])
-            except Exception:  # it comes again, from the user's line, when the function is called
-                return None
-            if len(values) in relied and not _same(value, relied[len(values)]):
-                return None
-            values.append(value)
-        return values
+    @cached_property
+    def again(self) -> Callable[[Sequence[Any]], list[Any] | None]:
+        """A function from other given numbers to the value at each position.
+
+        It gives None if the captured function might go otherwise. An error counts as that, and
+        comes again from the user's line when the function is called.
+        """
+        source, names = Source("given"), [f"n{position}" for position in range(len(self._all))]
+        same = source.constant(_same)
+        source.add(f"{listed(names[: len(self.given)])} = given")
+        for position, name in enumerate(names):
+            if position >= len(self.given):
+                f, args = self._steps[position - len(self.given)]
+                given = (names[x.position] if type(x) is Late else source.constant(x) for x in args)
+                source.add(f"{name} = {source.constant(f)}({', '.join(given)})")
+            if position in self.relied:
+                value = source.constant(self.relied[position])
+                source.require(f"{name} is {value} or {same}({name}, {value})")
+        return source.function(listed(names), on_error=lambda error: None)

@@ -54,13 +54,6 @@ def amended(library: Any, functions: Mapping[str, Any]) -> Any:
     return module
 
 
-def native_device(backend: Backend, device: Any) -> Any:
-    """The library's own form of a `device=` argument, which may be one of portarr's."""
-    if not isinstance(device, Device):
-        return device
-    return backend.native_device(place_on(backend, device))
-
-
 def place_on(backend: Backend, device: Any) -> str:
     """The place that a `device=` argument of one of this backend's functions means."""
     if not isinstance(device, Device) and (place := backend.parse(device)) is not None:
@@ -74,10 +67,12 @@ def place_on(backend: Backend, device: Any) -> str:
 
 
 def _taking_devices(backend: Backend, create: Callable[..., Any]) -> Callable[..., Any]:
+    """`create`, whose `device=` argument may also be one of portarr's devices."""
+
     @functools.wraps(create)
     def created(*args: Any, **options: Any) -> Any:
-        if "device" in options:
-            options["device"] = native_device(backend, options["device"])
+        if "device" in options and isinstance(options["device"], Device):
+            options["device"] = backend.native_device(place_on(backend, options["device"]))
         return create(*args, **options)
 
     return created

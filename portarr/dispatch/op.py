@@ -98,14 +98,6 @@ class Op(Primitive, Generic[P, R]):
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         y = bind(self, args)
-        return y, self.pull(y, args, wanted)
-
-    def ruling(self, count: int) -> tuple["Op[..., Any]", Layout]:
-        """The operation whose rule holds for a call with so many arguments, and their layout."""
-        return self, Layout((None,) * count)
-
-    def pull(self, y: Any, args: Sequence[Any], wanted: Sequence[int]) -> Pull:
-        """From the gradient of the result `y` to those of the `wanted` arguments, by the rule."""
 
         def pull(dy: Any) -> Iterator[Any]:
             if isinstance(y, tuple | list):  # a rule gets zeros for the results that went unused
@@ -113,7 +105,11 @@ class Op(Primitive, Generic[P, R]):
                 dy = refilled(skeleton, iter(autodiff.or_zeros(dy, results)))
             return ruled(*self.ruling(len(args)), dy, y, args, wanted)
 
-        return pull
+        return y, pull
+
+    def ruling(self, count: int) -> tuple["Op[..., Any]", Layout]:
+        """The operation whose rule holds for a call with so many arguments, and their layout."""
+        return self, Layout((None,) * count)
 
     def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
         """The first route that accepts these real arguments. The watchers are told of it."""
@@ -161,9 +157,6 @@ class Op(Primitive, Generic[P, R]):
             return run
 
         return add
-
-    def add_shortcut(self, backend: str, run: Callable[..., Any]) -> None:
-        """Ignore `run`: this is for plugins of the first release. Calls take their routes."""
 
     def gradient(self, rule: F) -> F:
         """Give the operation a gradient rule, which holds on every backend.

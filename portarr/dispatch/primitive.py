@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -19,8 +19,8 @@ Pullbacks: TypeAlias = Sequence[Callable[[Any], Any] | None]
 Pull: TypeAlias = Callable[[Any], Iterable[Any]]
 """From the gradient of a result to the gradients of some of its arguments."""
 
-table: dict[str, "Primitive"] = {}
-"""The primitives of which the array API standard's functions are made."""
+PRIMITIVES: dict[str, "Primitive"] = {}
+"""By name, the primitives of which the array API standard's functions are made."""
 
 
 class Primitive:
@@ -42,6 +42,8 @@ class Primitive:
     elementwise = False
     linearises = False
     """Whether it has a gradient by a `linearise` of its own, in place of `pullbacks`."""
+    may_pass_on = False
+    """Whether the result may be on the first argument's memory, though it is no `view`."""
     raises = False
     """Whether it may raise for some values."""
     overwriting: "tuple[Primitive, Sequence[int | None]] | None" = None
@@ -75,6 +77,16 @@ class Primitive:
 
     def __repr__(self) -> str:
         return f"<portarr primitive {self.name}>"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """An entry of the table is pickled by its name, since primitives compare by identity."""
+        listed = PRIMITIVES.get(self.name) is self
+        return (_entry_named, (self.name,)) if listed else super().__reduce_ex__(protocol)
+
+    @property
+    def label(self) -> str:
+        """What routes, errors and a printed program call it."""
+        return self.name
 
     def __call__(self, *args: Any) -> Any:
         for x in args:
@@ -147,8 +159,12 @@ class _Each(list[Callable[[Any], Any]]):
 
 def entry(primitive: Primitive) -> Primitive:
     """Add a primitive to the table."""
-    table[primitive.name] = primitive
+    PRIMITIVES[primitive.name] = primitive
     return primitive
+
+
+def _entry_named(name: str) -> Primitive:
+    return PRIMITIVES[name]
 
 
 def bind(primitive: Primitive, args: Sequence[Any]) -> Any:

@@ -17,6 +17,8 @@ GROUP = "portarr.backends"
 HOST = "numpy"  # the interchange format, and so the one backend that is always there
 
 loaded: dict[str, Backend] = {}
+following: list[Backend] = []
+"""The loaded backends whose library has a compiler that may trace portarr's Python."""
 by_type: dict[type, Backend | None] = {}
 _owners: dict[int, Backend] = {}
 
@@ -36,6 +38,8 @@ def backend_named(name: str) -> Backend | None:
         backend = _load(name) if name in advertised() else _standard(name)
         if backend is None:
             return None
+        if type(backend).follows_python is not Backend.follows_python:
+            following.append(backend)
         loaded.setdefault(name, backend)
     return loaded[name]
 

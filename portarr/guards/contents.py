@@ -53,7 +53,8 @@ def is_module(x: Any) -> bool:
 def is_followed(package: str) -> bool:
     """Whether its Python is read as it runs. That of an array library is not: its caches change
     with every call, and its settings are its backend's `modes`."""
-    return not any(package in own for own in (PORTARR, INERT, _UNFOLLOWED, loaded, advertised()))
+    listed = package in PORTARR or package in INERT or package in _UNFOLLOWED
+    return not (listed or package in loaded or package in advertised())
 
 
 def is_same(a: Any, b: Any) -> bool:

@@ -121,20 +121,21 @@ class Reader:
         self.stack: list[Any] = []
         self.awaited: types.CodeType | None = None
         """The code whose result belongs on top of the stack, where `UNKNOWN` stands for now."""
+        self.last: Step | None = None
+        """The latest instruction that was reported, unless an exception has come since."""
         self._steps = steps_of(self.code)
-        self._last: Step | None = None
         self._imported: str | None = None
         self._has_keywords = False
 
     def advance(self) -> None:
         step = self._steps[self.frame.f_lasti]
-        if step is self._last:
+        if step is self.last:
             return
         if self._imported:
             name, self._imported = self._imported, None
             module = self.reads.item(sys.modules, name, f"the module {name}")
             self.stack[-1:] = [module if step.name == "IMPORT_FROM" else UNKNOWN]
-        self._last, self.awaited = step, None
+        self.last, self.awaited = step, None
         step.follow(self, step)
 
     def _pop(self, count: int) -> list[Any]:

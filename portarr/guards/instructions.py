@@ -8,7 +8,7 @@ import functools
 import sys
 import types
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from portarr.dispatch.forks import ShortLock
@@ -25,14 +25,12 @@ class Instructions:
 
     def __init__(self) -> None:
         self._codes: dict[int, types.CodeType] = {}
-        self._frames: set[types.FrameType] = set()
 
     def report(self, frame: types.FrameType, listener: Callable[..., Any]) -> None:
         """Give the event "opcode" to `listener`, which is the frame's tracing function."""
         if _monitoring is None:
             frame.f_trace_opcodes = True
             return
-        self._frames.add(frame)
         _listeners[frame] = listener
         if id(code := frame.f_code) not in self._codes:
             self._codes[id(code)] = code
@@ -40,11 +38,11 @@ class Instructions:
 
     def forget(self, frame: types.FrameType) -> None:
         """For a frame that has returned or yielded."""
-        self._frames.discard(frame)
         _listeners.pop(frame, None)
 
-    def close(self) -> None:
-        for frame in [*self._frames]:
+    def close(self, unfinished: Iterable[types.FrameType]) -> None:
+        """End all requests. `unfinished` are the frames that were never seen to return."""
+        for frame in unfinished:
             self.forget(frame)
         while self._codes:
             _count(self._codes.popitem()[1], -1)

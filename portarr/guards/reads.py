@@ -59,8 +59,6 @@ class Guard(NamedTuple):
     read: Callable[[], Any]
     value: Any
     same: Callable[[Any, Any], Any] = is_same
-    is_mode: bool = False
-    """Whether it is of a library's mode, which portarr itself may change around some code."""
 
 
 class Reads:
@@ -96,19 +94,24 @@ class Reads:
 
     # Guards
 
-    def guard(self, key: Hashable, name: str, read: Callable[[], Any], **how: Any) -> None:
-        """Guard what `read` gives, unless it has a guard or the function itself wrote it."""
+    def guard(
+        self,
+        key: Hashable,
+        name: str,
+        read: Callable[[], Any],
+        only_adds: bool = False,
+        same: Callable[[Any, Any], bool] = is_same,
+    ) -> None:
+        """Guard what `read` gives, unless it has a guard or the function itself wrote it.
+
+        A value that is only added to, as a log or a count of calls is, waits for a true read.
+        """
         if key not in self._known:
-            self.postpone(key, name, read, **how)
-        if waiting := self._known[key]:
+            self._known[key] = Guard(repr(name), read, read(), same)
+            self._postponed.setdefault(key[0] if type(key) is tuple else key, []).append(key)
+        if not only_adds and (waiting := self._known[key]):
             self.guards.append(waiting)
             self._known[key] = None
-
-    def postpone(self, key: Hashable, name: str, read: Callable[[], Any], **how: Any) -> None:
-        """Note a value that is only added to, as a log or a count of calls is."""
-        if key not in self._known:
-            self._known[key] = Guard(repr(name), read, read(), **how)
-            self._postponed.setdefault(key[0] if type(key) is tuple else key, []).append(key)
 
     def written(self, holder: Any, key: Hashable) -> None:
         self._known.setdefault((id(holder), key), None)
@@ -116,7 +119,7 @@ class Reads:
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
         try:
-            for name, read, value, same, _ in self.guards:
+            for name, read, value, same in self.guards:
                 if (now := read()) is not value and not same(now, value):
                     return name
         except Exception:  # it comes again from the user's line, if the function still reads that
@@ -187,44 +190,42 @@ class Reads:
 
     # Reading one thing
 
-    def cell(self, code: types.CodeType, name: str, value: Any, only_adds: bool) -> Any:
-        """A variable of an enclosing function, which a running frame says has this value."""
-        for cell in self._cells(code, name):
-            if in_cell(cell) is value:
-                note = self.postpone if only_adds else self.guard
-                note((id(cell), name), name, functools.partial(in_cell, cell))
-                self.reached(value, name)
-        return value
+    def cell(self, code: types.CodeType, name: str, value: Any, only_adds: bool) -> None:
+        """Guard a variable of an enclosing function, which a running frame says has this value."""
+        for cell in self._cells(code, name, value):
+            self.guard((id(cell), name), name, functools.partial(in_cell, cell), only_adds)
+            self.reached(value, name)
 
     def cell_written(self, code: types.CodeType, name: str, value: Any) -> None:
-        for cell in self._cells(code, name):
-            if in_cell(cell) is value:
-                self.written(cell, name)
+        for cell in self._cells(code, name, value):
+            self.written(cell, name)
 
-    def _cells(self, code: types.CodeType, name: str) -> Iterable[types.CellType]:
+    def _cells(self, code: types.CodeType, name: str, value: Any) -> Iterable[types.CellType]:
+        """The cells in which the outer functions of this code hold `value` under that name."""
         for f in self.functions.get(code, ()):
             if name in (names := f.__code__.co_freevars):
-                yield (f.__closure__ or ())[names.index(name)]
+                cell = (f.__closure__ or ())[names.index(name)]
+                if in_cell(cell) is value:
+                    yield cell
 
     def item(self, holder: dict[Any, Any], key: Any, name: str, only_adds: bool = False) -> Any:
         """An item of an outer dict, such as a module's variables, or `ABSENT`."""
         read = functools.partial(dict.get, holder, key, ABSENT)
         if id(holder) not in self._whole:
-            (self.postpone if only_adds else self.guard)((id(holder), key), name, read)
+            self.guard((id(holder), key), name, read, only_adds)
         return self.reached(read(), name)
 
     def own_attribute(self, x: Any, name: str, only_adds: bool) -> Any:
         """What is in the `__dict__` of an outer object, which may be each thread's own."""
-        note, label = self.postpone if only_adds else self.guard, self.name_of(x, name)
-        note((id(vars(x)), name), label, lambda: x.__dict__.get(name, ABSENT))
+        label = self.name_of(x, name)
+        self.guard((id(vars(x)), name), label, lambda: x.__dict__.get(name, ABSENT), only_adds)
         return self.reached(vars(x).get(name, ABSENT), label)
 
     def class_attribute(self, cls: type, name: str, only_adds: bool = False) -> Any:
         """`in_class`. Every class counts as outer."""
         label, found = f"{cls.__name__}.{name}", in_class(self.reached(cls, cls.__name__), name)
         if is_followed(package_of(cls)) and not cls.__flags__ & 1 << 8:  # the flag of immutability
-            note = self.postpone if only_adds else self.guard
-            note((id(cls), name), label, functools.partial(in_class, cls, name))
+            self.guard((id(cls), name), label, functools.partial(in_class, cls, name), only_adds)
         return self.reached(found, label)
 
     def repeated(self, x: Any, name: str, only_adds: bool = False) -> Any:
@@ -238,7 +239,7 @@ class Reads:
         if not steady:  # a new object each time, such as `x.T`
             self.used(x)
             return UNKNOWN
-        (self.postpone if only_adds else self.guard)((id(x), name), label, read)
+        self.guard((id(x), name), label, read, only_adds)
         return self.reached(value, label)
 
     def unknown_attribute(self, name: str | None, of: Any = UNKNOWN) -> None:
@@ -282,9 +283,9 @@ class Reads:
 
     def elements(self, x: Any, only_adds: bool = False) -> list[Any]:
         """Guard which objects an outer container holds, but nothing inside those."""
-        note, name = self.postpone if only_adds else self.guard, self.name_of(x)
-        note(id(x), name, functools.partial(contents, x), same=are_same)
-        return [] if only_adds else [self.reached(own, name) for own in contents(x)]
+        name = self.name_of(x)
+        self.guard(id(x), name, functools.partial(contents, x), only_adds, same=are_same)
+        return [] if only_adds else [self.reached(element, name) for element in contents(x)]
 
     # Using an object whole
 
@@ -325,7 +326,7 @@ class Reads:
             self.guard(id(x), name, lambda: [*x.flat], same=are_same)
             return [self.reached(own, name) for own in x.flat]
         if backend := find_backend(x):
-            self.guard(id(x), name, functools.partial(backend.revision, x), same=_equal)
+            self.guard(id(x), name, functools.partial(backend.revision, x), same=operator.eq)
             if type(self.guards[-1].value) is tuple:  # a checksum
                 self.checksummed[repr(name)] = math.prod(x.shape)
             return []
@@ -333,13 +334,14 @@ class Reads:
             self.generators.append((repr(name), x, state))
             return []
         if cls is Cache:
+            self._caches.append(x)
             return self._cache(x)
         if package_of(cls) in PORTARR:
             return self._portarrs(x)
         if cls in (tuple, frozenset):
             return [self.reached(own, name) for own in x]
         if read := self._reader(x):
-            value = self._before(x) if cls is contextvars.ContextVar else read()
+            value = self._context.run(read) if cls is contextvars.ContextVar else read()
             self.guards.append(Guard(repr(name), read, value))
             return [self.reached(own, name) for own in (value, read())]
         if package_of(cls) in INERT:
@@ -360,9 +362,6 @@ class Reads:
             functools.partial(weakref.ref.__call__, x) if issubclass(type(x), weakref.ref) else None
         )
 
-    def _before(self, variable: contextvars.ContextVar[Any]) -> Any:
-        return self._context.run(_current, variable)
-
     def _portarrs(self, x: Any) -> list[Any]:
         """Of portarr's own objects, only rules and states hold data of the user's."""
         kind = action_of(x)
@@ -370,12 +369,10 @@ class Reads:
             type(kind) is RecordKind and not dataclasses.is_dataclass(x)
         ):
             return []
-        self.guard(id(x), name := self.name_of(x), functools.partial(_outline, x), same=_equal)
+        self.guard(id(x), name := self.name_of(x), functools.partial(_outline, x), same=operator.eq)
         return [self.reached(own, name) for own in walk(x, brief=True).leaves]
 
     def _cache(self, cache: Any) -> list[Any]:
-        if cache not in self._caches:
-            self._caches.append(cache)
         name = self.name_of(cache) + "()"
         if code := getattr(cache.__wrapped__, "__code__", None):
             self.cached[code] = name
@@ -394,7 +391,7 @@ class Reads:
         for name in self.libraries & {*advertised(), *loaded}:
             modes: Any = backend_named(name).modes  # type: ignore[union-attr]
             if modes() is not None:
-                self.guards.append(Guard(f"a mode of {name}", modes, modes(), _equal, True))
+                self.guards.append(Guard(f"a mode of {name}", modes, modes(), operator.eq))
         del self._outer, self._owners, self._known, self._whole, self._namespaces, self._caches
         del self.functions, self.cached, self._postponed, self._context
 
@@ -419,10 +416,6 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
         return variable.get()
     except LookupError:
         return ABSENT
-
-
-def _equal(a: Any, b: Any) -> bool:
-    return bool(a == b)
 
 
 def _outline(tree: Any) -> Any:

@@ -1,19 +1,21 @@
 """Following the Python that runs while a function is captured."""
 
 import importlib
+import operator
 import sys
 import types
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from portarr.dispatch.source import Source
 from portarr.guards.contents import (
     PORTARR,
     global_random_states,
     is_followed,
     random_state,
 )
-from portarr.guards.frames import Reader, steps_of
+from portarr.guards.frames import Reader
 from portarr.guards.instructions import Instructions
 from portarr.guards.reads import Guard, Reads
 
@@ -32,8 +34,6 @@ class Surroundings:
         """A stateful random generator or an iterator that the function advanced."""
         self._readers: dict[types.FrameType, Reader] = {}
         self._instructions = Instructions()
-        self._reported: dict[types.FrameType, int] = {}
-        """The offset of the last instruction that was seen in each frame."""
         self._inner: set[types.CodeType] = set()
         """The code of the functions that followed frames may have made."""
         self._previous: Any = None
@@ -46,12 +46,13 @@ class Surroundings:
 
     def require(self, name: str, read: Callable[[], Any]) -> None:
         """Guard something that portarr itself relies on."""
-        self.reads.guards.append(Guard(name, read, read(), lambda now, then: now == then))
+        self.reads.guards.append(Guard(name, read, read(), operator.eq))
 
-    def join_outer(self) -> None:
-        """Make a capture that is going on depend on all this too."""
-        if outer := _watching.get():
-            outer.reads.guards += [own for own in self.reads.guards if not own.is_mode]
+    def write_guards(self, source: Source) -> None:
+        """`changed` as generated code, which goes on only if nothing has."""
+        for _, read, value, same in self.reads.guards:
+            now, then = f"(now := {source.constant(read)}())", source.constant(value)
+            source.require(f"{now} is {then} or {source.constant(same)}(now, {then})")
 
     def watch(self, f: Callable[[], R]) -> R:
         """`f()`. A debugger's or a coverage tool's own tracing goes on meanwhile."""
@@ -68,7 +69,7 @@ class Surroundings:
                 self._complete = False
                 sys.settrace(sys.gettrace() or before)
             _watching.set(outer)
-            self._instructions.close()
+            self._instructions.close([*self._readers])
             self._finish(states)
 
     def _finish(self, states: dict[str, Any]) -> None:
@@ -81,7 +82,6 @@ class Surroundings:
                 drawn += [name] * (i not in self._others_generators)
         self.drawn_from, reads.generators = next(iter(drawn), None), []
         self._readers.clear()
-        self._reported.clear()
         self._inner.clear()
         self._previous = None
         reads.finish()
@@ -95,7 +95,8 @@ class Surroundings:
         code, caller = frame.f_code, frame.f_back
         if caller in self._readers or code in self.reads.functions or code in self._inner:
             return True
-        return package not in sys.stdlib_module_names and _package(caller) in PORTARR
+        pythons = package in sys.stdlib_module_names or package.startswith("namedtuple_")
+        return not pythons and _package(caller) in PORTARR
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         theirs = self._previous and self._chained(frame, event, arg)
@@ -109,7 +110,6 @@ class Surroundings:
         imports = frame.f_code is importlib.import_module.__code__ and frame.f_back in self._readers
         if not (imports or self._follows(frame, package)):  # a followed frame's result is seen
             return theirs
-        self._attempt(self._start, frame)
         frame.f_trace_lines = theirs is not None
 
         def on_event(frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -120,7 +120,7 @@ class Surroundings:
                 theirs = theirs(frame, event, arg) or theirs
             return on_event
 
-        self._attempt(self._instructions.report, frame, on_event)
+        self._attempt(self._start, frame, on_event)
         return on_event
 
     def _chained(self, frame: types.FrameType, event: str, arg: Any) -> Any:
@@ -138,9 +138,10 @@ class Surroundings:
             if not isinstance(error, Exception):  # Ctrl-C
                 raise
 
-    def _start(self, frame: types.FrameType) -> None:
+    def _start(self, frame: types.FrameType, listener: Callable[..., Any]) -> None:
         code, reads = frame.f_code, self.reads
         self._readers[frame] = Reader(reads, frame)
+        self._instructions.report(frame, listener)
         if _package(frame.f_back) in PORTARR:
             self._home.add(_package(frame))
         if code.co_freevars and code not in reads.functions and code not in self._inner:
@@ -150,19 +151,18 @@ class Surroundings:
 
     def _on_event(self, reader: Reader, event: str, arg: Any) -> None:
         if event == "opcode":
-            count, self._reported[reader.frame] = len(self.reads.generators), reader.frame.f_lasti
+            count = len(self.reads.generators)
             reader.advance()
             if len(self.reads.generators) > count and _package(reader.frame) not in self._home:
                 self._others_generators.update(range(count, len(self.reads.generators)))
         elif event == "exception":
             reader.stack.clear()
-            self._reported.pop(reader.frame, None)
+            reader.last = None
         elif event == "return":
-            del self._readers[reader.frame]
             self._instructions.forget(reader.frame)
+            del self._readers[reader.frame]
             # Python stops reporting a frame's instructions if a profiler starts in it.
-            last = self._reported.pop(reader.frame, None)
-            if last is not None and not steps_of(reader.code)[last].name.startswith(_LEAVING):
+            if reader.last is not None and not reader.last.name.startswith(_LEAVING):
                 self._complete = False
             caller = self._readers.get(reader.frame.f_back)  # type: ignore[arg-type]
             if name := self.reads.cached.get(reader.code):

@@ -1,1 +1,1 @@
-"""Operations: their argument checks and their generic forms."""
+"""Operations: each one's argument checks, generic body and gradient rule."""

@@ -57,10 +57,6 @@ def _by_head(x: Array, q: Array) -> Array:
     return reshaped(x, (*q.shape[:-1], x.shape[-1]))
 
 
-def _rows(x: Array, rows: slice, length: int) -> Array:
-    return x if x is None or x.shape[-2] != length else x[..., rows, :]
-
-
 def _additive(q: Array, k: Array, mask: Array, causal: bool, first: int) -> Array:
     """`mask` and `causal` as one term to add, for queries that start at position `first`."""
     xp, device = namespace(q), backend_of(q).device_argument(q)
@@ -109,8 +105,10 @@ def _joined(parts: list[Array]) -> Array:
 
 def _block(mask: Array, rows: slice, seen: slice, q: Array, k: Array) -> Array:
     """The part of a mask for these queries and keys. An axis that broadcasts stays whole."""
-    mask = _rows(mask, rows, q.shape[-2])
-    return mask if mask is None or mask.shape[-1] != k.shape[-2] else mask[..., seen]
+    if mask is None:
+        return None
+    mask = mask[..., rows, :] if mask.shape[-2] == q.shape[-2] else mask
+    return mask[..., seen] if mask.shape[-1] == k.shape[-2] else mask
 
 
 def attended(
@@ -248,13 +246,12 @@ def _from_offset(q: Array, k: Array, v: Array, mask: Array, scale: float, offset
     xp, device = namespace(q), backend_of(q).device_argument(q)
     length, count, parts = q.shape[-2], k.shape[-2], []
     step = max(32, SCORES // max(1, count * (1 if mask is None else math.prod(mask.shape[:-2]))))
-    for start in range(0, max(length, 1), step):
-        rows = slice(start, min(start + step, length))
+    for rows, _ in _blocks(q, k, False, step):
         reach = max(0, min(count, rows.stop + offset)) if type(offset) is int else count
-        queries, term = q if length <= step else q[..., rows, :], _rows(mask, rows, length)
+        queries = q if length <= step else q[..., rows, :]
         keys, values = (x if reach == count else x[..., :reach, :] for x in (k, v))
-        term = term if term is None or term.shape[-1] != count else term[..., :reach]
-        if type(offset) is not int or start + offset + 1 < reach:
+        term = _block(mask, rows, slice(reach), q, k)
+        if type(offset) is not int or rows.start + offset + 1 < reach:
             places = xp.arange(rows.start, rows.stop, dtype=xp.int32, device=device)
             seen = xp.arange(reach, dtype=xp.int32, device=device) - places[:, None] <= offset
             seen = reshaped(seen, (1,) * (q.ndim - 2) + tuple(seen.shape))

@@ -7,27 +7,14 @@ from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged, parted, spread_over
 from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
-from portarr.ops.conv_generic import correlate, correlate_grad
+from portarr.ops.conv_generic import _conv, _conv_grad
 from portarr.ops.operands import REAL, checked_dtype, integer, promoted, widened
 from portarr.ops.window import Window
 from portarr.ops.window_checks import Padding, Sizes, check_dy, sliding, spatial_shape
 
 A = TypeVar("A")
-
-
-@op
-def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
-    return correlate(x, w, bias, window, groups)
-
-
-@op
-def _conv_grad(
-    dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
-) -> tuple[Array, Array]:
-    """`needs` says which of `(dx, dw)` to compute; the other may come back as None."""
-    return correlate_grad(dy, x, w, window, groups, needs)
 
 
 @_conv.gradient

@@ -10,6 +10,7 @@ import numpy as np
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import INTEGER, promote
+from portarr.dispatch.op import op
 from portarr.ops.operands import widened
 from portarr.ops.products import matmul
 from portarr.ops.taps import pick
@@ -78,8 +79,9 @@ def _spread(dy: Array, w: Array, axes: tuple[Axis, ...]) -> Array:
     return functools.reduce(operator.add, map(part, range(axis.size)))
 
 
-def correlate(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
-    """The generic body of `conv`."""
+@op
+def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
+    """The sum over taps of what each sees of `x`, times its matrix of `w`, plus `bias`."""
     xp, dtype = namespace(x), conv_dtype(x, w, bias)
     x, w = widened(astype(x, dtype)), widened(astype(w, dtype))
     matrices = xp.matrix_transpose(_matrices(w, groups))
@@ -94,10 +96,11 @@ def correlate(x: Array, w: Array, bias: Array | None, window: Window, groups: in
     return astype(_ungrouped(y, window), dtype)
 
 
-def correlate_grad(
+@op
+def _conv_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
-    """The generic body of `conv_grad`. Of `(dx, dw)`, one that is not in `needs` is None."""
+    """`needs` says which of `(dx, dw)` to compute; the other may come back as None."""
     xp, dtype = namespace(x), promote(conv_dtype(x, w), "float32")
     dy = _grouped(astype(dy, dtype), window, groups)
     dx = dw = None

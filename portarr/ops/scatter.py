@@ -17,7 +17,7 @@ from portarr.dispatch.calls import with_rule
 from portarr.dispatch.dtypes import COMPLEX, DTYPES, INEXACT, INTEGER
 from portarr.dispatch.interpreter import staging, type_of
 from portarr.dispatch.op import Op, checks_for
-from portarr.dispatch.primitive import table
+from portarr.dispatch.primitive import PRIMITIVES
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentTypeError
 from portarr.ops.lookup import by_id, by_part, checked_ids, into_one_table, parts_for_sum
@@ -50,7 +50,7 @@ class _Scatter(Op[..., Array]):
         # Each library shares the gradient among equals in its own way. The rule needs the old x,
         # and compares the result with the very values that went into it.
         def ruled(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> Array:
-            x, values = map(table["materialise"], (x, values))
+            x, values = map(PRIMITIVES["materialise"], (x, values))
             return with_rule(own, self, run, (x, index, values, axis, reduce, False), {})
 
         return ruled

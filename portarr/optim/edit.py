@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from portarr.errors import ArgumentError
-from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.rule import Rule, checked, map_rules, rules_in
 from portarr.optim.state import Entry, State, check_state, unnest
 from portarr.optim.where import Where, select
+from portarr.standard.rule_namespace import RuleNamespace
 from portarr.tree.path import quoted
 
 

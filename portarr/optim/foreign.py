@@ -5,16 +5,18 @@ from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.interpreter import site_of, type_of
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.errors import ArgumentError
-from portarr.fusion.graph import live
 from portarr.optim.edit import adjusted, check_state_suffices
-from portarr.optim.plan import planned
+from portarr.optim.match import matched
+from portarr.optim.pairs import as_working
+from portarr.optim.row import stepped_row
 from portarr.optim.rule import Rule, rules_in
 from portarr.optim.start import setup
 from portarr.optim.state import Entry, Layout, State, nest, unnest
 from portarr.optim.step import advance
-from portarr.optim.trace import Row, traced
+from portarr.program.capture import captured_apart
 
 
 def _settings(rule: Rule) -> Iterator[tuple[str, Any]]:
@@ -59,16 +61,28 @@ def changes(state: State, params: Any, grads: Any) -> tuple[State, Any]:
 
 def reads_parameters(state: State, grads: Any) -> bool:
     """Whether some rule may look at the values of its parameters, to judge by its first step."""
-    for group in planned(state, (0,) * len(state._arrays), grads, grads, None)[1]:
-        try:
-            row = Row.of(group, shaped=True, delta=True)
-            trace = traced(group.traces, group.entry.rule._at(1), 1, row)[0]
-        except Exception:
-            return True
-        for graph in (trace.graph, *trace.shares):
-            if any(graph.nodes[i][:2] == ("input", (0,)) for i in live(graph)):
-                return True
-    return False
+    layout, examples = state._layout, {}
+    for i, dx in enumerate(matched(layout, grads, grads, None).dxs):
+        if dx is not None:
+            examples[layout.numbered.entries[i].rule, dx.shape] = i, dx
+    return any(
+        _reads_its_parameter(layout.entries[i], as_working(dx), state._arrays[i])
+        for i, dx in examples.values()
+    )
+
+
+def _reads_its_parameter(entry: Entry, dx: Array, state: Sequence[Array]) -> bool:
+    def change(*row: Array) -> list[Array]:
+        totals: list[Array] = []
+        while type(new := stepped_row(entry, entry.rule._at(1), 1, row, totals, True)) is not list:
+            totals.append(new)
+        return new
+
+    try:
+        program = captured_apart(change, site_of(dx), [*map(type_of, (dx, dx, *state))])[0]
+    except Exception:
+        return True
+    return program.inputs[0] in program.read
 
 
 class ForeignSteps:

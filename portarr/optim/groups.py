@@ -1,142 +1,64 @@
-"""Checking every parameter, and gathering those that one kernel can step.
+"""Checking every parameter, and gathering those that one kernel can step."""
 
-A tree may have thousands of small arrays, so what is done at each step goes by whole columns.
-"""
-
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from operator import attrgetter, eq, iadd
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.arrays import astype, dtype_of
-from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.device import array_device
+from portarr.dispatch.backend import Array
+from portarr.dispatch.device import array_device, whereabouts
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, INEXACT, working_dtype
-from portarr.dispatch.late import Late
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, DeviceError
-from portarr.fusion.compiler import Columns, Findings
-from portarr.fusion.traces import Traces
 from portarr.optim.gradient import as_gradient, elsewhere
-from portarr.optim.match import Match
 from portarr.optim.pairs import as_pairs
 from portarr.optim.start import initial
-from portarr.optim.state import Entry, Layout, State, nest
-from portarr.program.stepper import computing, stepper_of
+from portarr.optim.state import Entry, Layout, nest
+from portarr.program.stepper import computing
 from portarr.tree.flat import pick
 from portarr.tree.path import quoted
 
+Row: TypeAlias = Sequence[Array]
+"""A parameter, its gradient, and each array of its state."""
 
-@dataclass(slots=True)
-class Group:
+
+class Group(NamedTuple):
     """Parameters with one rule, step count and device, and the same dtypes."""
 
-    indices: Sequence[int]
-    layout: Layout
+    entry: Entry
+    """That of the first parameter."""
     t: Any
-    backend: Backend
-    columns: Columns
-    """The parameters, their gradients, and each array of their states. All are real."""
-    shapes: Sequence[tuple[int, ...]]
-    traces: Traces[Any]
-    findings: Findings
-
-    @property
-    def entry(self) -> Entry:
-        """The entry of the group's first parameter."""
-        return self.layout.entries[self.indices[0]]
-
-    def split(self, keys: Sequence[Any]) -> Iterator["Group"]:
-        """A group for each distinct key."""
-        rows: dict[Any, list[int]] = {}
-        for row, key in enumerate(keys):
-            rows.setdefault(key, []).append(row)
-        for chosen in rows.values():
-            indices, shapes = pick(self.indices, chosen), pick(self.shapes, chosen)
-            columns: Columns = [pick(column, chosen) for column in self.columns]
-            yield replace(
-                self, indices=indices, columns=columns, shapes=shapes, findings=Findings()
-            )
-
-
-class Cohort(NamedTuple):
-    """Parameters that were checked and found alike. They are a group while their counts agree."""
-
     indices: list[int]
-    shapes: list[tuple[int, ...]]
-    guard: Callable[..., bool]
-    """Whether other arrays would pass the same checks and be as alike."""
-    findings: Findings | None
-    """Kept between steps only if the guard sees all that a compiler might, such as strides."""
-    traces: Traces[Any]
+    """The position of each parameter among the state's entries."""
+    rows: list[Row]
+    """Complex arrays are pairs of reals in them, and integer gradients have been cast."""
 
-    def columns(self, match: Match, state: State) -> Columns:
-        return _columns(self.indices, match, state)
-
-    def fits(self, columns: Columns) -> bool:
-        return self.guard(*functools.reduce(iadd, columns, []))
-
-    def groups(self, layout: Layout, columns: Columns, steps: Any) -> Iterator[Group]:
-        """The cohort as a group for each step count; none if its parameters are frozen."""
-        backend, findings = backend_of(columns[0][0]), self.findings or Findings()
-        if not backend.trains(columns[0][0]):
-            return
-        whole = Group(self.indices, layout, 0, backend, columns, self.shapes, self.traces, findings)
-        # Traced counts cannot be compared.
-        counts = _pick(steps, self.indices) if type(steps) is tuple else self.indices
-        if type(counts[0]) is Late:  # which a hash would read
-            counts = [*map(counts.index, counts)]
-        for group in [whole] if counts.count(counts[0]) == len(counts) else whole.split(counts):
-            group.t = steps[group.indices[0]] + 1
-            yield _as_real(group)
+    def by_shape(self) -> Iterator["Group"]:
+        """A group for each shape of parameter."""
+        found: dict[tuple[int, ...], list[int]] = {}
+        for n, row in enumerate(self.rows):
+            found.setdefault(row[0].shape, []).append(n)
+        for chosen in found.values():
+            yield self._replace(indices=pick(self.indices, chosen), rows=pick(self.rows, chosen))
 
 
-def _pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
-    """`pick`, for rising indices, which is a plain copy if they are all there."""
-    return list(values) if len(indices) == len(values) else pick(values, indices)
-
-
-def _columns(indices: list[int], match: Match, state: State) -> Columns:
-    rows = _pick(state._arrays, indices)
-    columns: Columns = [_pick(match.xs, indices), _pick(match.dxs, indices)]
-    return columns + [[row[n] for row in rows] for n in range(len(rows[0]))]
-
-
-def cohorts_of(match: Match, state: State) -> list[Cohort]:
-    """Check each parameter that has a gradient, and gather those that may share a kernel."""
-    entries, cohorts = state._layout.numbered.entries, []
-    found: dict[Any, list[int]] = {}
-    for i, (entry, x, dx) in enumerate(zip(entries, match.xs, match.dxs, strict=True)):
-        if dx is not None:
-            _check(entry, *(row := (x, dx, *state._arrays[i])))
-            traits = (_trait(array, entry.shape) for array in row)
-            found.setdefault((entry.rule, entry.form, 0 in entry.shape, *traits), []).append(i)
-    for indices in found.values():
-        arrays: list[Array] = functools.reduce(iadd, _columns(indices, match, state), [])
-        own = stepper_of(backend_of(arrays[0])).guard(arrays)
-        guard, findings = (own, Findings()) if own else (_guard(arrays, len(indices)), None)
-        shapes = [entries[i].shape for i in indices]
-        cohorts.append(Cohort(indices, shapes, guard, findings, Traces()))
-    return cohorts
-
-
-def _trait(x: Array, shape: tuple[int, ...]) -> Any:
-    backend, own = backend_of(x), tuple(x.shape)
-    return backend, backend.place(x), backend.dtype_name(x), backend.trains(x), own == shape or own
-
-
-def _guard(arrays: list[Array], parameters: int) -> Callable[..., bool]:
-    """A test that other arrays have the traits of these, of which the first are parameters."""
-    backend = backend_of(arrays[0])
-
-    def traits(arrays: Sequence[Array]) -> Iterator[list[Any]]:
-        for ask in (type, attrgetter("dtype"), attrgetter("shape"), backend.place):
-            yield [*map(ask, arrays)]
-        yield [*map(backend.trains, arrays[:parameters])]
-
-    known = [*traits(arrays)]
-    return lambda *others: all(map(eq, traits(others), known))
+def groups_of(layout: Layout, steps: Any, indices: Sequence[int], rows: list[Row]) -> list[Group]:
+    """Check the parameters at these indices, and gather those that train."""
+    groups: dict[Hashable, Group] = {}
+    counts: list[Any] = []  # the distinct ones, which may be late, and so must not be hashed
+    for i, row in zip(indices, rows, strict=True):
+        entry = layout.numbered.entries[i]
+        _check(entry, *row)
+        if backend_of(row[0]).trains(row[0]):
+            if type(steps) is tuple and steps[i] not in counts:
+                counts.append(steps[i])
+            count = counts.index(steps[i]) if counts else i  # traced ones cannot be compared
+            traits = [(dtype_of(x), x.shape == entry.shape or tuple(x.shape)) for x in row]
+            key = entry.rule, entry.form, count, 0 in entry.shape, whereabouts(row[0]), *traits
+            if key not in groups:
+                groups[key] = Group(layout.entries[i], steps[i] + 1, [], [])
+            groups[key].indices.append(i)
+            groups[key].rows.append(_as_real(*row))
+    return [*groups.values()]
 
 
 def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> None:
@@ -164,18 +86,16 @@ def _check(entry: Entry, x: Array, dx: Any, *state: Any) -> None:
     as_gradient(entry.path, x, dx)
 
 
-def check_state_shapes(group: Group, xs: Sequence[Array]) -> None:
+def check_state_shapes(entry: Entry, x: Array, state: Sequence[Array]) -> None:
     """Raise if some state array has another shape than its rule would give it."""
-    for i, *own in zip(group.indices, *group.columns[2:], strict=True):
-        entry = group.layout.entries[i]
-        form, fresh = initial(entry.rule, xs[i])
-        for have, need in _paired(nest(entry.form, iter(own)), nest(form, iter(fresh))):
-            if tuple(have.shape) != tuple(need.shape):
-                raise ArgumentError(
-                    f"optimiser state at {quoted(entry.path)} has shape {tuple(have.shape)} where "
-                    f"{type(entry.rule).__name__} keeps {tuple(need.shape)} for this parameter; "
-                    "use the state that was set up for these parameters, or call setup again"
-                ) from None
+    form, fresh = initial(entry.rule, x)
+    for have, need in _paired(nest(entry.form, iter(state)), nest(form, iter(fresh))):
+        if tuple(have.shape) != tuple(need.shape):
+            raise ArgumentError(
+                f"optimiser state at {quoted(entry.path)} has shape {tuple(have.shape)} where "
+                f"{type(entry.rule).__name__} keeps {tuple(need.shape)} for this parameter; "
+                "use the state that was set up for these parameters, or call setup again"
+            ) from None
 
 
 def _paired(have: Any, need: Any) -> Iterator[tuple[Array, Array]]:
@@ -187,16 +107,11 @@ def _paired(have: Any, need: Any) -> Iterator[tuple[Array, Array]]:
         yield have, need
 
 
-def _as_real(group: Group) -> Group:
-    """The group with complex arrays as pairs, and with integer gradients cast to floats."""
-    xs, dxs = group.columns[:2]
-    dtype = dtype_of(xs[0])
-    if dtype in COMPLEX:
-        with computing(group.backend, xs[0]):
-            group.columns[:2] = [[as_pairs(z, dtype) for z in column] for column in (xs, dxs)]
-        group.findings, group.shapes = Findings(), [tuple(x.shape) for x in group.columns[0]]
-    elif dtype_of(dxs[0]) not in FLOATING:
-        with computing(group.backend, xs[0]):
-            group.columns[1] = [astype(dx, working_dtype(dtype)) for dx in dxs]
-        group.findings = Findings()
-    return group
+def _as_real(x: Array, dx: Array, *state: Array) -> Row:
+    dtype = dtype_of(x)
+    if dtype in FLOATING and dtype_of(dx) in FLOATING:
+        return x, dx, *state
+    with computing(backend_of(x), x):
+        if dtype in COMPLEX:
+            return as_pairs(x, dtype), as_pairs(dx, dtype), *state
+        return x, astype(dx, working_dtype(dtype)), *state

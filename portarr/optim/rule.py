@@ -2,12 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from portarr.dispatch.backend import Array
-from portarr.dispatch.late import Late
+from portarr.dispatch.late import Count, Late
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.hyperparameters import NOT_NEGATIVE, plain, require, scheduled
@@ -90,41 +90,50 @@ def map_rules(f: Callable[[Rule], Rule], value: Any) -> Any:
     return value
 
 
-def _is_float(value: Any) -> bool:
-    return type(value) is float or (type(value) is Late and value.kind is float)
+@dataclass(frozen=True)
+class _Hole:
+    """Stands in a rule for a number of that class."""
+
+    kind: type
 
 
-def _map_floats(f: Callable[[Any], Any], value: Any) -> Any:
-    if value is float or _is_float(value):
+def _kind(value: Any) -> type:
+    return value.kind if type(value) is Late else type(value)
+
+
+def _map_numbers(f: Callable[[Any], Any], value: Any) -> Any:
+    if _kind(value) in (float, int, _Hole):
         return f(value)
     if isinstance(value, Rule):
-        return with_attributes(value, {k: _map_floats(f, v) for k, v in attributes(value).items()})
-    return tuple(_map_floats(f, item) for item in value) if type(value) is tuple else value
+        return with_attributes(value, {k: _map_numbers(f, v) for k, v in attributes(value).items()})
+    return tuple(_map_numbers(f, item) for item in value) if type(value) is tuple else value
 
 
 def contents(value: Any) -> list[Any]:
-    """A rule's class, names and hyperparameters, with rules and tuples spelt out in turn."""
+    """A rule's class and hyperparameters, with rules and tuples spelt out in turn."""
     if isinstance(value, Rule):
-        own = attributes(value)
-        return [type(value), *own, *contents((*own.values(),))]
-    if type(value) is tuple:
-        return [tuple, len(value), *[item for part in value for item in contents(part)]]
-    return [value]
+        return [type(value), *contents((*attributes(value).values(),))]
+    return [item for part in value for item in contents(part)] if type(value) is tuple else [value]
 
 
-def floats_of(rule: Rule) -> list[float]:
-    """The hyperparameters that are floats, those of the rules in it too. A schedule has none."""
-    return [value for value in contents(rule) if _is_float(value)]
+def numbers_of(rule: Rule) -> list[Any]:
+    """The hyperparameters that are floats or ints, in inner rules too. A schedule has none."""
+    return [value for value in contents(rule) if _kind(value) in (float, int)]
 
 
-def without_floats(rule: Rule) -> Rule:
-    """The rule with a mark in place of each of its `floats_of`."""
-    return _map_floats(lambda _: float, rule)
+def as_inputs(numbers: Iterable[Any]) -> list[Any]:
+    """These numbers, with each int marked as an input of a program, as any float is."""
+    return [Count(number) if type(number) is int else number for number in numbers]
 
 
-def with_floats(rule: Rule, floats: Iterator[float]) -> Rule:
-    """The inverse of `without_floats`."""
-    return _map_floats(lambda _: next(floats), rule)
+def without_numbers(rule: Rule) -> Rule:
+    """The rule with a hole in place of each of its `numbers_of`."""
+    return _map_numbers(lambda number: _Hole(_kind(number)), rule)
+
+
+def with_numbers(rule: Rule, numbers: Iterator[Any]) -> Rule:
+    """The inverse of `without_numbers`."""
+    return _map_numbers(lambda _: next(numbers), rule)
 
 
 def rules_in(value: Any) -> list[Rule]:
@@ -145,15 +154,23 @@ def duplicate(value: Any) -> Any:
     return tuple(map(duplicate, value)) if type(value) is tuple else value
 
 
-def fingerprint(value: Any) -> Hashable:
-    """Equal for rules that do the same."""
+def fingerprint(value: Any, only_now: bool = False) -> Hashable:
+    """Equal for rules that do the same. Objects that can change are equal `only_now`."""
     if type(value) is Late:
         return Late, value.position
     if _is_record(value):
-        return type(value), *((k, fingerprint(v)) for k, v in sorted(attributes(value).items()))
+        if not (only_now or value.__dataclass_params__.frozen):
+            return id(value)
+        held = sorted(attributes(value).items())
+        return type(value), *((name, fingerprint(x, only_now)) for name, x in held)
     if type(value) is tuple:
-        return tuple(map(fingerprint, value))
+        return tuple(fingerprint(item, only_now) for item in value)
     return value if isinstance(value, Hashable) and not find_backend(value) else id(value)
+
+
+def holds_objects(rule: Rule) -> bool:
+    """Whether a rule without its numbers holds more than plain values, such as a schedule."""
+    return not all(type(x) in ATOMS or isinstance(x, type | _Hole) for x in contents(rule))
 
 
 def users_classes(rule: Rule) -> list[type[Rule]]:

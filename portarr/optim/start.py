@@ -8,13 +8,13 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import wide_dtype
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
-from portarr.fusion.namespace import RuleNamespace
 from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, unnest
 from portarr.optim.where import names, select
 from portarr.program.stepper import computing, stepper_of
+from portarr.standard.rule_namespace import RuleNamespace
 from portarr.tree.flat import Flat
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
@@ -52,7 +52,7 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
     first = leaves[parameters[0][0]]
     counts_place = stepper_of(backend_of(first)).place_for_counts(first)
     layout = Layout(entries, bool(ties), counts_place)
-    layout.recorded = any(backend_of(x).recorder([x]) for x in leaves)
+    layout.history.recorded = any(backend_of(x).recorder([x]) for x in leaves)
     return State(layout, (0,) * len(entries), arrays)
 
 

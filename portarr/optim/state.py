@@ -1,9 +1,11 @@
 """An optimiser's state, and how trees see it."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from portarr.compiler.captures import Captures
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.cache import Plans, cached_property
@@ -11,12 +13,22 @@ from portarr.dispatch.late import Count, Late
 from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentTypeError
-from portarr.optim.rule import Rule, duplicate, fingerprint, floats_of, with_floats, without_floats
+from portarr.optim.rule import (
+    Rule,
+    as_inputs,
+    duplicate,
+    fingerprint,
+    holds_objects,
+    numbers_of,
+    with_numbers,
+    without_numbers,
+)
 from portarr.tree.classify import register_kind
 
 Form: TypeAlias = Any
 """How one parameter's state nests: None, `ARRAY`, or a tuple's class followed by its forms."""
 ARRAY = "array"
+NAME = "optim.update"
 
 
 def unnest(state: Any, into: list[Any]) -> Form:
@@ -63,6 +75,19 @@ class Numbered(NamedTuple):
     """The distinct rules, by fingerprint."""
 
 
+class History:
+    """What steps have learnt. A layout shares it with those that `adjust` and `freeze` make."""
+
+    def __init__(self) -> None:
+        self.matchings: Plans[Any] = Plans(signatures=8)
+        self.programs = Captures(NAME, watched=False)
+        """Those whose rules hold a user's objects, which must not outlive the state."""
+        self.parts: Counter[tuple[int, ...]] = Counter()
+        """How often these entries have stepped together, apart from the others."""
+        self.recorded = False
+        """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
+
+
 class Layout:
     """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
 
@@ -70,14 +95,11 @@ class Layout:
         self.entries, self.ties = tuple(entries), ties
         self.counts_place = counts_place
         """See `Stepper.place_for_counts`."""
-        self.plans: Plans[Any] = Plans(signatures=8)
-        """The plans of `update`, shared with the layouts that `adjust` and `freeze` make of it."""
-        self.recorded = False
-        """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
+        self.history = History()
 
     def with_entries(self, entries: Sequence[Entry]) -> "Layout":
         new = Layout(entries, self.ties, self.counts_place)
-        new.plans, new.recorded = self.plans, self.recorded
+        new.history = self.history
         return new
 
     @cached_property
@@ -104,29 +126,53 @@ class Layout:
         return Layout, (self.entries, self.ties)
 
     @cached_property
-    def blueprint_and_floats(self) -> tuple["Blueprint", list[float]]:
-        """The layout as a program's signature has it, and the floats of its distinct rules."""
+    def blueprint_and_numbers(self) -> tuple["Blueprint", list[Any]]:
+        """The layout as a program's signature has it, and the numbers of its distinct rules."""
         entries, rules = self.numbered.entries, self.numbered.rules.values()
-        floats = [value for rule in rules for value in floats_of(rule)]
-        return Blueprint(entries, [*map(without_floats, rules)], self, floats), floats
+        numbers = as_inputs(value for rule in rules for value in numbers_of(rule))
+        return Blueprint(entries, [*map(without_numbers, rules)], len(numbers), self), numbers
 
 
 class Blueprint:
-    """A layout without the floats of its rules. Its entries are those of `Numbered`."""
+    """A layout without the numbers of its rules. Its entries are those of `Numbered`."""
 
     def __init__(
-        self, entries: list[Any], rules: list[Rule], of: Layout, floats: list[Any]
+        self, entries: list[Any], rules: list[Rule], count: int, of: Layout | None = None
     ) -> None:
-        self.entries, self.rules = entries, rules
-        self.ties, self.counts_place = of.ties, of.counts_place
-        self._key = of.ties, entries, [*map(fingerprint, rules)]
-        self._last = floats, of
-        self.sizes = [sketch(entry.form).count(ARRAY) for entry in entries]
+        """Its rules have `count` numbers in all."""
+        self.entries, self.rules, self.count = entries, rules, count
+        self.ties = of.ties if of else True
+        self.counts_place: Any = of and of.counts_place
+        self._key = self.ties, entries, [*map(fingerprint, rules)]
+        self.holds_objects = any(map(holds_objects, rules))
+        self._last: tuple[object, Any] = None, None
+        self._parts = Plans["Blueprint"](signatures=max(8, len(entries)))
+
+    @cached_property
+    def sizes(self) -> list[int]:
         """How many state arrays each entry has."""
-        pairs = zip(entries, self.sizes, strict=True)
+        return [sketch(entry.form).count(ARRAY) for entry in self.entries]
+
+    @cached_property
+    def slices(self) -> list[slice]:
+        """Where each entry's arrays are among the `keys`, and then where the step counts are."""
+        ends = itertools.accumulate(self.sizes, initial=self.count)
+        return [*itertools.starmap(slice, itertools.pairwise([*ends, None]))]
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The names of the rules' numbers, the state's arrays and the step counts."""
+        pairs = zip(self.entries, self.sizes, strict=True)
         arrays = [f"{entry.path}.state.{i}" for entry, size in pairs for i in range(size)]
-        self.keys = (*(f"hyperparameter {n}" for n in range(len(floats))), *arrays)
-        self.step_keys = (*self.keys, *(f"{entry.path}.step" for entry in entries))
+        steps = [f"{entry.path}.step" for entry in self.entries]
+        return (*(f"hyperparameter {n}" for n in range(self.count)), *arrays, *steps)
+
+    def part(self, indices: tuple[int, ...]) -> "Blueprint":
+        """That of some entries, without their paths, so that parts which are alike are equal."""
+        if found := self._parts.get(indices):
+            return found[0]
+        entries = [Entry("", (), *self.entries[i][2:]) for i in indices]
+        return self._parts.add(indices, Blueprint(entries, self.rules, self.count))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Blueprint) and self._key == other._key)
@@ -134,19 +180,19 @@ class Blueprint:
     def __hash__(self) -> int:
         return len(self.entries)
 
-    def filled(self, floats: list[Any]) -> Layout:
-        """The layout that has these floats. It is the last one again, if they are the same."""
-        known, layout = self._last
-        if Late not in map(type, (*floats, *known)) and floats == known:
+    def filled(self, numbers: list[Any]) -> Layout:
+        """The layout that has these numbers. It is the last one again, if they are the same."""
+        (known, layout), late = self._last, Late in map(type, numbers)
+        if not late and numbers == known:
             return layout
-        given = iter(floats)
-        rules = [with_floats(rule, given) for rule in self.rules]
+        given = (int(number) if type(number) is Count else number for number in numbers)
+        rules = [with_numbers(rule, given) for rule in self.rules]
         layout = Layout(
             [e._replace(rule=rules[e.rule]) for e in self.entries], self.ties, self.counts_place
         )
-        vars(layout)["blueprint_and_floats"] = self, floats
-        if Late not in map(type, floats):
-            self._last = floats, layout
+        vars(layout)["blueprint_and_numbers"] = self, as_inputs(numbers)
+        if not late:
+            self._last = numbers, layout
         return layout
 
 
@@ -218,7 +264,7 @@ def from_leaves(leaves: dict[str, dict[str, Any]], ties: bool) -> State:
     for path, leaf in leaves.items():
         own: list[Array] = []
         form = unnest(leaf["state"], own)
-        rule = rules.setdefault(fingerprint(leaf["rule"]), leaf["rule"])
+        rule = rules.setdefault(fingerprint(leaf["rule"], only_now=True), leaf["rule"])
         entries.append(Entry(path, leaf["tied"], leaf["shape"], rule, form, leaf["frozen"]))
         steps.append(leaf["step"])
         arrays.append(tuple(own))
@@ -228,29 +274,32 @@ def from_leaves(leaves: dict[str, dict[str, Any]], ties: bool) -> State:
 
 
 class _BriefKind(NodeKind):
-    """A state as its rules' floats, its arrays and its step counts, for a program."""
+    """A state as its rules' numbers, its arrays and its step counts, for a program.
+
+    `aux` is its blueprint, which is in a tuple if the counts are one traced vector.
+    """
 
     rebuilds = "always"
 
     def split(self, node: State) -> Parts:
-        (blueprint, floats), steps = node._layout.blueprint_and_floats, node._counts()
-        children = [*floats, *itertools.chain.from_iterable(node._arrays)]
+        (blueprint, numbers), steps = node._layout.blueprint_and_numbers, node._counts()
+        children = [*numbers, *itertools.chain(*node._arrays)]
         if type(steps) is not tuple:
-            return (blueprint, False), (*blueprint.keys, "steps"), [*children, steps]
-        children += [Count(t) if type(t) is int else t for t in steps]
-        return (blueprint, True), blueprint.step_keys, children
+            return (blueprint,), (*blueprint.keys[: len(children)], "steps"), [*children, steps]
+        steps = as_inputs(steps) if Late in map(type, steps) else map(Count, steps)
+        children += steps
+        return blueprint, blueprint.keys, children
 
     def shell(self, aux: Any) -> Any:
         return State.__new__(State)
 
     def fill(self, node: State, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
-        (blueprint, counted), source = aux, iter(children)
-        floats = itertools.islice(source, len(blueprint.keys) - sum(blueprint.sizes))
-        node._layout = blueprint.filled([*floats])
-        node._arrays = [(*itertools.islice(source, n),) for n in blueprint.sizes]
-        node._steps = (
-            (*(int(t) if type(t) is Count else t for t in source),) if counted else next(source)
-        )
+        blueprint = aux[0] if type(aux) is tuple else aux
+        node._layout = blueprint.filled(children[: blueprint.count])
+        *node._arrays, steps = map(tuple(children).__getitem__, blueprint.slices)
+        if Count in map(type, steps):
+            steps = tuple([int(t) if type(t) is Count else t for t in steps])
+        node._steps = steps if blueprint is aux else steps[0]
 
 
 class _StateKind(NodeKind):

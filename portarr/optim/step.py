@@ -9,27 +9,22 @@ from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from portarr.dispatch import routes
-from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.device import whereabouts
-from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.interpreter import staging
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import check_counts_advance
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.fusion.compiler import Columns, Compiler
-from portarr.optim.by_array import total_for
-from portarr.optim.groups import Group, check_state_shapes
-from portarr.optim.jobs import Job, KernelJob, jobs_of
-from portarr.optim.pairs import from_pairs
-from portarr.optim.plan import planned
-from portarr.optim.staged import StagedJob, donated, lifted
-from portarr.optim.state import State, check_state
+from portarr.flow.rows import announce
+from portarr.optim.in_programs import donated, lifted
+from portarr.optim.jobs import Job, Jobs
+from portarr.optim.match import matched
+from portarr.optim.state import NAME, State, check_state
+from portarr.optim.stepping import Stepped, added
 from portarr.program.stepper import computing, stepper_of
+from portarr.tree.flat import pick
 
 T = TypeVar("T")
-_NAME = "optim.update"
 
 
 @routes.explainable
@@ -74,31 +69,32 @@ def advance(
     delta: bool = False,
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
-    match, groups = planned(state, steps := state._counts(), params, grads, tied_grads)
-    for group in () if state._layout.recorded else groups:
-        check_counts_advance(_NAME, [*group.columns[0], *group.columns[1]])
-    inplace = inplace and not match.matching.unties
+    steps, match = state._counts(), matched(state._layout, params, grads, tied_grads)
+    parts = match.parts(steps if type(steps) is tuple and staging() is None else None)
     xs, arrays = match.xs.copy(), list(state._arrays)
-    backends = {group.backend: group.columns[0][0] for group in groups}
+    inplace = donates = inplace and not match.matching.unties
+    if inplace and parts and len(parts[0]) < len(xs):  # a program sees only its own part's arrays
+        dxs = [dx for dx in match.dxs if dx is not None]
+        donates = match.are_apart([*xs, *dxs, *itertools.chain(*arrays)])
+    for part in () if state._layout.history.recorded else parts:
+        check_counts_advance(NAME, [*pick(xs, part), *pick(match.dxs, part)])
+    backends = {backend_of(xs[part[0]]): xs[part[0]] for part in parts}
     # A traced or lazy step writes nothing, and may be interrupted anywhere.
     writes = inplace and any(b.mutable or b.concrete(x) for b, x in backends.items())
     hold = Uninterrupted()
     with contextlib.ExitStack() as stack:
         for backend in backends:
             stack.enter_context(stepper_of(backend).context())
-        stepping = (group for group in groups if 0 not in group.entry.shape)
-        jobs = [job for group in stepping for job in jobs_of(group, inplace, delta)]
-        if routes.watchers:
-            _announce(jobs, backend_of(xs[0]))
-        totals = _totals(jobs, xs)
+        done, writing = _until_writing(Jobs(state, steps, match, donates, delta), parts)
+        if routes.watchers and not (writing or any(any(columns) for _, columns in done)):
+            routes.announce(NAME, backend_of(xs[0]).name, "native", "there is nothing to step")
         if writes:
             stack.enter_context(hold)
-        done = _run(jobs, totals)
+        done += [stepped for job in writing for stepped in job.run()]
         for backend in backends:
-            _store(
-                backend, [pair for pair in done if pair[0].backend is backend], xs, arrays, inplace
-            )
-        new = State(state._layout, _counted(steps, groups), arrays)
+            of_backend = [group for group in done if backend_of(xs[group.indices[0]]) is backend]
+            _store(backend, of_backend, xs, arrays, inplace)
+        new = State(state._layout, _counted(steps, done), arrays)
         tied = (match.leaves[i] is xs[n] for n, own in match.matching.tied.items() for i in own[0])
         same = inplace and all(map(operator.is_, xs, match.xs)) and all(tied)
         if same or writes:
@@ -114,95 +110,58 @@ def advance(
     return new, params
 
 
-def _announce(jobs: Sequence[Job], backend: Backend) -> None:
-    """Each distinct route once; the generic ones first, for `explain` to show."""
-    taken = dict.fromkeys(
-        (whereabouts(job.group.columns[0][0])[0].name, job.kind, job.reason)
-        for job in jobs
-        if not isinstance(job, StagedJob)  # whose route is chosen with the rest of its program's
-    )
-    for name, kind, reason in sorted(taken, key=lambda route: route[1] != "generic"):
-        routes.announce(_NAME, name, kind, reason)
-    if not jobs:
-        routes.announce(_NAME, backend.name, "native", "there is nothing to step")
-
-
-def _totals(jobs: Sequence[Job], xs: list[Array]) -> list[Array]:
-    """The sums over the tree. All eager code, which may raise, runs here: before any write."""
+def _until_writing(jobs: Jobs, parts: list[list[int]]) -> tuple[list[Stepped], list[Job]]:
+    """Do all that may raise. Return its results, and the jobs that are left, which write."""
     totals: list[Array] = []
-    while shares := [share for job in jobs for share in _shares(job, totals, xs)]:
-        like = next((share for share in shares if dtype_of(share) == "float64"), shares[0])
-        with computing(backend_of(like), like):
-            first, *rest = (total_for(share, like) for share in shares)
-            total = sum(rest, first)
-        totals.append(as_array(total))
-    return totals
-
-
-def _shares(job: Job, totals: list[Array], xs: list[Array]) -> list[Array]:
-    try:
-        return job.share(totals)
-    except Exception:
-        # Only `init` knows the shapes of a state, and it is too costly to ask at every step.
-        check_state_shapes(job.group, xs)
-        raise
-
-
-def _run(jobs: Sequence[Job], totals: list[Array]) -> list[tuple[Group, Columns]]:
-    """Each group with its new columns."""
-    done = [(job.group, job.results()) for job in jobs if not isinstance(job, KernelJob)]
-    kernels: dict[Compiler, list[KernelJob]] = {}
-    for job in jobs:
-        if isinstance(job, KernelJob):
-            kernels.setdefault(job.compiler, []).append(job)
-    for compiler, own in kernels.items():
-        outputs = compiler.run([job.launch(totals) for job in own])
-        done += [(job.group, job.results(new)) for job, new in zip(own, outputs, strict=True)]
-    return done
+    while True:
+        listed = [job for part in parts for job in jobs.of(part, totals, whole=len(parts) == 1)]
+        if routes.watchers:
+            announce(NAME, [route for job in listed for route in job.routes])
+        outcomes = [job.run() for job in listed if not job.writes]
+        if not (shares := [outcome for outcome in outcomes if type(outcome) is not list]):
+            return [*itertools.chain(*outcomes)], [job for job in listed if job.writes]
+        totals = [*totals, added(shares)]
 
 
 def _store(
     backend: Backend,
-    done: list[tuple[Group, Columns]],
+    done: list[Stepped],
     xs: list[Array],
     arrays: list[tuple[Array, ...]],
     inplace: bool,
 ) -> None:
-    """Put one backend's results in `xs` and `arrays`."""
-    stepper = stepper_of(backend)
-    made: list[list[Sequence[Array]]] = []
-    for group, (new, _, *state) in done:
-        old = group.columns[0]
-        if dtype_of(xs[group.indices[0]]) in COMPLEX:
-            old = [xs[i] for i in group.indices]
-            with computing(backend, old[0]):
-                new = [*map(from_pairs, new, old)]
-        if inplace and new is not old:
-            with computing(backend, old[0]):
-                new = [
-                    x if y is x else stepper.overwrite(x, y) for x, y in zip(old, new, strict=True)
-                ]
-        pairs = zip([old, *group.columns[2:]], [new, *state], strict=True)
-        made.append([b if b is a else stepper.fit_to_replace(a, b) for a, b in pairs])
+    """Put one backend's results in `xs` and `arrays`. It goes by columns, as they may be long."""
+    stepper, made = stepper_of(backend), list[list[Sequence[Array]]]()
+    before = [[pick(xs, at), *zip(*pick(arrays, at), strict=True)] for at, _ in done]
+    for (_, columns), olds in zip(done, before, strict=True):
+        made.append([])
+        for old, new in zip(olds, columns, strict=True):
+            if new is None or all(map(operator.is_, old, new)):
+                made[-1].append(old)
+                continue
+            if inplace and old is olds[0]:
+                with computing(backend, old[0]):
+                    pairs = zip(old, new, strict=True)
+                    new = [x if y is x else stepper.overwrite(x, y) for x, y in pairs]
+            made[-1].append(stepper.fit_to_replace(old, new))
     everything: list[Array] = functools.reduce(operator.iadd, itertools.chain(*made), [])
-    final = stepper.settle(everything)
+    final = stepper.settle(everything) if everything else everything
     source = iter(final)
-    for (group, _), columns in zip(done, made, strict=True):
+    for (indices, _), olds, news in zip(done, before, made, strict=True):
         if final is not everything:
-            columns = [[*itertools.islice(source, len(column))] for column in columns]
-        if not all(map(operator.is_, columns, [group.columns[0], *group.columns[2:]])):
-            for i, row in zip(group.indices, zip(*columns, strict=True), strict=True):
+            news = [[*itertools.islice(source, len(column))] for column in news]
+        if not all(map(operator.is_, olds, news)):
+            for i, row in zip(indices, zip(*news, strict=True), strict=True):
                 xs[i], arrays[i] = row[0], row[1:]
 
 
-def _counted(steps: Any, groups: Sequence[Group]) -> Any:
+def _counted(steps: Any, done: Sequence[Stepped]) -> Any:
     """`steps`, with one more for each parameter that took one."""
-    if type(steps) is tuple and len(groups) == 1 and len(groups[0].indices) == len(steps):
-        return (groups[0].t,) * len(steps)
+    if type(steps) is tuple and len(done) == 1 and len(done[0].indices) == len(steps):
+        return (steps[0] + 1,) * len(steps)
     taken = [0] * len(steps)
-    for group in groups:
-        for i in group.indices:
-            taken[i] = 1
+    for i in itertools.chain.from_iterable(indices for indices, _ in done):
+        taken[i] = 1
     if type(steps) is tuple:
         return tuple(map(operator.add, steps, taken))
     return steps + backend_of(steps).xp.asarray(taken, dtype=steps.dtype)

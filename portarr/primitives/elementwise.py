@@ -36,6 +36,8 @@ def on_numbers(name: str, *args: Any) -> Any:
     """An elementwise function of numbers alone, in double precision and with no warnings."""
     if name in _QUICK and type(args[0]) is float and -700 < args[0] < 700:
         return _QUICK[name](args[0])
+    if name == "log" and type(args[0]) is float and args[0] > 0:
+        return math.log(args[0])
     if not name.startswith("bitwise"):
         args = tuple(float(a) if type(a) is int else a for a in args)
     with np.errstate(all="ignore"):
@@ -368,3 +370,6 @@ stop_gradient = _unary("stop_gradient", _stopped)
 
 materialise = _unary("materialise", lambda xp, x: x, pullbacks=lambda y, x: (_same,))
 """`x`, of which a compiler must give every use the same bits, and so not compute it again."""
+
+for _primitive in (real, imag, stop_gradient, materialise):
+    _primitive.may_pass_on = True

@@ -74,7 +74,8 @@ def _compared(test: Primitive, a: Array) -> Array:
     return test(_column(positions), positions)
 
 
-def _identity(a: Array) -> Array:
+def identity(a: Array) -> Array:
+    """Identity matrices with the shape, dtype and device of the square matrices `a`."""
     return broadcast_to(_as(_compared(each.equal, a), a), tuple(a.shape))
 
 
@@ -127,7 +128,7 @@ def _slogdet(y: tuple[Array, Array], a: Array) -> Pullbacks:
         g = _as(_or_zeros(gs[1], y[1]), a)
         if gs[0] is not None and dtype_of(a) in COMPLEX:
             g = g + _as(each.imag(each.conj(y[0]) * gs[0]), a) * 1j
-        return _scalar(g) * solve(_adjoint(a), _identity(a))
+        return _scalar(g) * solve(_adjoint(a), identity(a))
 
     return (pull,)
 
@@ -137,7 +138,7 @@ slogdet = _entry("slogdet", lambda a: (_sized(a), _sized(a, dtype=real_part)), _
 
 def _det(y: Array, a: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
-        singular, one = _scalar(each.equal(y, 0)), _identity(a)
+        singular, one = _scalar(each.equal(y, 0)), identity(a)
         regular = each.conjugate(_scalar(y)) * solve(_adjoint(each.where(singular, one, a)), one)
         # A singular matrix has no inverse, and its cofactors come from its singular values.
         u, s, vh = svd(each.where(singular, a, one), False)
@@ -156,7 +157,7 @@ def _eigh(y: tuple[Array, Array], a: Array) -> Pullbacks:
     values, vectors = y
 
     def pull(gs: Any) -> Array:
-        inner = _identity(a) * _row(_as(_or_zeros(gs[0], values), a))
+        inner = identity(a) * _row(_as(_or_zeros(gs[0], values), a))
         if gs[1] is not None:
             turned, gaps = matmul(_adjoint(vectors), gs[1]), _row(values) - _column(values)
             inner = inner + _over((turned - _adjoint(turned)) / 2, _as(gaps, a), gs[1])
@@ -181,7 +182,7 @@ def _eig(y: tuple[Array, Array], a: Array) -> Pullbacks:
     values, vectors = y
 
     def pull(gs: Any) -> Array:
-        one, back = _identity(vectors), _adjoint(vectors)
+        one, back = identity(vectors), _adjoint(vectors)
         inner = one * _row(_or_zeros(gs[0], values))
         if gs[1] is not None:
             turned = matmul(back, gs[1])
@@ -232,7 +233,7 @@ def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
         divisor = _row(each.where(used, s, 1))
         if dtype_of(a) in COMPLEX:
             diagonal = diagonal + turn_u / (2 * divisor)
-        total = _product(u, inner + _identity(inner) * diagonal, _adjoint(v))
+        total = _product(u, inner + identity(inner) * diagonal, _adjoint(v))
         if a.shape[-2] > k:
             total = total + matmul((gu - matmul(u, left)) / divisor, _adjoint(v))
         if a.shape[-1] > k:

@@ -1,1 +1,1 @@
-"""`compile`: capturing a whole function as a program, and running that on any backend."""
+"""A function as a `Program`: its capture, passes over it, and how a backend runs one."""

@@ -14,20 +14,20 @@ from portarr.dispatch.interpreter import (
     Traced,
     Type,
     arrays_in,
+    current,
     opens_interpreter,
     refilled,
     site_of,
     type_of,
 )
-from portarr.dispatch.late import Late
+from portarr.dispatch.late import Late, Numbers
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import DeviceError
-from portarr.fusion.table import program_compilers
 from portarr.primitives import elementwise, shapes
-from portarr.program.program import Node, Program, Value
+from portarr.program.program import Nested, Node, Program, Value
 from portarr.program.runner import runner_of
 from portarr.program.simplify import pruned
 from portarr.standard.backend import stand_ins_of
@@ -44,11 +44,13 @@ class Capture(Interpreter):
 
     name = "compile"
     stages = True
+    numbers: Numbers | None = None
+    """The late numbers of the function, if this is the capture of a whole one."""
 
     def __init__(self, site: Site, floating: str | None = None) -> None:
         self.stand_ins = stand_ins_of(site.backend)
         super().__init__(self.stand_ins, site.place, floating)
-        self.inputs: list[Value] = []
+        self.inputs: dict[Value, None] = {}
         self.nodes: list[Node] = []
         self.closed: dict[Value, Array] = {}
         """The arrays from outside that the function has used, as they were then."""
@@ -62,14 +64,14 @@ class Capture(Interpreter):
 
     def input(self, made: Type) -> Any:
         """The stand-in for the next input."""
-        self.inputs.append(Value(made))
-        return self.wrap(self.inputs[-1], made).borrowed()
+        self.inputs[value := Value(made)] = None
+        return self.wrap(value, made).borrowed()
 
-    def array_of(self, late: Late, dtype: str, count: int | None = None) -> Any:
-        """The stand-in for a late number, or for a `count` of late `Scalars`."""
-        made, key = Type(() if count is None else (count,), dtype), (late.position, dtype)
+    def array_of(self, late: Late, dtype: str) -> Any:
+        """The 0-d stand-in for a late number."""
+        made, key = Type((), dtype), (late.position, dtype)
         if key not in self._known:
-            self._known[key] = Value(made, on_host=count is not None)
+            self._known[key] = Value(made)
             self.late.append((late, self._known[key]))
         return self.wrap(self._known[key], made)
 
@@ -173,10 +175,10 @@ class Capture(Interpreter):
         )
 
     def _is_lowered(self, op: Op[..., Any], args: Sequence[Any]) -> bool:
-        """Whether a compiler has kernels for an operation that would take its generic body."""
+        """Whether the runner has kernels for an operation that would take its generic body."""
         if not (op.ours and op.announced) or Late in map(type, args):
             return False
-        return any(own.lowers(op, _typed(args)) for own in program_compilers(*self.site))
+        return runner_of(self.backend).lowers(self.site, op, _typed(args))
 
     def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
         key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]
@@ -213,6 +215,22 @@ def captured(
     return opened, [*closed.values()]
 
 
+@opens_interpreter
+def captured_apart(
+    f: Callable[..., Sequence[Array]], site: Site, types: Sequence[Type]
+) -> tuple[Program, list[Array]]:
+    """`captured`, as if no other interpreter were open, for a program that outlives them."""
+    current.set(None)
+    with routes.withheld():
+        return captured(f, site, types)
+
+
+def whole_capture() -> Capture | None:
+    """The capture of a compiled function, unless a loop, a tape or a batch is open inside it."""
+    innermost = current.get()
+    return innermost if type(innermost) is Capture and innermost.numbers else None
+
+
 def of_generic(f: Callable[..., Any], args: Sequence[Any], site: Site) -> tuple[Program, Any, Any]:
     """`f` as `captured` gives it, and the types of its results. Each array is given as a `Type`."""
     forms = []
@@ -230,7 +248,7 @@ def _typed(args: Sequence[Any]) -> list[Any]:
     return [type_of(x) if find_backend(x) else x for x in args]
 
 
-class Captured(Op[..., Any]):
+class Captured(Op[..., Any], Nested):
     """A user's operation, with its routes and its rule, whose generic body is a program."""
 
     def __init__(self, op: Op[..., Any], body: Program, closed: list[Array], made: Any) -> None:

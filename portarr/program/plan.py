@@ -6,7 +6,7 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from portarr.dispatch import autodiff, routes
 from portarr.dispatch.arrays import as_array
@@ -17,69 +17,59 @@ from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op, Packed
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import ships
+from portarr.dispatch.source import FIRST_LINE, Source, listed
 from portarr.errors import ArgumentError
 from portarr.primitives import shapes
 from portarr.primitives.elementwise import NUMBERS, Elementwise
-from portarr.program.program import Node, Program, Scalars, Value, in_slots
-from portarr.program.regions import fused
-from portarr.program.simplify import is_view, may_alias, owners, pruned, with_new_outputs
+from portarr.program.program import Kernels, Nested, Node, Program, Value, in_slots
+from portarr.program.simplify import may_alias, owners, pruned, with_new_outputs
+from portarr.standard.standin import UNKNOWN
 from portarr.tree.collector import uncollected
 
 _FOLDED = 1 << 16
 """The most elements of an array that is made of constants once, and kept."""
+_0D = (), UNKNOWN
+"""The shapes of results that NumPy may give as scalars."""
 
 
 class Plan:
-    """A program as a function of real arrays of its backend.
+    """A program as `run`, a function of real arrays of its backend.
 
-    Constants are folded, regions fused and routes chosen. Each array is freed after its last use,
+    Constants are folded, kernels made and routes chosen. Each array is freed after its last use,
     or overwritten by a primitive that can.
     """
 
     @uncollected
-    def __init__(self, program: Program, whole: bool = True) -> None:
+    def __init__(
+        self, program: Program, with_kernels: Callable[[Program], Program], whole: bool = True
+    ) -> None:
         """A `whole` program's outputs are new arrays. Those of a loop's body need not be."""
         self.site, self.backend = program.site, program.site.backend
         self.backend.load_routes()
-        program = _reusing(fused(_folded(program, whole), self._placeholder))
+        self._with_kernels = with_kernels
+        program = _folded(program, whole)
+        program = _reusing(with_kernels(program))
         self._names: dict[Value, str] = {}
-        self._scope: dict[str, Any] = {"as_array": as_array, "in_slots": in_slots}
-        self._numbers: list[Array] = []
+        self._source = Source(*map(self._name, program.inputs))
+        self._named, self._numbers = self._source.constant, list[Array]()
         self._names.update((x, self._named(array)) for x, array in program.constants.items())
-        nodes, lines = [], [f"def run({self._declared(program.inputs)}):"]
+        nodes, callers = [], {*program.inputs, *program.constants}
         for node, drops in zip(program.nodes, program.dropped, strict=True):
             call, args, node = self._routed(node)
             nodes.append(node)
-            freed = [self._name(x) for x in drops if x not in program.constants]
-            lines.append(f" {self._statement(node, call, args)}; del ({', '.join(freed)})")
-        lines.append(f" return [{', '.join(map(self._name, program.outputs))}]")
-        # The source has only names that are made here, and nothing of the user's.
-        exec(compile("\n".join(lines), "<portarr program>", "exec"), self._scope)
-        self.program, self._run = dataclasses.replace(program, nodes=nodes), self._scope.pop("run")
+            freed = listed([self._name(x) for x in drops if x not in callers])
+            self._source.add(f"{self._statement(node, call, args)}; del {freed}")
+        self.program = dataclasses.replace(program, nodes=nodes)
+        outputs = listed(map(self._name, program.outputs))
+        self.run = _sole_kernels(self.program) or self._source.function(
+            outputs, functools.partial(_blame, nodes)
+        )
         # A lazy backend's pending arrays belong to the thread that made them.
         with contextlib.suppress(ValueError):  # they are being traced
             self.backend.synchronize([*program.constants.values(), *self._numbers])
 
-    def __call__(self, *inputs: Any) -> list[Array]:
-        try:
-            return self._run(*inputs)
-        except Exception as error:
-            at: Any = error.__traceback__
-            if at.tb_next and 2 <= at.tb_next.tb_lineno < len(self.program.nodes) + 2:
-                node = self.program.nodes[at.tb_next.tb_lineno - 2]
-                if not hasattr(node.primitive, "inside"):  # which names the node itself
-                    error.add_note(f"in the compiled {node.primitive.name} from {node.line}")
-            raise
-
-    def _named(self, value: Any) -> str:
-        self._scope[name := f"c{len(self._scope)}"] = value
-        return name
-
     def _name(self, x: Value) -> str:
         return self._names.get(x) or self._names.setdefault(x, f"v{len(self._names)}")
-
-    def _declared(self, values: Sequence[Value]) -> str:
-        return "".join(f"{self._name(x)}, " for x in values)
 
     def _statement(self, node: Node, call: Callable[..., Any], args: Sequence[Any]) -> str:
         given = ", ".join(self._name(x) if type(x) is Value else self._named(x) for x in args)
@@ -87,19 +77,17 @@ class Plan:
         if node.form is Slot:
             text = f"{names[0]} = {text}"
         elif node.form == (Slot,) * len(names):
-            text = f"[{', '.join(names)}] = {text}"
+            text = f"{listed(names)} = {text}"
         else:
-            text = f"[{', '.join(names)}] = in_slots({self._named(node.form)}, {text})"
-        scalars = (name for name, y in zip(names, node.results, strict=True) if not y.type.shape)
-        return "; ".join([text, *(f"{name} = as_array({name})" for name in scalars)])
+            text = f"{listed(names)} = {self._named(in_slots)}({self._named(node.form)}, {text})"
+        if isinstance(node.primitive, Kernels):
+            return text
+        scalars = (name for name, y in zip(names, node.results, strict=True) if y.type.shape in _0D)
+        return "; ".join([text, *(f"{name} = {self._named(as_array)}({name})" for name in scalars)])
 
     def _placeholder(self, x: Any) -> Any:
         """An array of a value's type, for a route to accept or decline."""
-        if type(x) is not Value:
-            return x
-        if x.on_host:
-            return Scalars([0.0] * x.type.shape[0])
-        return self.backend.full(self._like, *x.type, None)
+        return self.backend.full(self._like, *x.type, None) if type(x) is Value else x
 
     @cached_property
     def _like(self) -> Array:
@@ -124,10 +112,13 @@ class Plan:
             if not (primitive.ours and own_route) or isinstance(primitive, Packed):
                 run = functools.partial(_checked, node, run, backend)
             return run, args, node
-        if hasattr(primitive, "bodies"):
-            plans = [Plan(body, whole=False) for body in primitive.bodies]
-            node = node._replace(primitive=primitive.with_bodies([one.program for one in plans]))
-            return functools.partial(primitive.by, plans), args, node
+        if isinstance(primitive, Kernels):
+            return primitive.function, args, node
+        if isinstance(primitive, Nested):
+            nested: Any = primitive
+            plans = [Plan(x, self._with_kernels, nested.gives_new_arrays) for x in nested.bodies]
+            node = node._replace(primitive=nested.with_bodies([plan.program for plan in plans]))
+            return functools.partial(nested.by, [plan.run for plan in plans]), args, node
         own = autodiff.registered.get(backend.name)
         corrected = primitive.name in (*(own.overruled if own else ()), *backend.lacks_half)
         if corrected or (isinstance(primitive, Elementwise) and type(primitive) is not Elementwise):
@@ -145,6 +136,24 @@ class Plan:
             if type(x) in NUMBERS:
                 self._numbers.append(x := shapes.full.compute(self.site, made, x))
             yield x
+
+
+def _sole_kernels(program: Program) -> Callable[..., list[Array]] | None:
+    """The function of a program's one node, if that is kernels with the same inputs and outputs."""
+    if len(program.nodes) != 1 or not isinstance(kernels := program.nodes[0].primitive, Kernels):
+        return None
+    (node,) = program.nodes
+    same = [*node.args] == program.inputs and [*node.results] == program.outputs
+    return kernels.function if same else None
+
+
+def _blame(nodes: Sequence[Node], error: Exception) -> NoReturn:
+    """Raise the error again, with the user's line of the node that was running."""
+    traceback: Any = error.__traceback__
+    for node in nodes[traceback.tb_lineno - FIRST_LINE :][:1]:
+        if not isinstance(node.primitive, Kernels):  # which names the node itself
+            error.add_note(f"in the compiled {node.primitive.label} from {node.line}")
+    raise error
 
 
 def _is_wide(node: Node) -> bool:
@@ -171,7 +180,7 @@ def _folded(program: Program, whole: bool) -> Program:
         plain = (
             type(node.primitive) is Primitive or node.primitive.elementwise
         ) and not node.primitive.raises
-        small = is_view(node) or all(math.prod(y.type.shape) <= _FOLDED for y in node.results)
+        small = node.is_view or all(math.prod(y.type.shape) <= _FOLDED for y in node.results)
         if plain and small and all(x in constants for x in node.operands):
             y = node.primitive.compute(
                 *[constants[x] if type(x) is Value else x for x in node.args]
@@ -188,14 +197,14 @@ def _reusing(program: Program) -> Program:
     # The last node that may read a value's memory, through any view.
     last = dict.fromkeys(program.outputs, len(program.nodes))
     for i, node in reversed([*enumerate(program.nodes)]):
-        shared = node.operands[:1] if is_view(node) else node.operands if may_alias(node) else ()
+        shared = node.operands[:1] if node.is_view else {*node.operands} if may_alias(node) else ()
         until = max([i, *(last.get(y, i) for y in node.results)])
         for x in node.operands:
             last[x] = max(last.get(x, i), until if x in shared else i)
     owner, nodes = owners(program), []
     base: dict[Value, Value] = {}
     for i, node in enumerate(program.nodes):
-        if is_view(node):
+        if node.is_view:
             base[node.results[0]] = base.get(node.args[0], node.args[0])
         if node.primitive.overwriting:
             twin, positions = node.primitive.overwriting

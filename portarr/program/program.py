@@ -1,8 +1,9 @@
 """A captured function: typed nodes, each with the line that it came from."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from portarr.dispatch.backend import Array
@@ -11,6 +12,8 @@ from portarr.dispatch.interpreter import Site, Slot, Type
 from portarr.dispatch.lines import Line, blamed
 from portarr.dispatch.primitive import Primitive, bind
 from portarr.dispatch.routes import Route
+from portarr.standard.standin import UNKNOWN
+from portarr.tree.structure import token
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -20,15 +23,38 @@ class Value:
     type: Type
     donated: bool = False
     """Whether it is an input that the caller lets the program overwrite."""
-    on_host: bool = False
-    """Whether it is an input of `Scalars`, unless the backend's jit needs an array of them."""
 
     def __repr__(self) -> str:
         return f"unknown {self.type}"
 
 
-class Scalars(tuple[float, ...]):
-    """The numbers that a kernel is launched with, as one argument of a primitive."""
+class Nested(Primitive):
+    """A primitive that runs programs of its own, such as a loop."""
+
+    bodies: tuple["Program", ...]
+    gives_new_arrays = False
+    """Whether no result can be one of its arguments, or a view of one."""
+
+    def with_bodies(self, bodies: Sequence["Program"]) -> "Nested":
+        """The same primitive with other programs, which compute the same."""
+        new = copy.copy(self)
+        new.bodies = tuple(bodies)
+        return new
+
+    def trimmed(self, node: "Node", needed: Container[Value]) -> "Node":
+        """Its node, without any work that only results which are not `needed` would take."""
+        return node
+
+
+class Kernels(Primitive):
+    """A run of a program's nodes that a runner has compiled, and that `function` computes.
+
+    The function takes the arrays of `inside.inputs`, and gives a list of new ones.
+    """
+
+    def __init__(self, name: str, inside: "Program", function: Callable[..., Any]) -> None:
+        super().__init__(name, run=lambda xp, *arrays: function(*arrays))
+        self.inside, self.function, self.raises = inside, function, inside.raises
 
 
 class Node(NamedTuple):
@@ -47,10 +73,22 @@ class Node(NamedTuple):
         return [x for x in self.args if type(x) is Value]
 
     @property
+    def is_view(self) -> bool:
+        """Whether its result may be on the memory of its first argument."""
+        return self.primitive.view or self.primitive.may_pass_on
+
+    @property
     def programs(self) -> Sequence["Program"]:
-        """The bodies of a loop or a branch, or what is `inside` a run of kernels."""
-        own: Any = self.primitive
-        return [own.inside] if hasattr(own, "inside") else getattr(own, "bodies", ())
+        """The bodies of a `Nested` primitive, or what is inside `Kernels`."""
+        if isinstance(self.primitive, Nested):
+            return self.primitive.bodies
+        return [self.primitive.inside] if isinstance(self.primitive, Kernels) else ()
+
+    def with_bodies(self, change: Callable[["Program"], "Program"]) -> "Node":
+        """The node, with each body of a `Nested` primitive changed."""
+        if not isinstance(self.primitive, Nested):
+            return self
+        return self._replace(primitive=self.primitive.with_bodies([*map(change, self.programs)]))
 
 
 def in_slots(form: Any, result: Any) -> Iterator[Array]:
@@ -84,9 +122,58 @@ class Program:
         return drops[::-1]
 
     @property
+    def read(self) -> set[Value]:
+        """The values that a node or the result needs."""
+        return {*self.outputs, *(x for node in self.nodes for x in node.operands)}
+
+    @property
+    def for_any_shape(self) -> bool:
+        """Whether it is the body of a `Rows`, and serves arrays whose shapes it does not know."""
+        return any(x.type.shape == UNKNOWN for x in self.inputs)
+
+    @property
     def raises(self) -> bool:
         """Whether it may raise for some values."""
         return any(node.primitive.raises for node in self.nodes)
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for programs with no constants that have the same nodes, on any lines."""
+        numbers = {x: n for n, x in enumerate(self.inputs)}
+        parts: list[object] = [self.site, *[x.type for x in self.inputs]]
+        for node in self.nodes:
+            args = [numbers[x] if type(x) is Value else token(x) for x in node.args]
+            parts.append((node.primitive, *args))
+            numbers.update(zip(node.results, itertools.count(len(numbers))))
+        return *parts, *[numbers[y] for y in self.outputs]
+
+    def predecessors(self, replaced: Callable[[Primitive], Sequence[int | None]]) -> dict[int, int]:
+        """For each output that is a new version of an input, the position of that input.
+
+        `replaced` gives, for each result of a primitive, the position of the argument it replaces.
+        """
+        first = {x: i for i, x in enumerate(self.inputs)}
+        for node in self.nodes:
+            for y, at in zip(node.results, replaced(node.primitive), strict=False):
+                if at is not None and node.args[at] in first:
+                    first[y] = first[node.args[at]]
+        return {i: first[y] for i, y in enumerate(self.outputs) if y in first}
+
+    def donations(self) -> dict[int, int]:
+        """For each output that may be written over a donated input, the position of that input."""
+        found = self.predecessors(lambda each: each.overwriting[1] if each.overwriting else ())
+        last = {at: i for i, at in found.items() if self.inputs[at].donated}
+        return {i: at for at, i in last.items() if self.outputs[i].type == self.inputs[at].type}
+
+    def placed(self, site: Site) -> "Program":
+        """The program with all of its new arrays made there."""
+        nodes = [
+            node.with_bodies(lambda body: body.placed(site))._replace(
+                args=tuple([site if type(x) is Site else x for x in node.args])
+            )
+            for node in self.nodes
+        ]
+        return replace(self, site=site, nodes=nodes)
 
     def everywhere(self) -> Iterator[Node]:
         """Its nodes, and those of the programs inside them."""
@@ -97,7 +184,7 @@ class Program:
 
     def __call__(self, *inputs: Any) -> list[Array]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))
-        token = blamed.set(None)
+        before = blamed.set(None)
         try:
             for node, drops in zip(self.nodes, self.dropped, strict=True):
                 blamed.set(node.line)
@@ -106,7 +193,7 @@ class Program:
                 for x in drops:
                     del known[x]
         finally:
-            blamed.reset(token)
+            blamed.reset(before)
         return [known[y] for y in self.outputs]
 
     def __repr__(self) -> str:
@@ -130,7 +217,7 @@ class Program:
             args = ", ".join(shown(x) for x in node.args if type(x) is not Site)
             route = f", {node.route.kind}" if node.route else ""
             results = ", ".join(map(declared, node.results))
-            yield f"  {results} = {node.primitive.name}({args})  # {node.line}{route}"
+            yield f"  {results} = {node.primitive.label}({args})  # {node.line}{route}"
             for body in node.programs:
                 yield from (f"    {line}" for line in body._lines("body", numbers))
         yield f"  return {', '.join(map(shown, self.outputs))}"

@@ -6,52 +6,93 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from portarr.dispatch.arrays import as_array, from_host, scope_of
-from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.dtypes import host_dtype
-from portarr.dispatch.interpreter import Site
+from portarr.dispatch.backend import Array, Backend, Host
+from portarr.dispatch.interpreter import Site, Type, site_of
+from portarr.dispatch.op import Op
+from portarr.dispatch.registry import ships
+from portarr.dispatch.routes import Kind
+from portarr.errors import ArgumentTypeError
 from portarr.primitives import shapes
 from portarr.program.plan import Plan
-from portarr.program.program import Program, Value
+from portarr.program.program import Kernels, Program
+from portarr.tree.ties import same_views
 
 Arrays: TypeAlias = Sequence[Array]
 
 
 class Executable(NamedTuple):
+    """A program that is ready to run."""
+
     program: Program
-    """As it will be run."""
+    """The program as it will be run, which is what its user sees printed."""
     run: Callable[..., Arrays]
+    """From an array for each input to one for each output. Each is new, or a donated input."""
     how: str
-    """What a route says of it."""
+    """What a route says of it, such as "jax.jit"."""
+    kind: Kind = "generic"
+    """The kind of route of an optimiser's step, a fused function or a random draw in it."""
 
 
 class Runner:
-    """Runs a plan of the program, with loops in Python."""
+    """Runs a backend's programs: by default as a plan of its own calls, with loops in Python."""
 
     jit: str | None = None
     """The name of the library's compiler, if that fuses whatever a program is made of."""
 
-    def declines(self, inputs: Arrays) -> str | None:
+    def declines(self, program: Program, inputs: Arrays) -> str | None:
         """Why the library must see each primitive as an eager call, for these arrays."""
         return None
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
-        """Make ready to run on arrays like `inputs`, and announce each route. Nothing is run."""
-        plan = Plan(program)
+        """Make ready to run on arrays like `inputs`, once for each signature. Nothing is run."""
+        plan = Plan(program, self.with_kernels)
+        function = plan.run
 
-        def run(*inputs: Any) -> Arrays:
+        def run(*inputs: Array) -> Arrays:
             with scope_of(inputs[0]), np.errstate(all="ignore"):  # a kernel gives no warnings
-                return plan(*inputs)
+                return function(*inputs)
 
-        return Executable(plan.program, run, "a plan of the backend's own calls and of kernels")
+        bare = all(isinstance(node.primitive, Kernels) for node in plan.program.nodes)
+        how = "a plan of the backend's own calls and of kernels"
+        return Executable(plan.program, function if bare else run, how)
 
-    def number(self, site: Site, value: Value, number: Any) -> Any:
-        """A late number, or `Scalars`, as the input of a program."""
-        if value.on_host:
-            return number
-        host = on_host(value, number)
-        if host.ndim or site.backend.shares_host(site.place or ""):
-            return from_host(host, *site)
-        return shapes.full.compute(site, value.type, host.item())  # a copy would wait for a GPU
+    def with_kernels(self, program: Program) -> Program:
+        """The program that a plan runs, in which `Kernels` may stand for runs of nodes.
+
+        It is also asked for the body of each loop, branch and group that is left in its result.
+        """
+        return program
+
+    def lowers(self, site: Site, op: Op[..., Any], args: Sequence[Any]) -> bool:
+        """Whether `with_kernels` takes this operation whole. Each array is given as its `Type`."""
+        return False
+
+    def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
+        """A test, made at every call, that a list of other arrays may take the place of these.
+
+        They must have the same classes, shapes, dtypes and places, no two may be the very same
+        view, and `declines` must accept them. Override it only to make it quicker.
+        """
+        backend = program.site.backend
+
+        def traits(x: Array) -> object:
+            return type(x), x.shape, x.dtype, backend.place(x), backend.trains(x)
+
+        known, slots = [*map(traits, arrays)], [*range(len(arrays))]
+        return lambda others: (
+            [*map(traits, others)] == known
+            and not same_views(backend, slots, others)
+            and not self.declines(program, others)
+        )
+
+    def numbers(self, values: Host, like: Array) -> Array:
+        """A short vector of Python's numbers as an input of a program, beside the input `like`."""
+        site = site_of(like)
+        if site.backend.shares_host(site.place or ""):
+            return from_host(values, *site)
+        one = Type((1,), values.dtype.name)  # a copy from the host would wait for a GPU
+        each = [shapes.full.compute(site, one, value) for value in values.tolist()]
+        return shapes.concat.compute(0, *each) if each[1:] else each[0]
 
     def scan(
         self,
@@ -73,6 +114,7 @@ class Runner:
     def while_loop(
         self, test: Callable[[Arrays], Array], body: Callable[[Arrays], Arrays], carry: Arrays
     ) -> Arrays:
+        """The carry, once `test` of it is false."""
         while test(carry):
             carry = body(carry)
         return carry
@@ -80,26 +122,36 @@ class Runner:
     def cond(
         self, chosen: Array, if_true: Callable[[], Arrays], if_false: Callable[[], Arrays]
     ) -> Arrays:
+        """The results of one of the two functions."""
         return if_true() if chosen else if_false()
 
+    def rows(
+        self, group: Any, body: Callable[..., Arrays], table: Sequence[Arrays]
+    ) -> list[Arrays]:
+        """The results of a `Rows` primitive for each row of its table.
 
-def on_host(value: Value, number: Any) -> Any:
-    """A number, or `Scalars`, as a NumPy array of the value's dtype."""
-    if value.type.dtype == "float32" and type(number) is float and -1e38 < number < 1e38:
-        return np.array(number, np.float32)
-    with np.errstate(over="ignore"):
-        return np.array(number, host_dtype(value.type.dtype))
+        For a `total`, they may be any number of 0-d shares, which the caller adds up.
+        """
+        return [body(*row) for row in table]
 
 
-_runners: dict[str, Runner] = {}
-_DEFAULT = Runner()
+runners: dict[str, Runner] = {}
+DEFAULT = Runner()
 
 
 def register_runner(backend: str, runner: Runner) -> None:
-    """Use `runner` for the programs of the backend of that name."""
-    _runners[backend] = runner
+    """Use `runner` for the programs of the backend of that name.
+
+    >>> register_runner("example", Runner())
+    """
+    if not isinstance(backend, str) or not isinstance(runner, Runner):
+        raise ArgumentTypeError("register_runner takes a backend's name and a Runner instance")
+    name = backend.lower()
+    # A backend's routes load lazily, perhaps after a user has registered a runner.
+    if name not in runners or ships(name, type(runners[name])) or not ships(name, type(runner)):
+        runners[name] = runner
 
 
 def runner_of(backend: Backend) -> Runner:
     backend.load_routes()
-    return _runners.get(backend.name, _DEFAULT)
+    return runners.get(backend.name, DEFAULT)

@@ -1,20 +1,13 @@
 """Passes over a program that every backend needs, and what they know of its memory."""
 
 import dataclasses
-from collections.abc import Callable
 
-from portarr.dispatch.interpreter import Site, Slot
+from portarr.dispatch.interpreter import Slot, Type
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.ops.lookup import in_range
 from portarr.primitives import elementwise, shapes
-from portarr.program.program import Node, Program, Value
-
-_PASSING = {
-    in_range,
-    *(elementwise.stop_gradient, elementwise.materialise, elementwise.real, elementwise.imag),
-}
-"""What may give a view of its first argument, though the standard does not say so."""
+from portarr.program.program import Nested, Node, Program, Value
 
 
 def pruned(program: Program) -> Program:
@@ -22,7 +15,7 @@ def pruned(program: Program) -> Program:
     needed, nodes = set(program.outputs), []
     for node in reversed(program.nodes):
         if _checks(node) or not needed.isdisjoint(node.results):
-            if hasattr(node.primitive, "trimmed"):
+            if isinstance(node.primitive, Nested):
                 node = node.primitive.trimmed(node, needed)
             needed.update(node.operands)
             nodes.append(node)
@@ -34,21 +27,19 @@ def _checks(node: Node) -> bool:
     return node.primitive is in_range or any(any(map(_checks, x.nodes)) for x in node.programs)
 
 
-def is_view(node: Node) -> bool:
-    return node.primitive.view or node.primitive in _PASSING
-
-
 def may_alias(node: Node) -> bool:
     """Whether a result might be any of the arguments, or a view of one."""
     primitive = node.primitive
-    return hasattr(primitive, "bodies") or (isinstance(primitive, Op) and not primitive.ours)
+    if isinstance(primitive, Op):
+        return not primitive.ours
+    return isinstance(primitive, Nested) and not primitive.gives_new_arrays
 
 
 def owners(program: Program) -> dict[Value, Value]:
     """For each value in memory that the program made and may write, the value it is a view of."""
     found: dict[Value, Value] = {}
     for node in program.nodes:
-        if not is_view(node):
+        if not node.is_view:
             found.update(() if may_alias(node) else zip(node.results, node.results, strict=True))
         elif node.args[0] in found and node.primitive is not shapes.broadcast_to:
             found[node.results[0]] = found[node.args[0]]
@@ -74,20 +65,23 @@ def with_new_outputs(program: Program) -> Program:
     return dataclasses.replace(program, nodes=nodes, outputs=outputs)
 
 
-def with_bodies(node: Node, change: Callable[[Program], Program]) -> Node:
-    """The node, with each program inside it changed."""
-    if not hasattr(node.primitive, "with_bodies"):
-        return node
-    bodies = [*map(change, getattr(node.primitive, "bodies", ()))]
-    return node._replace(primitive=node.primitive.with_bodies(bodies))
+def with_numbers_packed(program: Program, count: int) -> tuple[Program, list[list[int]]]:
+    """The program that takes its last `count` inputs, which are 0-d, as a vector for each dtype.
 
-
-def placed(program: Program, site: Site) -> Program:
-    """The program with all of its new arrays made there."""
-    nodes = [
-        with_bodies(node, lambda body: placed(body, site))._replace(
-            args=tuple([site if type(x) is Site else x for x in node.args])
-        )
-        for node in program.nodes
-    ]
-    return dataclasses.replace(program, site=site, nodes=nodes)
+    With it come, for each vector, the positions of its elements among those `count` inputs.
+    """
+    kept = len(program.inputs) - count
+    read = program.read
+    positions: dict[str, list[int]] = {}
+    for n, x in enumerate(program.inputs[kept:]):
+        if x in read:
+            positions.setdefault(x.type.dtype, []).append(n)
+    inputs, nodes, line = program.inputs[:kept], [], user_line()
+    for dtype, listed in positions.items():
+        inputs.append(vector := Value(Type((len(listed),), dtype)))
+        for i, n in enumerate(listed):
+            piece, number = Value(Type((1,), dtype)), program.inputs[kept + n]
+            nodes.append(Node(shapes.part, (vector, (range(i, i + 1),)), (piece,), Slot, line))
+            nodes.append(Node(shapes.reshape, (piece, ()), (number,), Slot, line))
+    packed = dataclasses.replace(program, inputs=inputs, nodes=[*nodes, *program.nodes])
+    return packed, [*positions.values()]

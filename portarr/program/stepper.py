@@ -1,6 +1,6 @@
 """How a backend's arrays take a step: an optimiser's, or that of a program that writes in place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,11 +17,6 @@ class Stepper:
         """What `setup` and `update` compute inside, such as a switch that turns autodiff off."""
         return nullcontext()
 
-    def guard(self, arrays: Sequence[Array]) -> Callable[..., bool] | None:
-        """A quick test, if the library has one, that as many other arrays differ from these in
-        nothing but their values and addresses. It spares the next step most of its checks."""
-        return None
-
     def same(self, x: Array, other: Array) -> bool:
         """Whether two arrays whose values cannot be read may be equal."""
         return True
@@ -35,7 +30,7 @@ class Stepper:
 
     def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
         """New parameters or state arrays, sharded and flagged as the old ones are."""
-        return self.renew(old, new)
+        return new
 
     def whole(self, share: Array) -> Array:
         """One array's 0-d share of a sum over the tree, fit to be added to any other's."""
@@ -47,19 +42,11 @@ class Stepper:
 
     def place_for_counts(self, x: Array) -> Any:
         """Where to put the step counts of `x`, if the library's jit takes them as an array."""
-        return self.home(x)
+        return None
 
     def adapt(self, *args: Any) -> Any:
         """A rule in the form that the library's own training loops take."""
         raise ArgumentError("this backend has no optimiser interface of its own")
-
-    def renew(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
-        """The former name of `fit_to_replace`, which a plugin may still override."""
-        return new
-
-    def home(self, x: Array) -> Any:
-        """The former name of `place_for_counts`, which a plugin may still override."""
-        return None
 
 
 _steppers: dict[str, Stepper] = {}

@@ -11,7 +11,6 @@ from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Slot
 from portarr.primitives.elementwise import materialise
 from portarr.program.program import Node, Program, Value
-from portarr.program.simplify import is_view, with_bodies
 
 _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"}
 _SELECTIONS = {
@@ -22,7 +21,7 @@ _SELECTIONS = {
 
 def selects(node: Node) -> bool:
     """Whether its results' elements may be its operands' own, with no arithmetic done on them."""
-    return is_view(node) or node.primitive.name in _SELECTIONS
+    return node.is_view or node.primitive.name in _SELECTIONS
 
 
 def _compared_with_themselves(program: Program) -> set[Value]:
@@ -43,7 +42,7 @@ def with_compared_values_materialised(program: Program) -> Program:
     compared, nodes = _compared_with_themselves(program), []
     for node in program.nodes:
         computed = {y: Value(y.type) for y in node.results if y in compared}
-        node = with_bodies(node, with_compared_values_materialised)
+        node = node.with_bodies(with_compared_values_materialised)
         nodes.append(node._replace(results=tuple([computed.get(y, y) for y in node.results])))
         nodes += [Node(materialise, (x,), (y,), Slot, node.line) for y, x in computed.items()]
     return dataclasses.replace(program, nodes=nodes)

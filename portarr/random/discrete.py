@@ -20,7 +20,7 @@ from portarr.random.arguments import (
     whole_number,
     words_of,
 )
-from portarr.random.draw import Draw, Recipe
+from portarr.random.draw import Recipe
 from portarr.random.keys import split
 from portarr.random.threefry import TOP_BIT, Words, top, unit
 from portarr.standard.operands import filled
@@ -59,7 +59,7 @@ def bernoulli(key: A, shape: Any, *, p: Any = 0.5) -> A:
         p = astype(stop_gradient(parameter("bernoulli", "p", p, REAL, words[0], shape)), "float32")
     else:
         p = filled(words[0], (), "float32", probability("bernoulli", "p", p))
-    return Draw.of(_BERNOULLI, shape, *words, p)[0]
+    return _BERNOULLI.draw(shape, *words, p)[0]
 
 
 def _upper_word(a: Array, b: Array) -> Array:
@@ -108,7 +108,7 @@ def randint(key: A, shape: Any, *, low: Any = 0, high: Any) -> A:
         in_range(count, range(1, 2**32 + 1), "randint: high must be above low; it leaves a count")
     elif low >= high:
         raise ArgumentError(f"randint: high must be above low, but {high} <= {low}")
-    return Draw.of(_RANDINT, shape, *words, first, last)[0]
+    return _RANDINT.draw(shape, *words, first, last)[0]
 
 
 def _with_gumbel_noise(xp: Any, words: Words, logits: Array, largest: Array) -> Array:
@@ -141,7 +141,7 @@ def categorical(key: A, logits: Any, *, axis: int = -1) -> A:
     logits = stop_gradient(logits)
     largest = namespace(logits).max(logits, axis=axis, keepdims=True)
     recipe = Recipe("categorical", _with_gumbel_noise, working_dtype(dtype))
-    (scores,) = Draw.of(recipe, shape, *words, logits, largest)
+    (scores,) = recipe.draw(shape, *words, logits, largest)
     xp = namespace(scores)
     picked = xp.astype(xp.argmax(scores, axis=axis, keepdims=True), xp.int32)
     picked = xp.where(largest > -math.inf, picked, xp.full_like(picked, count))
@@ -170,7 +170,7 @@ def permutation(key: A, n: int) -> A:
     # Stable sorts by new words, until two elements are unlikely to have tied in all of them.
     for _ in range(max(1, math.ceil(3 * math.log(max(n, 1)) / math.log(2**32 - 1)))):
         key, own = split(key)
-        (words,) = Draw.of(_SORTABLE, (n,), *words_of("permutation", own))
+        (words,) = _SORTABLE.draw((n,), *words_of("permutation", own))
         xp = namespace(words)
         moves = xp.argsort(words, stable=True)
         order = astype(moves, "int32") if order is None else xp.take(order, moves, axis=0)

@@ -1,27 +1,21 @@
-"""A draw as one primitive: the generator and a formula of its words, traced once as one kernel."""
+"""A draw as one node: the generator and a formula of its words, which make one kernel."""
 
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from portarr.dispatch.arrays import astype, namespace
+from portarr.compiler.formula import BodyCapture
+from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.batches import with_rank
 from portarr.dispatch.dtypes import FLOATING, working_dtype
-from portarr.dispatch.interpreter import Type, opens_interpreter, site_of, type_of
-from portarr.dispatch.primitive import Pull, bind
+from portarr.dispatch.interpreter import Site, Type, current, opens_interpreter, site_of, type_of
+from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of
-from portarr.fusion.fuse import fused_call
-from portarr.fusion.graph import Graph, Input
-from portarr.fusion.launched import Launched
-from portarr.fusion.namespace import RuleNamespace
-from portarr.fusion.trace import Tracer
+from portarr.flow.rows import Rows
 from portarr.primitives import shapes
 from portarr.random.threefry import threefry
-from portarr.standard.standin import UNKNOWN
+from portarr.standard.rule_namespace import RuleNamespace
 
 
 class Recipe(NamedTuple):
@@ -40,67 +34,30 @@ class Recipe(NamedTuple):
     def wide(self) -> str:
         return working_dtype(self.dtype)
 
-    def results(self, arrays: Sequence[Array], counter: Array) -> tuple[Array, ...]:
-        """The formula's results for the key's two words and the parameters."""
-        words = threefry((arrays[0], arrays[1]), counter)
-        made = self.formula(RuleNamespace(counter, self.wide), words, *arrays[2:], *self.options)
-        return made if isinstance(made, tuple) else (made,)
+    def draw(self, shape: tuple[int, ...], *arrays: Array) -> tuple[Array, ...]:
+        """The results, for a key's two words and parameters that all broadcast to `shape`."""
+        backend = backend_of(arrays[0])
+        if backend.follows_python():
+            xp, device = namespace(*arrays), backend.device_argument(arrays[0])
+            positions = xp.arange(math.prod(shape), dtype=xp.int32, device=device)
+            return self._results(arrays, xp.reshape(positions, shape))
+        sites = [*map(site_of, arrays)]
+        site = next((site for site in sites if site.place is None), sites[0])
+        return bind(_node(self, shape, site, *map(type_of, arrays)), [site, *arrays])
+
+    def _results(self, arrays: Sequence[Array], positions: Array) -> tuple[Array, ...]:
+        wide = [astype(x, self.wide) if dtype_of(x) in FLOATING else x for x in arrays]
+        counter = wide.pop() if self.counted else positions
+        words = threefry((wide[0], wide[1]), counter)
+        made = self.formula(RuleNamespace(counter, self.wide), words, *wide[2:], *self.options)
+        return tuple(astype(y, self.dtype) for y in (made if isinstance(made, tuple) else (made,)))
 
 
-@functools.cache
+@functools.lru_cache(512)
 @opens_interpreter
-def _traced(recipe: Recipe, inputs: tuple[Input, ...]) -> tuple[Graph, list[float]]:
-    with Tracer(*site_of(np.empty(0)), recipe.wide, integers="constants") as tracer:
-        arrays = [tracer.input(dtype, () if uniform else UNKNOWN) for dtype, uniform in inputs]
-        counter = arrays.pop() if recipe.counted else tracer.index()
-        outputs = [tracer.output(y, UNKNOWN) for y in recipe.results(arrays, counter)]
-    return tracer.graph([(node, recipe.dtype) for node in outputs]), tracer.scalars
-
-
-def _positions(like: Array, shape: tuple[int, ...]) -> Array:
-    return shapes.reshape(shapes.arange(site_of(like), math.prod(shape), "int32"), shape)
-
-
-class Draw(Launched):
-    """A function of a key's two words and of parameters, which all broadcast to `shape`.
-
-    Its results have no gradient.
-    """
-
-    def __init__(self, recipe: Recipe, shape: tuple[int, ...], arrays: Sequence[Array]) -> None:
-        inputs = [Input(dtype, not own) for own, dtype in map(type_of, arrays)]
-        if recipe.counted:
-            inputs[-1] = Input("int32")
-        graph, scalars = _traced(recipe, tuple(inputs))
-        super().__init__(recipe.name, graph, scalars, shape, fused_call)
-        self.recipe, self.batch = recipe, self._batch
-        self.infer = lambda *arrays: (Type(shape, recipe.dtype),) * len(graph.outputs)
-
-    @classmethod
-    def of(cls, recipe: Recipe, shape: tuple[int, ...], *arrays: Array) -> Any:
-        """The results of a draw by this recipe, as a tuple."""
-        if backend_of(arrays[0]).follows_python():
-            return _plainly(recipe, shape, arrays)
-        return cls(recipe, shape, arrays)(*arrays)
-
-    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
-        return bind(self, args), None
-
-    def _batch(self, size: int, mapped: Sequence[bool], *arrays: Array) -> tuple[Array, ...]:
-        pairs, recipe = zip(mapped, arrays, strict=True), self.recipe
-        whole = [with_rank(x, len(self.shape)) if own else x for own, x in pairs]
-        if not recipe.counted:  # each example counts its own elements
-            whole.append(_positions(arrays[0], self.shape))
-        return self.of(recipe._replace(counted=True), (size, *self.shape), *whole)
-
-
-def _plainly(recipe: Recipe, shape: tuple[int, ...], arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """The results by array code, for a library's compiler to follow."""
-    backend = backend_of(arrays[0])
-    wide = [astype(x, recipe.wide) if backend.dtype_name(x) in FLOATING else x for x in arrays]
-    if recipe.counted:
-        counter = wide.pop()
-    else:
-        xp, device = namespace(*arrays), backend.device_argument(arrays[0])
-        counter = xp.reshape(xp.arange(math.prod(shape), dtype=xp.int32, device=device), shape)
-    return tuple(astype(y, recipe.dtype) for y in recipe.results(wide, counter))
+def _node(recipe: Recipe, shape: tuple[int, ...], site: Site, *types: Type) -> Rows:
+    current.set(None)
+    with BodyCapture(site, recipe.wide) as capture:
+        positions = shapes.reshape(shapes.arange(site, math.prod(shape), "int32"), shape)
+        body = capture.program(recipe._results([*map(capture.input, types)], positions))
+    return Rows(recipe.name, body, [shape])

@@ -18,7 +18,7 @@ from portarr.random.arguments import (
     whole_number,
     words_of,
 )
-from portarr.random.draw import Draw, Recipe
+from portarr.random.draw import Recipe
 from portarr.random.threefry import TOP_BIT, Words, as_word
 from portarr.standard.operands import filled
 
@@ -56,7 +56,7 @@ def split(key: A, n: int = 2) -> tuple[A, ...]:
     array([ 928981903, -841280227], dtype=int32)
     """
     words, n = words_of("split", key), whole_number("split", "n", n, range(MOST + 1))
-    keys = _joined(Draw.of(_SPLIT, (n,), *words))
+    keys = _joined(_SPLIT.draw((n,), *words))
     # Copies, so that a write to one key or a donation of it concerns no other.
     xp = namespace(keys)
     return tuple([xp.asarray(keys[i, ...], copy=True) for i in range(n)])
@@ -80,4 +80,4 @@ def fold_in(key: A, i: Any) -> A:
         i = filled(words[0], (), "int32", Late.apply(_counter, i))
     shape = checked_shape("fold_in", tuple(i.shape))
     counter = astype(parameter("fold_in", "i", i, INTEGER, words[0], shape), "int32")
-    return _joined(Draw.of(_FOLD_IN, shape, *words, counter))
+    return _joined(_FOLD_IN.draw(shape, *words, counter))

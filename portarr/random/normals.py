@@ -16,7 +16,7 @@ from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
 from portarr.ops.activations import polynomial
 from portarr.random.arguments import checked_shape, floating_dtype, real, words_of
-from portarr.random.draw import Draw, Recipe
+from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
 
@@ -87,7 +87,7 @@ def normal(key: A, shape: Any, *, dtype: Any = "float32") -> A:
     """
     words, shape = words_of("normal", key), checked_shape("normal", shape)
     dtype = floating_dtype("normal", dtype, words[0])
-    return Draw.of(Recipe("normal", _normal, dtype, (dtype,)), shape, *words)[0]
+    return Recipe("normal", _normal, dtype, (dtype,)).draw(shape, *words)[0]
 
 
 def _inside(bound: float, towards: float, dtype: str) -> float:
@@ -143,4 +143,4 @@ def truncated_normal(
     numbers = [Late.apply(operator.getitem, found, i) for i in range(6)]
     parameters = [filled(words[0], (), working_dtype(dtype), number) for number in numbers]
     recipe = Recipe(name, _truncated, dtype, (working_dtype(dtype),))
-    return Draw.of(recipe, shape, *words, *parameters)[0]
+    return recipe.draw(shape, *words, *parameters)[0]

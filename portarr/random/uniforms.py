@@ -4,17 +4,16 @@ Some compilers join a product and a sum into one operation with one rounding, an
 Every product here is exact or stands alone, so that all give the same bits.
 """
 
-import functools
 import math
 from typing import Any, TypeVar
 
+from portarr.compiler.fuse import fuse
 from portarr.dispatch.arrays import astype
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
-from portarr.fusion.fuse import fused_call
 from portarr.ops.operands import REAL
 from portarr.primitives.elementwise import rounded
 from portarr.random.arguments import (
@@ -25,7 +24,7 @@ from portarr.random.arguments import (
     real,
     words_of,
 )
-from portarr.random.draw import Draw, Recipe
+from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
 
@@ -69,6 +68,10 @@ def _stretched(xp: Any, share: Array, low: Array, high: Array, dtype: str) -> Ar
     return xp.maximum(y * (1 / shrink), low)
 
 
+_stretched.__name__ = "uniform"  # for its route
+_fused_stretch = fuse(_stretched)
+
+
 def _between(xp: Any, words: Words, low: Array, high: Array, dtype: str) -> Array:
     return _stretched(xp, unit(xp, words, dtype), low, high, dtype)
 
@@ -93,7 +96,7 @@ def uniform(key: A, shape: Any, *, low: Any = 0, high: Any = 1, dtype: Any = "fl
     dtype = floating_dtype("uniform", dtype, words[0])
     recipe = Recipe("uniform", unit, dtype, (dtype,))
     if type(low) in (int, float) and type(high) in (int, float) and (low, high) == (0, 1):
-        return Draw.of(recipe, shape, *words)[0]
+        return recipe.draw(shape, *words)[0]
 
     def as_bound(what: str, x: Any) -> Array:
         if is_array(x):
@@ -103,8 +106,8 @@ def uniform(key: A, shape: Any, *, low: Any = 0, high: Any = 1, dtype: Any = "fl
 
     bounds = as_bound("low", low), as_bound("high", high)
     if is_array(low) or is_array(high):  # a step of its own, which has their gradients
-        (x,) = Draw.of(recipe, shape, *words)
-        return fused_call("uniform", functools.partial(_stretched, dtype=dtype), x, *bounds)
+        (x,) = recipe.draw(shape, *words)
+        return _fused_stretch(x, *bounds, dtype)
     if low > high:
         raise ArgumentError(f"uniform: low must be at most high, but {low} > {high}; swap them")
-    return Draw.of(recipe._replace(formula=_between), shape, *words, *bounds)[0]
+    return recipe._replace(formula=_between).draw(shape, *words, *bounds)[0]

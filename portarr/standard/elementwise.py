@@ -140,7 +140,7 @@ less, less_equal, greater, greater_equal = (
 add = _direct(each.add, 2, booleans=logical_or)
 subtract, negative = _direct(each.subtract, 2), _direct(each.negative, 1)
 multiply = _direct(each.multiply, 2, booleans=logical_and)
-divide, pow = _direct(each.divide, 2, FLOAT_KIND), _direct(each.pow, 2, INT_KIND)
+divide, _pow = _direct(each.divide, 2, FLOAT_KIND), _direct(each.pow, 2, INT_KIND)
 floor_divide = _direct(each.floor_divide, 2, INT_KIND, FLOAT_KIND)
 remainder = _direct(each.remainder, 2, INT_KIND, FLOAT_KIND)
 maximum = _direct(each.maximum, 2, most=FLOAT_KIND, booleans=logical_or)
@@ -186,6 +186,17 @@ round = _stepping(each.round, COMPLEX_KIND)
 
 def _is_complex(x: Array) -> bool:
     return type_of(x).dtype in COMPLEX
+
+
+def _listed_power(power: float) -> float | None:
+    return power if power in each.POWERS else None
+
+
+@_composite
+def pow(x1: Any, x2: Any) -> Array:
+    if type(x2) is Late:  # one of `POWERS` must mean what it does as a plain number
+        x2 = Late.read(Late.apply(_listed_power, x2)) or x2
+    return _pow(x1, x2)
 
 
 @_composite

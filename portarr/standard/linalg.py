@@ -18,7 +18,6 @@ from portarr.standard import elementwise, statistics
 from portarr.standard.manipulation import (
     broadcast_shapes,
     broadcast_to,
-    diagonals,
     expand_dims,
     flat,
     matrix_transpose,
@@ -81,11 +80,6 @@ def _factorised(name: str, f: Callable[[Array], Any], x: Array, square: bool = T
     return each_array(lambda y: cast(y, dtype) if type_of(y).dtype == "float32" else y, result)
 
 
-def _identity(x: Array) -> Array:
-    ones = cast(each.equal(diagonals(x, *x.shape[-2:]), 0), type_of(x).dtype)
-    return shapes.broadcast_to(ones, tuple(x.shape))
-
-
 @standard
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
     def adjoint(a: Array) -> Array:
@@ -143,7 +137,7 @@ def svdvals(x: Array, /) -> Array:
 
 @standard
 def inv(x: Array, /) -> Array:
-    return _factorised("inv", lambda a: linalg.solve(a, _identity(a)), x)
+    return _factorised("inv", lambda a: linalg.solve(a, linalg.identity(a)), x)
 
 
 @standard
@@ -190,7 +184,7 @@ def matrix_power(x: Array, n: int, /) -> Array:
     for i, bit in enumerate(reversed(f"{abs(n):b}")):
         base = matmul(base, base) if i else base
         factors += [base] * (bit == "1")
-    return fresh(functools.reduce(matmul, factors), x) if n else copy(_identity(x))
+    return fresh(functools.reduce(matmul, factors), x) if n else copy(linalg.identity(x))
 
 
 @standard

@@ -193,17 +193,13 @@ def meshgrid(*arrays: Array, indexing: str = "xy") -> tuple[Array, ...]:
     return tuple(map(operands.copy, broadcast_arrays(*lines)))
 
 
-def diagonals(like: Array, rows: int, columns: int) -> Array:
-    """For each element of a matrix, the diagonal that it lies on: its column less its row."""
-    down, across = (shapes.arange(site_of(like), n, "int32") for n in (rows, columns))
-    return each.subtract(across, shapes.reshape(down, (rows, 1)))
-
-
 def _triangle(x: Array, keeps: each.Elementwise, k: int) -> Array:
     if x.ndim < 2:
         x = broadcast_to(x, (*x.shape, *x.shape))  # as NumPy does
     rows, columns = x.shape[-2:]
-    kept = keeps(diagonals(x, rows, columns), max(-rows - 1, min(operator.index(k), columns + 1)))
+    down, across = (shapes.arange(site_of(x), n, "int32") for n in (rows, columns))
+    diagonals = each.subtract(across, shapes.reshape(down, (rows, 1)))  # column less row
+    kept = keeps(diagonals, max(-rows - 1, min(operator.index(k), columns + 1)))
     return each.where(kept, x, filled(x, (), type_of(x).dtype, 0))
 
 

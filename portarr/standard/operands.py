@@ -213,10 +213,15 @@ def promoted(values: Sequence[Any], kind: int = BOOL_KIND) -> tuple[list[Any], s
     dtype = common_dtype(dtypes, kind, like)
     for i, x in enumerate(operands):
         if type(x) is Late:
-            operands[i] = filled(like, (), dtype, x)
+            holds = kind_of(dtype) != INT_KIND or Late.apply(_holds, dtype, x)
+            operands[i] = filled(like, (), dtype, x) if holds else Late.read(x)
         else:
             operands[i] = as_number(x, dtype) if type(x) in NUMBERS else cast(x, dtype)
     return operands, dtype
+
+
+def _holds(dtype: str, number: int) -> bool:
+    return np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
 
 
 def together(values: Sequence[Any], kind: int = BOOL_KIND) -> list[Array]:

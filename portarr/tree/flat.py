@@ -242,9 +242,7 @@ class Flat:
 
     def filled(self, leaves: Sequence[Any]) -> list[Any]:
         """The slots' values with these leaves; those of a module stay fit to be its parameters."""
-        values = self.objects.copy()
-        for slot, leaf in zip(self.leaf_slots, leaves, strict=True):
-            values[slot] = leaf
+        values = replaced_at(self.objects, self.leaf_slots, leaves)
         made: dict[int, Any] = {}
         for i in self.marked("parameter"):
             slot, new = self.leaf_slots[i], leaves[i]
@@ -256,16 +254,10 @@ class Flat:
         """The same tree with these leaves."""
         return rebuild(self.filled(leaves), self.rebuilt, self.cyclic(self.rebuilt))
 
-    def overwrite(self, leaves: Sequence[Any], others: Iterable[tuple[int, Any]] = ()) -> bool:
-        """Put these leaves, and `others` by slot, in the tree itself.
-
-        False if its root would have to be a new one.
-        """
+    def overwrite(self, leaves: Sequence[Any]) -> bool:
+        """Put these leaves in the tree itself. False if its root would have to be a new one."""
         values = self.filled(leaves)
         new = {slot for slot in self.leaf_slots if values[slot] is not self.objects[slot]}
-        for slot, value in others:
-            values[slot] = value
-            new.add(slot)
         for slot, kind, aux, keys, refs in self.nodes:
             if not new.isdisjoint(refs):
                 children = [values[ref] for ref in refs]

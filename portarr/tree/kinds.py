@@ -25,8 +25,8 @@ OPAQUE = Sealed(lambda _: ())
 """The kind of an object that trees neither enter nor look into."""
 
 
-PLAIN = (None, ())
-"""The `aux` of a dict with no factory, whose keys are all labels."""
+PLAIN = (None, (), None)
+"""The `aux` of a dict with no factory, whose keys are all strings or ints."""
 
 
 def _names_itself(key: Any) -> bool:
@@ -40,13 +40,20 @@ def _names_itself(key: Any) -> bool:
     return type_backend(key) is None and not (by_identity and has_state)
 
 
+def _classes(key: Any) -> object:
+    """What tells equal keys apart, such as 1 and True."""
+    if type(key) is tuple:
+        return tuple(map(_classes, key))
+    return key.hex() if type(key) is float else type(key)
+
+
 def _overrides(cls: type, base: type, methods: Iterable[str]) -> bool:
     """Whether a subclass has such methods of its own. They may convert or invent items."""
     return any(getattr(cls, name) is not getattr(base, name) for name in methods)
 
 
 class DictKind(NodeKind):
-    """Dicts. `aux` is a defaultdict's factory, and the positions of keys that are children too."""
+    """Dicts. `aux` has a factory, the positions of keys that are children, and keys' classes."""
 
     rebuilds = "always"
 
@@ -61,10 +68,10 @@ class DictKind(NodeKind):
         items = dict(self.base.items(node)) if self.overrides else node
         keys = tuple(items)
         for key in keys:
-            if type(key) not in ATOMS:
+            if type(key) is not str and type(key) is not int:
                 break
         else:
-            return PLAIN if factory is None else (factory, ()), keys, items.values()
+            return PLAIN if factory is None else (factory, (), None), keys, items.values()
         values = list(items.values())
         objects = tuple(i for i, key in enumerate(keys) if not _names_itself(key))
         labels = list(keys)
@@ -72,7 +79,7 @@ class DictKind(NodeKind):
             labels[i] = f"value{i}"
             labels.append(f"key{i}")
             values.append(keys[i])
-        return (factory, objects), tuple(labels), values
+        return (factory, objects, _classes(keys)), tuple(labels), values
 
     def shell(self, aux: Any) -> Any:
         node = self.base.__new__(self.cls)

@@ -6,15 +6,17 @@ from typing import Any, TypeAlias
 
 from portarr.dispatch.cache import cached_property
 from portarr.dispatch.nodes import NodeKind
+from portarr.dispatch.source import Source, listed
 from portarr.errors import TreeError
 from portarr.tree.collector import uncollected
-from portarr.tree.kinds import CollectionKind, DictKind, TupleKind
+from portarr.tree.kinds import PLAIN, CollectionKind, DictKind, TupleKind
 from portarr.tree.objects import RecordKind
 
 Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], Sequence[int]]
 """A container: its slot, kind, `aux`, its children's keys and their slots."""
 
-_EXACT = DictKind, CollectionKind, TupleKind, RecordKind
+EXACT = DictKind, CollectionKind, TupleKind, RecordKind
+"""The kinds whose `aux` is equal only where it means the same."""
 
 
 @uncollected
@@ -104,7 +106,7 @@ class Structure:
         columns: list[Any] = [*zip(*self._nodes, strict=True)] or [()] * 5
         kinds, auxes = columns[1:3]
         # Another kind's `aux` may be anything, such as a 1 that is not True.
-        if loose := {kind for kind in set(kinds) if not isinstance(kind, _EXACT)}:
+        if loose := {kind for kind in set(kinds) if not isinstance(kind, EXACT)}:
             columns[2] = [token(a) if k in loose else a for k, a in zip(kinds, auxes, strict=True)]
         columns[1] = [*map(attrgetter("cls"), kinds)]
         return self._values, self._leaf_slots, columns
@@ -126,3 +128,26 @@ class Structure:
         for slot, leaf in zip(self._leaf_slots, leaves, strict=True):
             values[slot] = leaf
         return rebuild(values, self._rebuilt, self._cyclic)
+
+    def write_fill(self, source: Source, leaves: Sequence[str]) -> str:
+        """`fill` as generated code, for leaves that are expressions. It returns the root's."""
+        if self._cyclic:
+            return f"{source.constant(self.fill)}({listed(leaves)})"
+        names = dict(zip(self._leaf_slots, leaves, strict=True))
+
+        def name_of(slot: int) -> str:
+            return names.get(slot) or source.constant(self._template[slot])
+
+        for slot, kind, aux, keys, refs in self._rebuilt:
+            children = [*map(name_of, refs)]
+            if kind.cls is dict and aux is PLAIN:
+                pairs = zip(map(source.constant, keys), children, strict=True)
+                built = f"{{{', '.join(f'{key}: {child}' for key, child in pairs)}}}"
+            elif kind.cls in (list, tuple):
+                built = listed(children) if kind.cls is list else f"({listed(children)[1:-1]},)"
+            else:
+                parts = f"{source.constant(aux)}, {source.constant(keys)}, {listed(children)}"
+                built = f"{source.constant(kind.build)}({parts})"
+            names[slot] = f"node{slot}"
+            source.add(f"node{slot} = {built}")
+        return name_of(0)

@@ -4,8 +4,7 @@ import math
 
 import numpy as np
 
-from portarr.dispatch.dtypes import wide_dtype
-from portarr.plugin import Array, dtype_of
+from portarr.plugin import Array, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.products import INT_LIMIT, element_strides, gemm
 from portarr_ext.cuda.source import typed

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterator
 
-from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.conv_generic import conv_dtype
-from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
+from portarr.plugin import FLOATING, Array, Window, astype, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 from portarr_ext.cuda.products import INT_LIMIT, gemm

@@ -1,7 +1,6 @@
 """The standard's elementwise functions in CUDA C++. See kernels/common.cuh for the helpers."""
 
-from portarr.dispatch.dtypes import wide_dtype
-from portarr.plugin import FLOATING
+from portarr.plugin import FLOATING, wide_dtype
 from portarr_ext.cuda.source import C_TYPES
 
 _OPERATORS = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}

@@ -1,21 +1,22 @@
 """A lowered program as a list of launches, which a CUDA graph replays in one call."""
 
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from portarr.dispatch.cache import Plans
 from portarr.plugin import Array, Host, constant
-from portarr_ext.cuda import regions
+from portarr_ext.cuda import regions, table
 from portarr_ext.cuda.contract import Contraction
-from portarr_ext.cuda.driver import Driver
+from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.source import C_TYPES, assemble
 from portarr_ext.cuda.terms import Kernel
 from portarr_ext.lowering.memory import Placed
-from portarr_ext.lowering.steps import Nest, Step, Turn, copying
+from portarr_ext.lowering.steps import Nest, Step, Table, Turn, as_nest
 from portarr_ext.lowering.views import Buffer, Counting, View
 
 _FEW = 2
@@ -25,6 +26,8 @@ _VECTOR = 16
 
 Place = tuple[int, int]
 """A slot, and the bytes from its address. The arena has the first slot."""
+_NUMBER = -1
+"""The slot whose address is 0, so that a place in it is a plain number."""
 
 
 class _Launch(NamedTuple):
@@ -32,12 +35,6 @@ class _Launch(NamedTuple):
     blocks: int
     threads: int
     places: Host
-
-
-def _as_nest(step: Step) -> Nest:
-    if type(step) is Nest:
-        return step
-    return copying(*(View.of(x.source, x.dtype, [x.size]) for x in (*step.reads, *step.writes)))
 
 
 def _up_to_its_end(start: Turn, steps: Iterator[Step]) -> Iterator[Step]:
@@ -72,6 +69,9 @@ class _Listing:
     def _launches(self, steps: Sequence[Step]) -> Iterator[_Launch]:
         rest = iter(steps)
         for step in rest:
+            if type(step) is Table:
+                yield from self._table(step)
+                continue
             if type(step) is not Turn:
                 name, kernel, operands = self._kernel(step)
                 places = np.array([*map(self._place, operands)])
@@ -91,33 +91,78 @@ class _Listing:
             if isinstance(step, Contraction):
                 nest, kernel = step.epilogue, step.kernel(aligned)
             else:
-                kernel = regions.kernel(nest := _as_nest(step))
+                kernel = regions.kernel(nest := as_nest(step))
             used = {*step.buffers()}
             pointers = {
                 n: x
                 for n, x in enumerate(kernel.operands)
                 if x.source is not Counting and (x.source.within or x.source) in used
             }
-            self._dtypes |= {x.dtype for x in nest.terms}
-            self._dtypes |= {x.source.dtype for x in pointers.values()}
-            text = self._text(kernel, pointers, range(len(nest.reads), len(nest.operands)))
-            name = self._names.setdefault(text, f"step{len(self._names)}")
+            columns = {n: [x] for n, x in pointers.items()}
+            addresses = [f"operands[{at}]" for at in range(len(pointers))]
+            call = self._call(nest, columns, addresses, kernel.lines)
+            name = self._named(kernel.threads, len(pointers), call)
             self._kernels[key] = name, kernel, [*pointers.values()]
         return self._kernels[key]
 
-    def _text(self, kernel: Kernel, pointers: dict[int, View], written: range) -> str:
-        homes = {n: self._home(x.source.within or x.source) for n, x in pointers.items()}
+    def _table(self, step: Table) -> Iterator[_Launch]:
+        """A launch takes each of its rows' first block, their sizes, and then their operands."""
+        columns = {n: xs for n, xs in enumerate(step.columns) if xs[0].source is not Counting}
+        shared = [n for n, xs in columns.items() if all(x is xs[0] for x in xs)]
+        others = [n for n in columns if n not in shared]
+        room = max(1, (table.MOST_OPERANDS - len(shared)) // (2 + len(others)))
+        room = 1 if len(step.sizes) == 1 else room
+        at = {n: f"{(2 + i) * room} + row" for i, n in enumerate(others)}
+        at |= {n: str(i) for i, n in enumerate(shared, (2 + len(others)) * room)}
+        lines = [
+            f"const int row = row_of_block<{room}>(operands.each);",
+            "const i64 piece = blockIdx.x - operands.each[row].offset;",
+            f"const i64 size = operands.each[{room} + row].offset;",
+            *self._call(
+                step.nest, columns, [f"operands[{at[n]}]" for n in columns], table.lines(step)
+            ),
+        ]
+        name = self._named(THREADS, (2 + len(others)) * room + len(shared), lines)
+        for start in range(0, len(step.sizes), room):
+            sizes = step.sizes[start : start + room]
+            *firsts, blocks = itertools.accumulate([0, *(-(-size // step.piece) for size in sizes)])
+            parts = [[(_NUMBER, number) for number in numbers] for numbers in (firsts, sizes)]
+            parts += [[*map(self._place, columns[n][start : start + room])] for n in others]
+            padding = [(_NUMBER, blocks)] * (room - len(sizes))  # rows that no block has
+            places = [place for part in parts for place in (*part, *padding)]
+            places += [self._place(columns[n][0]) for n in shared]
+            yield _Launch(name, blocks, THREADS, np.array(places))
+
+    def _call(
+        self,
+        nest: Nest,
+        columns: Mapping[int, Sequence[View]],
+        addresses: Sequence[str],
+        lines: Iterable[str],
+    ) -> list[str]:
+        """These lines as a function, called at once, with a pointer for each operand's views."""
+        written = range(len(nest.reads), len(nest.operands))
+        homes = {
+            n: {self._home(x.source.within or x.source) for x in xs} for n, xs in columns.items()
+        }
+        self._dtypes |= {x.dtype for x in nest.terms} | {
+            xs[0].source.dtype for xs in columns.values()
+        }
         declared, given = [], []
-        for at, (n, x) in enumerate(pointers.items()):
-            kind = f"{'const ' * (n not in written)}{C_TYPES[x.source.dtype]}*"
-            alike = [own for own, home in homes.items() if home == homes[n]]
-            apart = alike == [n] or not any(own in written for own in alike)
+        for (n, xs), address in zip(columns.items(), addresses, strict=True):
+            kind = f"{'const ' * (n not in written)}{C_TYPES[xs[0].source.dtype]}*"
+            alike = [other for other, home in homes.items() if not home.isdisjoint(homes[n])]
+            apart = alike == [n] or not any(other in written for other in alike)
             declared.append(f"{kind}{' __restrict__' * apart} p{n}")
-            given.append(f"({kind})operands[{at}]")
-        head = f'extern "C" __global__ __launch_bounds__({kernel.threads}) void NAME'
-        lines = [f"[]({', '.join(declared)}) {{", *kernel.lines, f"}}({', '.join(given)});"]
-        parameter = f"const __grid_constant__ Operands<{len(pointers)}> operands"
-        return "\n  ".join([f"{head}({parameter}) {{", *lines]) + "\n}\n"
+            given.append(f"({kind}){address}")
+        return [f"[&]({', '.join(declared)}) {{", *lines, f"}}({', '.join(given)});"]
+
+    def _named(self, threads: int, operands: int, lines: Sequence[str]) -> str:
+        """The name of the kernel that has these lines."""
+        head = f'extern "C" __global__ __launch_bounds__({threads}) void NAME'
+        parameter = f"const __grid_constant__ Operands<{operands}> operands"
+        text = "\n  ".join([f"{head}({parameter}) {{", *lines]) + "\n}\n"
+        return self._names.setdefault(text, f"step{len(self._names)}")
 
 
 class _Local(threading.local):
@@ -139,7 +184,7 @@ class Launches:
         homes = (placed.outside.get(x.source.within or x.source) for x in factors)
         self._vectored = np.array([0, *(slots[x] for x in homes if x is not None)])
 
-    def __call__(self, addresses: Host, like: Array) -> None:
+    def __call__(self, addresses: Any, like: Array) -> None:
         driver = self._driver
         if self._constants is None:
             own = [constant(x.constant, like, x.dtype) for x in self._hosts]
@@ -147,7 +192,7 @@ class Launches:
             self._constants = own, [*map(driver.address, own)]
         # Freed at once, as both libraries' allocators reuse memory in the stream's order.
         arena = driver.empty(like, self._arena, "uint8")
-        starts = np.array([driver.address(arena), *addresses.tolist(), *self._constants[1]])
+        starts = np.array([driver.address(arena), *addresses.tolist(), *self._constants[1], 0])
         listing = self._listing(not np.bitwise_or.reduce(starts[self._vectored]) % _VECTOR)
         with driver.current(like):
             stream = driver.stream(like)
@@ -155,8 +200,8 @@ class Launches:
             if len(listing.launches) <= _FEW or stream.is_capturing():
                 self._start(listing, np.zeros_like(starts), starts, stream)
                 return
-            table, replay = self._graph(listing, like, len(starts), stream)
-            driver.upload(starts, driver.address(table), stream)
+            slots, replay = self._graph(listing, like, len(starts), stream)
+            driver.upload(starts, driver.address(slots), stream)
             replay(stream)
 
     def _start(self, listing: _Listing, slots: Host, starts: Host, stream: Any) -> None:
@@ -173,8 +218,8 @@ class Launches:
         if found := graphs.get(key := (listing, stream.ptr)):
             return found[0]
         driver = self._driver
-        table = driver.empty(like, (count,), "int64")
-        slots = driver.address(table) + 8 * np.arange(count)
+        memory = driver.empty(like, (count,), "int64")
+        slots = driver.address(memory) + 8 * np.arange(count)
         start = functools.partial(self._start, listing, slots, np.zeros_like(slots))
         names = {launch.name for launch in listing.launches}
-        return graphs.add(key, (table, driver.recorded(listing.source, names, start)))
+        return graphs.add(key, (memory, driver.recorded(listing.source, names, start)))

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops import pool_generic
-from portarr.plugin import FLOATING, Array, Window, astype, dtype_of
+from portarr.plugin import FLOATING, Array, Window, astype, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
 

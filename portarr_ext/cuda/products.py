@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.dtypes import wide_dtype
-from portarr.plugin import INEXACT, Array, dtype_of
+from portarr.plugin import INEXACT, Array, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import Driver
 
 # cudaDataType_t, then cublasComputeType_t and cublasGemmAlgo_t.

@@ -4,15 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from portarr.ops.scatter import COMBINE
 from portarr_ext.cuda.driver import THREADS
-from portarr_ext.cuda.functions import held, spelt
-from portarr_ext.cuda.terms import Kernel, defined, index_types, literal, stored
+from portarr_ext.cuda.terms import (
+    Kernel,
+    accumulated,
+    across_threads,
+    begun,
+    defined,
+    index_types,
+    stored,
+)
 from portarr_ext.lowering.checker import LoweringError
 from portarr_ext.lowering.steps import Nest
-from portarr_ext.lowering.terms import REDUCTIONS, depths
+from portarr_ext.lowering.terms import REDUCTIONS, depths, needed, varying
 
 _BUSY = 1 << 17
 """Enough threads for a large GPU. It is not asked of the device, as it orders the sums."""
@@ -47,15 +51,6 @@ def _team(rows: int, length: int, across: bool) -> _Team:
     return _Team(size, threads // size, threads)
 
 
-def _neutral(op: str, dtype: str) -> str:
-    if op == "sum":
-        return "0"
-    if "int" in dtype:
-        limits = np.iinfo(dtype)
-        return literal(np.array(limits.min if op == "max" else limits.max, dtype)[()], dtype)
-    return ("false", "true")[op == "min"] if dtype == "bool" else ("-INF", "INF")[op == "min"]
-
-
 class _Writer:
     def __init__(self, nest: Nest) -> None:
         if any(loop.role == "ordered" for loop in nest.loops):
@@ -68,11 +63,8 @@ class _Writer:
         self.team = _team(self.rows, self.length, bool(self.inner) and nest.reduced[-1])
         self.unroll = 4 if len(nest.terms) <= _SHORT else 1
         self.moves = [any(x.strides[i] for i in self.inner) for x in nest.operands]
-        self.inside: list[bool] = []
+        self.inside = varying(nest.terms, self.moves)
         """For each term, whether it differs within a row."""
-        for op, _, args, leaf in nest.terms:
-            own = op in ("load", "position") and self.moves[leaf]
-            self.inside.append(op not in REDUCTIONS and (own or any(self.inside[i] for i in args)))
 
     def kernel(self) -> Kernel:
         size, apart, threads = self.team
@@ -103,13 +95,6 @@ class _Writer:
             yield f"const I i{i} = {name} / {after}{wrapped};"
             after *= self.nest.sizes[i]
 
-    def _needed(self, roots: Sequence[int]) -> list[int]:
-        found = set(roots)
-        for i in reversed(range(len(self.inside))):
-            if i in found and self.inside[i]:
-                found.update(self.nest.terms[i].args)
-        return sorted(i for i in found if self.inside[i])
-
     def _row(self) -> Iterator[str]:
         nest, moves = self.nest, self.moves[len(self.nest.reads) :]
         yield from self._counters("row", self.outer)
@@ -134,21 +119,15 @@ class _Writer:
         """Go through the row once, for these reductions and these stores."""
         nest, terms = self.nest, self.nest.terms
         roots = [*(terms[i].args[0] for i in sums), *(nest.stores[n].term for n in due)]
-        yield from (f"{held(terms[i].dtype)} v{i} = {_neutral(*terms[i][:2])};" for i in sums)
+        yield from (begun(nest, i) for i in sums)
         yield f"each_share<{self.team.size}, {self.unroll}, {self.length}>(lane, [&](U at) {{"
         yield from self._counters("at", self.inner)
-        yield from (defined(nest, i) for i in self._needed(roots))
-        yield from (f"v{i} = {self._combined(i, f'v{i}', f'v{terms[i].args[0]}')};" for i in sums)
+        yield from (defined(nest, i) for i in needed(terms, roots, self.inside.__getitem__))
+        yield from (accumulated(nest, i) for i in sums)
         yield from (f"if (live) {stored(nest, n)}" for n in due)
         yield "});"
         for i in sums if self.team.size > 1 else ():
-            dtype = terms[i].dtype  # a shuffle takes nothing narrower than an int
-            kind = held(dtype) if dtype.endswith(("32", "64")) else "int"
-            both = f"[]({kind} a, {kind} b) {{ return ({kind})({self._combined(i, 'a', 'b')}); }}"
-            yield f"v{i} = over_team<{', '.join(map(str, self.team))}>(({kind})v{i}, {both});"
-
-    def _combined(self, i: int, a: str, b: str) -> str:
-        return spelt(COMBINE[self.nest.terms[i].op], self.nest.terms[i].dtype, [a, b])
+            yield across_threads(nest, i, f"over_team<{', '.join(map(str, self.team))}>")
 
 
 def kernel(nest: Nest) -> Kernel:

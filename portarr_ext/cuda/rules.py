@@ -12,8 +12,7 @@ import numpy as np
 from portarr import namespace
 from portarr.ops.operands import narrowed, widened
 from portarr.ops.scatter import COMBINE, along
-from portarr.plugin import Array, Window
-from portarr.program.program import Program
+from portarr.plugin import Array, Program, Scan, Window
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules import SHARED, basic
 from portarr_ext.lowering.table import Rules
@@ -59,10 +58,9 @@ def _small_pool(x: Any, window: Window, *_: Any) -> bool:
 
 def _nodes(program: Program) -> int:
     """With each loop written out."""
-    return sum(
-        1 + getattr(node.primitive, "length", 1) * sum(map(_nodes, node.programs))
-        for node in program.nodes
-    )
+    turns = (x.primitive.length if isinstance(x.primitive, Scan) else 1 for x in program.nodes)
+    pairs = zip(turns, program.nodes, strict=True)
+    return sum(1 + count * sum(map(_nodes, node.programs)) for count, node in pairs)
 
 
 def _small_scatter(size: int, count: int, indices: int, reduce: str) -> bool:

@@ -4,8 +4,7 @@ import functools
 from collections.abc import Iterable
 from importlib.resources import files
 
-from portarr.dispatch.dtypes import wide_dtype
-from portarr.plugin import HALF
+from portarr.plugin import HALF, wide_dtype
 
 C_TYPES = {
     "bool": "bool",

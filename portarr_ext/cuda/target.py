@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from portarr.plugin import Array, Host
+from portarr.plugin import Array
 from portarr_ext.cuda.contract import contract
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.functions import LACKING
@@ -11,16 +11,16 @@ from portarr_ext.cuda.launches import Launches
 from portarr_ext.cuda.rules import RULES
 from portarr_ext.lowering.lower import Lowering, Target
 from portarr_ext.lowering.memory import Placed
-from portarr_ext.lowering.routine import Memory
 from portarr_ext.lowering.views import Buffer, View
 
 
 class CudaTarget(Target):
     parts, largest_constant, fills_padding = 512, 1 << 12, True
+    piece, compiles_for_shapes = 1 << 12, True
 
-    def __init__(self, driver: Driver) -> None:
+    def __init__(self, driver: Driver, limit: str | None = None) -> None:
         super().__init__("CUDA kernels", RULES)
-        self.driver = driver
+        self.driver, self.limit = driver, limit
 
     def computes(self, function: str, dtype: str, size: int) -> bool:
         return function not in LACKING or (function != "floor_divide" and "float" in dtype)
@@ -30,17 +30,3 @@ class CudaTarget(Target):
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
         return Launches(self.driver, placed, given)
-
-
-class CudaMemory(Memory):
-    def __init__(self, compiler: Any) -> None:
-        super().__init__(compiler)
-        self._driver: Driver = compiler.driver
-
-    def numbers(self, like: Array, values: Host) -> Array:
-        """A copy from the host would wait for the GPU."""
-        driver = self._driver
-        made = driver.empty(like, values.shape, values.dtype.name)
-        with driver.current(like):
-            driver.upload(values, driver.address(made), driver.stream(like))
-        return made

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portarr.dispatch.dtypes import wide_dtype
-from portarr.plugin import HALF, host_dtype
+from portarr.ops.scatter import COMBINE
+from portarr.plugin import HALF, host_dtype, wide_dtype
 from portarr_ext.cuda.functions import held, spelt
 from portarr_ext.cuda.source import C_TYPES
 from portarr_ext.lowering.steps import Nest
+from portarr_ext.lowering.terms import Term
 from portarr_ext.lowering.views import View
 
 NARROW = 2**30
@@ -74,3 +75,36 @@ def stored(nest: Nest, n: int) -> str:
     if store.combine:
         value = spelt(store.combine, y.source.dtype, [f"widen({place})", value])
     return f"{place} = ({C_TYPES[y.source.dtype]})({value});"
+
+
+def _neutral(op: str, dtype: str) -> str:
+    if op == "sum":
+        return "0"
+    if "int" in dtype:
+        limits = np.iinfo(dtype)
+        return literal(np.array(limits.min if op == "max" else limits.max, dtype)[()], dtype)
+    return ("false", "true")[op == "min"] if dtype == "bool" else ("-INF", "INF")[op == "min"]
+
+
+def _combined(term: Term, a: str, b: str) -> str:
+    return spelt(COMBINE[term.op], term.dtype, [a, b])
+
+
+def begun(nest: Nest, i: int) -> str:
+    """The statement that declares the running total `v{i}` of a reduction."""
+    op, dtype, _, _ = nest.terms[i]
+    return f"{held(dtype)} v{i} = {_neutral(op, dtype)};"
+
+
+def accumulated(nest: Nest, i: int) -> str:
+    """The statement that takes one more element into a reduction's total."""
+    term = nest.terms[i]
+    return f"v{i} = {_combined(term, f'v{i}', f'v{term.args[0]}')};"
+
+
+def across_threads(nest: Nest, i: int, function: str) -> str:
+    """The statement that combines the threads' totals, by `over_block` or `over_team`."""
+    term = nest.terms[i]  # a shuffle takes nothing narrower than an int
+    kind = held(term.dtype) if term.dtype.endswith(("32", "64")) else "int"
+    both = f"[]({kind} a, {kind} b) {{ return ({kind})({_combined(term, 'a', 'b')}); }}"
+    return f"v{i} = {function}(({kind})v{i}, {both});"

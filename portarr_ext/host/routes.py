@@ -6,16 +6,14 @@ from typing import Any
 
 import portarr as pa
 from portarr.dispatch.cache import Plans
-from portarr.dispatch.interpreter import Type
 from portarr.dispatch.known_routes import by_signature
-from portarr.plugin import Array, Backend, dtype_of, operation_of, route
+from portarr.plugin import Array, Backend, Type, dtype_of, operation_of, route
 from portarr.tree.structure import token
 from portarr_ext import pools
-from portarr_ext.host.fusion import HostCompiler
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.rules import HOST
 from portarr_ext.lowering.lower import HELD, Lowering
-from portarr_ext.lowering.routine import Routine
+from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.views import View
 
 _TINY, _MANY = 4, 1024
@@ -24,8 +22,8 @@ _TINY, _MANY = 4, 1024
 class HostRoutes:
     """A subclass says which of its backend's arrays a kernel cannot take."""
 
-    def __init__(self, backend: Backend, array_type: type[Any], compiler: HostCompiler) -> None:
-        self.backend, self.array_type, self.memory = backend, array_type, compiler.memory
+    def __init__(self, backend: Backend, array_type: type[Any], memory: Memory) -> None:
+        self.backend, self.array_type, self.memory = backend, array_type, memory
 
     def declines(self, *values: Any) -> str | None:
         """Why a kernel cannot take the arrays among `values`, if it cannot."""
@@ -61,7 +59,7 @@ class HostRoutes:
             routine = (plans.get(key) or [plans.add(key, planned(args))])[0]
             if routine is None:  # an array is empty
                 return op.generic(*args)
-            return routine(*[x for x in args if isinstance(x, array_type)])
+            return routine.run(*[x for x in args if isinstance(x, array_type)])
 
         run.__name__ = op.name
         return run

@@ -39,7 +39,7 @@ class HostTarget(Target):
         return 2 * math.prod(region.sizes) <= made.size  # the product's operands stay in the cache
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
-        return Script(placed, given)
+        return Script(placed, given).run
 
 
 HOST = HostTarget("host kernels", Rules(SHARED))

@@ -12,10 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.jax import gpu, namespace, nodes, pytree
+from portarr_ext.cuda import exchange
+from portarr_ext.jax import namespace, nodes, pytree
 
 _Tracer = jax.core.Tracer
-_WIDE = {"float64", "complex128", "int64", "uint64"}
+_WITH_X64 = DTYPES | FLOAT8
+_WITHOUT_X64 = _WITH_X64 - {"float64", "complex128", "int64", "uint64"}
 
 # The mesh last seen on each set of devices. A device's name cannot spell one, and JAX mixes arrays
 # only if their meshes agree.
@@ -57,8 +59,6 @@ class JaxBackend(Backend):
     composed_for_gradients = ("logaddexp",)
     routes = "portarr_ext.jax.routes"
     signature = attrgetter("__class__", "dtype", "shape", "sharding")
-    lend = staticmethod(gpu.lend)
-    receive = gpu.receive
     mutable = False
 
     def __init__(self) -> None:
@@ -138,8 +138,7 @@ class JaxBackend(Backend):
         return 3 if place.startswith("cpu") else 20
 
     def dtypes(self, place: str) -> frozenset[str]:
-        dtypes = DTYPES | FLOAT8
-        return dtypes if jax.config.jax_enable_x64 else dtypes - _WIDE
+        return _WITH_X64 if jax.enable_x64.value else _WITHOUT_X64
 
     def dtype(self, name: str) -> Any:
         return host_dtype(name)
@@ -172,6 +171,16 @@ class JaxBackend(Backend):
         elif here:
             x = jax.tree.map(jnp.copy, x)
         return x if here else jax.device_put(x, self._target(place), may_alias=False)
+
+    def lend(self, x: Array, packed: bool) -> contextlib.AbstractContextManager[Array]:
+        return contextlib.nullcontext(x)
+
+    def receive(
+        self, x: Array, source: Backend, place: str, dtype: str, share: bool
+    ) -> Array | None:
+        if not (place.startswith("gpu") and exchange.on_cuda(x, source)):
+            return None
+        return exchange.carry(x, source, self, place, dtype, share, packed=True)
 
     def arrange(self, x: Array, like: Array) -> Array:
         return jax.device_put(x, like.sharding) if self.place(x) == self.place(like) else x

@@ -6,22 +6,25 @@ stops that inside the caller's own `jit` or `grad`, so such pairs are hidden fro
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
 
-from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.interpreter import Slot, type_of
-from portarr.dispatch.primitive import Primitive
-from portarr.plugin import Array
-from portarr.primitives import elementwise
-from portarr.program.program import Node, Program, Value
-from portarr.program.simplify import is_view, with_bodies
+from portarr.plugin import (
+    FLOATING,
+    PRIMITIVES,
+    Array,
+    Node,
+    Primitive,
+    Program,
+    Slot,
+    Value,
+    type_of,
+)
+from portarr_ext.jax.namespace import materialise
 
 _ADDING = ("add", "subtract")
-MERGED_WITH = {
+_MERGED_WITH = {
     **dict.fromkeys(_ADDING, _ADDING),
     "multiply": ("multiply", "sqrt"),
     "square": ("sqrt",),
@@ -40,10 +43,6 @@ def opaque(x: Array) -> Array:
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
 
 
-def with_opaque_result(function: Callable[..., Array]) -> Callable[..., Array]:
-    return functools.wraps(function)(lambda *args: opaque(function(*args)))
-
-
 _opaque = Primitive("opaque", infer=type_of, run=lambda xp, x: opaque(x))
 
 
@@ -51,7 +50,7 @@ def _may_merge(node: Node) -> bool:
     """Sums and products of two arrays are left as they are, but for squares."""
     if node.primitive.name in (*_ADDING, "multiply") and len(set(node.operands)) == 2:
         return False
-    return node.primitive.name in MERGED_WITH and node.results[0].type.dtype in FLOATING
+    return node.primitive.name in _MERGED_WITH and node.results[0].type.dtype in FLOATING
 
 
 def with_pairs_hidden(program: Program) -> Program:
@@ -60,9 +59,9 @@ def with_pairs_hidden(program: Program) -> Program:
     hidden: set[Value] = set()
     for node in program.nodes:
         for maker in (makers[x] for x in node.operands if x in makers):
-            if is_view(node):
+            if node.is_view:
                 makers |= dict.fromkeys(node.results, maker)
-            elif node.primitive.name in MERGED_WITH[maker.primitive.name]:
+            elif node.primitive.name in _MERGED_WITH[maker.primitive.name]:
                 hidden.add(maker.results[0])
         if _may_merge(node):
             makers[node.results[0]] = node
@@ -75,7 +74,7 @@ def with_pairs_hidden(program: Program) -> Program:
                 Node(_opaque, (plain,), (y,), Slot, node.line),
             ]
         else:
-            nodes.append(with_bodies(node, with_pairs_hidden))
+            nodes.append(node.with_bodies(with_pairs_hidden))
     return dataclasses.replace(program, nodes=nodes)
 
 
@@ -106,7 +105,10 @@ def with_vectors_materialised(program: Program) -> Program:
             if not sources(pair[0]).isdisjoint(sources(pair[1])):
                 stored = [Value(x.type) for x in pair]
                 for x, y in zip(pair, stored, strict=True):
-                    nodes.append(Node(elementwise.materialise, (x,), (y,), Slot, node.line))
+                    nodes.append(Node(PRIMITIVES["materialise"], (x,), (y,), Slot, node.line))
                 node = node._replace(args=(*stored, *node.args[2:]))
-        nodes.append(with_bodies(node, with_vectors_materialised))
+        nodes.append(node.with_bodies(with_vectors_materialised))
     return dataclasses.replace(program, nodes=nodes)
+
+
+PRIMITIVES["materialise"].spelt("jax")(materialise)

@@ -80,6 +80,14 @@ class Builder:
         fits = _in_memory(x) and x.source.dtype == x.dtype
         return x if fits and x.axes == View.new(x.dtype, x.shape, like).axes else self.tidy(x, like)
 
+    def apart(self, x: View, like: View | None, taken: set[Buffer]) -> View:
+        """`x` as the whole of a buffer that is not `taken`, laid out as `like` or in C order."""
+        fresh = x.whole and x.source not in taken and x.source.constant is None
+        if not fresh or x.axes != (like or View.of(None, "", x.shape)).axes:
+            x = self.tidy(x, like.strides if like else ())
+        taken.add(x.source)
+        return x
+
     def plain(self, x: View) -> View:
         """`x` in memory, with one stride for each axis."""
         return y if (y := self.stored(x)).plain else self.tidy(x)
@@ -163,7 +171,8 @@ class Builder:
                 found[i] = _view(region, positions, term)._replace(dtype=x.dtype)
             return found[0]
 
-        self._in_new_region(add, [found[i] for i in alike], found[0])
+        if found:
+            self._in_new_region(add, [found[i] for i in alike], found[0]).source.region.large = 0
         return found
 
     def gathered(self, x: View, at: View) -> View:

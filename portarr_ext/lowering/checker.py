@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from portarr.dispatch.dtypes import wide_dtype
+from portarr.plugin import wide_dtype
 from portarr_ext.lowering.axes import length
 from portarr_ext.lowering.terms import REDUCTIONS, Extent, Store, Term
 from portarr_ext.lowering.views import Buffer, View

@@ -10,15 +10,28 @@ import numpy as np
 
 from portarr.dispatch import routes
 from portarr.dispatch.cache import Plans
-from portarr.dispatch.dtypes import COMPLEX, wide_dtype
-from portarr.dispatch.interpreter import Site, Slot, Type, refilled, site_of
+from portarr.dispatch.interpreter import refilled, site_of
 from portarr.dispatch.op import Op, Packed
 from portarr.ops.lookup import in_range
-from portarr.optim.staged import Stepping
-from portarr.plugin import DTYPES, HALF, Array, Backend, backend_of
+from portarr.plugin import (
+    COMPLEX,
+    DTYPES,
+    HALF,
+    Array,
+    Backend,
+    Nested,
+    Node,
+    Program,
+    Site,
+    Slot,
+    Type,
+    Value,
+    backend_of,
+    wide_dtype,
+)
 from portarr.primitives import elementwise
 from portarr.program.capture import Captured, of_generic
-from portarr.program.program import Node, Program, Value, in_slots
+from portarr.program.program import in_slots
 from portarr.tree.structure import token
 from portarr_ext.lowering.builder import Builder
 from portarr_ext.lowering.memory import Placed, placed
@@ -46,7 +59,12 @@ class Target:
     """The most parts in which a reduction to a few numbers is done."""
     largest_constant = math.inf
     """The most elements of one that kernels keep for themselves. A larger one is an input."""
-
+    piece = 1 << 16
+    """The most elements of a table's row that one task takes."""
+    compiles_for_shapes = False
+    """Whether a region's kernel serves only its own sizes."""
+    limit: str | None = None
+    """Why it takes only groups of rows, if it does."""
     fills_padding = False
     """Whether a padded copy is first filled whole, in one kernel, and not border by border."""
 
@@ -113,8 +131,7 @@ class Target:
             listed = primitive.candidates.get(backend.name, ())
             if any(not (route.own and primitive.ours) for route in listed):
                 return False
-        bodies: Sequence[Program] = getattr(primitive, "bodies", ())
-        if not all(self._takes_all(body, backend) for body in bodies):
+        if not all(self._takes_all(body, backend) for body in node.programs):
             return False
         args = [x.type if type(x) is Value else x for x in node.args]
         if primitive.elementwise and not self._has_kernels(primitive, args):
@@ -161,9 +178,7 @@ def _is_ours(primitive: Any) -> bool:
 
 
 def _given(primitive: Any, args: Sequence[Any]) -> Sequence[Any]:
-    return (
-        [primitive, *args] if hasattr(primitive, "bodies") or type(primitive) is Stepping else args
-    )
+    return [primitive, *args] if isinstance(primitive, Nested) else args
 
 
 def _on_host() -> Site:
@@ -218,8 +233,7 @@ class Lowering(Builder):
             given = [*(x for x in args if type(x) is View), *closed]
             return refilled(primitive.form, iter(self.program(primitive.bodies[0], given)))
         if isinstance(primitive, Op):
-            # A fused function's graph is a user's arithmetic, or a random stream's.
-            return self.traced(primitive.generic, *args, loose=not hasattr(primitive, "graph"))
+            return self.traced(primitive.generic, *args)
         dtype = next(x.dtype for x in reversed(args) if type(x) is View)
         made = primitive.gives(dtype) if primitive.gives else dtype
         return self.each(primitive.name, *args, gives=made)

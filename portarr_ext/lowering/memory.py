@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from portarr_ext.lowering.views import Buffer
 
 LINE = 64
 """Each place in an arena starts at a multiple of this many bytes."""
+_SPAN = operator.attrgetter("first", "last")
 
 
 def aligned(size: int) -> int:
@@ -55,10 +57,11 @@ def _lives(
     places = {step: i for i, step in enumerate(steps)}
     loops: list[tuple[int, int]] = []  # those that are open, outermost first
     for i, step in enumerate(steps):
-        for x in step.buffers():
-            life = lives.setdefault(x, _Life(x, i if x.constant is None else -1, i))
-            # What a loop finds there must be there at each turn.
-            life.last = max(life.last, i, *(end for start, end in loops if life.first < start))
+        for x in dict.fromkeys(step.buffers()):
+            life = lives.get(x) or lives.setdefault(x, _Life(x, i if x.constant is None else -1, i))
+            life.last = max(life.last, i)
+            for start, end in loops:  # what a loop finds there must be there at each turn
+                life.last = max(life.last, end) if life.first < start else life.last
         loops = [loop for loop in loops if loop[1] > i]
         if step in ends:
             loops.append((i, places[ends[step]]))
@@ -71,7 +74,7 @@ def _meet(a: _Home, b: _Home, steps: Sequence[Step]) -> bool:
     for life in small:
         at = bisect.bisect_left(large, life.first, key=lambda other: other.last)
         for other in itertools.islice(large, at, at + 3):
-            early, late = sorted((life, other), key=lambda own: (own.first, own.last))
+            early, late = sorted((life, other), key=_SPAN)
             if early.last > late.first or (
                 early.last == late.first
                 and (early.buffer, late.buffer) not in steps[late.first].sharing()
@@ -99,7 +102,7 @@ def placed(
         small, large = sorted((a, b), key=lambda home: len(home.lives))
         large.given, large.result = a.given or b.given, a.result or b.result
         for life in small.lives:
-            bisect.insort(large.lives, life, key=lambda own: (own.first, own.last))
+            bisect.insort(large.lives, life, key=_SPAN)
             homes[life.buffer] = large
 
     def offer(x: Buffer, y: Buffer, step: Step) -> None:

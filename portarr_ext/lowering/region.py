@@ -5,7 +5,7 @@ transposed, reshaped and broadcast like any other. Each operand is one axis: its
 position.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from portarr.plugin import HALF, host_dtype
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, cuts, finest, merged, numbered, reach
 from portarr_ext.lowering.steps import Nest, Step
-from portarr_ext.lowering.terms import REDUCTIONS, Extent, Role, Store, Term
+from portarr_ext.lowering.terms import REDUCTIONS, Extent, Role, Store, Term, needed
 from portarr_ext.lowering.views import Buffer, View
 
 MOST_TERMS = 500
@@ -51,14 +51,15 @@ class Region(Step):
         self.terms: list[Term] = []
         self.stores: list[tuple[Store, View]] = []
         self._numbers: dict[Term, int] = {}
-        self._cuts, self._large = {size}, 0
+        self._cuts, self.large = {size}, 0
+        """How many operands of its own size it keeps alive until it runs."""
         self._lead: Axis = ()
         """The operand with the most elements, whose order results follow."""
         self._memory: dict[tuple[int, bool, bool], View] = {}
 
     @property
     def has_room(self) -> bool:
-        return len(self.terms) < MOST_TERMS and self._large < _MOST_LARGE
+        return len(self.terms) < MOST_TERMS and self.large < _MOST_LARGE
 
     def _admitted(self, axis: Axis) -> Axis:
         if not (own := cuts(axis)) <= self._cuts:
@@ -71,7 +72,7 @@ class Region(Step):
         if term not in self._numbers:
             if type(leaf) is View:
                 self._admitted(axis := leaf.axes[0])
-                self._large += op == "load" and reach(axis) == self.size >= 1024
+                self.large += op == "load" and reach(axis) == self.size >= 1024
                 self._lead = (
                     axis if op == "load" and reach(axis) > reach(self._lead) else self._lead
                 )
@@ -129,17 +130,9 @@ class Region(Step):
             outer = step
         return self._admitted(merged([*operand, (outer, 0)]))
 
-    def _needed(self, roots: Iterable[int]) -> list[int]:
-        found, waiting = set(), list(roots)
-        while waiting:
-            if (i := waiting.pop()) not in found:
-                found.add(i)
-                waiting += self.terms[i].args
-        return sorted(found)
-
     def repeats_exactly(self, term: int) -> bool:
         """Whether a term has the same bits in any kernel: nothing in it may round in two ways."""
-        terms = (self.terms[i] for i in self._needed([term]))
+        terms = (self.terms[i] for i in needed(self.terms, [term]))
         return not any(op == "sum" or (op == "multiply" and leaf) for op, _, _, leaf in terms)
 
     def copied(self, source: Pending, positions: Axis) -> int:
@@ -147,8 +140,8 @@ class Region(Step):
         other = source.region
         if other is self and positions == self._positions(source.by_row):
             return source.term
-        needed = other._needed([source.term])
-        terms = [other.terms[i] for i in needed]
+        originals = needed(other.terms, [source.term])
+        terms = [other.terms[i] for i in originals]
         once = reach(positions) == self.size or numbered(positions) == self.rows
         if not (other.open and other.has_room) or len(terms) > _MOST_COPIED:
             raise Misfit
@@ -169,7 +162,7 @@ class Region(Step):
         if rows is not None:
             self.reduce_to(rows)
         numbers: dict[int, int] = {}
-        for i, (op, dtype, args, _), leaf in zip(needed, terms, leaves, strict=True):
+        for i, (op, dtype, args, _), leaf in zip(originals, terms, leaves, strict=True):
             numbers[i] = self.add(op, dtype, [numbers[arg] for arg in args], leaf)
         return numbers[source.term]
 
@@ -211,7 +204,7 @@ class Region(Step):
         places: dict[int | None, int] = {}
         leaves: dict[type, dict[Any, int]] = {View: {}, bytes: {}}
         terms: list[Term] = []
-        for i in self._needed(roots):
+        for i in needed(self.terms, roots):
             op, dtype, args, leaf = self.terms[i]
             if (listed := leaves.get(type(leaf))) is not None:
                 leaf = listed.setdefault((leaf, dtype) if op == "number" else leaf, len(listed))

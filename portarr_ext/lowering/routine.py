@@ -1,65 +1,101 @@
 """A function of views as a function of a backend's arrays."""
 
+import bisect
+import itertools
 import math
+import operator
+from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.cache import Plans
-from portarr.dispatch.interpreter import Type, refilled
-from portarr.fusion.table import TableCompiler, collide
-from portarr.plugin import Array, Host, backend_of, constant, host_dtype
+from portarr.dispatch.interpreter import refilled
+from portarr.plugin import Array, Arrays, Slot, Type, backend_of, host_dtype
+from portarr.tree.collector import uncollected
+from portarr.tree.flat import pick
 from portarr_ext.lowering.axes import dense
 from portarr_ext.lowering.lower import Lowering, Target, form_of, typed
 from portarr_ext.lowering.steps import Copy
 from portarr_ext.lowering.views import Buffer, View
 
-Strides = tuple[int, ...]
+Strides: TypeAlias = tuple[int, ...]
+Addresses: TypeAlias = "array[int]"
 
 
 class Memory:
-    """A backend's arrays, reached as its fusion compiler reaches them."""
+    """How kernels reach one library's arrays."""
 
-    def __init__(self, compiler: TableCompiler) -> None:
-        self._compiler, self.addresses, self.wrote = compiler, compiler.addresses, compiler.wrote
-        self.pointers, self.writable = compiler.pointers, compiler.writable
+    def addresses(self, arrays: Arrays, new: Arrays = ()) -> Addresses:
+        """The address of each array, or 0 unless it is contiguous and aligned. `new` ones are."""
+        raise NotImplementedError
+
+    def allocator(self, made: Sequence[Type]) -> Callable[[Array], list[Array]]:
+        """A function that makes contiguous arrays of these types, beside a given array."""
+        raise NotImplementedError
+
+    def tidy(self, x: Array) -> Array:
+        """A contiguous copy of `x`."""
+        raise NotImplementedError
+
+    def writable(self, arrays: Arrays) -> bool:
+        """Whether all of these may be written."""
+        return True
+
+    def wrote(self, arrays: Arrays) -> None:
+        """Tell the library that these inputs were overwritten."""
 
     def strided(self, x: Array) -> tuple[Array, int, Strides]:
         """`x` or else a copy, the address of its first element, and its strides in elements."""
-        first = self.addresses([x[(0,) * x.ndim + (...,)]], False)[0]
+        first = self.addresses([x[(0,) * x.ndim + (...,)]])[0]
         memory, size = backend_of(x).memory(x), x.dtype.itemsize
         if first and memory and not any(stride % size for stride in memory[1]):
             return x, first, tuple([stride // size for stride in memory[1]])
-        return (x := self._compiler.tidy(x)), self.addresses([x], False)[0], ()
+        return (x := self.tidy(x)), self.addresses([x])[0], ()
 
-    def numbers(self, like: Array, values: Host) -> Array:
-        """A few numbers as an array beside `like`."""
-        return constant(values, like, values.dtype.name)
 
-    def new(self, like: Array, made: Sequence[Type]) -> list[Array]:
-        empty = self._compiler.empty
-        return [empty([like], [shape], dtype)[0] for shape, dtype in made]
+class _Overlaps:
+    """Tells whether the inputs that are to be written share memory with any input."""
+
+    def __init__(self, count: int, written: Sequence[int]) -> None:
+        self._written, self._read = written, sorted({*range(count)} - {*written})
+        self._last: tuple[object, list[int] | None] = None, None
+
+    def among(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
+        # A training loop writes to the same addresses at every step.
+        written, (known, edges) = pick(starts, self._written), self._last
+        if (written, sizes) != known:
+            ends = map(operator.add, written, map(sizes.__getitem__, self._written))
+            edges = [*itertools.chain.from_iterable(sorted(zip(written, ends, strict=True)))]
+            edges = edges if edges == sorted(edges) else None
+            self._last = (written, sizes), edges
+        if edges is None:
+            return True
+        for i in self._read:
+            at = bisect.bisect_right(edges, starts[i])
+            if at % 2 or (at < len(edges) and edges[at] < starts[i] + sizes[i]):
+                return True
+        return False
 
 
 class _Variant(NamedTuple):
-    """For inputs that are laid out in one way."""
+    """The kernels for inputs that are laid out in one way."""
 
-    run: Callable[[Any, Array], None]
-    form: Any
-    new: Sequence[Type]
-    results: Sequence[int]
-    """The position of each among the inputs and then the new arrays."""
+    run: Callable[[Addresses, Array], None]
+    allocate: Callable[[Array], list[Array]]
     written: Sequence[int]
+    results: Sequence[int] | None
+    """The position of each among the inputs and then the new arrays; None if they are the new."""
     orders: dict[int, tuple[int, ...]]
     """For each result that is a transpose of a new array, its axes among that array's."""
+    form: Any
+    """What the function returned, unless that is a flat tuple."""
 
 
 class Routine:
-    """`f(lowering, *views)`, for arrays of these types. Its results are contiguous.
+    """`f(lowering, *views)`, for arrays of these types.
 
-    They are new, except that one which `over` pairs with an input is written to that input, if
-    that is contiguous and writable, and shares its memory with no other.
+    Its results are new and contiguous, except that one which `over` pairs with an input is written
+    to that input, if that is writable, has no gaps, and shares its memory with no other.
     """
 
     def __init__(
@@ -77,78 +113,99 @@ class Routine:
         self._target, self._memory, self._f = target, memory, f
         self._types, self._over = types, dict(over or {})
         self._spare = tuple(self._over.values())
-        self._items = np.array([host_dtype(dtype).itemsize for _, dtype in types])
-        self._bytes = self._items * [math.prod(shape) for shape, _ in types]
-        self._writes = np.isin(np.arange(len(types)), self._spare)
+        self._bytes = [math.prod(shape) * host_dtype(dtype).itemsize for shape, dtype in types]
+        self._overlaps = _Overlaps(len(types), self._spare)
         self._usual: _Variant | None = None
-        self._others = Plans[_Variant](signatures=16)
+        self._variants = Plans[_Variant](signatures=16)
 
-    def __call__(self, *arrays: Array) -> Any:
-        memory, spare = self._memory, self._spare
-        found = memory.addresses(arrays, False)
-        usual = np.count_nonzero(found) == len(arrays)
-        if usual and spare:
-            usual = memory.writable([arrays[i] for i in spare])
-            usual = usual and not collide(found, self._bytes, self._writes)
-        if usual:
-            variant = self._usual = self._usual or self._variant({}, spare)
-        else:
-            arrays, variant = self._unusual(arrays, found)
-        new = memory.new(arrays[0], variant.new)
-        if new:
-            found = np.concatenate([found, memory.pointers(new)])
-        variant.run(found, arrays[0])
-        if variant.written:
-            memory.wrote([arrays[i] for i in variant.written])
-        results = [*map([*arrays, *new].__getitem__, variant.results)]
-        for i, order in variant.orders.items():
+    def run(self, *arrays: Array) -> Any:
+        memory, variant = self._memory, self._usual
+        if variant is not None:
+            new = variant.allocate(arrays[0])
+            found = memory.addresses(arrays, new)
+        if variant is None or 0 in found or (self._spare and not self._may_write(arrays, found)):
+            new = []  # so that two sets of results are never held
+            arrays, found, variant = self._for_any_layout(arrays)
+            found += memory.addresses((), new := variant.allocate(arrays[0]))
+        run, _, written, positions, orders, form = variant
+        run(found, arrays[0])
+        if written:
+            memory.wrote(pick(arrays, written))
+        results = new if positions is None else pick([*arrays, *new], positions)
+        for i, order in orders.items():
             results[i] = backend_of(results[i]).xp.permute_dims(results[i], order)
-        return refilled(variant.form, iter(results))
+        return results if form is None else refilled(form, iter(results))
 
-    def _unusual(self, arrays: Sequence[Array], found: Host) -> tuple[tuple[Array, ...], _Variant]:
-        """The arrays to read, and the variant for them. It fills in the addresses that are 0."""
-        given, strides, lowest, spans = [*arrays], {}, found.copy(), self._bytes.copy()
-        spare = tuple([i for i in self._spare if found[i] and self._memory.writable([arrays[i]])])
-        for i in np.flatnonzero(found == 0).tolist():
-            given[i], found[i], strides[i] = self._memory.strided(arrays[i])
-            lowest[i] = found[i]
-            if spare and strides[i]:
-                reaches = np.subtract(self._types[i].shape, 1) * strides[i] * self._items[i]
-                lowest[i] += reaches[reaches < 0].sum()
-                spans[i] = abs(reaches).sum() + self._items[i]
-        spare = () if spare and collide(lowest, spans, self._writes) else spare
-        known = self._others.get(key := (spare, *strides.items()))
-        return (*given,), known[0] if known else self._others.add(
-            key, self._variant(strides, spare)
-        )
+    def _may_write(self, arrays: Arrays, found: Addresses) -> bool:
+        if self._overlaps.among(found, self._bytes):
+            return False
+        return self._memory.writable(pick(arrays, self._spare))
 
+    def _for_any_layout(self, arrays: Arrays) -> tuple[tuple[Array, ...], Addresses, _Variant]:
+        """The arrays to read, their addresses, and the variant for them."""
+        memory, given, strides = self._memory, [*arrays], dict[int, Strides]()
+        found = memory.addresses(arrays)
+        lowest, spans, gapless = [*found], [*self._bytes], {*range(len(arrays))}
+        for i in [i for i, address in enumerate(found) if not address]:
+            given[i], found[i], strides[i] = memory.strided(arrays[i])
+            shape, size = self._types[i].shape, given[i].dtype.itemsize
+            reaches = [(n - 1) * step * size for n, step in zip(shape, strides[i], strict=False)]
+            lowest[i] = found[i] + sum(reach for reach in reaches if reach < 0)
+            spans[i] = sum(map(abs, reaches)) + size if strides[i] else spans[i]
+            if not _is_transposed(shape, strides[i]):
+                gapless.remove(i)
+        spare = tuple([i for i in self._spare if i in gapless and memory.writable([arrays[i]])])
+        spare = () if spare and self._overlaps.among(lowest, spans) else spare
+        known = self._variants.get(key := (spare, *strides.items()))
+        variant = known[0] if known else self._variants.add(key, self._variant(strides, spare))
+        if spare == self._spare and not strides:
+            self._usual = variant
+        return (*given,), found, variant
+
+    @uncollected
     def _variant(self, strides: dict[int, Strides], spare: Sequence[int]) -> _Variant:
         lowering, views = Lowering(self._target, self._eager), []
         for i, (shape, dtype) in enumerate(self._types):
-            # A count of 0 keeps a strided view from passing for the whole of a buffer.
-            source = Buffer(dtype, 0 if strides.get(i) else math.prod(shape))
+            # A count of 0 keeps a view with gaps from passing for the whole of a buffer.
+            gaps = strides.get(i) and not _is_transposed(shape, strides[i])
+            source = Buffer(dtype, 0 if gaps else math.prod(shape))
             views.append(View.of(source, dtype, shape, strides.get(i, ())))
-        made = self._f(lowering, *views)
-        inputs, tidy, orders = [x.source for x in views], [], {}
+        made, inputs = self._f(lowering, *views), [x.source for x in views]
+        writable, taken = {*spare}, {*inputs}
+        over = {i: views[at] for i, at in self._over.items() if at in writable}
+        results, orders = [], {}
         for i, y in enumerate(_views_in(made)):
-            steps = dense(y.shape, lowering.order(y) if self._any_order else ())
-            order = np.argsort([-step for step in steps], kind="stable").tolist()
-            if order != sorted(order):
-                orders[i] = tuple(np.argsort(order).tolist())
-            tidy.append(lowering.tidy(y.permuted(order)))
+            if self._any_order and i not in over:
+                steps = dense(y.shape, lowering.order(y))
+                order = sorted(range(len(steps)), key=lambda axis: -steps[axis])
+                if order != sorted(order):
+                    orders[i], y = tuple(map(order.index, sorted(order))), y.permuted(order)
+            results.append(lowering.apart(y, over.get(i), taken))
         # These copies come last, when nothing reads the inputs any more. Most turn out needless.
-        for i, x in ((i, views[at]) for i, at in self._over.items() if at in spare):
-            lowering.add(Copy([tidy[i]], [last := x.twin()]))
+        for i, x in over.items():
+            lowering.add(Copy([results[i]], [last := x.twin()]))
             lowering.tied.append([x.source, last.source])
-            tidy[i] = last
-        placed = lowering.placed(inputs, [y.source for y in tidy], [inputs[i] for i in spare])
-        new = [y for y in tidy if placed.outside[y.source] is y.source]
+            results[i] = last
+        placed = lowering.placed(inputs, [y.source for y in results], [inputs[i] for i in spare])
+        new = [y for y in results if placed.outside[y.source] is y.source]
         given = [*inputs, *(y.source for y in new)]
-        positions = {x: i for i, x in enumerate(given)}
-        results = [positions[placed.outside[y.source]] for y in tidy]
-        written = [i for i in results if i < len(inputs)]
-        run = self._target.built(placed, given)
-        return _Variant(run, form_of(made), [*map(typed, new)], results, written, orders)
+        places = {x: i for i, x in enumerate(given)}
+        positions = [places[placed.outside[y.source]] for y in results]
+        form = form_of(made)
+        return _Variant(
+            self._target.built(placed, given),
+            self._memory.allocator([*map(typed, new)]),
+            [i for i in positions if i < len(inputs)],
+            None if len(new) == len(results) else positions,
+            orders,
+            None if type(made) is list and form == (Slot,) * len(results) else form,
+        )
+
+
+def _is_transposed(shape: Sequence[int], strides: Strides) -> bool:
+    """Whether these are the strides of a contiguous array whose axes are in any order."""
+    pairs = zip(shape, strides, dense(shape, strides), strict=False)
+    return bool(strides) and all(n == 1 or have == want for n, have, want in pairs)
 
 
 def _views_in(result: Any) -> Iterator[View]:

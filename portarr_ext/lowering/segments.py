@@ -2,19 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
-
-import numpy as np
+import operator
+from collections.abc import Iterator, Mapping
 
 from portarr.dispatch import routes
-from portarr.dispatch.interpreter import Slot
 from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op
-from portarr.dispatch.primitive import Primitive
-from portarr.optim.staged import Stepping
-from portarr.plugin import Array, host_dtype
-from portarr.program.program import Node, Program, Value
+from portarr.plugin import (
+    Array,
+    Arrays,
+    Kernels,
+    Node,
+    Primitive,
+    Program,
+    Rows,
+    Slot,
+    Stepper,
+    Value,
+)
 from portarr.program.simplify import pruned
 from portarr.program.stepper import stepper_of
 from portarr.tree.flat import pick, replaced_at
@@ -25,44 +30,28 @@ _FREE = {"full", "arange", "literal", "reshape", "permute_dims", "broadcast_to",
 """What a kernel needs no memory for, and so repeats for itself."""
 
 
-class Segment(Primitive):
-    """A program that is one call of a target's kernels. Its `Scalars` are its last inputs."""
+def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int, int]) -> Kernels:
+    """A program as one call of a target's kernels."""
+    work = [node.primitive for node in inside.nodes if not _is_free(node)]
+    alone = len(work) == 1 and isinstance(work[0], Rows) and not work[0].is_step
+    types, name = [x.type for x in inside.inputs], target.name.replace(" ", "_")
+    routine = Routine(
+        target, memory, lambda lowering, *xs: lowering.program(inside, xs), types, over, alone
+    )
+    stepped = inside.predecessors(lambda x: x.replaced if isinstance(x, Rows) else ())
+    stepper = stepper_of(inside.site.backend)
+    if not stepped or type(stepper).fit_to_replace is Stepper.fit_to_replace:
+        return Kernels(name, inside, routine.run)
+    outputs, inputs = [*stepped], [*stepped.values()]
 
-    def __init__(
-        self, target: Target, memory: Memory, inside: Program, over: Mapping[int, int]
-    ) -> None:
-        super().__init__(target.name.replace(" ", "_"), run=self._run)
-        self.inside, self.raises, self._memory = inside, inside.raises, memory
-        types = [x.type for x in inside.inputs]
-        self._routine = Routine(
-            target, memory, lambda own, *xs: own.program(inside, xs), types, over
-        )
-        self._scalars = [host_dtype(x.type.dtype) for x in inside.inputs if x.on_host]
-        self._stepped = _origins(inside, lambda own: own.replaces if type(own) is Stepping else ())
-
-    def _run(self, xp: Any, *args: Any) -> Sequence[Array]:
-        count = len(args) - len(self._scalars)
-        pairs = zip(args[count:], self._scalars, strict=True)
-        numbers = [self._memory.numbers(args[0], np.array(own, dtype)) for own, dtype in pairs]
-        results = self._routine(*args[:count], *numbers)
-        new = [i for i, at in self._stepped.items() if results[i] is not args[at]]
-        if not new:
+    def run(*arrays: Array) -> Arrays:
+        results = routine.run(*arrays)
+        old, new = pick(arrays, inputs), pick(results, outputs)
+        if all(map(operator.is_, old, new)):
             return results
-        old, stepper = [args[self._stepped[i]] for i in new], stepper_of(self.inside.site.backend)
-        return replaced_at(results, new, stepper.fit_to_replace(old, pick(results, new)))
+        return replaced_at(results, outputs, stepper.fit_to_replace(old, new))
 
-
-def _origins(program: Program, replaces: Callable[[Any], Sequence[int | None]]) -> dict[int, int]:
-    """For each output that is a new version of an input, the position of that input.
-
-    `replaces` gives, for each result of a primitive, the position of the argument it replaces.
-    """
-    first = {x: i for i, x in enumerate(program.inputs)}
-    for node in program.nodes:
-        for y, at in zip(node.results, replaces(node.primitive), strict=False):
-            if at is not None and node.args[at] in first:
-                first[y] = first[node.args[at]]
-    return {i: first[y] for i, y in enumerate(program.outputs) if y in first}
+    return Kernels(name, inside, run)
 
 
 def _is_free(node: Node) -> bool:
@@ -75,10 +64,9 @@ def _runs(program: Program, target: Target) -> Iterator[Node | list[Node]]:
     pending: set[Value] = set()
     views: list[Node] = []
     for node in program.nodes:
-        depends, taken = (
-            not pending.isdisjoint(node.operands),
-            target.takes(node, program.site.backend),
-        )
+        depends, is_group = not pending.isdisjoint(node.operands), isinstance(node.primitive, Rows)
+        allowed = not target.limit or is_group or _is_free(node)
+        taken = allowed and target.takes(node, program.site.backend)
         if taken and _is_free(node):
             if depends:
                 views.append(node)
@@ -89,7 +77,7 @@ def _runs(program: Program, target: Target) -> Iterator[Node | list[Node]]:
             run.append(node)
             pending.update(node.results)
         else:
-            if run and (depends or node.primitive.overwriting):
+            if run and (depends or (node.primitive.overwriting and not is_group)):
                 yield run
                 yield from views
                 run, pending, views = [], set(), []
@@ -100,21 +88,18 @@ def _runs(program: Program, target: Target) -> Iterator[Node | list[Node]]:
 
 
 def _announced(node: Node, target: Target, backend: str) -> Node:
-    primitive: Any = node.primitive
-    if hasattr(primitive, "bodies"):
-        bodies = [
-            dataclasses.replace(own, nodes=[_announced(x, target, backend) for x in own.nodes])
-            for own in primitive.bodies
-        ]
-        node = node._replace(primitive=primitive.with_bodies(bodies))
-    if not isinstance(primitive, Op):
+    def announced(body: Program) -> Program:
+        return dataclasses.replace(body, nodes=[_announced(x, target, backend) for x in body.nodes])
+
+    node = node.with_bodies(announced)
+    if not isinstance(node.primitive, Op | Rows):
         return node
     return _routed(node, backend, f"among the program's {target.name}")
 
 
 def _routed(node: Node, backend: str, reason: str) -> Node:
     with blaming(node.line), routes.withheld() as taken:
-        routes.announce(node.primitive.name, backend, "kernel", reason)
+        routes.announce(node.primitive.label, backend, "kernel", reason)
     routes.tell(taken)
     return node._replace(route=taken[0])
 
@@ -143,9 +128,10 @@ def segmented(program: Program, target: Target, memory: Memory) -> Program:
         if isinstance(item, Node):
             own = [] if _is_free(item) and item.results[0] not in needed else [item]
         else:
-            made = [y for node in item for y in node.results if y in needed]
+            results = dict.fromkeys(y for node in item for y in node.results if y in needed)
+            made = [*dict.fromkeys([*filter(results.__contains__, program.outputs), *results])]
             own = _segment(program, with_views(item), made, target, memory) or [*item]
-            if not isinstance(own[0].primitive, Segment):
+            if not isinstance(own[0].primitive, Kernels):
                 own = with_views(item)
         needed.update(x for node in own for x in node.operands)
         nodes += reversed(own)
@@ -159,21 +145,17 @@ def _segment(
     read = dict.fromkeys(x for node in nodes for x in node.operands if x not in made)
     small = (x for x in read if math.prod(x.type.shape) <= target.largest_constant)
     constants = {x: program.constants[x] for x in small if x in program.constants}
-    arrays = [x for x in read if not x.on_host]
-    inputs = [x for x in arrays if x not in constants] or arrays[:1]
+    # In the program's own order, so that a program of one run needs no plan around it.
+    ordered = dict.fromkeys([*filter(read.__contains__, program.inputs), *read])
+    inputs = [x for x in ordered if x not in constants] or [*read][:1]
     if not inputs:
         return []
     constants.pop(inputs[0], None)
-    inputs += [x for x in read if x.on_host]
     nodes = [_announced(node, target, program.site.backend.name) for node in nodes]
     inside = Program(program.site, inputs, nodes, outputs, constants)
-    segment = Segment(target, memory, inside, {})
-    origins = _origins(inside, lambda own: own.overwriting[1] if own.overwriting else ())
-    last = {at: i for i, at in origins.items() if inputs[at].donated}
-    if over := {i: at for at, i in last.items() if outputs[i].type == inputs[at].type}:
-        segment.overwriting = (
-            Segment(target, memory, inside, over),
-            [*map(over.get, range(len(outputs)))],
-        )
+    segment = _kernels(target, memory, inside, {})
+    if over := inside.donations():
+        positions = [*map(over.get, range(len(outputs)))]
+        segment.overwriting = _kernels(target, memory, inside, over), positions
     node = Node(segment, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), nodes[-1].line)
     return [_routed(node, program.site.backend.name, f"a run of {target.name}")]

@@ -1,9 +1,12 @@
 """What a lowered program is made of. A target adds kinds of its own."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from portarr.dispatch.cache import cached_property
 from portarr_ext.lowering.axes import reach
 from portarr_ext.lowering.checker import check
 from portarr_ext.lowering.terms import Extent, Store, Term
@@ -29,9 +32,9 @@ class Step:
         """One step for both, if there can be one. `later` steps may read its result too."""
         return None
 
-    def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
+    def sharing(self) -> Iterable[tuple[Buffer, Buffer]]:
         """Each buffer that it reads and one that it writes, which could be the same memory."""
-        return iter(())
+        return ()
 
     def kept(self, live: set[Buffer]) -> "Step | None":
         """What is left of it if only these buffers are read later."""
@@ -107,6 +110,61 @@ class Nest(Step):
 def copying(x: View, y: View) -> Nest:
     """The nest that copies one view to another. Each has one axis."""
     return Nest([x], [y], [Extent(x.size)], (Term("load", x.dtype, (), 0),), [], (Store(0),))
+
+
+def as_nest(step: Step) -> Nest:
+    """A nest as it is, and a `Copy` as one."""
+    if type(step) is Nest:
+        return step
+    return copying(*(View.of(x.source, x.dtype, [x.size]) for x in (*step.reads, *step.writes)))
+
+
+@dataclass(eq=False)
+class Table(Step):
+    """A nest of at most one loop, which runs on each of some rows. Its own size means nothing.
+
+    A row is cut into pieces, which any thread may take. Each piece has its own result of a
+    reduction, and those of one row lie side by side.
+    """
+
+    nest: Nest
+    columns: Sequence[Sequence[View]]
+    """For each of the nest's operands, where it starts in each row."""
+    sizes: Sequence[int]
+    piece: int
+    """The most elements of a piece. So a sum's order depends on no number of threads."""
+
+    @classmethod
+    def of(
+        cls, nest: Nest, columns: Sequence[Sequence[View]], sizes: Sequence[int], piece: int
+    ) -> "Table":
+        count = len(nest.reads)
+        reads, writes = ([*itertools.chain(*part)] for part in (columns[:count], columns[count:]))
+        return cls(reads, writes, nest, columns, sizes, piece)
+
+    @property
+    def by_piece(self) -> list[int]:
+        """The operands to which each piece writes one number."""
+        return [
+            i for i, y in enumerate(self.nest.writes, len(self.nest.reads)) if not any(y.strides)
+        ]
+
+    def sharing(self) -> Iterable[tuple[Buffer, Buffer]]:
+        return self._sharing
+
+    @cached_property
+    def _sharing(self) -> dict[tuple[Buffer, Buffer], None]:
+        uses = Counter(x.source for x in (*self.reads, *self.writes))
+        column_of = {
+            x.source: column for x, column in zip(self.nest.operands, self.columns, strict=True)
+        }
+        found: dict[tuple[Buffer, Buffer], None] = {}
+        for read, written in () if any(self.nest.reduced) else self.nest.sharing():
+            for x, y, size in zip(column_of[read], column_of[written], self.sizes, strict=True):
+                a, b = x.source, y.source
+                if uses[a] == 1 == uses[b] and a.count == size == b.count:
+                    found[a, b] = None
+        return found
 
 
 class Slice(NamedTuple):

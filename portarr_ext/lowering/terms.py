@@ -1,6 +1,6 @@
 """What a region computes, what it stores, and the loops around both."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 REDUCTIONS = frozenset({"sum", "max", "min"})
@@ -42,6 +42,27 @@ def depths(terms: Sequence[Term]) -> list[int]:
     for term in terms:
         found.append(max((found[i] for i in term.args), default=0) + (term.op in REDUCTIONS))
     return found
+
+
+def varying(terms: Sequence[Term], moving: Sequence[bool], reductions: bool = False) -> list[bool]:
+    """Whether each term changes along some loops, given whether operands and reductions do."""
+    found: list[bool] = []
+    for op, _, args, leaf in terms:
+        moves = op in ("load", "position") and moving[leaf]
+        found.append(reductions if op in REDUCTIONS else moves or any(found[i] for i in args))
+    return found
+
+
+def needed(
+    terms: Sequence[Term], roots: Iterable[int], wanted: Callable[[int], bool] = lambda i: True
+) -> list[int]:
+    """The roots and the terms that they read, in order. The search stops at an unwanted term."""
+    found, waiting = set(), list(roots)
+    while waiting:
+        if (i := waiting.pop()) not in found and wanted(i):
+            found.add(i)
+            waiting += terms[i].args
+    return sorted(found)
 
 
 class Store(NamedTuple):

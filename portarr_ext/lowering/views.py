@@ -1,5 +1,6 @@
 """What a program's array is while it is being lowered: a view of something."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -39,6 +40,21 @@ class Counting:
     """At each offset, that offset."""
 
 
+@functools.lru_cache(4096)
+def _axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Axis, ...]:
+    return tuple(
+        [merged([factor]) for factor in zip(shape, strides or dense(shape, ()), strict=True)]
+    )
+
+
+@functools.lru_cache(4096)
+def _count_if_dense(axes: tuple[Axis, ...]) -> int | None:
+    """How many elements these axes go through, if that is each offset from 0 up, once."""
+    factors = sorted((factor for axis in axes for factor in axis), key=lambda factor: -factor[1])
+    count = math.prod(size for size, _ in factors)
+    return count if merged(factors) == merged([(count, 1)]) else None
+
+
 class View(NamedTuple):
     source: Any
     """A `Buffer`, a `Number`, `Counting`, or what a region will compute."""
@@ -50,8 +66,7 @@ class View(NamedTuple):
     @classmethod
     def of(cls, source: Any, dtype: str, shape: Sequence[int], steps: Sequence[int] = ()) -> "View":
         """With these strides, or else in C order."""
-        pairs = zip(shape, steps or dense(shape, ()), strict=True)
-        return cls(source, dtype, tuple([merged([factor]) for factor in pairs]))
+        return cls(source, dtype, _axes(tuple(shape), tuple(steps)))
 
     @classmethod
     def new(cls, dtype: str, shape: Sequence[int], like: Sequence[int] = ()) -> "View":
@@ -95,8 +110,7 @@ class View(NamedTuple):
         source = self.source
         if type(source) is not Buffer or source.within or self.offset or source.dtype != self.dtype:
             return False
-        factors = sorted((own for axis in self.axes for own in axis), key=lambda own: -own[1])
-        return merged(factors) == merged([(source.count, 1)])
+        return _count_if_dense(self.axes) == source.count
 
     def twin(self) -> "View":
         """The same view of a new buffer. It is `whole`."""

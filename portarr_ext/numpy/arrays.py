@@ -11,6 +11,8 @@ from portarr.plugin import DTYPES, FLOAT8, OPAQUE, Array, Backend, Host, NodeKin
 from portarr_ext.numpy.namespace import xp
 from portarr_ext.standard import WITH_NUMPYS_HALVES
 
+_DTYPES = DTYPES | FLOAT8 | {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"}
+
 
 def _holds_numbers(x: Array) -> bool:
     dtype = x.dtype
@@ -68,7 +70,7 @@ class NumpyBackend(Backend):
         return 2
 
     def dtypes(self, place: str) -> frozenset[str]:
-        return DTYPES | FLOAT8 | {"float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"}
+        return _DTYPES
 
     def dtype(self, name: str) -> Any:
         return host_dtype(name)

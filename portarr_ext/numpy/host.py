@@ -1,17 +1,18 @@
 """NumPy's arrays as host kernels take them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from portarr.fusion import Launch
-from portarr.plugin import FLOATING, Array, dtype_of, host_dtype
-from portarr_ext.host.fusion import HostCompiler
+from portarr.plugin import FLOATING, Array, Arrays, Type, dtype_of, host_dtype
 from portarr_ext.host.routes import HostRoutes
+from portarr_ext.lowering.routine import Addresses, Memory
 from portarr_ext.numpy import backend, private
 
 _PLAIN = frozenset({np.ndarray, np.memmap, np.matrix})
+_WRITABLE = attrgetter("flags.writeable")
 
 
 def not_floating(x: Array, *rest: Any) -> str | None:
@@ -26,28 +27,19 @@ class NumpyHost(HostRoutes):
         return None
 
 
-class NumpyCompiler(HostCompiler):
-    def declines(self, launch: Launch) -> str | None:
-        for column in (own for own in launch.columns if set(map(type, own)) != {np.ndarray}):
-            if not all(isinstance(x, np.ndarray) for x in column):
-                return "a NumPy scalar has no address"
-            if reason := host.declines(*column):
-                return reason
-        return super().declines(launch)
+class NumpyMemory(Memory):
+    def addresses(self, arrays: Arrays, new: Arrays = ()) -> Addresses:
+        return private.addresses((*arrays, *new))
 
-    def addresses(self, arrays: Sequence[Array], written: bool) -> Any:
-        return private.addresses(arrays, written)
+    def writable(self, arrays: Arrays) -> bool:
+        return all(map(_WRITABLE, arrays))
 
-    def writable(self, arrays: Sequence[Array]) -> bool:
-        return bool(self.addresses(arrays, True).all())
+    def allocator(self, made: Sequence[Type]) -> Callable[[Array], list[Array]]:
+        shapes, dtypes = [x.shape for x in made], [host_dtype(x.dtype) for x in made]
+        return lambda like: [*map(np.empty, shapes, dtypes)]
 
     def tidy(self, x: Array) -> Array:
         return np.array(x, host_dtype(x.dtype.name), order="C")
 
-    def empty(self, like: Sequence[Array], shapes: Sequence[Any], dtype: str) -> list[Array]:
-        own = host_dtype(dtype)
-        return [np.empty(shape, own) for shape in shapes]
 
-
-compiler = NumpyCompiler()
-host = NumpyHost(backend, np.ndarray, compiler)
+host = NumpyHost(backend, np.ndarray, NumpyMemory())

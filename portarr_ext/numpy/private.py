@@ -6,6 +6,7 @@
 import ctypes
 import functools
 import sys
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,11 @@ import numpy as np
 
 from portarr.plugin import Host
 from portarr_ext.host.llvm import jit
-from portarr_ext.host.llvm.code import Code
+from portarr_ext.host.llvm.code import Code, Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 
-_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+_PACKED = 0x1 | 0x100
+"""The flags of an array that is C-contiguous and aligned."""
 
 
 class Offsets(NamedTuple):
@@ -48,35 +49,34 @@ def _holds(offsets: Offsets) -> bool:
 
 
 @functools.cache
-def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
+def _reader(offsets: Offsets) -> Callable[[int, int], None] | None:
     """A native function that turns a vector of arrays' `id`s into their addresses, in place."""
 
-    def read(code: Code, vector: Lanes, count: Lanes, wanted: Lanes) -> None:
+    def read(code: Code, vector: Lanes, count: Lanes) -> None:
         def field(of: Lanes, offset: int, dtype: str = "int64") -> Lanes:
             return Pointer.at(of + offset, dtype).load().astype("int64")
 
-        places = Pointer.at(field(vector, offsets.data), "int64")
+        places = Pointer.at(vector, "int64")
         for i in code.range(0, count):
             x = places[i]
             order = field(field(x, offsets.dtype), offsets.byte_order, "uint8")
             native = (order != ord("<")) & (order != ord(">"))
-            fit = (field(x, offsets.flags, "int32") & wanted) == wanted
+            fit = (field(x, offsets.flags, "int32") & _PACKED) == _PACKED
             places[i] = (fit & native).select(field(x, offsets.data), 0)
 
-    signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 3)  # it keeps the GIL
+    signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 2)  # it keeps the GIL
     if not _holds(offsets):
         return None
-    function: Any = signature(address := jit.compiled(read, 3))
+    function: Any = signature(address := jit.compiled(read, 2))
     function.address = address  # which keeps its code loaded
     return function
 
 
-def addresses(arrays: Sequence[Host], written: bool) -> Host:
-    """The address of each; 0 unless it is packed, and writable if it is to be `written`."""
-    wanted = _CONTIGUOUS | _ALIGNED | _WRITEABLE * written
+def addresses(arrays: Sequence[Host]) -> "array[int]":
+    """The address of each; 0 unless it is contiguous, aligned and in native byte order."""
     if (read := _reader(OFFSETS)) is None:
-        fit = [x.flags.num & wanted == wanted and x.dtype.isnative for x in arrays]
-        return np.array([x.ctypes.data for x in arrays], np.int64) * fit
-    found = np.fromiter(map(id, arrays), np.int64, len(arrays))
-    read(id(found), len(found), wanted)
+        fit = (x.flags.num & _PACKED == _PACKED and x.dtype.isnative for x in arrays)
+        return array("q", [x.ctypes.data * packed for x, packed in zip(arrays, fit, strict=True)])
+    found = array("q", [*map(id, arrays)])
+    read(*found.buffer_info())
     return found

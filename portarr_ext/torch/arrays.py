@@ -1,6 +1,7 @@
 """PyTorch's tensors and devices."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,13 +10,15 @@ from torch.compiler import is_dynamo_compiling
 
 from portarr import DeviceError
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
+from portarr_ext.cuda import exchange
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
-from portarr_ext.torch import gpu, namespace, nodes, private
+from portarr_ext.torch import namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed, replicating
 from portarr_ext.torch.operands import inexact
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
 _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasattr(torch, name)}
+_DTYPES = DTYPES.union(_AS_INTEGERS)
 _AUTOCAST = "cpu", "cuda", "mps"
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
 
@@ -67,8 +70,6 @@ class TorchBackend(Backend):
     composed_for_half = ("cumulative_sum", "prod")
     routes = "portarr_ext.torch.routes"
     signature = staticmethod(_signature)
-    lend = staticmethod(gpu.lend)
-    receive = gpu.receive
     view_key = staticmethod(_address)
 
     def node_kind(self, cls: type) -> NodeKind | None:
@@ -146,7 +147,7 @@ class TorchBackend(Backend):
     def dtypes(self, place: str) -> frozenset[str]:
         if place == "mps":  # see supportedFloatingType in ATen/native/mps/OperationUtils.h
             return DTYPES - {"float64", "complex128"}
-        return DTYPES.union(_AS_INTEGERS)
+        return _DTYPES
 
     def dtype(self, name: str) -> Any:
         return getattr(torch, name)
@@ -190,6 +191,22 @@ class TorchBackend(Backend):
             source = x.to(place)
         moved = source.to(place, self.dtype(dtype), copy=source is x)
         return self.as_parameter(x, moved) if isinstance(x, torch.nn.Parameter) else moved
+
+    @contextmanager
+    def lend(self, x: Array, packed: bool) -> Iterator[Array]:
+        # `Tensor.__dlpack__` refuses a tensor that is not on the current device.
+        with torch.cuda.device_of(x):
+            x = x.detach().resolve_conj().resolve_neg()  # DLPack drops the lazy bits
+            if packed and not (x.is_contiguous() and x.data_ptr() % exchange.ALIGNMENT == 0):
+                x = x.clone(memory_format=torch.contiguous_format)
+            yield x
+
+    def receive(
+        self, x: Array, source: Backend, place: str, dtype: str, share: bool
+    ) -> Array | None:
+        if not (place.startswith("cuda") and exchange.on_cuda(x, source)):
+            return None
+        return exchange.carry(x, source, self, place, dtype, share)
 
     def as_parameter(self, old: Array, new: Array) -> Array:
         if new is old or not isinstance(new, torch.Tensor) or isinstance(new, torch.nn.Parameter):
@@ -245,8 +262,7 @@ class TorchBackend(Backend):
     def unfollowed(self, f: Any) -> Any:
         return torch.compiler.disable(f)
 
-    def follows_python(self) -> bool:
-        return torch.compiler.is_compiling()
+    follows_python = staticmethod(torch.compiler.is_compiling)
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:

@@ -139,6 +139,20 @@ def _or_on_the_cpu(name: str) -> Callable[..., Any]:
     return anywhere
 
 
+def _promoting_only_if_needed(name: str) -> Callable[..., Array]:
+    """An arithmetic function. array-api-compat's takes longer to promote than torch does to add."""
+    direct, promoting = getattr(torch, name), getattr(compat, name)
+
+    @functools.wraps(promoting)
+    def function(x1: Any, x2: Any, /, **options: Any) -> Array:
+        alike = type(x1) is type(x2) is torch.Tensor and x1.dtype is x2.dtype
+        return direct(x1, x2) if alike and not options else promoting(x1, x2, **options)
+
+    function.__module__, function.__qualname__ = __name__, f"xp.{name}"
+    return function
+
+
+_ARITHMETIC = "add", "subtract", "multiply", "divide"
 _FACTORISING = "cholesky det eig eigh eigvals eigvalsh pinv qr slogdet solve svd svdvals"
 _LINALG = {name: _or_on_the_cpu(name) for name in _FACTORISING.split()}
 _OWN = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
@@ -146,6 +160,7 @@ xp = amended(
     compat,
     {
         **{function.__name__: function for function in _OWN},
+        **{name: _promoting_only_if_needed(name) for name in _ARITHMETIC},
         "linalg": amended(compat.linalg, {**_LINALG, "matmul": matmul}),
         "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias
     },

@@ -77,6 +77,12 @@ def guard(arrays: Sequence[Array]) -> Callable[..., bool] | None:
     return _tensor_guards(arrays)
 
 
+empty_on_cpu = _found("_C._dynamo.guards._empty_strided_cpu") or (
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+)
+"""`empty_on_cpu(shape, strides, dtype)`, which takes a third of the time of `torch.empty`."""
+
+
 def foreach(name: str) -> Callable[..., Sequence[Array]] | None:
     """torch's function of that name over lists of tensors, if it has one."""
     return _found(f"_foreach_{name}")

@@ -2,14 +2,13 @@ import pytest
 
 import portarr as pa
 from portarr.dispatch.op import built_in
-from portarr.fusion.compiler import compilers
 from portarr.plugin import operation_of
+from portarr.program.runner import runners
 from portarr_ext import numpy as numpy_extension
 from portarr_ext import torch as torch_extension
-from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.cuda.operations import routes
-from portarr_ext.torch.routes import cuda
-from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
+from portarr_ext.cuda.runner import CudaDevices, CupyRunner
+from portarr_ext.torch.routes import programs
 from tests.cuda.emulator import Emulator, Toolchain
 
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cupy:0", "torch:cuda:0")]
@@ -45,16 +44,14 @@ def on(request):
 
 @pytest.fixture(params=["numpy", "torch:cpu", "foreach", *GPUS])
 def target(request, emulator, monkeypatch):
-    """A device whose only compiler is the one under test."""
+    """A device whose programs take CUDA kernels, or torch's fallback for them."""
     torch_extension.backend.load_routes()
     if request.param == "numpy":
-        monkeypatch.setitem(compilers, "numpy", [CudaCompiler(emulator)])
-    elif request.param == "torch:cpu":
-        compiler = cuda.TorchCudaCompiler(Emulator(torch_extension.backend, emulator.toolchain))
-        monkeypatch.setattr(compiler, "device_type", "cpu")
-        monkeypatch.setattr(cuda, "missing", lambda gpu: None)
-        monkeypatch.setitem(compilers, "torch", [compiler])
-    elif request.param == "foreach":
-        monkeypatch.setitem(compilers, "torch", [ForeachCompiler("cpu")])
+        monkeypatch.setitem(runners, "numpy", CupyRunner(emulator))
+    elif request.param in ("torch:cpu", "foreach"):
+        driver = Emulator(torch_extension.backend, emulator.toolchain)
+        monkeypatch.setitem(runners, "torch", runner := programs.TorchRunner(CudaDevices(driver)))
+        runner.gpu_type, reason = "cpu", "CuPy is absent" if request.param == "foreach" else None
+        monkeypatch.setattr(programs, "missing", lambda gpu: reason)
         return pa.Device("torch:cpu")
     return pa.Device(request.param)

@@ -14,12 +14,12 @@ from torch.nn import functional as F
 
 import portarr as pa
 from portarr import optim
-from portarr.fusion.compiler import compilers
 from portarr.plugin import host_dtype, operation_of
+from portarr.program.runner import runners
 from portarr_conformance import assert_close
 from portarr_ext.cuda import products
-from portarr_ext.cuda.compiler import CudaCompiler
 from portarr_ext.cuda.operations import routes
+from portarr_ext.cuda.runner import CupyRunner
 from portarr_ext.cupy import backend, namespace
 from tests.cuda.emulator import Emulator
 
@@ -99,7 +99,7 @@ def test_routes_run_on_cupy_s_own_arrays(toolchain, monkeypatch, chosen):
     monkeypatch.setattr(backend, "scope", None)  # choosing a device takes a driver
     monkeypatch.setattr(backend, "full", full)
     monkeypatch.setattr(driver, "empty", lambda like, shape, dtype: full(like, shape, dtype, 0))
-    monkeypatch.setitem(compilers, "cupy", [CudaCompiler(driver)])
+    monkeypatch.setitem(runners, "cupy", CupyRunner(driver))
     for function, run, kind, declines in routes(driver):
         monkeypatch.setitem(operation_of(function).candidates, "cupy", [])
         function.register("cupy", kind=kind, declines=declines)(run)

@@ -1,5 +1,6 @@
-"""The CUDA compiler and torch's fallback, against eager NumPy."""
+"""Steps and fused functions as CUDA kernels, and torch's fallback, against eager NumPy."""
 
+import copy
 import re
 import sys
 from contextlib import contextmanager
@@ -12,22 +13,22 @@ import torch
 
 import portarr as pa
 from portarr import optim
-from portarr.fusion import Launch, graph
-from portarr.fusion.compiler import compilers
-from portarr.fusion.trace import Tracer
-from portarr.plugin import backend_of, dtype_of, host_dtype
+from portarr.plugin import Site, backend_of, dtype_of, host_dtype
+from portarr.program.runner import runners
 from portarr_conformance import assert_close
+from portarr_conformance.test_fuse import BINARY, COMPARISONS, UNARY
 from portarr_ext import torch as torch_extension
-from portarr_ext.cuda import driver, generate
-from portarr_ext.torch.routes import cuda
-from portarr_ext.torch.routes.cuda_foreach import ForeachCompiler
+from portarr_ext.cuda import driver
+from portarr_ext.cuda.target import CudaTarget
+from portarr_ext.torch import cuda
+from portarr_ext.torch.routes import programs
 from tests.cuda.conftest import GPUS
 from tests.cuda.emulator import cupy_options, for_gpu
-from tests.fusion.integers import integer_grid, on_integers
+from tests.fuse.integers import integer_grid, on_integers
 
 ON_TORCH = pytest.mark.parametrize("target", ["torch:cpu", "foreach", GPUS[1]], indirect=True)
 EMULATED = pytest.mark.parametrize("target", ["numpy"], indirect=True)
-SIZES = [(), (1,), (3,), (5, 7), (generate.CHUNK,), (2 * generate.CHUNK + 5,)]
+SIZES = [(), (1,), (3,), (5, 7), (CudaTarget.piece,), (2 * CudaTarget.piece + 5,)]
 
 # Rules that only change a gradient, or wrap another, share one kernel.
 PARTS = [optim.WeightDecay(0.1), optim.SignDecay(0.1), optim.ClipValue(1.0), optim.ClipNorm(3.0)]
@@ -41,18 +42,16 @@ RULES = [optim.MixedPrecision(optim.Accumulate(optim.chain(*PARTS, optim.Momentu
 
 @contextmanager
 def eager():
-    own = compilers.pop("numpy", [])
-    try:
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(runners, "numpy")
         yield
-    finally:
-        compilers["numpy"] = own
 
 
 @contextmanager
 def compiled():
     with pa.record() as calls:
         yield
-    assert calls and all(re.match("one CUDA|torch._foreach", c.reason) for c in calls), calls
+    assert calls and all(re.search("CUDA kernels|CuPy is absent", c.reason) for c in calls), calls
 
 
 def draw(shapes, seed=0, dtype="float32"):
@@ -78,16 +77,15 @@ def check_rule(rule, target, host, **options):
 
 
 def everything(xp, a, b):
-    named = [getattr(xp, name)(a) for name in sorted(graph.UNARY)]
-    named += [getattr(xp, name)(a, b) for name in sorted(graph.BINARY | graph.COMPARISONS)]
+    named = [getattr(xp, name)(a) for name in UNARY]
+    named += [getattr(xp, name)(a, b) for name in (*BINARY, *COMPARISONS)]
     p, q = a > 0, b > 0
     logic = [p & q, p | q, p ^ q, ~p, xp.where(p, a, 2.0), xp.full_like(a, 3.0), a, a]
     return (*named, *logic, 2.0 - a, 2.0 / a, 2.0**a, xp.maximum(a, 0.5), xp.minimum(0.5, a))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_every_operation_on_awkward_values(target, dtype, monkeypatch):
-    monkeypatch.setattr(generate, "LANES", 1)  # each lane is another copy of the maths library
+def test_every_operation_on_awkward_values(target, dtype):
     values = np.array([np.nan, -np.inf, np.inf, 0, -0.0, 1, -1, 0.5, 1.5, 2.5, -0.3, 7], dtype)
     a, b = (x.copy() for x in np.meshgrid(values, values))
     with np.errstate(all="ignore"):
@@ -108,7 +106,7 @@ def test_every_operation_on_integers(target):
 
 @pytest.mark.parametrize("target", ["numpy", *GPUS], indirect=True)
 def test_a_draw_is_one_kernel_with_the_hosts_numbers(target):
-    (x,), key = draw([generate.CHUNK + 7]), pa.random.key(3)
+    (x,), key = draw([CudaTarget.piece + 7]), pa.random.key(3)
     with eager():
         expected = pa.dropout(x, 0.3, key), pa.random.normal(key, x.shape)
     x, key = pa.to_device((x, key), target)
@@ -145,7 +143,7 @@ def test_nested_reductions_with_mixed_inputs(target):
         centred = xp.where(keep, x - xp.mean(x), 0.0)
         return centred / xp.max(abs(centred)) * gain, xp.min(x), xp.any(keep)
 
-    (x,) = draw([generate.CHUNK + 3])
+    (x,) = draw([CudaTarget.piece + 3])
     for x[-1] in (9, np.nan):
         args = x, np.arange(x.size) % 3 > 0, np.array(2, np.float16)
         with compiled():
@@ -170,21 +168,21 @@ def test_views_at_any_alignment_leave_their_neighbours_alone(target, offset):
 @EMULATED
 def test_one_launch_covers_many_arrays(target, emulator):
     check_rule(optim.Adam(lr=0.1), target, draw(range(1, 151)), steps=1)
-    assert len(emulator.launches) == 3
+    assert sum(name.startswith("step") for _, name, _ in emulator.launches) == 6
 
 
 @EMULATED
 def test_a_new_learning_rate_is_the_same_kernel(target, emulator):
     for lr in (0.1, 0.2):
         train(optim.Adam(lr=lr), draw([8]))
-    assert len({source for source, *_ in emulator.launches}) == 1
+    assert len({source for source, name, _ in emulator.launches if name != "upload"}) == 1
 
 
 @EMULATED
 @pytest.mark.parametrize(("dtype", "loads"), [("float32", 4), ("bfloat16", 2)])
 def test_adam_loads_vectors_and_uses_no_doubles_or_local_memory(target, emulator, dtype, loads):
     train(optim.Adam(), draw([8], dtype=dtype), steps=1)
-    ptx = for_gpu(emulator.launches[0][0], "90")
+    ptx = for_gpu(emulator.launches[-1][0], "90")
     assert len(re.findall(r"ld(?:\.global)?\.v4\.[fbu]32", ptx)) >= loads
     assert ".f64" not in ptx and ".local" not in ptx
 
@@ -200,19 +198,23 @@ def test_a_product_is_rounded_alike_wherever_it_is_used(target, emulator):
 
 @EMULATED
 def test_an_array_past_32_bits_is_written_to_its_end(target, emulator):
-    x = np.zeros(2**32 + 7, np.float16)  # its pages stay untouched, bar the last
-    with Tracer(backend_of(x), "", "float32", x.shape) as tracer:
-        result = tracer.output(tracer.input("float16", x.shape) + 1.0, x.shape)
-    launch = Launch(tracer.graph([(result, "float16")]), [[x]], [x.shape], tracer.scalars, (0,))
-    emulator.last_blocks = 1
-    compilers["numpy"][0].run([launch])
+    class Adding(optim.Rule):
+        def apply(self, xp, state, x, dx, t):
+            return state, dx - 1
+
+    x, dx = (np.zeros(2**32 + 7, np.float16) for _ in range(2))  # only the last page is touched
+    state = optim.setup(Adding(), x[:1])
+    entry = state._layout.entries[0]._replace(shape=x.shape)  # `setup` would widen a copy of it
+    state._layout, emulator.last_blocks = state._layout.with_entries([entry]), 1
+    optim.update(state, x, dx, inplace=True)
     assert x[-8:].tolist() == [0] + [1] * 7 and not x[:8].any()
 
 
 @EMULATED
-def test_more_arguments_than_a_kernel_takes_are_declined(target):
-    total = pa.fuse(lambda xp, *xs: sum(xs[1:], xs[0]))
-    assert "more arrays" in pa.explain(total, *draw([2] * 600)).reason
+def test_a_fused_function_has_one_kernel_for_all_shapes(target, emulator):
+    for x in draw([3, (5, 7), (2, 3, 4)]):
+        assert_close(pa.fuse(lambda xp, x: x * x)(x), x * x)
+    assert len({source for source, *_ in emulator.launches}) == 1
 
 
 @ON_TORCH
@@ -242,12 +244,10 @@ def test_the_probe_runs_on_the_tensors_gpu(monkeypatch):
         raise RuntimeError(f"no GPU {gpu}")
 
     monkeypatch.setattr(cupy.cuda, "Device", absent)
-    monkeypatch.setattr(cuda, "missing", driver.missing.__wrapped__)
-    monkeypatch.setattr(torch.Tensor, "device", torch.device("cuda:3"))
-    kernels = cuda.TorchCudaCompiler(cuda.TorchDriver(torch_extension.backend))
-    assert "no GPU 3" in kernels.declines(Launch(None, [[torch.ones(1)]], [(1,)], [], (None,)))
+    monkeypatch.setattr(programs, "missing", driver.missing.__wrapped__)
+    assert "no GPU 3" in runners["torch"].target(Site(torch_extension.backend, "cuda:3"))
     monkeypatch.setattr(cupy, "__version__", "13.5.1")
-    assert "upgrade cupy" in cuda.missing(0)
+    assert "upgrade cupy" in programs.missing(0)
 
 
 def test_a_stream_of_any_torch_reaches_cupy(monkeypatch):
@@ -258,10 +258,9 @@ def test_a_stream_of_any_torch_reaches_cupy(monkeypatch):
 def test_with_no_compiler_torch_takes_foreach_and_says_why(monkeypatch):
     torch_extension.backend.load_routes()
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(cuda, "missing", driver.missing.__wrapped__)
+    monkeypatch.setattr(programs, "missing", driver.missing.__wrapped__)
     driver._kernel.cache_clear()
-    kernels = cuda.TorchCudaCompiler(cuda.TorchDriver(torch_extension.backend))
-    kernels.device_type = "cpu"
-    monkeypatch.setitem(compilers, "torch", [kernels, ForeachCompiler("cpu")])
-    route = pa.explain(pa.fuse(lambda xp, x: x * x), torch.ones(2))
+    monkeypatch.setitem(runners, "torch", copy.copy(runners["torch"]))
+    runners["torch"].gpu_type, x = "cpu", torch.ones(2)
+    route = pa.explain(optim.update, optim.setup(optim.Adam(), x), x, x)
     assert route.kind == "native" and re.match(r"torch._foreach.*portarr\[cupy\]", route.reason)

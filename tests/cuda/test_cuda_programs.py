@@ -9,8 +9,9 @@ import torch
 import portarr as pa
 from benchmarks.by_hand import in_torch
 from examples import digits
+from portarr import optim
 from portarr_conformance import assert_close
-from portarr_ext.cuda import compiler, driver
+from portarr_ext.cuda import driver
 from tests.cuda.conftest import GPUS
 from tests.cuda.emulator import Emulator
 from tests.host.test_programs import PAD_MODES, check_pads, inputs, program
@@ -110,11 +111,12 @@ def test_seeded_pads(target, mode):
     check_pads(target, mode, range(4))
 
 
-def test_an_old_gpu_fuses_only_elementwise_work_and_says_why(target, monkeypatch):
+def test_an_old_gpu_has_kernels_only_for_groups_and_says_why(target, monkeypatch):
     monkeypatch.setattr(Emulator, "capability", lambda self, gpu: 61)
     monkeypatch.setattr(driver, "_capability", lambda gpu: 61)
-    compiler._warn_of_an_old_gpu.cache_clear()
-    host = np.float32([[1, 2], [3, 4]])
-    with pytest.warns(pa.PortarrWarning, match="compute capability 7.0"), pa.record() as calls:
-        y = pa.compile(lambda x: (x * x + 1).sum())(pa.to_device(host, target))
-    assert float(y) == 34 and "CUDA_kernels" not in [call.op for call in calls]
+    x, f = pa.to_device(np.float32([[1, 2], [3, 4]]), target), pa.compile(lambda x: (x * x).sum())
+    with pa.record() as calls:
+        assert float(f(x)) == 30
+    assert "compute capability 7.0" in calls[0].reason and len(calls) == 1
+    with pa.strict():
+        assert_close(optim.update(optim.setup(optim.SGD(0.5), x), x, x)[1], x / 2)

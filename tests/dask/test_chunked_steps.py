@@ -30,7 +30,7 @@ class Untraceable(optim.Rule):
         return xp.zeros_like(x)
 
     def apply(self, xp, state, x, dx, t):
-        velocity = 0.9 * xp.nextafter(state, state) + dx
+        velocity = 0.9 * xp.flip(xp.flip(state)) + dx
         return velocity, 0.1 * velocity
 
 

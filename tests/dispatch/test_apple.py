@@ -116,17 +116,17 @@ def test_a_draw_from_mpss_generator_is_not_frozen(monkeypatch):
 
 def test_a_plan_asks_about_the_autocast_of_its_own_device(monkeypatch):
     runner, x = runner_of(backend_of(torch.ones(1))), torch.ones(1)
+    program = pa.compile(lambda x: x + 1).program(x)
     monkeypatch.setattr(torch.Tensor, "device", torch.device("mps"))
     for kind in "cpu", "mps":
         monkeypatch.setattr(torch, "is_autocast_enabled", lambda asked, kind=kind: asked == kind)
-        assert bool(runner.declines([x])) == (kind == "mps")
+        assert bool(runner.declines(program, [x])) == (kind == "mps")
 
 
 @pytest.fixture
 def metal_kernels(monkeypatch):
     """MLX takes its GPU's routes. The width of each kernel that would be evaluated is listed."""
-    for module in "programs", "fusion":
-        monkeypatch.setattr(f"portarr_ext.mlx.routes.{module}.on_gpu", lambda: True)
+    monkeypatch.setattr("portarr_ext.mlx.routes.programs.on_gpu", lambda: True)
     widths = []
     for name in "eval", "async_eval":
         monkeypatch.setattr(mx, name, lambda *xs: widths.append(metal.widest_kernel(pa.leaves(xs))))

@@ -12,7 +12,6 @@ import portarr as pa
 from portarr import optim
 from portarr_conformance import assert_close
 from portarr_conformance import oracles_optim as oracles
-from portarr_ext.mlx.routes import fusion
 
 
 @pytest.mark.parametrize("device", [None, "jax:cpu:1"])
@@ -152,7 +151,6 @@ def test_an_mlx_module_is_stepped_in_place():
 
 def test_mlx_compiles_a_large_step_once_for_a_whole_schedule(monkeypatch):
     traces, compile_ = [], mx.compile
-    fusion._compiled.cache_clear()  # another test may have had this step
     monkeypatch.setattr(mx, "compile", lambda f: compile_(lambda *a: traces.append(1) or f(*a)))
     host = np.random.default_rng(0).standard_normal((4, 1 << 18), np.float32)
     x, *grads = map(mx.array, host)

@@ -1,6 +1,6 @@
 """The rules against torch and optax themselves, defaults included, and under `jax.jit`.
 
-The rules run eagerly here, in float64. The conformance kit ties each compiler to the same numbers.
+The rules run eagerly here, in float64. The conformance kit ties each runner to the same numbers.
 """
 
 import inspect
@@ -14,8 +14,8 @@ import torch
 
 import portarr as pa
 from portarr import optim
-from portarr.fusion.compiler import compilers
 from portarr.plugin import backend_of
+from portarr.program.runner import Runner, runners
 from portarr_conformance import assert_close
 from portarr_conformance.test_optim_rules import RULES, problem
 
@@ -44,7 +44,7 @@ TORCH_NAMES = sorted({name for name, _ in TORCH})
 @pytest.fixture
 def eager(monkeypatch):
     backend_of(np.ones(1)).load_routes()
-    monkeypatch.setitem(compilers, "numpy", [])
+    monkeypatch.setitem(runners, "numpy", Runner())
 
 
 def ours(rule, params, grads):

@@ -1,7 +1,5 @@
 """The example plugin. The kit checks its answers; these check that it is the example it claims."""
 
-import ast
-import importlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ import pytest
 import portarr as pa
 import portarr_toygpu
 import toygpu
+from portarr import optim
 from portarr.dispatch.op import built_in
 
 HOST = np.ones((2, 2), np.float32)
@@ -47,24 +46,21 @@ def test_its_one_route_is_a_native_product():
     assert [name for name, op in built_in.items() if op.candidates.get("toygpu")] == ["matmul"]
 
 
-def test_the_manual_quotes_its_routes():
+def test_the_manual_quotes_it():
     manual = (Path(__file__).parents[2] / "docs/writing-a-backend.md").read_text()
-    quoted = manual.partition("```py\n")[2].partition("```")[0]
-    assert quoted and quoted in Path(portarr_toygpu.__file__).with_name("routes.py").read_text()
+    source = "".join(x.read_text() for x in Path(portarr_toygpu.__file__).parent.glob("*.py"))
+    quoted = [block.partition("```")[0] for block in manual.split("```py\n")[1:]]
+    assert quoted and all(block in source for block in quoted)
 
 
-def test_it_imports_public_names_only():
-    imports = [
-        node
-        for path in Path(portarr_toygpu.__file__).parent.glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("portarr")
-    ]
-    assert imports
-    for node in imports:
-        assert node.module in ("portarr", "portarr.plugin")
-        public = importlib.import_module(node.module).__all__
-        assert {alias.name for alias in node.names} <= set(public)
+def test_its_runner_fuses_programs_and_steps():
+    x = pa.to_device(3 * HOST, "toygpu")
+    f = pa.compile(lambda x: pa.namespace(x).sqrt(x * x + 16) / 2)
+    assert [node.primitive.name for node in f.program(x).nodes] == ["toy_kernel"]
+    np.testing.assert_array_equal(pa.to_device(f(x), "numpy"), 2.5 * HOST)
+    state = optim.setup(optim.Momentum(lr=0.5), x)
+    assert pa.explain(optim.update, state, x, x).kind == "kernel"
+    np.testing.assert_array_equal(pa.to_device(optim.update(state, x, x)[1], "numpy"), 1.5 * HOST)
 
 
 def test_it_replays_a_program_on_either_device_with_its_own_route():

@@ -9,7 +9,7 @@ import pytest
 
 import portarr as pa
 from portarr.dispatch.op import built_in
-from portarr.dispatch.primitive import table
+from portarr.dispatch.primitive import PRIMITIVES
 from portarr_conformance.random_programs import check
 from portarr_ext.lowering import steps
 from portarr_ext.lowering.builder import Builder
@@ -67,7 +67,7 @@ def test_every_kind_meets_every_other_in_one_kernel_and_is_right(monkeypatch):
 @pytest.mark.filterwarnings("ignore:the loss does not depend")
 def test_every_primitive_and_operation_is_among_them():
     # A program has one device, and no shape that depends on values.
-    unseen = {*table, *built_in} - {"move", "nonzero"}
+    unseen = {*PRIMITIVES, *built_in} - {"move", "nonzero"}
     for seed in itertools.takewhile(lambda _: unseen, SEEDS):
         source = check.program(seed, DTYPES)
         program = check.compiled(source).program(*check.arguments_on("numpy", source))

@@ -231,7 +231,7 @@ def test_many_captures_draw_one_warning_that_names_the_argument():
         assert_close([f(X, step) for step in range(100)], [X + step for step in range(100)])
     (warning,) = caught
     assert "'step' keeps changing" in str(warning.message)
-    assert len(f._captures.plans) <= 64
+    assert sum(map(len, f._captures._programs._plans.values())) <= 64
 
 
 def test_threads_share_one_function(device):

@@ -498,6 +498,30 @@ def transformed(draft: Draft) -> None:
     draft.add(draft.choice([f"xp.real({spectrum})", f"xp.imag(xp.conj({spectrum}) * 1)"]))
 
 
+# Optimiser steps
+
+_RULES = [
+    "SGD(0.5)",
+    "Adam(0.5, eps=0.25)",
+    "WeightDecay(0.25)",
+    "ClipNorm(1.5)",
+    "ClipGlobalNorm(1.5)",
+]
+
+
+@kind(2.5)
+def stepped(draft: Draft) -> None:
+    xs = [*dict.fromkeys(draft.floating() for _ in range(draft.between(1, 2)))]
+    xs += [draft.fresh(draft.shape(draft.between(0, 2)), xs[0].dtype) for _ in range(2)]
+    grads = ", ".join(str(draft.positive(draft.array(x.shape, x.dtype))) for x in xs)
+    rules = (f"pa.optim.{rule}" for rule in draft.random.sample(_RULES, draft.between(1, 3)))
+    params = f"[{', '.join(map(str, xs))}]"
+    state = f"pa.optim.setup(pa.optim.chain({', '.join(rules)}), {params}, ties=False)"
+    results = ", ".join(f"{{{n}}}" for n in range(len(xs)))
+    call = f"pa.optim.update({state}, {params}, [{grads}])[1]"
+    draft.assign(f"{results} = {call}", [x.dtype for x in xs])
+
+
 # Loops, branches and batches
 
 

@@ -193,3 +193,27 @@ def vmap(f, in_axes, out_axes):
         return torch.stack([f(*row) for row in rows], out_axes)
 
     return mapped
+
+
+def _clipped(dxs, limit):
+    norm = torch.linalg.vector_norm(torch.cat([dx.flatten() for dx in dxs]))
+    return [dx * torch.clamp(limit / (norm + 1e-6), max=1) for dx in dxs]
+
+
+def _first_step(rules, xs, dxs):
+    for rule in rules:
+        dxs = rule(xs, dxs)
+    return None, [x - dx for x, dx in zip(xs, dxs, strict=True)]
+
+
+optim = SimpleNamespace(
+    SGD=lambda lr: lambda xs, dxs: [lr * dx for dx in dxs],
+    Adam=lambda lr, eps: lambda xs, dxs: [lr * dx / (dx.abs() + eps) for dx in dxs],
+    WeightDecay=lambda rate: lambda xs, dxs: [dx + rate * x for x, dx in zip(xs, dxs, strict=True)],
+    ClipNorm=lambda limit: lambda xs, dxs: [_clipped([dx], limit)[0] for dx in dxs],
+    ClipGlobalNorm=lambda limit: lambda xs, dxs: _clipped(dxs, limit),
+    chain=lambda *rules: rules,
+    setup=lambda rules, xs, ties: rules,
+    update=_first_step,
+)
+"""A rule is a function from the parameters and their gradients to its first steps."""

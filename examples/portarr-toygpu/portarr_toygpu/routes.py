@@ -1,8 +1,9 @@
-"""The one operation that toygpu does its own way."""
+"""What toygpu does its own way: one operation, and programs."""
 
 import portarr as pa
 import toygpu
-from portarr.plugin import dtype_of, route
+from portarr.plugin import dtype_of, register_runner, route
+from portarr_toygpu.runner import ToyRunner
 
 
 def _not_float32_matrices(a: toygpu.Array, b: toygpu.Array) -> str | None:
@@ -14,3 +15,6 @@ def _not_float32_matrices(a: toygpu.Array, b: toygpu.Array) -> str | None:
 @route(pa.matmul, "toygpu", declines=_not_float32_matrices)
 def matmul(a: toygpu.Array, b: toygpu.Array) -> toygpu.Array:
     return toygpu.gemm(a, b)
+
+
+register_runner("toygpu", ToyRunner())

@@ -5,6 +5,7 @@ array-API namespace: each function is NumPy's of that name, run as a `kernel`.
 """
 
 import functools
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 
 from toygpu.array import DEVICES, DTYPES, Array, Device, download, kernel, upload
 
-__all__ = ["DEVICES", "DTYPES", "Array", "Device", "download", "gemm", "upload"]
+__all__ = ["DEVICES", "DTYPES", "FUSABLE", "Array", "Device", "download", "fused", "gemm", "upload"]
 
 _ON_THE_HOST = {"e", "inf", "nan", "pi", "newaxis", "isdtype", "broadcast_shapes"}
 
@@ -23,6 +24,25 @@ def gemm(a: Array, b: Array) -> Array:
     if {a.ndim, b.ndim} != {2} or {a.dtype, b.dtype} != {DTYPES["float32"]}:
         raise TypeError("gemm takes two float32 matrices")
     return kernel(np.dot)(a, b)
+
+
+FUSABLE = frozenset({"add", "subtract", "multiply", "divide", "negative", "sqrt", "exp", "tanh"})
+
+
+def fused(steps: Sequence[tuple[str, Sequence[int | float]]], results: Sequence[int]) -> Any:
+    """One kernel for several of the `FUSABLE` functions, on float32 arrays.
+
+    Its arguments and then its steps fill registers. An operand is a float, or a register's number.
+    """
+
+    def run(*arrays: Any) -> list[Any]:
+        registers = [*arrays]
+        for name, operands in steps:
+            given = (np.float32(x) if type(x) is float else registers[int(x)] for x in operands)
+            registers.append(getattr(np, name)(*given))
+        return [registers[number] for number in results]
+
+    return kernel(run)
 
 
 def _kernels(module: Any) -> dict[str, Any]:

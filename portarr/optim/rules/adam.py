@@ -2,11 +2,11 @@
 
 import bisect
 import functools
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.late import Late
 from portarr.optim.rule import Rate
 from portarr.optim.rules.base import Checked, Descent
 from portarr.optim.rules.momentum import trust_ratio
@@ -14,7 +14,7 @@ from portarr.optim.rules.momentum import trust_ratio
 
 def _debias(xp: Any, beta: float, t: Any) -> Any:
     """1 / (1 − β^t), in a form that keeps its digits when a jit makes `t` a float32."""
-    return -1 / xp.expm1(t * math.log(beta)) if beta else 1.0
+    return -1 / xp.expm1(t * xp.log(beta)) if beta else 1.0
 
 
 def _mean(beta: float, old: Array, new: Array) -> Array:
@@ -135,7 +135,7 @@ class RAdam(_TorchAdam):
             rho = xp.maximum(limit - 2 * t * (_debias(xp, b2, t) - 1), 5.0)
             ratio = (rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)
             adaptive = xp.sqrt(ratio / _debias(xp, b2, t)) / (xp.sqrt(v) + self.eps)
-            step = step * xp.where(t >= _first_rectified(b2), adaptive, 1.0)
+            step = step * xp.where(t >= Late.apply(_first_rectified, b2), adaptive, 1.0)
         return (m, v), self._decoupled(x, step)
 
 

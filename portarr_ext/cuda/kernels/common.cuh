@@ -47,9 +47,6 @@ struct Sum {
 struct Max {
   template <class V> __device__ V operator()(V a, V b) const { return larger(a, b); }
 };
-struct Min {
-  template <class V> __device__ V operator()(V a, V b) const { return smaller(a, b); }
-};
 
 // Every thread of a block of whole warps must call this, and each gets the result. The order is
 // fixed, so results repeat from run to run, as they would not with atomics.

@@ -55,3 +55,31 @@ __device__ inline V over_team(V value, Op op) {
   }
   return value;
 }
+
+// Of a table whose rows start at the blocks in `firsts`, the row that this block has a piece of.
+template <int ROWS> __device__ inline int row_of_block(const Operand* firsts) {
+  int low = 0, high = ROWS;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    if (firsts[middle].offset <= blockIdx.x) low = middle; else high = middle;
+  }
+  return low;
+}
+
+// A table's rows are read so many elements at a time, if all of their operands are aligned.
+constexpr int LANES = 4;
+
+template <int N> struct Width { static constexpr int value = N; };
+
+template <class T> __device__ inline bool is_aligned(const T* first) {
+  return reinterpret_cast<u64>(first) % alignof(Pack<T, LANES>) == 0;
+}
+
+// Calls body(Width<N>, first) for this thread's share of one piece of a row of so many elements.
+template <int PIECE, int THREADS, class Body>
+__device__ inline void each_pack(i64 piece, i64 size, bool aligned, Body body) {
+  const i64 start = piece * PIECE, stop = smaller(start + PIECE, size);
+  const i64 tail = aligned ? stop - stop % LANES : start;
+  for (i64 i = start + threadIdx.x * LANES; i < tail; i += THREADS * LANES) body(Width<LANES>(), i);
+  for (i64 i = tail + threadIdx.x; i < stop; i += THREADS) body(Width<1>(), i);
+}

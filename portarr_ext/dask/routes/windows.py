@@ -61,16 +61,12 @@ def global_mean(x: Array, window: Window) -> Array:
     return solid(x).mean(axis=_space(window), dtype=np.float64, keepdims=True).astype(x.dtype)
 
 
-def _conv(groups: int, x: Host, w: Host, bias: Host | None, window: Window) -> Host:
-    return operation_of(pa.conv)(x, w, bias, window, groups)
-
-
 @route(pa.conv, "dask", kind="kernel")
 def conv_in_chunks(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
     tiling = Tiling(x, window, w.shape[0])
     dtype = host_dtype(promote(*(dtype_of(a) for a in (x, w, bias) if a is not None)))
     arrays = [gather(x, tiling.reads), w.rechunk(-1), None if bias is None else bias.rechunk(-1)]
-    work = functools.partial(_conv, groups)
+    work = functools.partial(_with_options, operation_of(pa.conv), (groups,))
     return tiling.map("conv", work, arrays, sizes_of(tiling.writes), dtype)
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from portarr_ext.host.kernels.panels import turn_in
+from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
 Packing: TypeAlias = Literal["none", "copy", "turn", "gather"]

@@ -103,16 +103,3 @@ def each(task: Task, frame: Each) -> None:
         where = slots.address, (task.scratch + frame.scratch_at).address
         alone = zero, zero, code.number(1)
         code.call_at(frame.drive, frame.entries.address, zero, frame.count, *where, *alone)
-
-
-class Pieces(NamedTuple):
-    kernel: Any
-
-
-def pieces(task: Task, frame: Pieces) -> None:
-    """Run a kernel of one row for each row of a table: its slots, then its columns' span."""
-    table, width = Pointer.at(task.slots[FIRST], "int64"), task.slots[FIRST + 1]
-    for row in task.code.range(task.top, task.bottom):
-        slots = table + row * width
-        zero, one = task.code.number(0), task.code.number(1)
-        frame.kernel(Task(slots, zero, one, slots[width - 2], slots[width - 1], task.scratch))

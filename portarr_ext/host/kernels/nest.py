@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from portarr.dispatch.cache import cached_property
-from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import HALF
+from portarr.plugin import HALF, wide_dtype
+from portarr_ext.host.llvm.code import BITS, Lanes
 from portarr_ext.host.llvm.functions import compute, loose_exp
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
-from portarr_ext.host.llvm.vectors import BITS, Lanes
 from portarr_ext.host.runtime.frames import Task
-from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths
+from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths, varying
 
 _WORTH_SAVING = 12
 """The cost from which a later pass reads a term back, and does not compute it again."""
@@ -94,13 +93,11 @@ class _At(NamedTuple):
 
 
 def _moves(form: Form) -> list[Moves]:
-    found: list[Moves] = []
-    for op, _, args, leaf in form.terms:
-        parts = [found[i] for i in args]
-        parts += [form.moves[leaf]] if op in ("load", "position") else []
-        own = Moves(*map(any, zip(Moves(False, False, False), *parts, strict=True)))
-        found.append(Moves(True, False, not form.across) if op in REDUCTIONS else own)
-    return found
+    """Along which loops each term changes."""
+    of_reductions = Moves(at_all=True, inside=False, lanes=not form.across)
+    columns = zip(of_reductions, *form.moves, strict=True)
+    found = (varying(form.terms, operands, reductions) for reductions, *operands in columns)
+    return [*map(Moves, *found)]
 
 
 def nest(task: Task, frame: Frame) -> None:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from portarr_ext.host.llvm.code import transposed
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import transposed
 
 _AHEAD = 64
 

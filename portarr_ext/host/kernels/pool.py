@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from portarr.dispatch.dtypes import wide_dtype
+from portarr.plugin import wide_dtype
 from portarr_ext.host.kernels.panels import turn_in, turn_out
+from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from portarr_ext.host.kernels.nest import Loop
+from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from portarr_ext.host.llvm.code import BITS, Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import BITS, Lanes
 from portarr_ext.host.runtime.frames import Task
 
 _WIDTH = 16

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from portarr_ext.host.llvm.vectors import BITS, Lanes
+from portarr_ext.host.llvm.code import BITS, Lanes
 
 
 def _maximum(a: Lanes, b: Lanes) -> Lanes:

@@ -15,8 +15,7 @@ from portarr import PortarrWarning
 from portarr.dispatch.forks import lock_that_forks_await
 from portarr_ext.floors import too_old
 from portarr_ext.host.llvm import store
-from portarr_ext.host.llvm.code import Code
-from portarr_ext.host.llvm.vectors import Lanes
+from portarr_ext.host.llvm.code import Code, Lanes
 
 _LARGE = 1 << 18  # elements in a call, from which the want of a kernel is worth a warning
 _NAME = "portarr_kernel"

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from portarr_ext.host.llvm.code import Code
-from portarr_ext.host.llvm.vectors import BITS, Lanes, joined, spelt
+from portarr_ext.host.llvm.code import BITS, Code, Lanes, joined, spelt
 
 _IN_MEMORY = {"bool": "uint8", "float16": "uint16", "bfloat16": "uint16"}
 

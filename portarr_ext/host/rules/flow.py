@@ -1,15 +1,14 @@
 """`while_loop`, branches and checks of indices, as jumps in the list of kernels."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from portarr.ops.lookup import in_range
 from portarr_ext.host.kernels import control
-from portarr_ext.host.runtime.frames import Call, Kernel
+from portarr_ext.host.runtime.frames import Call, Failing, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules.scan import Carry
@@ -40,14 +39,12 @@ def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequ
     values, counted = carry.inside[: len(first)], carry.inside[len(first) :]
     (going,) = lowering.program(loop.bodies[0], [*values, *in_test])
     for count in counted:
-        room = lowering.apply("less", "bool", count, View.number(loop.bound, "int64"))
+        room = lowering.each("less", count, loop.bound, gives="bool")
         going = lowering.apply("logical_and", "bool", going, room)
     # The loop may end here, so the whole carry must still be what it was.
     test = _mark(lowering, [going := lowering.stored(going), *carry.inside])
     new = lowering.program(loop.bodies[1], [*values, *in_body])
-    carry.update(
-        [*new, *(lowering.apply("add", "int64", n, View.number(1, "int64")) for n in counted)]
-    )
+    carry.update([*new, *(lowering.each("add", count, 1) for count in counted)])
     end = _mark(lowering, carry.after, (), Call(control.branch, control.Branch(None, start)))
     lowering.loops.append((start, end))
     test.call = Call(control.branch, control.Branch(going, _mark(lowering)))
@@ -68,11 +65,6 @@ def _cond(lowering: Lowering, cond: Any, site: Any, chosen: View, *arrays: View)
     return tuple(results)
 
 
-@dataclass(eq=False)
-class _Check(Kernel):
-    error: Callable[[int], None]
-
-
 def _raise(dtype: str, allowed: range, what: str, line: Any, found: int) -> None:
     try:
         in_range(np.array(found).astype(dtype), allowed, what)
@@ -89,5 +81,5 @@ def _in_range(lowering: Lowering, ids: View, allowed: range, what: str) -> View:
     ends = [*map(lowering.stored, ends)]
     call = Call(control.check, control.Check(ends[0], ends[1], allowed.start, allowed.stop))
     error = functools.partial(_raise, ids.dtype, allowed, what, lowering.line)
-    lowering.add(_Check(ends, (), call, error))
+    lowering.add(Failing(ends, (), call, error))
     return ids

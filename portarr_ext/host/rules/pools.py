@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.dtypes import wide_dtype, working_dtype
+from portarr.dispatch.dtypes import working_dtype
 from portarr.ops.pool_generic import lowest
-from portarr.plugin import FLOATING, Window, host_dtype
+from portarr.plugin import FLOATING, Window, host_dtype, wide_dtype
 from portarr_ext.host.contract import offsets
 from portarr_ext.host.kernels import pool, strips, top_k
 from portarr_ext.host.kernels.nest import Loop
@@ -76,8 +76,9 @@ def _strips(maximum: bool, arrays: Any, window: Window, images: int, channels: i
 
 
 def _pool(
-    lowering: Lowering, maximum: bool, dy: View | None, x: View, window: Window, padded: bool
+    maximum: bool, lowering: Lowering, dy: View | None, x: View, window: Window, padded: bool = True
 ) -> View:
+    """A maximum or average pool of `x`, or its gradient if `dy` is given."""
     rank, lead = len(x.axes), x if maximum or dy is None else dy
     batch, channels = x.shape[0], x.shape[window.channel_axis]
     last = channels > 1 and abs(lowering.order(lead)[window.channel_axis]) == 1
@@ -127,19 +128,13 @@ def _pool(
 def _forward(
     maximum: bool, lowering: Lowering, x: View, window: Window, padded: bool = True
 ) -> View:
-    return _pool(lowering, maximum, None, x, window, padded)
-
-
-def _backward(
-    maximum: bool, lowering: Lowering, dy: View, x: View, window: Window, padded: bool = True
-) -> View:
-    return _pool(lowering, maximum, dy, x, window, padded)
+    return _pool(maximum, lowering, None, x, window, padded)
 
 
 for _prefix in ("", "adaptive_"):
     for _kind in ("max", "avg"):
         HOST.rules.add(f"{_prefix}{_kind}_pool")(functools.partial(_forward, _kind == "max"))
-        HOST.rules.add(f"{_prefix}{_kind}_pool_grad")(functools.partial(_backward, _kind == "max"))
+        HOST.rules.add(f"{_prefix}{_kind}_pool_grad")(functools.partial(_pool, _kind == "max"))
 
 
 @HOST.rules.add("top_k", lambda x, k: k > 0 and x.dtype in FLOATING)

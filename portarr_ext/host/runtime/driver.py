@@ -10,9 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from portarr_ext.host.llvm import jit
-from portarr_ext.host.llvm.code import Code
+from portarr_ext.host.llvm.code import Code, Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.host.runtime.frames import Task
 
 FAILED = 1 << 40

@@ -4,6 +4,7 @@
 |---|---|
 | an int | an int64 |
 | a `View` of a buffer, or a NumPy array | a `Pointer` to its first element |
+| `Located` views | a `Pointer` to a slot and an offset in bytes for each |
 | a `Buffer` that moves | a `Pointer` to its address |
 | a `Scalar` | its value |
 | a `Step` | the result that jumps to it |
@@ -19,11 +20,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portarr.dispatch.dtypes import wide_dtype
+from portarr.plugin import wide_dtype
 from portarr_ext.host.llvm import jit
-from portarr_ext.host.llvm.code import Code
+from portarr_ext.host.llvm.code import Code, Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.llvm.vectors import Lanes
 from portarr_ext.lowering.steps import Step
 from portarr_ext.lowering.views import Buffer, View
 
@@ -69,11 +69,22 @@ class Scalar(NamedTuple):
     dtype: str
 
 
+class Located(list[View]):
+    """Views of buffers, so many that a kernel must find them in a loop."""
+
+
 @dataclass(eq=False)
 class Kernel(Step):
     """A step that is one call."""
 
     call: Call
+
+
+@dataclass(eq=False)
+class Failing(Kernel):
+    """A kernel that may fail, and the function that raises for the number that it found."""
+
+    error: Callable[[int], None]
 
 
 class Places:
@@ -100,14 +111,20 @@ def linked(call: Call, places: Places) -> tuple[int, int]:
     return int(kernel), frame.ctypes.data
 
 
+def _place(x: View, places: Places) -> tuple[int, int]:
+    slot, start = places.of(x.source)
+    return slot, start + x.offset * x.source.itemsize if x.offset else start
+
+
 def _flattened(x: Any, words: list[int], places: Places) -> Any:
     kind = type(x)
     if kind is int:
         words.append(x)
     elif kind is View:
-        slot, start = places.of(x.source)
-        words += slot, start + x.offset * x.source.itemsize
+        words += _place(x, places)
         return View, x.source.dtype
+    elif kind is Located:
+        return _flattened(np.array([_place(view, places) for view in x], np.int64), words, places)
     elif kind is np.ndarray:
         places.kept.append(x)
         words += 0, x.ctypes.data

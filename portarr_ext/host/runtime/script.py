@@ -2,17 +2,18 @@
 
 import os
 import weakref
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from portarr_ext.host.kernels import control, loops
+from portarr_ext.host.kernels import control, loops, table
 from portarr_ext.host.kernels.control import ARENA, FIRST, FOUND, ZERO
 from portarr_ext.host.runtime import cores, driver, threads
-from portarr_ext.host.runtime.frames import Call, Kernel, Places, linked
+from portarr_ext.host.runtime.frames import Call, Failing, Kernel, Places, linked
 from portarr_ext.lowering.memory import LINE, Placed, aligned
-from portarr_ext.lowering.steps import Nest, Step, Turn
+from portarr_ext.lowering.steps import Nest, Step, Table, Turn
 from portarr_ext.lowering.views import Buffer
 
 _MOST_KEPT = 1 << 26
@@ -33,6 +34,8 @@ _large = weakref.WeakValueDictionary[None, Spare]()
 def call_of(step: Step) -> Call:
     if isinstance(step, Kernel):
         return step.call
+    if type(step) is Table:
+        return table.call(step)
     if type(step) is Turn:
         return control.turn(step)
     return loops.call(step) if type(step) is Nest else control.copy(*step.reads, *step.writes)
@@ -65,7 +68,12 @@ class Script(Places):
             _small if placed.eager or size <= _MOST_KEPT else _large.setdefault(None, Spare())
         )
         self._start = self.entries.ctypes.data
-        self._errors = {i: x.error for x, i in self.positions.items() if hasattr(x, "error")}
+        self._errors = {i: x.error for x, i in self.positions.items() if type(x) is Failing}
+        self._first, self._last = (
+            array("q", [0] * FIRST),
+            array("q", [0] * len(self._slots))[len(given) :],
+        )
+        self._drive = driver.driver()
         del self._placed, self._slots, self.positions
 
     def of(self, buffer: Buffer) -> tuple[int, int]:
@@ -78,12 +86,29 @@ class Script(Places):
             return ARENA, self._placed.offsets[buffer]
         return self._slots[self._placed.outside[buffer]], 0
 
-    def __call__(self, addresses: Any, like: Any) -> None:
-        slots = np.zeros(self.slots, np.int64)
-        slots[FIRST : FIRST + len(addresses)] = addresses
-        sizes = self.arena, self.scratch, self._threads
-        if (at := run(self._start, len(self.entries), slots, *sizes, self._spare)) < 0:
-            self._errors[-1 - at](int(slots[FOUND]))
+    def run(self, addresses: Any, like: Any) -> None:
+        """Go through the kernels, for the arrays at these addresses."""
+        slots, count, at = self._first + addresses + self._last, len(self.entries), 0
+        sharing = min(self._threads, cores.allowed()) if self._threads > 1 else 1
+        arena, scratch, spare = self.arena, self.scratch, self._spare
+        space = _workspace(arena + scratch * sharing, spare)
+        slots[ARENA], board = space[1], 0
+        where = slots.buffer_info()[0], space[1] + arena
+        team = threads.team(os.getpid()) if sharing > 1 else None
+        helped = team is not None and team.lock.acquire(blocking=False)
+        try:
+            if team and helped:
+                team.grow(sharing)
+                board = team.board
+            while 0 <= at < count:
+                at = self._drive(self._start, at, count, *where, scratch, board, sharing)
+        finally:
+            if team and helped:
+                team.lock.release()
+        if (spare is not _small or space[2] <= _MOST_KEPT) and not spare:
+            spare.append(space)
+        if at < 0:
+            self._errors[-1 - at](slots[FOUND])
 
 
 def release() -> None:
@@ -102,32 +127,3 @@ def _workspace(size: int, spare: Spare) -> tuple[Any, int, int]:
         pass
     memory = np.empty(size + LINE, np.uint8)
     return memory, aligned(memory.ctypes.data), size
-
-
-def run(
-    entries: int,
-    count: int,
-    slots: Any,
-    arena: int,
-    scratch: int,
-    sharing: int,
-    spare: Spare = _small,
-) -> int:
-    """Go through a list of entries, on at most `sharing` threads. It returns as the driver does."""
-    sharing = min(sharing, cores.allowed()) if sharing > 1 else 1
-    space, drive = _workspace(arena + scratch * sharing, spare), driver.driver()
-    slots[ARENA], table, at = space[1], slots.__array_interface__["data"][0], 0
-    team = threads.team(os.getpid())
-    helped = sharing > 1 and team.lock.acquire(blocking=False)
-    try:
-        if helped:
-            team.grow(sharing)
-        board = team.board * helped
-        while 0 <= at < count:
-            at = drive(entries, at, count, table, space[1] + arena, scratch, board, sharing)
-    finally:
-        if helped:
-            team.lock.release()
-    if (spare is not _small or space[2] <= _MOST_KEPT) and not spare:
-        spare.append(space)
-    return at

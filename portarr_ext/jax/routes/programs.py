@@ -1,19 +1,30 @@
-"""Programs on JAX, each as one `jax.jit`."""
+"""Programs on JAX, each as one `jax.jit`, and optimiser steps."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import jax
 from jax import lax
 
-from portarr.dispatch.interpreter import Site
-from portarr.plugin import Array
-from portarr.primitives import elementwise
-from portarr.program.program import Program, Value
-from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
-from portarr.program.simplify import placed, with_new_outputs
+from portarr.plugin import (
+    Array,
+    Arrays,
+    Executable,
+    Host,
+    Program,
+    Runner,
+    Site,
+    Stepper,
+    register_runner,
+    register_stepper,
+)
+from portarr_ext.jax import pytree
 from portarr_ext.jax.exact import with_pairs_hidden, with_vectors_materialised
-from portarr_ext.jax.namespace import materialise
+from portarr_ext.jax.transformation import transformation
+
+_TRAITS = attrgetter("__class__", "aval", "sharding")
 
 
 class JaxRunner(Runner):
@@ -21,24 +32,38 @@ class JaxRunner(Runner):
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         # The jit puts each new array with the inputs, or shards it as its uses suggest.
-        program = placed(with_new_outputs(program), Site(program.site.backend, None))
+        program = program.placed(Site(program.site.backend, None))
         exact = with_vectors_materialised(with_pairs_hidden(program))
         # The constants are arguments, or XLA would keep a copy of each and try to fold it.
         whole = Program(
-            program.site, [*program.inputs, *program.constants], exact.nodes, program.outputs
+            program.site, [*program.constants, *program.inputs], exact.nodes, program.outputs
         )
         constants = [*program.constants.values()]
 
         def run(*arrays: Array) -> Arrays:
             return whole(*arrays)
 
-        spent = [i for i, x in enumerate(program.inputs) if x.donated]
+        spent = [i for i, x in enumerate(whole.inputs) if x.donated]
         jitted = jax.jit(run, donate_argnums=spent, keep_unused=True)
-        jitted.trace(*inputs, *constants)  # which announces the routes, and is kept
-        return Executable(program, lambda *arrays: jitted(*arrays, *constants), "jax.jit")
+        jitted.trace(*constants, *inputs)  # which announces the routes, and is kept
+        bound = functools.partial(jitted, *constants) if constants else jitted
+        return Executable(program, bound, "jax.jit", "kernel")
 
-    def number(self, site: Site, value: Value, number: Any) -> Any:
-        return on_host(value, number)
+    def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
+        in_full, known = super().guard(program, arrays), [*map(_TRAITS, arrays)]
+
+        def accepts(others: list[Array]) -> bool:
+            nonlocal known
+            traits = [*map(_TRAITS, others)]
+            if traits != known and not in_full(others):
+                return False
+            known = traits  # shardings are slow to compare, unless they are the same objects
+            return True
+
+        return accepts
+
+    def numbers(self, values: Host, like: Array) -> Array:
+        return values
 
     def scan(
         self,
@@ -62,5 +87,23 @@ class JaxRunner(Runner):
         return lax.cond(chosen, if_true, if_false)
 
 
-elementwise.materialise.spelt("jax")(materialise)
+class JaxStepper(Stepper):
+    def fit_to_replace(self, old: Sequence[Array], new: Sequence[Array]) -> Sequence[Array]:
+        return [*map(_sharded_as, old, new)]
+
+    def place_for_counts(self, x: Array) -> Any:
+        return pytree.place_for_counts(x)
+
+    def adapt(self, *args: Any) -> Any:
+        return transformation(*args)
+
+
+def _sharded_as(old: Array, new: Array) -> Array:
+    """A gradient that is sharded otherwise may draw a result to its own sharding."""
+    if isinstance(new, jax.core.Tracer) or isinstance(old, jax.core.Tracer):
+        return new
+    return new if new.sharding == old.sharding else jax.device_put(new, old.sharding)
+
+
 register_runner("jax", JaxRunner())
+register_stepper("jax", JaxStepper())

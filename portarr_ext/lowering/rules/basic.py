@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from portarr.dispatch.dtypes import wide_dtype
 from portarr.ops.scatter import COMBINE
+from portarr.plugin import wide_dtype
 from portarr.primitives.elementwise import POWERS
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
@@ -152,13 +152,3 @@ def _embedding_grad(lowering: Lowering, dy: View, ids: View, count: int) -> View
     )
     zeros = View.number(0, dy.dtype, (count, dy.shape[-1]))
     return lowering.target.rules.lowers["scatter"](lowering, zeros, index, rows, 0, "sum", False)
-
-
-# A row takes some milliseconds to lower. Thousands are better left to a table.
-@SHARED.add("optim.update", lambda stepping, *args: len(stepping.shapes) <= 256)
-def _step(lowering: Lowering, stepping: Any, scalars: Any, *arrays: View) -> Sequence[View]:
-    lowering.barrier()  # or the gradients' regions, and all that they read, would last until now
-    count = len(stepping.shapes)
-    rows = [lowering.together(arrays[row::count]) for row in range(count)]
-    columns = (x for column in zip(*rows, strict=True) for x in column)
-    return lowering.traced(stepping.generic, scalars, *columns, loose=False)

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from portarr.plugin import Window, promote
+from portarr.plugin import Axis, Window, promote
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules.pad import framed
@@ -16,27 +16,17 @@ _AT_ONCE = 1 << 21
 """The elements of the images that are padded at a time, where there are many times that."""
 
 
-class _Taps(NamedTuple):
-    """Along one axis, element `o * stride + t * gap - before` is tap `t` of window `o`."""
-
-    out: int
-    size: int
-    stride: int
-    gap: int
-    before: int
-
-
 def _standard(x: View, window: Window) -> View:
     """With its channels second."""
     return x.moved(window.channel_axis, 1)
 
 
-def _padded(lowering: Lowering, x: View, taps: Sequence[_Taps]) -> View:
+def _padded(lowering: Lowering, x: View, axes: Sequence[Axis]) -> View:
     """The elements from the first window's first to the last one's last."""
-    sizes = [(own.out - 1) * own.stride + (own.size - 1) * own.gap + 1 for own in taps]
+    sizes = [(axis.out - 1) * axis.stride + axis.span for axis in axes]
     inside = [
-        range(max(0, -own.before), min(length, size - own.before))
-        for own, size, length in zip(taps, sizes, x.shape[2:], strict=True)
+        range(max(0, -axis.before), min(length, size - axis.before))
+        for axis, size, length in zip(axes, sizes, x.shape[2:], strict=True)
     ]
     whole = [range(n) for n in x.shape[:2]]
     if not all(inside):
@@ -50,27 +40,27 @@ def _padded(lowering: Lowering, x: View, taps: Sequence[_Taps]) -> View:
     room = channels + 16 * (last and channels % 128 == 0)
     shape = (x.shape[0], *sizes, room) if last else (x.shape[0], room, *sizes)
     y = View.new(x.dtype, shape).moved(len(shape) - 1 if last else 1, 1).along(1, range(channels))
-    starts = (span.start + own.before for own, span in zip(taps, inside, strict=True))
+    starts = (span.start + axis.before for axis, span in zip(axes, inside, strict=True))
     return framed(lowering, x, y, [0, 0, *starts])
 
 
-def _windows(lowering: Lowering, x: View, taps: Sequence[_Taps], groups: int) -> View:
+def _windows(lowering: Lowering, x: View, axes: Sequence[Axis], groups: int) -> View:
     """As `(groups, batch, *out, channels, *taps)`."""
-    x = _padded(lowering, x, taps)
-    pairs = [*zip(taps, x.strides[2:], strict=True)]
-    outs = [merged([(own.out, own.stride * step)]) for own, step in pairs]
-    within = [merged([(own.size, own.gap * step)]) for own, step in pairs]
+    x = _padded(lowering, x, axes)
+    pairs = [*zip(axes, x.strides[2:], strict=True)]
+    outs = [merged([(axis.out, axis.stride * step)]) for axis, step in pairs]
+    within = [merged([(axis.size, axis.dilation * step)]) for axis, step in pairs]
     batch, group, channel, *_ = x.split(1, x.shape[1] // groups).axes
     return x._replace(axes=(group, batch, *outs, channel, *within))
 
 
-def _correlated(lowering: Lowering, x: View, w: View, taps: Sequence[_Taps]) -> View:
+def _correlated(lowering: Lowering, x: View, w: View, axes: Sequence[Axis]) -> View:
     """With `w` as `(groups, out, in, *taps)`. Half precision gives float32."""
-    rank, groups = len(taps), w.shape[0]
-    windows = _windows(lowering, x, taps, groups)
+    rank, groups = len(axes), w.shape[0]
+    windows = _windows(lowering, x, axes, groups)
     a = windows.grouped([0], range(1, rank + 2), range(rank + 2, 2 * rank + 3))
     y = lowering.contract(a, w.grouped([0], range(2, rank + 3), [1]))
-    y = lowering.reshaped(y, (groups, x.shape[0], *(own.out for own in taps), w.shape[1]))
+    y = lowering.reshaped(y, (groups, x.shape[0], *(axis.out for axis in axes), w.shape[1]))
     return y.grouped([1], [0, rank + 2], *([i] for i in range(2, rank + 2)))
 
 
@@ -94,10 +84,6 @@ def _by_parts(
     return y
 
 
-def _forward_taps(window: Window) -> list[_Taps]:
-    return [_Taps(x.out, x.size, x.stride, x.dilation, x.before) for x in window.axes]
-
-
 def _by_group(lowering: Lowering, w: View, groups: int) -> View:
     return lowering.plain(w).split(0, w.shape[0] // groups)
 
@@ -110,7 +96,7 @@ def conv(
     filters = _by_group(lowering, lowering.astype(w, dtype), groups)
 
     def part(x: View) -> View:
-        y = _correlated(lowering, lowering.astype(x, dtype), filters, _forward_taps(window))
+        y = _correlated(lowering, lowering.astype(x, dtype), filters, window.axes)
         if bias is not None:
             shift = bias._replace(axes=(*bias.axes, *[()] * len(window.axes)))
             y = lowering.apply("add", y.dtype, y, lowering.astype(shift, y.dtype))
@@ -152,8 +138,11 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
         y = View.number(0, dtype)
         if all(own.taps for own in phase):
             filters = w.part([*map(range, w.shape[:3]), *(own.taps for own in phase)])
-            taps = [_Taps(len(x.elements), len(x.taps), 1, x.gap, -x.start) for x in phase]
-            y = _correlated(lowering, dy, filters.flipped(space).moved(2, 1), taps)
+            axes = [
+                Axis(length, len(x.elements), len(x.taps), dilation=x.gap, before=-x.start)
+                for length, x in zip(window.out, phase, strict=True)
+            ]
+            y = _correlated(lowering, dy, filters.flipped(space).moved(2, 1), axes)
             y = lowering.astype(y, dtype)
         if len(phases) == 1:
             return y.broadcast(shape)
@@ -165,7 +154,7 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
 
 def _weight_gradient(lowering: Lowering, dy: View, x: View, window: Window, groups: int) -> View:
     """As `(groups, out, in, *taps)`."""
-    rank, windows = len(window.axes), _windows(lowering, x, _forward_taps(window), groups)
+    rank, windows = len(window.axes), _windows(lowering, x, window.axes, groups)
     last = abs(windows.strides[rank + 2]) == 1
     inner = [*range(rank + 2, 2 * rank + 3)]
     inner = [*inner[1:], inner[0]] if last else inner  # the rows of a tile share their lines

@@ -1,19 +1,19 @@
 """Programs on MLX, each as one `mx.compile` where that can take it and repays its time."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import mlx.core as mx
 
-from portarr.dispatch.interpreter import Site
-from portarr.plugin import Array
-from portarr.program.program import Program, Value
-from portarr.program.runner import Arrays, Executable, Runner, on_host, register_runner
-from portarr_ext.mlx import backend, linalg, metal, namespace
+from portarr.plugin import Array, Arrays, Executable, Program, Rows, Runner, Scan, register_runner
+from portarr_ext.mlx import linalg, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
-from portarr_ext.mlx.routes.fusion import cannot_build
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
 _LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
@@ -21,14 +21,31 @@ _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
 _READ_VALUES = {"while_loop", "cond", *linalg.PRIMITIVES}
 
 
+@functools.cache
+def cannot_build() -> str | None:
+    """What MLX lacks to build a kernel for the CPU. It would raise only as it evaluates."""
+    # As `compile` in mlx/backend/cpu/compiled.cpp names it.
+    folder = Path(os.environ.get("TMPDIR", "/tmp"), "mlx", mx.__version__, "cpu")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        return f"MLX cannot write its kernels to {folder}; set TMPDIR to a folder that it can"
+    return None if shutil.which("g++") else "MLX builds kernels for the CPU with g++; install it"
+
+
 def _work(program: Program) -> tuple[int, int]:
     """How many calls a run makes, and how many elements they give."""
     calls = elements = 0
     for node in program.nodes:
-        calls, elements = calls + 1, elements + sum(math.prod(y.type.shape) for y in node.results)
-        for body in getattr(node.primitive, "bodies", ()):
-            times, (own_calls, own_elements) = getattr(node.primitive, "length", 1), _work(body)
-            calls, elements = calls + times * own_calls, elements + times * own_elements
+        primitive, calls = node.primitive, calls + 1
+        if isinstance(primitive, Rows):  # whose kernel spares several passes over memory
+            elements += 4 * sum(map(math.prod, primitive.shapes))
+            continue
+        elements += sum(math.prod(y.type.shape) for y in node.results)
+        times = primitive.length if isinstance(primitive, Scan) else 1
+        for inner_calls, inner_elements in map(_work, node.programs):
+            calls, elements = calls + times * inner_calls, elements + times * inner_elements
     return calls, elements
 
 
@@ -48,24 +65,27 @@ class MlxRunner(Runner):
     jit = "MLX"
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
-        program, run, _ = super().prepare(program, inputs)
-        if not (reason := _not_compiled(program)):
+        planned, run, _, _ = super().prepare(program, inputs)
+        if not (reason := _not_compiled(planned)):
             jitted = namespace.compiled(run)
             blanks = (mx.zeros(x.shape, x.dtype) for x in inputs)  # with no graphs behind them
             reason = metal.too_wide(jitted(*blanks)) if on_gpu() else None
             run = run if reason else jitted
-        how = f"MLX's own operations; {reason}" if reason else "mx.compile"
-        return Executable(program, _evaluating(run), how)
+        run = _evaluating(run, program.donations())
+        if reason:
+            return Executable(planned, run, f"MLX's own operations; {reason}", "native")
+        return Executable(planned, run, "mx.compile", "kernel")
 
-    def number(self, site: Site, value: Value, number: Any) -> Any:
-        return backend.from_host(on_host(value, number), "")
 
-
-def _evaluating(run: Callable[..., Arrays]) -> Callable[..., Arrays]:
+def _evaluating(run: Callable[..., Arrays], donations: Mapping[int, int]) -> Callable[..., Arrays]:
     """`run`, after which a loop of its calls holds nothing of the earlier ones."""
 
     def evaluated(*arrays: Array) -> Arrays:
-        outputs = run(*arrays)
+        outputs = [*run(*arrays)]
+        # With no handle left on its old value, MLX can reuse an input's memory.
+        for i, at in donations.items():
+            arrays[at][...] = outputs[i]
+            outputs[i] = arrays[at]
         with contextlib.suppress(ValueError):  # inside the user's own mx.compile
             mx.async_eval(outputs)
         return outputs

@@ -1,0 +1,54 @@
+"""Ordering a program so that the caller's arrays hold all of a step in place, or none of it."""
+
+import dataclasses
+
+from portarr.dispatch.dtypes import INTEGER
+from portarr.dispatch.op import Op
+from portarr.flow.nodes import While
+from portarr.primitives import elementwise
+from portarr.program.program import Node, Program, Value
+
+
+def _may_raise(node: Node) -> bool:
+    primitive = node.primitive
+    users_route = isinstance(primitive, Op) and any(
+        not (primitive.ours and route.own) for own in primitive.candidates.values() for route in own
+    )
+    negative_power = primitive is elementwise.pow and node.results[0].type.dtype in INTEGER
+    inside = any(_may_raise(own) for body in node.programs for own in body.nodes)
+    return primitive.raises or users_route or negative_power or inside
+
+
+def _overwrites_an_input(node: Node) -> bool:
+    positions = node.primitive.overwriting[1] if node.primitive.overwriting else ()
+    return any(at is not None and node.args[at].donated for at in positions)
+
+
+def _checks_first(nodes: list[Node]) -> list[Node] | None:
+    """With all that may raise ahead of the first write; None if some of it needs a write."""
+    first = next((i for i, node in enumerate(nodes) if _overwrites_an_input(node)), len(nodes))
+    needed: set[Value] = set()
+    for node in reversed(nodes[first:]):
+        if _may_raise(node) or not needed.isdisjoint(node.results):
+            if _overwrites_an_input(node):
+                return None
+            needed.update(node.operands, node.results)
+    return [*nodes[:first], *sorted(nodes[first:], key=lambda x: needed.isdisjoint(x.results))]
+
+
+def committing_last(program: Program) -> Program:
+    """The program, in which nothing can fail or run for ever once an input has been overwritten.
+
+    Where no order gives that, its inputs are no longer donated, and it overwrites none.
+    """
+    if not any(x.donated for x in program.inputs):
+        return program
+    # Ctrl-C waits while a program writes, and so would never end a loop that has no end.
+    endless = any(
+        type(own := node.primitive) is While and own.bound is None for node in program.everywhere()
+    )
+    if not endless and (nodes := _checks_first(program.nodes)) is not None:
+        return dataclasses.replace(program, nodes=nodes)
+    for x in program.inputs:
+        x.donated = False
+    return program

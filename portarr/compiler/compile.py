@@ -1,0 +1,86 @@
+"""`compile`."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from portarr.compiler.captures import Captures
+from portarr.compiler.signature import Call
+from portarr.dispatch import routes
+from portarr.dispatch.interpreter import current, staging
+from portarr.dispatch.registry import following
+from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.program.program import Program
+from portarr.tree.classify import register_kind
+from portarr.tree.kinds import Sealed
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class CompiledFunction(Generic[P, R]):
+    """What `compile` returns."""
+
+    explainable = True
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, f: Callable[P, R], captures: Captures | None = None) -> None:
+        functools.update_wrapper(self, f, updated=())
+        self._captures = captures or Captures(getattr(f, "__name__", type(f).__name__))
+
+    def __repr__(self) -> str:
+        return f"<compiled {self.__wrapped__!r}>"
+
+    def __reduce__(self) -> Any:
+        name = getattr(self.__wrapped__, "__qualname__", "")
+        decorates = getattr(self.__wrapped__, "__globals__", {}).get(name) is self
+        return name if decorates else (compile, (self.__wrapped__,))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> "CompiledFunction[..., R]":
+        if instance is None or not isinstance(self.__wrapped__, types.FunctionType):
+            return self
+        return CompiledFunction(types.MethodType(self.__wrapped__, instance), self._captures)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        for backend in following:
+            if backend.follows_python():  # it would give the function its own library's meaning
+                return backend.unfollowed(self.__call__)(*args, **kwargs)
+        f = self.__wrapped__
+        # An open capture takes the function in with the rest.
+        if (current.get() and staging()) or not (found := self._captures.launch(f, args, kwargs)):
+            return f(*args, **kwargs)
+        compiled, launch = found
+        if routes.watchers:
+            routes.tell(launch[4])
+        if compiled.writes:
+            return compiled.run_in_place(launch)
+        return compiled.build(launch[0](*launch[1]), launch[2])
+
+    def program(self, *args: P.args, **kwargs: P.kwargs) -> Program:
+        """The program for these arguments, which prints as its plan. It is not run."""
+        call = Call(self.__wrapped__, args, kwargs)
+        if not call.arrays:
+            raise ArgumentError("a program needs an array among its arguments, to know its device")
+        compiled, numbers = self._captures.find(call)
+        return compiled.as_it_runs(call, numbers)
+
+
+register_kind(CompiledFunction, lambda cls: Sealed(lambda f: [f.__wrapped__]))
+
+
+def compile(f: Callable[P, R]) -> CompiledFunction[P, R]:
+    """Make `f` one program, with one meaning on every backend. It takes and returns any trees.
+
+    `f` is captured once for each signature, and again if anything else that it read changes.
+
+    >>> import numpy as np
+    >>> @compile
+    ... def axpy(a, x, y):
+    ...     return a * x + y
+    >>> axpy(2.0, np.ones(2), np.ones(2))
+    array([3., 3.])
+    """
+    if not callable(f):
+        raise ArgumentTypeError(f"compile takes a function, not {type(f).__name__}")
+    return f if isinstance(f, CompiledFunction) else CompiledFunction(f)

@@ -1,0 +1,391 @@
+"""Loops and branches as primitives that hold programs.
+
+Each takes a `Site` first, and last the arrays from outside that its programs use. Its gradient and
+its batches are loops and branches again.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from portarr.batching.batch import batched
+from portarr.dispatch.arrays import as_array
+from portarr.dispatch.autodiff import or_zeros
+from portarr.dispatch.backend import Array
+from portarr.dispatch.batches import spread_over, with_rank
+from portarr.dispatch.dtypes import INEXACT
+from portarr.dispatch.interpreter import Site, Traced, Type, staging, type_of
+from portarr.dispatch.lines import user_line
+from portarr.dispatch.op import Op
+from portarr.dispatch.primitive import Pull, bind
+from portarr.errors import GradientError
+from portarr.grad.tape import TAPED
+from portarr.primitives import elementwise as each
+from portarr.primitives import indexing, reductions, shapes
+from portarr.program.capture import captured
+from portarr.program.program import Nested, Node, Program, Value
+from portarr.program.runner import Arrays, runner_of
+from portarr.program.simplify import pruned
+from portarr.program.winners import selects
+from portarr.standard import elementwise, statistics
+from portarr.standard.manipulation import moveaxis
+from portarr.tree.flat import pick, replaced_at
+
+_COSTLY = {
+    *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "tanh"),
+    *("sinh", "cosh", "sum", "prod", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
+}
+"""The primitives whose results a scan keeps for its gradient, as it does any operation's."""
+
+
+class Flow(Nested):
+    """A primitive that runs programs of its own, its `bodies`, to give arrays of types `made`."""
+
+    linearises = True
+
+    def __init__(self, name: str, bodies: Sequence[Program], made: Sequence[Type]) -> None:
+        super().__init__(name, infer=lambda *args: tuple(made), batch=self._batch)
+        self.bodies, self.made = tuple(bodies), list(made)
+        self.raises = any(body.raises for body in bodies)
+
+    def compute(self, *args: Any) -> Any:
+        return self.by(self.bodies, *args)
+
+    def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
+        """The results for real arrays, with these functions in place of its programs."""
+        raise NotImplementedError
+
+    def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
+        raise NotImplementedError
+
+
+def _types(arrays: Arrays) -> list[Type]:
+    return [*map(type_of, arrays)]
+
+
+def _inexact(arrays: Arrays) -> list[int]:
+    return [i for i, x in enumerate(arrays) if type_of(x).dtype in INEXACT]
+
+
+def pulled(f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys: Any) -> Arrays:
+    """The gradients of the `wanted` inputs of `f`, from those of its results, which may be None."""
+    if not wanted:
+        return []
+    chosen = pick(inputs, wanted)
+    return TAPED.vjp(lambda own: list(f(*replaced_at(inputs, wanted, own))), chosen)[1](dys)
+
+
+def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
+    """The values that differ from step to step, and take longer to compute than to read.
+
+    A maximum or another selection is not kept, as it must equal what is computed again.
+    """
+    varies = set(changing)
+    found: list[Value] = []
+    for node in body.nodes:
+        if not varies.isdisjoint(node.operands):
+            varies.update(node.results)
+            own = node.primitive
+            if own.name in _COSTLY or (isinstance(own, Op) and not selects(node)):
+                found += node.results
+    return found
+
+
+def scanned(
+    site: Site,
+    f: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]],
+    carry: Arrays,
+    xs: Arrays,
+    length: int,
+    reverse: bool = False,
+) -> tuple[Arrays, Arrays]:
+    """`scan`, of lists of arrays."""
+    n, slices = len(carry), [Type(x.shape[1:], x.dtype) for x in _types(xs)]
+
+    def joined(*arrays: Array) -> Arrays:
+        new, ys = f(arrays[:n], arrays[n:])
+        return [*new, *ys]
+
+    body, closed = captured(joined, site, [*_types(carry), *slices])
+    results = bind(Scan(body, n, len(xs), length, reverse), [site, *carry, *xs, *closed])
+    return results[:n], results[n:]
+
+
+class Scan(Flow):
+    """A `scan`. Its program takes the carry and a slice of each of `xs`, to give `carry, y`."""
+
+    def __init__(
+        self, body: Program, carried: int, sliced: int, length: int, reverse: bool
+    ) -> None:
+        made = [y.type for y in body.outputs]
+        made[carried:] = [Type((length, *shape), dtype) for shape, dtype in made[carried:]]
+        super().__init__("scan", [body], made)
+        self.carried, self.sliced, self.length, self.reverse = carried, sliced, length, reverse
+
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+        """The carry, `xs`, and what is closed over."""
+        n, end = self.carried, self.carried + self.sliced
+        return values[:n], values[n:end], values[end:]
+
+    def trimmed(self, node: Node, needed: Container[Value]) -> Node:
+        """Its node, without the stacked results that are not needed and what only they read."""
+        n, (body,) = self.carried, self.bodies
+        gives = [i for i, y in enumerate(node.results) if i < n or y in needed]
+        body = pruned(dataclasses.replace(body, outputs=pick(body.outputs, gives)))
+        read = body.read
+        takes = [i for i, x in enumerate(body.inputs) if i < n or x in read]
+        if len(gives) == len(node.results) and len(takes) == len(body.inputs):
+            return node
+        body = dataclasses.replace(body, inputs=pick(body.inputs, takes))
+        sliced = sum(n <= i < n + self.sliced for i in takes)
+        return node._replace(
+            primitive=Scan(body, n, sliced, self.length, self.reverse),
+            args=(node.args[0], *pick(node.args[1:], takes)),
+            results=tuple(pick(node.results, gives)),
+            form=node.form[: len(gives)],
+        )
+
+    def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
+        (carry, xs, closed), n, body = self.parted(arrays), self.carried, bodies[0]
+        if not self.length:
+            return *carry, *(shapes.full.compute(site, made, 0) for made in self.made[n:])
+
+        def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
+            results = body(*carry, *x, *closed)
+            return results[:n], results[n:]
+
+        carry, ys = runner_of(site.backend).scan(site, step, carry, xs, self.length, self.reverse)
+        return *carry, *ys
+
+    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
+        """Each step's carry and costly values are kept. The rest is computed again on the way back.
+
+        What the way back does not read is pruned from the program, and so never stacked.
+        """
+        site, (carry, xs, closed) = args[0], self.parted(args[1:])
+        n, end, (body,) = self.carried, self.carried + self.sliced, self.bodies
+        costly = _costly(body, body.inputs[:end]) if staging() else []
+        whole, made = dataclasses.replace(body, outputs=[*body.outputs, *costly]), len(body.outputs)
+
+        def keeping(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
+            results = whole(*carry, *x, *closed)
+            return results[:n], [*carry, *results[n:]]
+
+        last, stacked = scanned(site, keeping, carry, xs, self.length, self.reverse)
+        inexact = _inexact(carry)
+        of_xs = [i - 1 for i in wanted if n < i <= end]
+        of_closed = [i - 1 for i in wanted if i > end]
+
+        def pull(gs: list[Array | None]) -> Arrays:
+            used = [i for i in range(n, len(gs)) if gs[i] is not None]
+
+            def back(sums: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+                count, kept = len(inexact), end + len(used)
+                known = [*sums[:count], *row[end:kept]]
+                if costly:
+                    capture: Any = staging()
+                    for pair in zip(whole(*row[:end], *closed)[made:], row[kept:], strict=True):
+                        capture.recall(*pair)
+                dys = replaced_at([None] * len(gs), inexact + used, known)
+                found = pulled(body, [*row[:end], *closed], inexact + of_closed + of_xs, dys)
+                totals = map(each.add, sums[count:], found[count : len(sums)])
+                return [*found[:count], *totals], found[len(sums) :]
+
+            start = [*pick(gs, inexact), *[None] * len(of_closed)]
+            sums = or_zeros(start, pick(args[1:], inexact + of_closed))
+            rows = [*stacked[:n], *xs, *pick(gs, used), *stacked[made:]]
+            totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
+            found = dict(zip(inexact + of_closed + of_xs, [*totals, *dxs], strict=True))
+            return [found[i - 1] for i in wanted]
+
+        return (*last, *stacked[n:made]), pull
+
+    def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
+        (carry, xs, closed), flags, n = self.parted(arrays), self.parted(mapped[1:]), self.carried
+
+        def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
+            inside = [True] * n + list(mapped[1 + n :])
+            results = batched(self.bodies[0], site, size, inside, [*carry, *x, *closed])
+            return results[:n], results[n:]
+
+        xs = [moveaxis(x, 0, 1) if own else x for own, x in zip(flags[1], xs, strict=True)]
+        carry = spread_over(size, flags[0], carry)
+        carry, ys = scanned(site, step, carry, xs, self.length, self.reverse)
+        return *carry, *(moveaxis(y, 0, 1) for y in ys)
+
+
+def looped(
+    site: Site,
+    test: Callable[[Arrays], Array],
+    body: Callable[[Arrays], Arrays],
+    carry: Arrays,
+    bound: int | None,
+) -> Arrays:
+    """`while_loop`, of a list of arrays."""
+    first, in_first = captured(lambda *arrays: [test(arrays)], site, _types(carry))
+    second, in_second = captured(lambda *arrays: body(arrays), site, _types(carry))
+    return bind(While(first, second, bound), [site, *carry, *in_first, *in_second])
+
+
+class While(Flow):
+    """A `while_loop` of a test and a body. Each takes the carry, and its own closed arrays."""
+
+    def __init__(self, test: Program, body: Program, bound: int | None) -> None:
+        super().__init__("while_loop", [test, body], [y.type for y in body.outputs])
+        self.bound, self.line = bound, user_line()
+
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
+        n, end = len(self.made), len(self.bodies[0].inputs)
+        return values[:n], values[n:end], values[end:]
+
+    def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), bodies
+        loop = runner_of(site.backend).while_loop
+        if self.bound is None:
+            return tuple(loop(lambda c: test(*c, *in_test)[0], lambda c: body(*c, *in_body), carry))
+        counted = loop(
+            lambda c: each.logical_and(each.less(c[0], self.bound), test(*c[1:], *in_test)[0]),
+            lambda c: [each.add(c[0], 1), *body(*c[1:], *in_body)],
+            [shapes.full.compute(site, Type((), "int32"), 0), *carry],
+        )
+        return tuple(counted[1:])
+
+    def _steps(self, site: Site, *arrays: Array) -> int:
+        """A bound on the number of steps."""
+        if self.bound is not None:
+            return self.bound
+        if staging() is not None:
+            raise GradientError(
+                f"{self.line}: a compiled while_loop has a gradient only if it is given max_steps; "
+                "or give the loop a rule of its own, with @portarr.op"
+            )
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
+        count = looped(
+            site,
+            lambda c: test(*c[1:], *in_test)[0],
+            lambda c: [each.add(c[0], 1), *body(*c[1:], *in_body)],
+            [shapes.full(site, Type((), "int32"), 0), *carry],
+            None,
+        )[0]
+        while isinstance(count, Traced):  # the counts of all examples
+            count = count.held
+        return int(site.backend.to_host(count).max(initial=0))
+
+    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
+        """The gradient is that of a scan, whose steps do nothing once the test has failed."""
+        site, (test, body) = args[0], self.bodies
+
+        def pull(gs: list[Array | None]) -> Arrays:
+            steps = self._steps(*args)
+
+            def bounded(*arrays: Array) -> Arrays:
+                carry, in_test, in_body = self.parted(arrays)
+
+                def step(c: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
+                    goes_on = test(*c, *in_test)[0]
+                    return branched(site, goes_on, lambda: body(*c, *in_body), lambda: c), []
+
+                return scanned(site, step, carry, [], steps)[0]
+
+            return pulled(bounded, args[1:], [i - 1 for i in wanted], gs)
+
+        return bind(self, args), pull
+
+    def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
+        flags, every = self.parted(mapped[1:]), [True] * len(self.made)
+
+        def going(c: Arrays) -> Array:
+            return batched(test, site, size, [*every, *flags[1]], [*c, *in_test])[0]
+
+        def step(c: Arrays) -> Arrays:
+            chosen = going(c)
+            new = _only_where(chosen, body, site, [*every, *flags[2]], [*c, *in_body])
+            return _selected(chosen, new, c)
+
+        carry = spread_over(size, flags[0], carry)
+        return tuple(
+            looped(site, lambda c: reductions.any(going(c), None), step, carry, self.bound)
+        )
+
+
+def _selected(chosen: Array, a: Arrays, b: Arrays) -> Arrays:
+    pairs = zip(a, b, strict=True)
+    return [elementwise.where(with_rank(chosen, x.ndim - 1), x, y) for x, y in pairs]
+
+
+def _only_where(
+    chosen: Array, body: Program, site: Site, mapped: Sequence[bool], args: Arrays
+) -> Arrays:
+    """A batch of `body`, in which the examples that are not chosen raise nothing, and give no
+    gradient to any argument. They repeat the work of one that is chosen, which has no NaN to hide.
+    """
+    size, pairs = chosen.shape[0], [*zip(mapped, args, strict=True)]
+    repeats = size and (body.raises or _inexact([x for own, x in pairs if not own]))
+
+    def guarded(own: bool, x: Array) -> Array:
+        if own and repeats:
+            places = shapes.arange(site, size, site.integer)
+            x = indexing.take(x, each.where(chosen, places, statistics.argmax(chosen)), 0)
+        if not _inexact([x]):
+            return x
+        counts = with_rank(chosen, x.ndim - 1) if own else reductions.any(chosen, None)
+        return elementwise.where(counts, x, each.stop_gradient(x))
+
+    return batched(body, site, size, mapped, [guarded(*pair) for pair in pairs])
+
+
+def branched(
+    site: Site, chosen: Array, if_true: Callable[[], Arrays], if_false: Callable[[], Arrays]
+) -> Arrays:
+    """`cond`, of functions that return lists of arrays."""
+    (first, in_first), (second, in_second) = (captured(f, site, []) for f in (if_true, if_false))
+    return bind(Cond(first, second), [site, as_array(chosen), *in_first, *in_second])
+
+
+class Cond(Flow):
+    """A `cond`, which takes the predicate and then the arrays of each of its two programs."""
+
+    def __init__(self, if_true: Program, if_false: Program) -> None:
+        super().__init__("cond", [if_true, if_false], [y.type for y in if_true.outputs])
+
+    def parted(self, values: Sequence[Any]) -> tuple[Any, Any]:
+        n = len(self.bodies[0].inputs)
+        return values[:n], values[n:]
+
+    def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
+        pairs = zip(bodies, self.parted(arrays[1:]), strict=True)
+        branches = (functools.partial(body, *own) for body, own in pairs)
+        return tuple(runner_of(site.backend).cond(arrays[0], *branches))
+
+    def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
+        def pull(gs: list[Array | None]) -> Arrays:
+            def of_branch(n: int) -> Arrays:
+                def branch(*arrays: Array) -> Arrays:
+                    return self.bodies[n](*self.parted(arrays)[n])
+
+                return pulled(branch, args[2:], [i - 2 for i in wanted], gs)
+
+            return branched(args[0], args[1], lambda: of_branch(0), lambda: of_branch(1))
+
+        return bind(self, args), pull
+
+    def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
+        chosen, own, flags = arrays[0], self.parted(arrays[1:]), self.parted(mapped[2:])
+        if not mapped[1]:
+            branches = zip(self.bodies, flags, own, strict=True)
+            first, second = (functools.partial(batched, f, site, size, *on) for f, *on in branches)
+            return tuple(branched(site, chosen, first, second))
+
+        def nothing() -> Arrays:
+            return [shapes.full(site, Type((size, *shape), dtype), 0) for shape, dtype in self.made]
+
+        def of_branch(n: int, chosen: Array) -> Arrays:
+            run = functools.partial(_only_where, chosen, self.bodies[n], site, flags[n], own[n])
+            if not self.bodies[n].raises:
+                return run()
+            return branched(site, reductions.any(chosen, None), run, nothing)
+
+        both = of_branch(0, chosen), of_branch(1, each.logical_not(chosen))
+        return tuple(_selected(chosen, *both))

@@ -1,0 +1,33 @@
+"""An operation whose parts take their own routes, and so bring their gradients and batches."""
+
+from typing import Any
+
+from portarr.dispatch.arrays import common_backend
+from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.op import Op
+from portarr.dispatch.registry import find_backend
+
+
+class Composite(Op[..., Any]):
+    """An operation whose generic body is no fallback, so that watchers hear only of its parts.
+
+    Stand-ins follow that body, unless it is given a gradient rule. One that has such a rule must
+    take an array first.
+    """
+
+    announced = False
+
+    def __call__(self, *args: Any) -> Any:
+        backend = common_backend(self.name, args)
+        if isinstance(backend, Wrapper):
+            whole = self.linearises
+        else:
+            backend.load_routes()
+            whole = bool(self.candidates.get(backend.name))
+        return super().__call__(*args) if whole else self._follow(backend, args)
+
+    def _follow(self, backend: Backend, args: Any) -> Any:
+        if backend.scope is None:
+            return self.generic(*args)
+        with backend.scope(next(filter(find_backend, args))):
+            return self.generic(*args)

@@ -1,0 +1,209 @@
+"""Activations that are one formula each, which `fuse` makes a kernel of.
+
+Every autodiff follows the formulas, so neither side of a `where` may overflow.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from portarr.compiler.fuse import fuse
+from portarr.dispatch.arrays import dtype_of
+from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.op import checks_for
+from portarr.ops.activations import TAIL_SCALE, polynomial, tail_polynomial
+from portarr.ops.composite import Composite
+from portarr.ops.operands import checked_dtype, real_number
+
+A = TypeVar("A")
+
+
+def formula(f: Callable[..., Array]) -> Composite:
+    """The operation of an elementwise function `f(xp, *args)`."""
+    f.__name__ = f.__name__.lstrip("_")
+    return Composite(fuse(f))
+
+
+def _applied(operation: Composite, x: Array, **numbers: Any) -> Array:
+    checked_dtype(operation.name, "x", x, FLOATING)
+    return operation(x, *[real_number(operation.name, *item) for item in numbers.items()])
+
+
+def decay(xp: Any, x: Array) -> Array:
+    """`exp(-abs(x))`, but with the slope that the side `x >= 0` has at 0."""
+    return xp.exp(xp.where(x < 0, x, -x))
+
+
+def _logistic(xp: Any, x: Array) -> Array:
+    small = decay(xp, x)
+    return xp.where(x < 0, small, 1.0) / (1 + small)
+
+
+@formula
+def _sigmoid(xp: Any, x: Array) -> Array:
+    return _logistic(xp, x)
+
+
+@checks_for(_sigmoid)
+def sigmoid(x: A) -> A:
+    """`1 / (1 + exp(-x))`.
+
+    >>> import numpy as np
+    >>> sigmoid(np.array([-1000.0, 0.0]))
+    array([0. , 0.5])
+    """
+    return _applied(_sigmoid, x)
+
+
+@formula
+def _log_sigmoid(xp: Any, x: Array) -> Array:
+    return xp.where(x < 0, x, 0.0) - xp.log1p(decay(xp, x))
+
+
+@checks_for(_log_sigmoid)
+def log_sigmoid(x: A) -> A:
+    """The logarithm of `sigmoid`, accurate where that underflows.
+
+    >>> import numpy as np
+    >>> log_sigmoid(np.array([-1000.0]))
+    array([-1000.])
+    """
+    return _applied(_log_sigmoid, x)
+
+
+@formula
+def _silu(xp: Any, x: Array) -> Array:
+    return x * _logistic(xp, x)
+
+
+@checks_for(_silu)
+def silu(x: A) -> A:
+    """`x * sigmoid(x)`.
+
+    >>> import numpy as np
+    >>> silu(np.array([0.0, 1.0])).round(4)
+    array([0.    , 0.7311])
+    """
+    return _applied(_silu, x)
+
+
+@formula
+def _softplus(xp: Any, x: Array) -> Array:
+    return xp.where(x < 0, 0.0, x) + xp.log1p(decay(xp, x))
+
+
+@checks_for(_softplus)
+def softplus(x: A) -> A:
+    """`log(1 + exp(x))`, without overflow.
+
+    >>> import numpy as np
+    >>> softplus(np.array([-1000.0, 1000.0]))
+    array([   0., 1000.])
+    """
+    return _applied(_softplus, x)
+
+
+@formula
+def _mish(xp: Any, x: Array) -> Array:
+    # tanh(log(1 + e)) = n / (n + 2) for n = e (e + 2). Above 0, both are divided by e squared.
+    small = decay(xp, x)
+    top = xp.where(x < 0, small * (small + 2), 1 + 2 * small)
+    return x * (top / (top + xp.where(x < 0, 2.0, 2 * small * small)))
+
+
+@checks_for(_mish)
+def mish(x: A) -> A:
+    """`x * tanh(softplus(x))`.
+
+    >>> import numpy as np
+    >>> mish(np.array([0.0, 1.0])).round(4)
+    array([0.    , 0.8651])
+    """
+    return _applied(_mish, x)
+
+
+@formula
+def _hardswish(xp: Any, x: Array) -> Array:
+    return x * xp.where(x <= -3, 0.0, xp.where(x >= 3, 1.0, (x + 3) * (1 / 6)))
+
+
+@checks_for(_hardswish)
+def hardswish(x: A) -> A:
+    """`x * clip(x + 3, 0, 6) / 6`.
+
+    >>> import numpy as np
+    >>> hardswish(np.array([0.0, 1.5, 4.0]))
+    array([0.   , 1.125, 4.   ])
+    """
+    return _applied(_hardswish, x)
+
+
+@formula
+def _leaky_relu(xp: Any, x: Array, slope: float) -> Array:
+    return xp.where(x > 0, x, x * slope)
+
+
+@checks_for(_leaky_relu)
+def leaky_relu(x: A, slope: float = 0.01) -> A:
+    """`x` where it is positive, and `slope * x` elsewhere.
+
+    >>> import numpy as np
+    >>> leaky_relu(np.array([-2.0, 2.0]), 0.25)
+    array([-0.5,  2. ])
+    """
+    return _applied(_leaky_relu, x, slope=slope)
+
+
+@formula
+def _elu(xp: Any, x: Array, alpha: float) -> Array:
+    positive = x > 0
+    return xp.where(positive, x, alpha * xp.expm1(xp.where(positive, 0.0, x)))
+
+
+@checks_for(_elu)
+def elu(x: A, alpha: float = 1) -> A:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere.
+
+    >>> import numpy as np
+    >>> elu(np.array([-1000.0, 2.0]))
+    array([-1.,  2.])
+    """
+    return _applied(_elu, x, alpha=alpha)
+
+
+_ERF_SERIES = [
+    (-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in range(13)
+]
+
+
+@formula
+def _erf(xp: Any, x: Array) -> Array:
+    # Near 0, one less the normal distribution's tails would have no digits left.
+    dtype, negative = dtype_of(x), x < 0
+    size = xp.where(negative, -x, x)
+    size = xp.where(size > 7, 7.0, size)
+    square, t = size * size, TAIL_SCALE / (TAIL_SCALE + math.sqrt(2) * size)
+    near = size * polynomial(_ERF_SERIES[12 if dtype == "float64" else 5 :: -1], square)
+    far = 1 - 2 * polynomial(tail_polynomial(dtype), t - 0.5) * t * xp.exp(-square)
+    y = xp.where(size < 0.5, near, far)
+    return xp.where(negative, -y, y)
+
+
+@fuse
+def erf_grad(xp: Any, dy: Array, x: Array) -> Array:
+    return dy * xp.exp(-x * x) * _ERF_SERIES[0]
+
+
+_erf.gradient(lambda dy, y, x: (erf_grad(dy, x),))
+
+
+@checks_for(_erf)
+def erf(x: A) -> A:
+    """The error function.
+
+    >>> import numpy as np
+    >>> erf(np.array([0.0, 1.0])).round(4)
+    array([0.    , 0.8427])
+    """
+    return _applied(_erf, x)

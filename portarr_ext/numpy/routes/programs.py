@@ -1,0 +1,32 @@
+"""Programs and optimiser steps on NumPy's arrays."""
+
+from collections.abc import Callable
+
+from portarr.plugin import Array, Arrays, Host, Program, Stepper, register_runner, register_stepper
+from portarr_ext.host.runner import HostRunner
+from portarr_ext.numpy import backend
+from portarr_ext.numpy.host import host
+
+
+class NumpyRunner(HostRunner):
+    def declines(self, program: Program, inputs: Arrays) -> str | None:
+        return host.declines(*inputs)
+
+    def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
+        signature = backend.signature
+        known = [*map(signature, arrays)]
+        return lambda others: [*map(signature, others)] == known
+
+    def numbers(self, values: Host, like: Array) -> Array:
+        return values
+
+
+class NumpyStepper(Stepper):
+    def overwrite(self, x: Array, new: Array) -> Array:
+        # Writing to a broadcast array would give its repeated elements one value.
+        repeats = any(n > 1 and not step for n, step in zip(x.shape, x.strides, strict=True))
+        return new if repeats or not x.flags.writeable else super().overwrite(x, new)
+
+
+register_runner("numpy", NumpyRunner(host.memory))
+register_stepper("numpy", NumpyStepper())
