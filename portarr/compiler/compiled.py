@@ -175,9 +175,9 @@ class Compiled(Recording):
         return result
 
     def _check_unwritten(self, inputs: Arrays, outputs: Arrays, objects: list[Any]) -> None:
-        """Raise if the program overwrote nothing because its arguments have come to overlap."""
+        """Raise if the program overwrote nothing because two results would have one memory."""
         if self.site.backend.mutable and {*map(id, inputs)}.isdisjoint(map(id, outputs)):
-            self._check_apart(Call(*objects[1:4]))
+            self._check_apart(Call(*objects[1:4]), both=True)
 
     def _written_back(self, inputs: Arrays, outputs: Arrays) -> list[Array]:
         """The outputs, with each that the program could not write in place copied there."""

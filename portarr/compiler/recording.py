@@ -125,10 +125,11 @@ class Recording:
                 "or draw outside and pass the array"
             )
 
-    def _check_apart(self, call: Call) -> None:
+    def _check_apart(self, call: Call, both: bool = False) -> None:
+        """Raise if arrays overlap, of which the program writes to one, or with `both` to each."""
         donated = [x.donated for x in self.program.inputs]
         for i, j in overlaps(call.arrays) if any(donated) else ():
-            if donated[i] or donated[j]:
+            if (all if both else any)((donated[i], donated[j])):
                 first, second = (call.name(call.flat.leaf_slots[n]) for n in (i, j))
                 raise TieError(
                     f"{first} and {second} overlap in memory without being the same array, and "

@@ -78,6 +78,8 @@ def test_work_after_a_product_keeps_to_its_tasks_columns(columns, dtype, tiles, 
     monkeypatch.setattr("portarr_ext.host.contract._task", narrowest_tasks)
     a, b, c = (normal(*shape).astype(dtype) for shape in ((24, 7), (7, columns), (24, columns)))
     rows = np.full((25, columns), 7, dtype)  # the result is put in all but the last
-    monkeypatch.setattr("portarr_ext.lowering.routine.Memory.new", lambda *_: [rows[:24]])
+    monkeypatch.setattr(
+        "portarr_ext.numpy.host.NumpyMemory.allocator", lambda *_: lambda like: [rows[:24]]
+    )
     y = pa.compile(lambda a, b, c: pa.namespace(c).tanh(a @ b) + c)(a, b, c)
     assert np.allclose(y, np.tanh(a @ b) + c, atol=1e-4) and (rows[24] == 7).all()

@@ -16,7 +16,15 @@ from portarr_ext.lowering.builder import Builder
 
 DTYPES = pa.Device("numpy").dtypes
 SEEDS = range(2000)
-"""Each test stops at the seed that gives it all that it needs, which is far sooner."""
+WITH_PAIRS = [*range(19), *(26, 32, 35, 80, 107, 108, 171, 201, 205, 220, 259, 558, 573)]
+WITH_PRIMITIVES = [
+    *range(25),
+    *(28, 32, 39, 40, 42, 43, 45, 47, 49, 50, 52, 54, 56, 57, 60, 67),
+    *(74, 76, 77, 83, 85, 86, 88, 89, 97, 104, 106, 107, 108, 110, 112, 114),
+    *(132, 172, 178, 186, 193, 207, 404, 504, 506, 525),
+]
+"""The seeds that are tried first. After a change to the kinds, a test goes on through the others,
+which takes minutes, and prints a new list for `pytest -s`."""
 
 REDUCING, INDEXED = {"sum", "extreme"}, {"scatter", "combining scatter"}
 COMPUTING = {"arithmetic", "function", "integer", "test", "where", "astype", *REDUCING}
@@ -24,6 +32,16 @@ COMPUTING = {"arithmetic", "function", "integer", "test", "where", "astype", *RE
 PAIRS = {
     *itertools.product({"load", "gather", "position", *COMPUTING}, {"store", *INDEXED, *COMPUTING})
 } - {*itertools.product(REDUCING, INDEXED)}  # a kernel's inner loops are reduced or else ordered
+
+
+def until_empty(missing, first):
+    """Seeds, for as long as the caller has not emptied the set."""
+    useful = []
+    for seed in itertools.takewhile(lambda _: missing, [*first, *SEEDS]):
+        before = len(missing)
+        yield seed
+        useful += [seed] * (len(missing) < before)
+    print("useful seeds:", useful)
 
 
 def kind_of(term):
@@ -58,7 +76,7 @@ def test_every_kind_meets_every_other_in_one_kernel_and_is_right(monkeypatch):
         valid(loops, reads, writes, terms, stores)
 
     monkeypatch.setattr(steps, "check", noting)
-    for seed in itertools.takewhile(lambda _: unmet, SEEDS[40:]):  # the kit has the first
+    for seed in until_empty(unmet, WITH_PAIRS):
         if failure := check.failure(seed, "numpy"):
             pytest.fail(failure, pytrace=False)
     assert not unmet
@@ -68,7 +86,7 @@ def test_every_kind_meets_every_other_in_one_kernel_and_is_right(monkeypatch):
 def test_every_primitive_and_operation_is_among_them():
     # A program has one device, and no shape that depends on values.
     unseen = {*PRIMITIVES, *built_in} - {"move", "nonzero"}
-    for seed in itertools.takewhile(lambda _: unseen, SEEDS):
+    for seed in until_empty(unseen, WITH_PRIMITIVES):
         source = check.program(seed, DTYPES)
         program = check.compiled(source).program(*check.arguments_on("numpy", source))
         named = re.findall(r"pa\.(\w+)\(", source.function)  # some are made of others
