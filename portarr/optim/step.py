@@ -22,6 +22,7 @@ from portarr.optim.match import matched
 from portarr.optim.state import NAME, State, check_state
 from portarr.optim.stepping import Stepped, added
 from portarr.program.stepper import computing, stepper_of
+from portarr.tree.collector import uncollected
 from portarr.tree.flat import pick
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ def update(
     return donated((state, params), new) if inplace else new
 
 
+@uncollected
 def advance(
     state: State,
     params: Any,

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from portarr.dispatch.cache import Plans
@@ -58,22 +58,24 @@ class _Overlaps:
 
     def __init__(self, count: int, written: Sequence[int]) -> None:
         self._written, self._read = written, sorted({*range(count)} - {*written})
-        self._last: tuple[object, list[int] | None] = None, None
+        self._last: tuple[object, list[int], Iterable[int]] = None, [], ()
+        """What was last found apart: the written spans, their edges in order, and the others."""
 
     def among(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
-        # A training loop writes to the same addresses at every step.
-        written, (known, edges) = pick(starts, self._written), self._last
+        # A training loop has most of its arrays at the same addresses in every step.
+        written, read = pick(starts, self._written), pick(starts, self._read)
+        known, edges, cleared = self._last
         if (written, sizes) != known:
-            ends = map(operator.add, written, map(sizes.__getitem__, self._written))
+            ends = map(operator.add, written, pick(sizes, self._written))
             edges = [*itertools.chain.from_iterable(sorted(zip(written, ends, strict=True)))]
-            edges = edges if edges == sorted(edges) else None
-            self._last = (written, sizes), edges
-        if edges is None:
-            return True
-        for i in self._read:
+            if edges != sorted(edges):
+                return True
+            cleared = itertools.repeat(-1)
+        for i in itertools.compress(self._read, map(operator.ne, read, cleared)):
             at = bisect.bisect_right(edges, starts[i])
             if at % 2 or (at < len(edges) and edges[at] < starts[i] + sizes[i]):
                 return True
+        self._last = (written, sizes), edges, read
         return False
 
 

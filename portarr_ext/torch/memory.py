@@ -1,6 +1,6 @@
 """torch's tensors as kernels reach them, on any device."""
 
-import operator
+import math
 from array import array
 from collections.abc import Callable, Sequence
 
@@ -16,8 +16,8 @@ class TensorMemory(Memory):
     def addresses(self, arrays: Arrays, new: Arrays = ()) -> Addresses:
         found = array("q", [*map(torch.Tensor.data_ptr, (*arrays, *new))])
         packed = all(map(torch.Tensor.is_contiguous, arrays))
-        misaligned = any(map(operator.mod, found, map(torch.Tensor.element_size, arrays)))
-        if not packed or misaligned or any(map(torch.Tensor.is_neg, arrays)):
+        may_be_misaligned = math.gcd(*found) % 8
+        if not packed or may_be_misaligned or any(map(torch.Tensor.is_neg, arrays)):
             for i, x in enumerate(arrays):
                 found[i] *= x.is_contiguous() and not (x.is_neg() or found[i] % x.itemsize)
         return found

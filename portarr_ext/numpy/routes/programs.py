@@ -1,11 +1,13 @@
 """Programs and optimiser steps on NumPy's arrays."""
 
 from collections.abc import Callable
+from operator import attrgetter, eq
 
 from portarr.plugin import Array, Arrays, Host, Program, Stepper, register_runner, register_stepper
 from portarr_ext.host.runner import HostRunner
-from portarr_ext.numpy import backend
 from portarr_ext.numpy.host import host
+
+_DTYPE, _SHAPE = attrgetter("dtype"), attrgetter("shape")
 
 
 class NumpyRunner(HostRunner):
@@ -13,9 +15,12 @@ class NumpyRunner(HostRunner):
         return host.declines(*inputs)
 
     def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
-        signature = backend.signature
-        known = [*map(signature, arrays)]
-        return lambda others: [*map(signature, others)] == known
+        classes, dtypes, shapes = ([*map(of, arrays)] for of in (type, _DTYPE, _SHAPE))
+        return lambda others: (
+            [*map(type, others)] == classes
+            and [*map(_DTYPE, others)] == dtypes
+            and all(map(eq, map(_SHAPE, others), shapes))
+        )
 
     def numbers(self, values: Host, like: Array) -> Array:
         return values
