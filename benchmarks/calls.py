@@ -1,17 +1,19 @@
 """What a call costs: programs so small that their kernels take almost no time."""
 
+import itertools
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
+from typing import Any
 
 import numpy as np
 
 import portarr as pa
 from benchmarks import workloads
-from benchmarks.harness import Row, compare
+from benchmarks.harness import Row, compare, peak
 from benchmarks.programs import EVERY, agreeing
 from portarr import optim
 
@@ -31,6 +33,44 @@ def lone_sums() -> Iterator[Row]:
         x = pa.to_device(np.ones(24, np.float32), device)
         ours, theirs = (partial(xp.add, x, x) for xp in (pa.namespace(x), import_module(library)))
         yield compare(f"a lone xp.add, {device}", ours, {"the library's": theirs}, 1.5)
+
+
+def transformed_from_outside(steps: int = 150) -> Iterator[Row]:
+    """A transformation of a compiled scan, beside the same transformation inside `compile`."""
+
+    def loss(w: Any, x: Any) -> Any:
+        xp = pa.namespace(w, x)
+        x, _ = pa.scan(lambda x, _: (x + xp.tanh(x @ w) / steps, None), x, length=steps)
+        return xp.sum(x * x)
+
+    transformations: dict[str, Any] = {
+        "value_and_grad": pa.value_and_grad,
+        "vmap": partial(pa.vmap, in_axes=(None, 0)),
+    }
+    for device, (name, transform) in itertools.product(LIBRARIES, transformations.items()):
+        args = pa.to_device(workloads.normal((32, 32), (16, 32), scale=0.3), device)
+        ours, twin = (
+            lambda f=f, args=args: pa.synchronize(f(*args))
+            for f in (transform(pa.compile(loss)), pa.compile(transform(loss)))
+        )
+        work = f"{name} of a compiled {steps}-step scan, {device}"
+        yield compare(work, ours, {"compiled whole": twin}, 1.5)
+
+
+def memory_with_remat(blocks: int = 16) -> Iterator[Row]:
+    def block(weights: Any, x: Any) -> Any:
+        return x + pa.gelu(x @ weights[0]) @ weights[1]
+
+    def most(f: Callable[..., Any]) -> int:
+        def loss(layers: Any, x: Any) -> Any:
+            return pa.namespace(x).sum(reduce(lambda y, weights: f(weights, y), layers, x) ** 2)
+
+        layers = [workloads.normal((64, 512), (512, 64), scale=0.05) for _ in range(blocks)]
+        step = partial(pa.compile(pa.value_and_grad(loss)), layers, *workloads.normal((2048, 64)))
+        return peak(step, after=step)
+
+    work = f"peak memory, gradient of {blocks} wide blocks under remat, numpy"
+    yield Row(work, most(pa.remat(block)), "without it", most(block), 0.5, "B")
 
 
 def first_update(device: str, how: str, count: int = 256) -> float:
@@ -62,4 +102,6 @@ def first_updates() -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     yield from small_programs()
     yield from lone_sums()
+    yield from transformed_from_outside()
+    yield from memory_with_remat()
     yield from first_updates()

@@ -26,7 +26,9 @@ from portarr.errors import (
     TraceError,
     TreeError,
 )
+from portarr.flow.callback import callback
 from portarr.flow.control import cond, scan, while_loop
+from portarr.flow.remat import remat
 from portarr.grad.derivatives import jacobian, jvp, vjp
 from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
 from portarr.ops.activations import gelu, relu
@@ -107,6 +109,7 @@ __all__ = [
     "batched_matmul",
     "best_device",
     "binary_cross_entropy",
+    "callback",
     "compile",
     "cond",
     "conv",
@@ -155,6 +158,7 @@ __all__ = [
     "register_leaf",
     "register_node",
     "relu",
+    "remat",
     "resize",
     "rms_norm",
     "save",

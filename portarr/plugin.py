@@ -19,8 +19,10 @@ from portarr.dispatch.nodes import NodeKind
 from portarr.dispatch.op import operation_of, route
 from portarr.dispatch.primitive import PRIMITIVES, Primitive
 from portarr.dispatch.registry import backend_of
+from portarr.flow.callback import Callback
 from portarr.flow.nodes import Cond, Scan, While
 from portarr.flow.rows import Rows, on_pieces, only_groups
+from portarr.flow.subprogram import Pullback, Subprogram
 from portarr.ops.activations import gelu_grad, relu_grad
 from portarr.ops.attention import attention_grad
 from portarr.ops.cross_entropy import cross_entropy_grad
@@ -48,6 +50,7 @@ __all__ = [
     "Arrays",
     "Axis",
     "Backend",
+    "Callback",
     "Cond",
     "Executable",
     "Host",
@@ -58,12 +61,14 @@ __all__ = [
     "ObjectKind",
     "Primitive",
     "Program",
+    "Pullback",
     "Rows",
     "Runner",
     "Scan",
     "Site",
     "Slot",
     "Stepper",
+    "Subprogram",
     "Type",
     "Value",
     "While",

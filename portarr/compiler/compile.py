@@ -45,7 +45,10 @@ class CompiledFunction(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         for backend in following:
             if backend.follows_python():  # it would give the function its own library's meaning
-                return backend.unfollowed(self.__call__)(*args, **kwargs)
+                return backend.unfollowed(self._call)(args, kwargs)
+        return self._call(args, kwargs)
+
+    def _call(self, args: Any, kwargs: Any) -> R:
         f = self.__wrapped__
         # An open capture takes the function in with the rest.
         if (current.get() and staging()) or not (found := self._captures.launch(f, args, kwargs)):

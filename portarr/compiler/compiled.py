@@ -21,9 +21,9 @@ from portarr.dispatch.lines import user_line
 from portarr.dispatch.routes import Route
 from portarr.dispatch.source import Source, listed
 from portarr.flow.rows import prepared
+from portarr.flow.subprogram import Subprogram
 from portarr.program.program import Program
 from portarr.program.runner import DEFAULT, Arrays, Executable, Runner
-from portarr.program.simplify import with_new_outputs
 from portarr.program.stepper import computing, stepper_of
 from portarr.tree.collector import uncollected
 from portarr.tree.flat import pick, replaced_at
@@ -68,7 +68,7 @@ class Compiled(Recording):
     # Getting ready
 
     def declined(self, call: Call) -> str | None:
-        """Why each primitive must be called as eager code would call it, if it must."""
+        """Why a transformation or the library must see the call, if one must."""
         outer = current.get()
         if (outer and not self.lasts) or any(isinstance(x, Traced) for x in call.arrays):
             return f"{outer.name if outer else 'a transformation'} follows its program"
@@ -147,13 +147,16 @@ class Compiled(Recording):
     # Running
 
     @cached_property
-    def _replayed(self) -> Program:
-        return with_new_outputs(self.program)
+    def _subprogram(self) -> Subprogram:
+        return Subprogram(self.program)
 
     def _replay(self, *inputs: Array) -> Arrays:
+        """The outputs, by way of whatever follows the call. If it can, that sees one primitive."""
+        if self._watched and self.lasts and not (self.writes or self.overwrites):
+            return self._subprogram.of(inputs)
         given = inputs[: len(inputs) - len(self.fed)]
         with self.site.backend.replaying([*given, *self.program.constants.values()]):
-            return self._replayed(*inputs)
+            return self._subprogram.bodies[0](*inputs)
 
     def run_in_place(self, launch: Launch) -> Any:
         """The function's result. The caller's trees get the new values too, and never half."""

@@ -8,6 +8,7 @@ from portarr.compiler.commit import committing_last
 from portarr.compiler.signature import Call, described, differing_slots, name_in, number_slots
 from portarr.dispatch import routes
 from portarr.dispatch.backend import Array
+from portarr.dispatch.cache import cached_property
 from portarr.dispatch.device import default_place
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.interpreter import Site, Traced, opens_interpreter, site_of, type_of
@@ -154,11 +155,13 @@ class Recording:
             return {*range(len(self.numbers.given))}
         return self.numbers.sources(x.position for x in asked if x.numbers is self.numbers)
 
-    @property
+    @cached_property
     def lasts(self) -> bool:
         """False if it holds an array that is valid only while something else is being traced."""
-        constants = self.program.constants.values()
-        return not any(isinstance(x, Traced) or site_of(x).place is None for x in constants)
+        constants, backend = self.program.constants.values(), self.site.backend
+        if any(isinstance(x, Traced) or site_of(x).place is None for x in constants):
+            return False
+        return not backend.mutable or all(map(backend.concrete, constants))
 
 
 def _called(tree: Any) -> Any:

@@ -42,6 +42,8 @@ class Primitive:
     elementwise = False
     linearises = False
     """Whether it has a gradient by a `linearise` of its own, in place of `pullbacks`."""
+    effect = False
+    """Whether a program keeps it even if nothing reads its results."""
     may_pass_on = False
     """Whether the result may be on the first argument's memory, though it is no `view`."""
     raises = False

@@ -19,14 +19,15 @@ from portarr.dispatch.interpreter import Site, Traced, Type, staging, type_of
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Pull, bind
-from portarr.errors import GradientError
+from portarr.dispatch.registry import backend_of
+from portarr.errors import GradientError, TraceError
 from portarr.grad.tape import TAPED
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, reductions, shapes
 from portarr.program.capture import captured
 from portarr.program.program import Nested, Node, Program, Value
 from portarr.program.runner import Arrays, runner_of
-from portarr.program.simplify import pruned
+from portarr.program.simplify import pruned, silenced
 from portarr.program.winners import selects
 from portarr.standard import elementwise, statistics
 from portarr.standard.manipulation import moveaxis
@@ -179,16 +180,19 @@ class Scan(Flow):
 
         def pull(gs: list[Array | None]) -> Arrays:
             used = [i for i in range(n, len(gs)) if gs[i] is not None]
+            again, whole_again = silenced(body), silenced(whole)
 
             def back(sums: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
                 count, kept = len(inexact), end + len(used)
                 known = [*sums[:count], *row[end:kept]]
                 if costly:
                     capture: Any = staging()
-                    for pair in zip(whole(*row[:end], *closed)[made:], row[kept:], strict=True):
+                    for pair in zip(
+                        whole_again(*row[:end], *closed)[made:], row[kept:], strict=True
+                    ):
                         capture.recall(*pair)
                 dys = replaced_at([None] * len(gs), inexact + used, known)
-                found = pulled(body, [*row[:end], *closed], inexact + of_closed + of_xs, dys)
+                found = pulled(again, [*row[:end], *closed], inexact + of_closed + of_xs, dys)
                 totals = map(each.add, sums[count:], found[count : len(sums)])
                 return [*found[:count], *totals], found[len(sums) :]
 
@@ -241,7 +245,13 @@ class While(Flow):
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
         (carry, in_test, in_body), (test, body) = self.parted(arrays), bodies
-        loop = runner_of(site.backend).while_loop
+        runner = runner_of(site.backend)
+        if self.bound is not None and not runner.can_branch(arrays):
+            _check_selectable(self)
+            for _ in range(self.bound):
+                carry = self.step_or_stay(carry, in_test, in_body)
+            return tuple(carry)
+        loop = runner.while_loop
         if self.bound is None:
             return tuple(loop(lambda c: test(*c, *in_test)[0], lambda c: body(*c, *in_body), carry))
         counted = loop(
@@ -250,6 +260,12 @@ class While(Flow):
             [shapes.full.compute(site, Type((), "int32"), 0), *carry],
         )
         return tuple(counted[1:])
+
+    def step_or_stay(self, carry: Arrays, in_test: Arrays, in_body: Arrays) -> Arrays:
+        """The next carry, or the same if the test fails. The body is computed either way."""
+        (goes_on,) = self.bodies[0](*carry, *in_test)
+        new = self.bodies[1](*_only_if(goes_on, [*carry, *in_body]))
+        return [*map(functools.partial(each.where, goes_on), new, carry)]
 
     def _steps(self, site: Site, *arrays: Array) -> int:
         """A bound on the number of steps."""
@@ -260,7 +276,7 @@ class While(Flow):
                 f"{self.line}: a compiled while_loop has a gradient only if it is given max_steps; "
                 "or give the loop a rule of its own, with @portarr.op"
             )
-        (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), map(silenced, self.bodies)
         count = looped(
             site,
             lambda c: test(*c[1:], *in_test)[0],
@@ -274,7 +290,7 @@ class While(Flow):
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         """The gradient is that of a scan, whose steps do nothing once the test has failed."""
-        site, (test, body) = args[0], self.bodies
+        site, (test, body) = args[0], map(silenced, self.bodies)
 
         def pull(gs: list[Array | None]) -> Arrays:
             steps = self._steps(*args)
@@ -296,11 +312,11 @@ class While(Flow):
         (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies
         flags, every = self.parted(mapped[1:]), [True] * len(self.made)
 
-        def going(c: Arrays) -> Array:
+        def going(c: Arrays, test: Program = test) -> Array:
             return batched(test, site, size, [*every, *flags[1]], [*c, *in_test])[0]
 
         def step(c: Arrays) -> Arrays:
-            chosen = going(c)
+            chosen = going(c, silenced(test))
             new = _only_where(chosen, body, site, [*every, *flags[2]], [*c, *in_body])
             return _selected(chosen, new, c)
 
@@ -313,6 +329,27 @@ class While(Flow):
 def _selected(chosen: Array, a: Arrays, b: Arrays) -> Arrays:
     pairs = zip(a, b, strict=True)
     return [elementwise.where(with_rank(chosen, x.ndim - 1), x, y) for x, y in pairs]
+
+
+def _only_if(chosen: Array, arrays: Arrays) -> Arrays:
+    """The arguments of work that gives them no gradient, not even NaN, unless it is chosen.
+
+    They are gathered, since some libraries' `where` passes NaN back to the side that it drops.
+    """
+    xp = backend_of(chosen).xp
+    side = xp.reshape(xp.astype(chosen, xp.int32), (1,))
+    return [
+        xp.take(xp.stack([xp.zeros_like(x), x]), side, axis=0)[0, ...] if _inexact([x]) else x
+        for x in arrays
+    ]
+
+
+def _check_selectable(flow: Flow) -> None:
+    if any(body.acts for body in flow.bodies):
+        raise TraceError(
+            f"{user_line()}: a callback needs values, and the library's own transformation hides "
+            f"those that steer the {flow.name} around it; use portarr.compile or portarr.vmap"
+        )
 
 
 def _only_where(
@@ -355,15 +392,23 @@ class Cond(Flow):
         return values[:n], values[n:]
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
-        pairs = zip(bodies, self.parted(arrays[1:]), strict=True)
-        branches = (functools.partial(body, *own) for body, own in pairs)
-        return tuple(runner_of(site.backend).cond(arrays[0], *branches))
+        runner, chosen, (first, second) = (
+            runner_of(site.backend),
+            arrays[0],
+            self.parted(arrays[1:]),
+        )
+        if runner.can_branch([chosen]):
+            return tuple(runner.cond(chosen, lambda: bodies[0](*first), lambda: bodies[1](*second)))
+        _check_selectable(self)
+        first, second = _only_if(chosen, first), _only_if(each.logical_not(chosen), second)
+        both = self.bodies[0](*first), self.bodies[1](*second)
+        return tuple(map(functools.partial(each.where, chosen), *both))
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         def pull(gs: list[Array | None]) -> Arrays:
             def of_branch(n: int) -> Arrays:
                 def branch(*arrays: Array) -> Arrays:
-                    return self.bodies[n](*self.parted(arrays)[n])
+                    return silenced(self.bodies[n])(*self.parted(arrays)[n])
 
                 return pulled(branch, args[2:], [i - 2 for i in wanted], gs)
 

@@ -1,7 +1,8 @@
 """The tape: reverse-mode differentiation of whatever is made of primitives."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,17 @@ _CHANGED = (
     "follow; write to a copy"
 )
 _RETURN = "return it (to value_and_grad, with has_aux=True)"
+
+
+@dataclass
+class Partly:
+    """The `Pull` of a primitive, some of whose results depend on none of the wanted arguments."""
+
+    pull: Pull
+    constants: Collection[int]
+
+    def __call__(self, gradients: Sequence[Array | None]) -> Iterable[Array]:
+        return self.pull(gradients)
 
 
 class Tape(Interpreter):
@@ -104,8 +116,9 @@ class Tape(Interpreter):
         arrays, skeleton = arrays_in(y)
         count = len(arrays)
         joint = Node(parents, lambda found: pull([*map(found.get, range(count))]), None)
+        constants = pull.constants if type(pull) is Partly else ()
         results = (
-            self._result(primitive, x, (joint,), pull and _labelling(i))
+            self._result(primitive, x, (joint,), None if i in constants else pull and _labelling(i))
             for i, x in enumerate(arrays)
         )
         return refilled(skeleton, results)

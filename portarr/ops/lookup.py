@@ -53,7 +53,7 @@ in_range: Primitive = entry(
     )
 )
 """`in_range(ids, allowed, what)` is `ids`. If they can be read, it raises for a wrong one."""
-in_range.raises = in_range.may_pass_on = True
+in_range.raises = in_range.effect = in_range.may_pass_on = True
 
 
 def into_one_table(ids: Array, count: int) -> Array:

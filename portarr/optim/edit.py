@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from portarr.errors import ArgumentError
-from portarr.optim.rule import Rule, checked, map_rules, rules_in
+from portarr.optim.rule import NoRule, Rule, checked, map_rules, rules_in
 from portarr.optim.state import Entry, State, check_state, unnest
 from portarr.optim.where import Where, select
 from portarr.standard.rule_namespace import RuleNamespace
@@ -101,8 +101,16 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
 
 
 def _set_frozen(state: State, where: Where, frozen: bool, usage: str) -> State:
-    pairs = zip(_chosen(state, where, usage), state._layout.entries, strict=True)
-    return _with_entries(state, [e._replace(frozen=frozen) if hit else e for hit, e in pairs])
+    entries = []
+    for chosen, entry in zip(_chosen(state, where, usage), state._layout.entries, strict=True):
+        has_rule = type(entry.rule) is not NoRule
+        if chosen and where is not None and not (frozen or has_rule):
+            raise ArgumentError(
+                f"{quoted(entry.path)} was set up with None for a rule, and cannot be thawed; call "
+                "setup with a rule for it"
+            )
+        entries.append(entry._replace(frozen=frozen) if chosen and has_rule else entry)
+    return _with_entries(state, entries)
 
 
 def freeze(state: State, where: Where = None) -> State:
@@ -118,7 +126,7 @@ def freeze(state: State, where: Where = None) -> State:
 
 
 def thaw(state: State, where: Where = None) -> State:
-    """A state in which the parameters that match `where`, by default all, take steps again.
+    """A state in which the parameters that match `where`, by default all with a rule, step again.
 
     >>> from portarr import optim
     >>> thaw(freeze(optim.setup(optim.SGD(), {"w": np.ones(1)}))).leaves["w"]["frozen"]

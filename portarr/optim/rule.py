@@ -62,6 +62,11 @@ class Rule:
         return with_attributes(self, changes) if changes else self
 
 
+@dataclass(frozen=True)
+class NoRule(Rule):
+    """What `setup` makes of None: the parameter is frozen, and has no state to be thawed with."""
+
+
 def attributes(record: Any) -> dict[str, Any]:
     """The fields of a dataclass instance, and anything else that it holds."""
     fields = {name: getattr(record, name) for name in _field_names(type(record))}

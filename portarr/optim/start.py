@@ -10,7 +10,7 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
 from portarr.optim.memory import check_no_overlap
 from portarr.optim.pairs import as_working
-from portarr.optim.rule import Rule, checked
+from portarr.optim.rule import NoRule, Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, unnest
 from portarr.optim.where import names, select
 from portarr.program.stepper import computing, stepper_of
@@ -20,11 +20,12 @@ from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
 
-def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) -> State:
+def setup(rule: Rule | Mapping[Any, Rule | None], params: Any, *, ties: bool = True) -> State:
     """The state with which `rule` trains the floating and complex arrays of the tree `params`.
 
-    `rule` may be a dict from globs or predicates of the path to rules; the first match wins. An
-    array at several paths has one state and takes one step, unless `ties=False`.
+    `rule` may be a dict from globs or predicates of the path to rules; the first match wins, and
+    None freezes its arrays with no state. An array at several paths has one state and takes one
+    step, unless `ties=False`.
 
     >>> import numpy as np
     >>> from portarr import optim
@@ -34,20 +35,20 @@ def setup(rule: Rule | Mapping[Any, Rule], params: Any, *, ties: bool = True) ->
     """
     if isinstance(params, Rule):
         raise ArgumentTypeError("params is a rule; the order is setup(rule, params)")
-    given = rule if isinstance(rule, Mapping) else {None: rule}
-    rules = {where: checked(own) for where, own in given.items()}
+    given = rule if isinstance(rule, Mapping) else {None: checked(rule)}
+    rules = {where: NoRule() if each is None else checked(each) for where, each in given.items()}
     flat = walk(params)
     leaves, parameters = flat.leaves, _parameters(flat, ties)
     chosen = _assign(rules, [paths for _, paths in parameters])
 
     entries, arrays = [], []
     for (leaf, paths), own in zip(parameters, chosen, strict=True):
-        x = leaves[leaf]
+        x, frozen = leaves[leaf], type(own) is NoRule
         try:
-            form, state = initial(own, x)
+            form, state = (None, ()) if frozen else initial(own, x)
         except ArgumentError as error:
             raise ArgumentError(f"at {quoted(paths[0])}: {error}") from None
-        entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), own, form))
+        entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), own, form, frozen))
         arrays.append(state)
     first = leaves[parameters[0][0]]
     counts_place = stepper_of(backend_of(first)).place_for_counts(first)

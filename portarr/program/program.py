@@ -132,6 +132,11 @@ class Program:
         return any(x.type.shape == UNKNOWN for x in self.inputs)
 
     @property
+    def acts(self) -> bool:
+        """Whether it has a callback for its effect alone, which a second run would repeat."""
+        return any(node.primitive.effect and not node.results for node in self.everywhere())
+
+    @property
     def raises(self) -> bool:
         """Whether it may raise for some values."""
         return any(node.primitive.raises for node in self.nodes)

@@ -11,7 +11,7 @@ from portarr.dispatch.interpreter import Site, Type, site_of
 from portarr.dispatch.op import Op
 from portarr.dispatch.registry import ships
 from portarr.dispatch.routes import Kind
-from portarr.errors import ArgumentTypeError
+from portarr.errors import ArgumentTypeError, TraceError
 from portarr.primitives import shapes
 from portarr.program.plan import Plan
 from portarr.program.program import Kernels, Program
@@ -41,6 +41,13 @@ class Runner:
 
     def declines(self, program: Program, inputs: Arrays) -> str | None:
         """Why the library must see each primitive as an eager call, for these arrays."""
+        return None
+
+    def followed(self, subprogram: Any, inputs: Arrays) -> Arrays | None:
+        """The results of a `Subprogram` that it `declines`, as one step of the library's autodiff.
+
+        With None, the library follows each primitive.
+        """
         return None
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
@@ -93,6 +100,29 @@ class Runner:
         one = Type((1,), values.dtype.name)  # a copy from the host would wait for a GPU
         each = [shapes.full.compute(site, one, value) for value in values.tolist()]
         return shapes.concat.compute(0, *each) if each[1:] else each[0]
+
+    def can_branch(self, arrays: Arrays) -> bool:
+        """False if `cond` and `while_loop` cannot go by these values, as in the library's `vmap`.
+
+        Both branches are then computed, and every step of a loop that has `max_steps`.
+        """
+        return True
+
+    def callback(self, callback: Any, site: Site, arrays: Arrays) -> Arrays:
+        """The results of a `Callback`. A library that traces must put it off until it runs."""
+        if not self.can_branch(arrays) or site.backend.follows_python():
+            raise TraceError(
+                f"{callback.line}: a callback needs values, which a transformation of "
+                f"{site.backend.name}'s own hides here; use portarr.compile or portarr.vmap"
+            )
+        return callback.on(site, arrays)
+
+    def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
+        """`body(*arrays)`, of whose inner arrays the library's autodiff should keep none.
+
+        If it computes some work `again`, the library's compiler must not merge the two.
+        """
+        return body(*arrays)
 
     def scan(
         self,

@@ -5,16 +5,15 @@ import dataclasses
 from portarr.dispatch.interpreter import Slot, Type
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
-from portarr.ops.lookup import in_range
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Nested, Node, Program, Value
 
 
 def pruned(program: Program) -> Program:
-    """The program without the nodes and constants that no output needs. Checks of indices stay."""
+    """The program without the nodes and constants that no output needs. Checks and effects stay."""
     needed, nodes = set(program.outputs), []
     for node in reversed(program.nodes):
-        if _checks(node) or not needed.isdisjoint(node.results):
+        if has_effect(node) or not needed.isdisjoint(node.results):
             if isinstance(node.primitive, Nested):
                 node = node.primitive.trimmed(node, needed)
             needed.update(node.operands)
@@ -23,8 +22,9 @@ def pruned(program: Program) -> Program:
     return dataclasses.replace(program, nodes=nodes[::-1], constants=constants)
 
 
-def _checks(node: Node) -> bool:
-    return node.primitive is in_range or any(any(map(_checks, x.nodes)) for x in node.programs)
+def has_effect(node: Node) -> bool:
+    inside = (inner for body in node.programs for inner in body.nodes)
+    return node.primitive.effect or any(map(has_effect, inside))
 
 
 def may_alias(node: Node) -> bool:
@@ -85,3 +85,10 @@ def with_numbers_packed(program: Program, count: int) -> tuple[Program, list[lis
             nodes.append(Node(shapes.reshape, (piece, ()), (number,), Slot, line))
     packed = dataclasses.replace(program, inputs=inputs, nodes=[*nodes, *program.nodes])
     return packed, [*positions.values()]
+
+
+def silenced(program: Program) -> Program:
+    """The program that no longer `acts`, for a gradient that computes its values again."""
+    nodes = [node.with_bodies(silenced) for node in program.nodes]
+    kept = [node for node in nodes if node.results or not node.primitive.effect]
+    return dataclasses.replace(program, nodes=kept)

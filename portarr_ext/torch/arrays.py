@@ -235,12 +235,14 @@ class TorchBackend(Backend):
         x.grad = None
         return x
 
+    @private.unwatched()
     def revision(self, x: Array) -> Hashable:
         # A write through NumPy or `.data` leaves the version alone, so the values are read.
         if not self.concrete(x) or self.special(x):
             return None if x.is_inference() else x._version
         return super().revision(x) if x.is_cpu else _Snapshot(x)
 
+    @private.unwatched()
     def random_state(self, generator: Any = None) -> Hashable:
         if generator is None:
             cuda = torch.cuda.default_generators if torch.cuda.is_initialized() else ()

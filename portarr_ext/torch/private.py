@@ -1,9 +1,10 @@
 """Every use of torch's private names, each with what happens in a torch that has changed it."""
 
+import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
@@ -42,11 +43,34 @@ def _unknown(name: str) -> DeviceError:
 
 transforms_active = _found("_C._are_functorch_transforms_active") or (lambda: True)
 modes_active = _found("_C._len_torch_dispatch_stack") or (lambda: True)
+is_batch_of_gradients = _found("_C._functorch.is_legacy_batchedtensor") or (lambda x: False)
+"""As `autograd.grad(is_grads_batched=True)` makes. If it is missed, asking its address raises."""
+
+
+def is_batched(x: Array) -> bool:
+    """Whether `torch.vmap` maps over `x`. If that cannot be asked, a branch on a batch raises."""
+    with contextlib.suppress(AttributeError):
+        inner = torch._C._functorch
+        while inner.is_functorch_wrapped_tensor(x):
+            if inner.is_batchedtensor(x):
+                return True
+            x = inner.get_unwrapped(x)
+    return False
 
 
 def may_have_tangents() -> bool:
     """False if forward-mode autodiff is known to be off."""
     return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
+    """Hide work from `torch.func` and dispatch modes. If torch cannot, a read of values raises."""
+    hiders = _found("_C._DisableFuncTorch"), _found("utils._python_dispatch._disable_current_modes")
+    with contextlib.ExitStack() as stack:
+        for hide in filter(None, hiders) if transforms_active() or modes_active() else ():
+            stack.enter_context(hide())
+        yield
 
 
 # What only saves time.

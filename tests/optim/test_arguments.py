@@ -283,3 +283,17 @@ def test_too_many_paths_are_refused():
     ]:
         with pytest.raises(pa.TreeError, match="1,000,000 paths"):
             call(*args)
+
+
+@pytest.mark.parametrize("update", [optim.update, pa.compile(optim.update)])
+def test_none_for_a_rule_freezes_with_no_state(update, tmp_path):
+    params, grads = ({"base": np.ones(3), "adapter": np.ones(2)} for _ in range(2))
+    state = optim.setup({"adapter": optim.Momentum(0.5), "*": None}, params)
+    assert [x.shape for x in pa.leaves(state)] == [(2,)]
+    pa.save(tmp_path / "state.safetensors", state)
+    state = pa.load(tmp_path / "state.safetensors", like=state)
+    state = optim.adjust(optim.thaw(optim.freeze(state)), lr=0.25, momentum=0.5)
+    new = update(state, params, grads)[1]
+    assert new["base"].tolist() == [1] * 3 and new["adapter"].tolist() == [0.75] * 2
+    with pytest.raises(pa.ArgumentError, match="'base' was set up with None"):
+        optim.thaw(state, "base")

@@ -40,7 +40,7 @@ def compiled(source: Source) -> Any:
     """The program as a compiled function."""
     names = {"pa": pa}
     exec(source.function, names)
-    return pa.compile(eval(source.transformed, names))
+    return eval(source.transformed, names)
 
 
 def arguments_on(device: Any, source: Source) -> Any:
@@ -119,7 +119,10 @@ def _shrunk(source: Source, device: Any, found: str) -> tuple[Source, str]:
 def failure(seed: int, device: Any) -> str | None:
     """None if a seed's program is right on a device; else the smallest part of it that is wrong."""
     source = program(seed, pa.Device(device).dtypes)
-    if (found := fault(source, device)) is None:
+    found = fault(source, device)
+    if found is None and source.differentiated and seed % 3 == 0:
+        found = fault(source := dataclasses.replace(source, compiled_first=True), device)
+    if found is None:
         return None
     source, found = _shrunk(source, device, found)
     return f"# seed {seed}: {found}\n{source.script(str(device))}"

@@ -579,3 +579,21 @@ def mapped(draft: Draft) -> None:
     name, text = draft.function([(x, f"[{':, ' * axis}0]"), (other, "[0]")], ending)
     call = f"pa.vmap({name}, ({axis}, 0), {draft.between(0, ys[0].ndim)})({x}, {other})"
     draft.assign(f"{text}\n{{0}} = {call}", [ys[0].dtype])
+
+
+@kind(1.5)
+def forgotten(draft: Draft) -> None:
+    x, ys = draft.floating(), []
+
+    def ending(_: Value) -> str:
+        ys.append(draft.floating())
+        return str(ys[0])
+
+    name, text = draft.function([(x, "")], ending)
+    draft.assign(f"{text}\n{{0}} = pa.remat({name})({x})", [ys[0].dtype])
+
+
+@kind(0.5)
+def called_back(draft: Draft) -> None:
+    x = draft.floating()
+    draft.add(f"pa.callback(lambda x: -x, pa.stop_gradient({x}), like={x})")

@@ -217,3 +217,11 @@ optim = SimpleNamespace(
     update=_first_step,
 )
 """A rule is a function from the parameters and their gradients to its first steps."""
+
+
+def remat(f):
+    return f
+
+
+def callback(f, *args, like):
+    return f(*args)

@@ -145,7 +145,7 @@ def _uses(rounding: Rounding) -> Any:
 
 def _with_rounding(statement: re.Match[str]) -> str:
     left, _, right = statement[0].partition(" = ")
-    right = re.sub(r"\bv\d+\b", r"used(\g<0>)", right)
+    right = re.sub(r"(?<!; )\bv\d+\b", r"used(\g<0>)", right)  # but not the target of a write
     return f"{left} = {right}; [{statement[2]}] = coarse({statement[2]})"
 
 

@@ -66,6 +66,8 @@ class Source:
     outputs: dict[Value, Value | None]
     """Each with the input that weighs its elements in the loss, if one does."""
     differentiated: bool
+    compiled_first: bool = False
+    """Whether the gradient is taken of the compiled function, and not compiled with it."""
 
     @property
     def parameters(self) -> tuple[list[Value], list[Value]]:
@@ -91,12 +93,16 @@ class Source:
 
     @property
     def transformed(self) -> str:
-        return "pa.value_and_grad(f, has_aux=True)" if self.differentiated else "f"
+        if not self.differentiated:
+            return "pa.compile(f)"
+        if self.compiled_first:
+            return "pa.value_and_grad(pa.compile(f), has_aux=True)"
+        return "pa.compile(pa.value_and_grad(f, has_aux=True))"
 
     def script(self, device: str) -> str:
         """What a person can run to see the program's results."""
         imports = "from numpy.random import default_rng as rng\nimport portarr as pa"
-        call = f"print(pa.compile({self.transformed})(*pa.to_device(arguments, {device!r})))"
+        call = f"print({self.transformed}(*pa.to_device(arguments, {device!r})))"
         return "\n\n".join([imports, self.function, self.arguments, call])
 
     def pruned(self) -> "Source":
@@ -110,7 +116,9 @@ class Source:
                 statements.append(statement)
         inputs = {x: text for x, text in self.inputs.items() if x.name in needed}
         inputs = inputs or dict([next(iter(self.inputs.items()))])  # which gives the device
-        smaller = Source(inputs, tuple(statements[::-1]), outputs, self.differentiated)
+        smaller = dataclasses.replace(
+            self, inputs=inputs, statements=tuple(statements[::-1]), outputs=outputs
+        )
         smooth = smaller.parameters[0] and any(y.dtype in FLOATING for y in outputs)
         if self.differentiated and not smooth:
             return dataclasses.replace(smaller, differentiated=False).pruned()

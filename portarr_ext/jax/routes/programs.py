@@ -11,6 +11,7 @@ from jax import lax
 from portarr.plugin import (
     Array,
     Arrays,
+    Callback,
     Executable,
     Host,
     Program,
@@ -21,7 +22,10 @@ from portarr.plugin import (
     register_stepper,
 )
 from portarr_ext.jax import pytree
+from portarr_ext.jax.callbacks import called_back, raising_as_itself
 from portarr_ext.jax.exact import with_pairs_hidden, with_vectors_materialised
+from portarr_ext.jax.loops import with_differentiable_loops
+from portarr_ext.jax.meshes import OnAnyMesh
 from portarr_ext.jax.transformation import transformation
 
 _TRAITS = attrgetter("__class__", "aval", "sharding")
@@ -33,7 +37,7 @@ class JaxRunner(Runner):
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         # The jit puts each new array with the inputs, or shards it as its uses suggest.
         program = program.placed(Site(program.site.backend, None))
-        exact = with_vectors_materialised(with_pairs_hidden(program))
+        exact = with_differentiable_loops(with_vectors_materialised(with_pairs_hidden(program)))
         # The constants are arguments, or XLA would keep a copy of each and try to fold it.
         whole = Program(
             program.site, [*program.constants, *program.inputs], exact.nodes, program.outputs
@@ -45,8 +49,17 @@ class JaxRunner(Runner):
 
         spent = [i for i, x in enumerate(whole.inputs) if x.donated]
         jitted = jax.jit(run, donate_argnums=spent, keep_unused=True)
-        jitted.trace(*constants, *inputs)  # which announces the routes, and is kept
+
+        def traced(*arrays: Array) -> Arrays:
+            jitted.trace(*arrays)  # which announces the routes, and is kept
+            return []
+
+        (on_any_mesh := OnAnyMesh())(traced, *constants, *inputs)
         bound = functools.partial(jitted, *constants) if constants else jitted
+        if any(hasattr(getattr(x, "sharding", None), "mesh") for x in (*constants, *inputs)):
+            bound = functools.partial(on_any_mesh, jitted, *constants)
+        if any(isinstance(node.primitive, Callback) for node in program.everywhere()):
+            bound = functools.partial(raising_as_itself, bound)
         return Executable(program, bound, "jax.jit", "kernel")
 
     def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
@@ -64,6 +77,13 @@ class JaxRunner(Runner):
 
     def numbers(self, values: Host, like: Array) -> Array:
         return values
+
+    def callback(self, callback: Callback, site: Site, arrays: Arrays) -> Arrays:
+        return called_back(callback, site, arrays)
+
+    def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
+        arrays = lax.optimization_barrier(arrays) if again else arrays
+        return jax.checkpoint(lambda *given: body(*given))(*arrays)
 
     def scan(
         self,

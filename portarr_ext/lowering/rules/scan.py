@@ -1,8 +1,9 @@
-"""`scan`: its body's steps, between two that turn."""
+"""`scan`, as its body's steps between two that turn, and `remat`."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from portarr.plugin import Nested, Site
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.steps import Slice, Turn
 from portarr_ext.lowering.table import SHARED
@@ -51,3 +52,9 @@ def _scan(lowering: Lowering, scan: Any, site: Any, *arrays: View) -> Sequence[V
     end = lowering.add(Turn([*carry.after, *xs, *ys, done], (), *turns, start))
     lowering.loops.append((start, end))
     return *carry.after, *ys
+
+
+@SHARED.add("remat")
+def _remat(lowering: Lowering, remat: Nested, site: Site, *arrays: View) -> Sequence[View]:
+    lowering.barrier()  # or its work could join an earlier region, whose results would have to last
+    return tuple(lowering.program(remat.bodies[0], arrays))

@@ -11,14 +11,15 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from portarr import TraceError
 from portarr.plugin import Array, Arrays, Executable, Program, Rows, Runner, Scan, register_runner
-from portarr_ext.mlx import linalg, metal, namespace
+from portarr_ext.mlx import backend, linalg, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
 _LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
 _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
-_READ_VALUES = {"while_loop", "cond", *linalg.PRIMITIVES}
+_READ_VALUES = {"while_loop", "cond", "callback", *linalg.PRIMITIVES}
 
 
 @functools.cache
@@ -64,6 +65,13 @@ def _not_compiled(program: Program) -> str | None:
 class MlxRunner(Runner):
     jit = "MLX"
 
+    def can_branch(self, arrays: Arrays) -> bool:
+        return not backend.recorder(arrays)
+
+    def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
+        arrays = mx.depends([*arrays], [*arrays]) if again else arrays
+        return mx.checkpoint(lambda *given: body(*given))(*arrays)
+
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         planned, run, _, _ = super().prepare(program, inputs)
         if not (reason := _not_compiled(planned)):
@@ -71,10 +79,18 @@ class MlxRunner(Runner):
             blanks = (mx.zeros(x.shape, x.dtype) for x in inputs)  # with no graphs behind them
             reason = metal.too_wide(jitted(*blanks)) if on_gpu() else None
             run = run if reason else jitted
+        run = functools.partial(_untraced, run) if program.acts else run
         run = _evaluating(run, program.donations())
         if reason:
             return Executable(planned, run, f"MLX's own operations; {reason}", "native")
         return Executable(planned, run, "mx.compile", "kernel")
+
+
+def _untraced(run: Callable[..., Arrays], *arrays: Array) -> Arrays:
+    """`run`, whose effects a transformation of MLX's would have only once."""
+    if jit := backend.recorder(arrays):
+        raise TraceError(f"a callback needs values, which {jit} hides; use portarr's in its place")
+    return run(*arrays)
 
 
 def _evaluating(run: Callable[..., Arrays], donations: Mapping[int, int]) -> Callable[..., Arrays]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from portarr.plugin import (
     Array,
@@ -13,6 +14,7 @@ from portarr.plugin import (
     Rows,
     Runner,
     Site,
+    Subprogram,
     only_groups,
     register_runner,
 )
@@ -20,7 +22,7 @@ from portarr_ext.cuda.driver import missing
 from portarr_ext.cuda.runner import CudaDevices
 from portarr_ext.host.runner import HostRunner
 from portarr_ext.lowering.lower import Target
-from portarr_ext.torch import backend, foreach, private, shards
+from portarr_ext.torch import backend, foreach, private, shards, subprograms
 from portarr_ext.torch.cuda import TorchDriver
 from portarr_ext.torch.distributed import any_distributed, is_distributed
 from portarr_ext.torch.memory import TensorMemory
@@ -51,6 +53,21 @@ class TorchRunner(HostRunner):
             others = [x for x in tensors if not is_distributed(x)]
             return opaque(*others) or shards.declines(program, tensors)
         return opaque(*tensors)
+
+    def followed(self, subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
+        with torch.no_grad():
+            if self.declines(subprogram.bodies[0], inputs) or any_distributed(inputs):
+                return None
+        return subprograms.followed(subprogram, inputs)
+
+    def can_branch(self, arrays: Arrays) -> bool:
+        hidden = (x.is_meta or private.is_batched(x) for x in arrays)
+        return not (torch.compiler.is_compiling() or any(hidden))
+
+    def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
+        if opaque() or not any(map(backend.may_have_gradient, arrays)):
+            return body(*arrays)
+        return checkpoint(body, *arrays, use_reentrant=False, preserve_rng_state=False)
 
     def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
         in_full, alike = super().guard(program, arrays), private.guard(arrays)
