@@ -61,7 +61,6 @@ def update(
     return donated((state, params), new) if inplace else new
 
 
-@uncollected
 def advance(
     state: State,
     params: Any,
@@ -125,6 +124,7 @@ def _until_writing(jobs: Jobs, parts: list[list[int]]) -> tuple[list[Stepped], l
         totals = [*totals, added(shares)]
 
 
+@uncollected
 def _store(
     backend: Backend,
     done: list[Stepped],
