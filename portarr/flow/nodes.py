@@ -10,12 +10,12 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from portarr.batching.batch import batched
-from portarr.dispatch.arrays import as_array
+from portarr.dispatch.arrays import as_array, astype
 from portarr.dispatch.autodiff import or_zeros
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import spread_over, with_rank
 from portarr.dispatch.dtypes import INEXACT
-from portarr.dispatch.interpreter import Site, Traced, Type, staging, type_of
+from portarr.dispatch.interpreter import Site, Traced, Type, site_of, staging, type_of
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Pull, bind
@@ -337,7 +337,7 @@ def _only_if(chosen: Array, arrays: Arrays) -> Arrays:
     They are gathered, since some libraries' `where` passes NaN back to the side that it drops.
     """
     xp = backend_of(chosen).xp
-    side = xp.reshape(xp.astype(chosen, xp.int32), (1,))
+    side = xp.reshape(astype(chosen, site_of(chosen).integer), (1,))
     return [
         xp.take(xp.stack([xp.zeros_like(x), x]), side, axis=0)[0, ...] if _inexact([x]) else x
         for x in arrays

@@ -167,7 +167,7 @@ def exported(f, *args):
         def forward(self, w, x):
             return f(w, x)
 
-    return torch.export.export(Module(), args).module()(*args)
+    return torch.export.export(Module(), args, strict=False).module()(*args)
 
 
 CALLERS = {
