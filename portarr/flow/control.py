@@ -57,7 +57,8 @@ def _predicate(what: str, value: Any, site: Site | None = None) -> Any:
             f"{what} must be one truth value, not {found}; use xp.any or xp.all"
         )
     if site is None:
-        return bool(value != 0)  # which also takes it off the tape
+        is_truth = find_backend(value) and type_of(value).dtype == "bool"
+        return bool(value if is_truth else value != 0)  # which also takes it off the tape
     return shapes.reshape(truth(as_typed(site, value)), ())
 
 
