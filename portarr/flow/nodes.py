@@ -69,12 +69,28 @@ def _inexact(arrays: Arrays) -> list[int]:
     return [i for i, x in enumerate(arrays) if type_of(x).dtype in INEXACT]
 
 
+def on_the_tape(
+    f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int]
+) -> tuple[Arrays, Callable[[Any], Arrays]]:
+    """The results of `f`, and the way from their gradients to those of the `wanted` inputs."""
+    return TAPED.vjp(lambda xs: list(f(*replaced_at(inputs, wanted, xs))), pick(inputs, wanted))
+
+
 def pulled(f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys: Any) -> Arrays:
     """The gradients of the `wanted` inputs of `f`, from those of its results, which may be None."""
-    if not wanted:
-        return []
-    chosen = pick(inputs, wanted)
-    return TAPED.vjp(lambda own: list(f(*replaced_at(inputs, wanted, own))), chosen)[1](dys)
+    return on_the_tape(f, inputs, wanted)[1](dys) if wanted else []
+
+
+def recomputing(
+    f: Callable[..., Arrays], inputs: Arrays, wanted: Sequence[int], dys: Sequence[Array | None]
+) -> tuple[Callable[..., Arrays], Arrays]:
+    """`pulled` as a function of arrays alone, which can be captured, and its arguments."""
+    used, count = [i for i, dy in enumerate(dys) if dy is not None], len(inputs)
+
+    def gradient(*given: Array) -> Arrays:
+        return pulled(f, given[:count], wanted, replaced_at([None] * len(dys), used, given[count:]))
+
+    return gradient, [*inputs, *pick(dys, used)]
 
 
 def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:

@@ -10,14 +10,14 @@ from portarr.dispatch.interpreter import Site, site_of, type_of
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.primitive import Pull, bind
 from portarr.errors import TraceError
-from portarr.flow.nodes import Flow, pulled
+from portarr.flow.nodes import Flow, recomputing
 from portarr.ops.operands import check_functions
 from portarr.program.capture import captured
 from portarr.program.program import Program
 from portarr.program.runner import Arrays, runner_of
 from portarr.program.simplify import silenced, with_new_outputs
 from portarr.tree.devices import tree_device
-from portarr.tree.flat import outline, pick, replaced_at
+from portarr.tree.flat import outline
 from portarr.tree.structure import Structure
 from portarr.tree.walk import walk
 
@@ -90,13 +90,8 @@ class Remat(Flow):
         (site, *arrays), positions = args, [i - 1 for i in wanted]
 
         def pull(gs: list[Array | None]) -> Arrays:
-            used, count = [i for i, g in enumerate(gs) if g is not None], len(arrays)
-
-            def gradient(*given: Array) -> Arrays:
-                dys = replaced_at([None] * len(gs), used, given[count:])
-                return pulled(silenced(self.bodies[0]), given[:count], positions, dys)
-
-            return _as_one_node(gradient, site, [*arrays, *pick(gs, used)], again=True)
+            gradient, given = recomputing(silenced(self.bodies[0]), arrays, positions, gs)
+            return _as_one_node(gradient, site, given, again=True)
 
         return bind(self, args), pull
 

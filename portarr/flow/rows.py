@@ -21,7 +21,7 @@ from portarr.dispatch.interpreter import Site, Slot, Type, site_of, type_of
 from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.primitive import Pull, bind
 from portarr.dispatch.routes import Route
-from portarr.flow.nodes import Flow, pulled
+from portarr.flow.nodes import Flow, recomputing
 from portarr.program.capture import captured_apart
 from portarr.program.elementwise import for_any_shape, passes
 from portarr.program.program import Kernels, Node, Program, Value
@@ -30,7 +30,7 @@ from portarr.program.simplify import with_new_outputs
 from portarr.program.stepper import computing, stepper_of
 from portarr.program.winners import with_compared_values_materialised
 from portarr.standard.standin import UNKNOWN
-from portarr.tree.flat import pick, replaced_at
+from portarr.tree.flat import pick
 
 T = TypeVar("T")
 
@@ -191,13 +191,8 @@ class Rows(Flow):
         (site, *arrays), positions = args, [i - 1 for i in wanted]
 
         def pull(gs: list[Array | None]) -> Arrays:
-            used, count = [i for i, g in enumerate(gs) if g is not None], len(arrays)
-
-            def gradient(*given: Array) -> Arrays:
-                dys = replaced_at([None] * len(gs), used, given[count:])
-                return pulled(self._written_out, given[:count], positions, dys)
-
-            key, given = (tuple(wanted), tuple(used)), [*arrays, *pick(gs, used)]
+            gradient, given = recomputing(self._written_out, arrays, positions, gs)
+            key = tuple(wanted), tuple([g is None for g in gs])
             return self._derived(f"{self.label}_grad", key, gradient, site, given)
 
         return bind(self, args), pull

@@ -6,7 +6,7 @@ third. Each is such a primitive too, so transformations nest and still run compi
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from portarr.batching.batch import batched
@@ -19,9 +19,9 @@ from portarr.dispatch.interpreter import Site, Type, staging, type_of
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Pull, bind
 from portarr.dispatch.routes import Route
-from portarr.flow.nodes import Flow
+from portarr.flow.nodes import Flow, on_the_tape, pulled
 from portarr.flow.rows import prepared
-from portarr.grad.tape import TAPED, Partly
+from portarr.grad.tape import Partly
 from portarr.guards.watch import Surroundings
 from portarr.primitives import elementwise, shapes
 from portarr.program.capture import captured_apart
@@ -55,17 +55,20 @@ class Pullback(NamedTuple):
     split: Split
     used: tuple[int, ...]
     """The results whose gradients the `split` expects."""
-    constants: Collection[int]
-    """The results that depend on none of the `wanted` inputs."""
+
+    @property
+    def constants(self) -> set[int]:
+        """The results that depend on none of the `wanted` inputs."""
+        return {*range(len(self.subprogram.made))} - {*self.used}
 
     def __call__(self, inputs: Arrays, residuals: Arrays | None, dys: Gradients) -> Gradients:
         """The gradient of each wanted input, or None. Residuals that are None are computed anew."""
-        used = tuple([i for i, dy in enumerate(dys) if dy is not None and i not in self.constants])
+        used = tuple([i for i in self.used if dys[i] is not None])
         if not used:
             return [None] * len(self.wanted)
         split = self.split if used == self.used else self.subprogram.split(self.wanted, used)
         if split is None:
-            return [*self.subprogram.replayed(inputs, self.wanted)[1]([*dys])]
+            return [*pulled(self.subprogram.bodies[0], inputs, self.wanted, dys)]
         if residuals is None or split is not self.split:
             residuals = split.forward.of(inputs)[len(dys) :]
         given = pick([*inputs, *residuals, *pick(dys, used)], split.reads)
@@ -125,6 +128,8 @@ class Subprogram(Flow):
             if surroundings.changed() is None:
                 return split
         (body,), surroundings = self.bodies, Surroundings(())
+        if body.acts:
+            return self._splits.add(key, (None, surroundings))[0]
         reached = [i for i in wanted if any(i in self._sources[n] for n in used)]
         make = functools.partial(_split, body, reached, used)
         users = (x.primitive for x in body.everywhere() if isinstance(x.primitive, Op))
@@ -132,7 +137,7 @@ class Subprogram(Flow):
             made = make() if all(op.ours for op in users) else surroundings.watch(make)
         except Exception:  # a fault of the user's comes again from the replay
             made = None
-        made = None if surroundings.drawn_from or body.acts else made
+        made = None if surroundings.drawn_from else made
         return self._splits.add(key, (made, surroundings))[0]
 
     def pullback(self, wanted: Sequence[int]) -> Pullback | None:
@@ -140,18 +145,12 @@ class Subprogram(Flow):
         sources = self._sources
         used = tuple([i for i, inputs in enumerate(sources) if not inputs.isdisjoint(wanted)])
         split = self.split(tuple(wanted), used) if used else None
-        return split and Pullback(
-            self, tuple(wanted), split, used, {*range(len(sources))} - {*used}
-        )
-
-    def replayed(self, inputs: Arrays, wanted: Sequence[int]) -> tuple[Arrays, Pull]:
-        """The results and their way back, by a tape that follows each primitive."""
-        return _on_the_tape(self.bodies[0], inputs, wanted)
+        return split and Pullback(self, tuple(wanted), split, used)
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         inputs, positions, count = args[1:], [i - 1 for i in wanted], len(self.made)
         if (pullback := self.pullback(positions)) is None:
-            results, replayed = self.replayed(inputs, positions)
+            results, replayed = on_the_tape(self.bodies[0], inputs, positions)
             return tuple(results), replayed
         results = pullback.split.forward.of(inputs)
         residuals = results[count:]
@@ -178,16 +177,12 @@ def _program_of(f: Callable[..., Arrays], site: Site, types: Sequence[Type]) -> 
     return dataclasses.replace(program, inputs=program.inputs[: len(types)], constants=constants)
 
 
-def _on_the_tape(body: Program, inputs: Arrays, wanted: Sequence[int]) -> tuple[Arrays, Pull]:
-    return TAPED.vjp(lambda xs: body(*replaced_at(inputs, wanted, xs)), pick(inputs, wanted))
-
-
 def _split(body: Program, wanted: Sequence[int], used: Sequence[int]) -> Split:
     """Capture the results and the gradient together, and cut that program where the way turns."""
     count, made, early = len(body.inputs), [y.type for y in body.outputs], set[Value]()
 
     def there_and_back(*given: Array) -> Arrays:
-        results, pull = _on_the_tape(body, given[:count], wanted)
+        results, pull = on_the_tape(body, given[:count], wanted)
         capture: Any = staging()
         early.update(y for node in capture.nodes for y in node.results)
         return [*results, *pull(replaced_at([None] * len(made), used, given[count:]))]

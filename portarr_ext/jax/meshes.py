@@ -17,17 +17,18 @@ def explicit_mesh(arrays: Arrays) -> Mesh | None:
     """The first such mesh among those of these arrays, unless any is being traced."""
     if any(isinstance(x, jax.core.Tracer) for x in arrays):
         return None
-    meshes = (mesh for mesh in map(_mesh_of, arrays) if mesh is not None)
+    meshes = (mesh for mesh in map(mesh_of, arrays) if mesh is not None)
     return next((mesh for mesh in meshes if AxisType.Explicit in mesh.axis_types), None)
 
 
-def _mesh_of(x: Array) -> Any:
+def mesh_of(x: Array) -> Any:
+    """The mesh over which `x` is sharded, or None."""
     return getattr(getattr(x, "sharding", None), "mesh", None)
 
 
 def _moved(arrays: Arrays, old: Mesh, new: Mesh) -> list[Array]:
     return [
-        jax.device_put(x, jax.NamedSharding(new, x.sharding.spec)) if _mesh_of(x) == old else x
+        jax.device_put(x, jax.NamedSharding(new, x.sharding.spec)) if mesh_of(x) == old else x
         for x in arrays
     ]
 

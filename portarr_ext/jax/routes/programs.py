@@ -25,7 +25,7 @@ from portarr_ext.jax import pytree
 from portarr_ext.jax.callbacks import called_back, raising_as_itself
 from portarr_ext.jax.exact import with_pairs_hidden, with_vectors_materialised
 from portarr_ext.jax.loops import with_differentiable_loops
-from portarr_ext.jax.meshes import OnAnyMesh
+from portarr_ext.jax.meshes import OnAnyMesh, mesh_of
 from portarr_ext.jax.transformation import transformation
 
 _TRAITS = attrgetter("__class__", "aval", "sharding")
@@ -56,7 +56,7 @@ class JaxRunner(Runner):
 
         (on_any_mesh := OnAnyMesh())(traced, *constants, *inputs)
         bound = functools.partial(jitted, *constants) if constants else jitted
-        if any(hasattr(getattr(x, "sharding", None), "mesh") for x in (*constants, *inputs)):
+        if any(mesh_of(x) is not None for x in (*constants, *inputs)):
             bound = functools.partial(on_any_mesh, jitted, *constants)
         if any(isinstance(node.primitive, Callback) for node in program.everywhere()):
             bound = functools.partial(raising_as_itself, bound)
