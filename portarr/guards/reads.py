@@ -78,6 +78,10 @@ class Reads:
         """The outer functions, by their own code and by that of the functions inside them."""
         self.cached: dict[types.CodeType, str] = {}
         """The code of the functions whose results a cache keeps, which makes them outer."""
+        self.arrays: list[Any] = []
+        """The outer arrays whose values were used."""
+        self.places: set[Hashable] = set()
+        """Once finished, what was read: an object's `id`, or that and the key of a part of it."""
         self._outer: dict[int, tuple[Any, str]] = {}
         self._owners: dict[types.FunctionType, list[tuple[type, str]]] = {}
         self._known: dict[Hashable, Guard | None] = {}
@@ -326,6 +330,7 @@ class Reads:
             self.guard(id(x), name, lambda: [*x.flat], same=are_same)
             return [self.reached(own, name) for own in x.flat]
         if backend := find_backend(x):
+            self.arrays.append(x)
             self.guard(id(x), name, functools.partial(backend.revision, x), same=operator.eq)
             if type(self.guards[-1].value) is tuple:  # a checksum
                 self.checksummed[repr(name)] = math.prod(x.shape)
@@ -392,6 +397,7 @@ class Reads:
             modes: Any = backend_named(name).modes  # type: ignore[union-attr]
             if modes() is not None:
                 self.guards.append(Guard(f"a mode of {name}", modes, modes(), operator.eq))
+        self.places = {*self._known}
         del self._outer, self._owners, self._known, self._whole, self._namespaces, self._caches
         del self.functions, self.cached, self._postponed, self._context
 
