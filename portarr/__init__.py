@@ -8,7 +8,6 @@ from portarr.compiler.compile import compile
 from portarr.compiler.fuse import fuse
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
-from portarr.dispatch.op import op
 from portarr.dispatch.routes import Route, explain, record, strict
 from portarr.errors import (
     ArgumentError,
@@ -53,6 +52,7 @@ from portarr.ops.fused_activations import (
 from portarr.ops.logsumexp import logsumexp
 from portarr.ops.lookup import embedding
 from portarr.ops.normalise import layer_norm, log_softmax, rms_norm, softmax
+from portarr.ops.over_trees import op
 from portarr.ops.pad import pad
 from portarr.ops.pool import (
     adaptive_avg_pool,

@@ -9,14 +9,21 @@ import numpy as np
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import host_dtype
-from portarr.dispatch.namespace import namespace_of
+from portarr.dispatch.namespace import PYTHONS_NUMBERS, namespace_of
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentTypeError, DeviceError
 
 
 def spread(values: Sequence[Any]) -> list[Any]:
-    """`values`, with the items of each list or tuple in its place."""
-    return [y for v in values for y in (v if type(v) in (list, tuple) else (v,))]
+    """`values`, with the items of each list or tuple in its place, at any depth."""
+    return [y for v in values for y in (spread(v) if type(v) in (list, tuple) else (v,))]
+
+
+def holds_arrays(x: Any) -> bool:
+    """Whether `x` is a list or tuple with an array in it, at any depth."""
+    if type(x) not in (list, tuple) or PYTHONS_NUMBERS.issuperset(map(type, x)):
+        return False
+    return any(find_backend(y) or holds_arrays(y) for y in x)
 
 
 def common_backend(name: str, values: Sequence[Any]) -> Backend:
@@ -28,7 +35,7 @@ def common_backend(name: str, values: Sequence[Any]) -> Backend:
             continue
         backend = type_backend(x)
         if backend is None:
-            if type(x) in (list, tuple) and x and find_backend(x[0]):
+            if type(x) in (list, tuple) and holds_arrays(x):
                 return common_backend(name, spread(values))
             continue
         if isinstance(backend, Wrapper):

@@ -4,9 +4,10 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from portarr.dispatch.arrays import as_array, astype, namespace, scope_of
+from portarr.dispatch.arrays import as_array, astype, holds_arrays, namespace, scope_of
 from portarr.dispatch.autodiff import ON_PURPOSE, Autodiff, Rule
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX, INEXACT
@@ -16,13 +17,20 @@ from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import GradientError
 
 
-def _holds_arrays(x: Any) -> bool:
-    return type(x) in (list, tuple) and any(find_backend(y) or _holds_arrays(y) for y in x)
+@dataclass(frozen=True)
+class Outline:
+    """The last item of a tuple that stands for a tree. The other items are the tree's arrays."""
+
+    structure: Any
+    order: tuple[int, ...]
+    """For each array, its position among the structure's leaves."""
+    paths: tuple[str, ...]
+    """For each array, its path."""
 
 
 def is_flat(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether each array of a call is a positional argument of its own."""
-    return not kwargs and not any(map(_holds_arrays, args))
+    return not kwargs and not any(map(holds_arrays, args))
 
 
 class Layout(NamedTuple):
@@ -53,7 +61,7 @@ class Layout(NamedTuple):
 
 
 def _form(x: Any, values: list[Any]) -> Any:
-    if _holds_arrays(x):
+    if holds_arrays(x):
         return type(x), *[_form(item, values) for item in x]
     values.append(x)
     return None
@@ -131,7 +139,10 @@ def ruled(
         elif find_backend(entry) and _broadcasts(shape, tuple(entry.shape)):
             yield entry
         else:
-            raise _wrong(op, _argument(op, layout, position), entry, shape)
+            last = [x for x, path in zip(values, paths, strict=True) if path[0] == position][-1]
+            at = last.paths[inside[0]] if type(last) is Outline else ".".join(map(str, inside))
+            argument = _argument(op, layout, position) + (f" at {str(at)!r}" if at else "")
+            raise _wrong(op, argument, entry, shape)
 
 
 def _broadcasts(shape: tuple[int, ...], wider: tuple[int, ...]) -> bool:

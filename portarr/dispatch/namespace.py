@@ -27,7 +27,7 @@ _ADDING = (
     *("sum", "mean", "var", "std", "cumulative_sum"),
     *("linalg.vector_norm", "linalg.matrix_norm", "vecdot", "linalg.vecdot"),
 )
-_PYTHONS_NUMBERS = frozenset({bool, int, float, complex})
+PYTHONS_NUMBERS = frozenset({bool, int, float, complex})
 _DOUBLED = {"float32": "float64", "complex64": "complex128"}
 _TAKE_A_DEVICE = (
     *("arange", "asarray", "astype", "eye", "from_dlpack", "linspace"),
@@ -96,7 +96,7 @@ def _in_place_of(
 
 def _arrays(values: Sequence[Any]) -> Iterator[Array]:
     """The arrays among some values, and in their nested lists."""
-    if not _PYTHONS_NUMBERS.issuperset(map(type, values)):
+    if not PYTHONS_NUMBERS.issuperset(map(type, values)):
         for x in values:
             yield from _arrays(x) if type(x) in (list, tuple) else [x] * bool(find_backend(x))
 
