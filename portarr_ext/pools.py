@@ -1,10 +1,9 @@
-"""The routes of all ten pooling functions, from a backend's maximum, mean and their gradients."""
+"""The routes of plain and adaptive pools, from a backend's maximum, mean and their gradients."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import portarr as pa
-from portarr.ops.pool_generic import power_pool, power_pool_grad
 from portarr.plugin import Array, Window
 
 Function: TypeAlias = Callable[..., Any]
@@ -12,7 +11,6 @@ Function: TypeAlias = Callable[..., Any]
 GRADIENTS: dict[Function, Function] = {
     pa.max_pool: pa.max_pool_grad,
     pa.avg_pool: pa.avg_pool_grad,
-    pa.lp_pool: pa.lp_pool_grad,
     pa.adaptive_max_pool: pa.adaptive_max_pool_grad,
     pa.adaptive_avg_pool: pa.adaptive_avg_pool_grad,
 }
@@ -26,17 +24,9 @@ def routes(
     declines: Callable[[Array, Window], str | None] = lambda x, window: None,
 ) -> Iterator[tuple[Function, Function, Function]]:
     """Each function, its route, and when that declines. Means count padding by default."""
-
-    def lp_pool(x: Array, window: Window, p: float) -> Array:
-        return power_pool(mean, largest, x, window, p)
-
-    def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
-        return power_pool_grad(mean, mean_grad, largest_grad, dy, x, window, p)
-
     for function, run, run_grad in (
         (pa.max_pool, largest, largest_grad),
         (pa.avg_pool, mean, mean_grad),
-        (pa.lp_pool, lp_pool, lp_pool_grad),
         (pa.adaptive_max_pool, largest, largest_grad),
         (pa.adaptive_avg_pool, mean, mean_grad),
     ):

@@ -71,6 +71,24 @@ def checking(take: Callable[..., Array], default_axis: int | None) -> Callable[.
     return checked
 
 
+def integer_matmul(x1: Array, x2: Array) -> Array:
+    """An exact `matmul` for a device that has none for integers, summed a slice at a time."""
+    a, b = x1[None] if x1.ndim == 1 else x1, x2[:, None] if x2.ndim == 1 else x2
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"matmul: shapes {tuple(x1.shape)} and {tuple(x2.shape)} do not fit")
+    xp = backend_of(x1).xp
+
+    def summed(start: int, stop: int) -> Array:
+        terms = a[..., start:stop, None] * b[..., None, start:stop, :]
+        return xp.sum(terms, axis=-2, dtype=terms.dtype)
+
+    total = summed(0, 0)
+    step = max(1, 2**24 // max(1, math.prod(total.shape)))  # bounds each temporary
+    for start in range(0, a.shape[-1], step):
+        total = total + summed(start, start + step)
+    return total[..., 0 if x1.ndim == 1 else slice(None), 0 if x2.ndim == 1 else slice(None)]
+
+
 def with_positive_nans(x: Array) -> Array:
     """`x`, fit for a sort on CUDA, which goes by bits and so puts a negative NaN first."""
     xp = backend_of(x).xp

@@ -1,13 +1,14 @@
 """Dtypes by name, the one spelling that all backends share."""
 
 import functools
+import numbers
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from portarr.dispatch.constant_result import constant_result
-from portarr.errors import ArgumentTypeError
+from portarr.errors import ArgumentError, ArgumentTypeError
 
 HALF = frozenset({"float16", "bfloat16"})
 FLOATING = HALF | {"float32", "float64"}
@@ -35,6 +36,22 @@ def parse_dtype(dtype: Any) -> str:
         known = ", ".join(sorted(DTYPES))
         raise ArgumentTypeError(f"dtype={dtype!r} is not a dtype; use one of {known}")
     return name
+
+
+def number_for(what: str, value: Any, dtype: str) -> Any:
+    """A user's number as a Python one of the dtype's kind. An integer dtype must hold it."""
+    if dtype in COMPLEX and isinstance(value, numbers.Complex):
+        return complex(value)
+    if not isinstance(value, (float, int, np.bool_, numbers.Real)):
+        raise ArgumentTypeError(f"{what} must be a real number, not {type(value).__name__}")
+    if dtype not in INTEGER and dtype != "bool":
+        return float(value)
+    bits = 1 if dtype == "bool" else int(dtype.rpartition("t")[2])
+    low = -(2 ** (bits - 1)) if dtype.startswith("int") else 0
+    number: Any = bool(value) if isinstance(value, np.bool_) else value
+    if not (low <= number < low + 2**bits and number == int(number)):
+        raise ArgumentError(f"{what}={value} is no {dtype}; use a dtype that holds it")
+    return bool(value) if dtype == "bool" else int(number)
 
 
 @functools.cache

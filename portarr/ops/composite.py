@@ -3,9 +3,8 @@
 from typing import Any
 
 from portarr.dispatch.arrays import common_backend
-from portarr.dispatch.backend import Backend, Wrapper
+from portarr.dispatch.backend import Wrapper
 from portarr.dispatch.op import Op
-from portarr.dispatch.registry import find_backend
 
 
 class Composite(Op[..., Any]):
@@ -24,10 +23,4 @@ class Composite(Op[..., Any]):
         else:
             backend.load_routes()
             whole = bool(self.candidates.get(backend.name))
-        return super().__call__(*args) if whole else self._follow(backend, args)
-
-    def _follow(self, backend: Backend, args: Any) -> Any:
-        if backend.scope is None:
-            return self.generic(*args)
-        with backend.scope(next(filter(find_backend, args))):
-            return self.generic(*args)
+        return super().__call__(*args) if whole else self.take(self.generic, backend, args, {})

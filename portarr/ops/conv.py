@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from portarr.dispatch.arrays import namespace
+from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged, parted, spread_over
-from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.dtypes import FLOATING, promote, wide_dtype
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.conv_generic import _conv, _conv_grad
-from portarr.ops.operands import REAL, checked_dtype, integer, promoted, widened
+from portarr.ops.operands import REAL, checked_dtype, integer, narrowed, promoted, widened
 from portarr.ops.window import Window
 from portarr.ops.window_checks import Padding, Sizes, check_dy, sliding, spatial_shape
 
@@ -121,7 +121,11 @@ def conv_grad(
     checked_dtype("conv_grad", "w", w, FLOATING)
     window, groups = _geometry("conv_grad", x, w, stride, padding, dilation, groups, channels_last)
     check_dy("conv_grad", dy, x, window, filters.shape[0])
-    return _conv_grad(dy, x, w, window, groups, (True, True))
+    dtype = promote(dtype_of(x), dtype_of(w))
+    dtype = dtype if dtype_of(dy) == dtype else wide_dtype(dtype)
+    upstream, planes, filters = (astype(a, dtype) for a in (dy, x, w))
+    dx, dw = _conv_grad(upstream, planes, filters, window, groups, (True, True))
+    return narrowed(dx, x), narrowed(dw, w)
 
 
 # Examples that share a weight join the batch. Those with their own each become groups.

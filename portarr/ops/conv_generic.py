@@ -1,4 +1,7 @@
-"""Convolution in array-API terms: one matrix product for each tap, and no im2col buffer."""
+"""Convolution in array-API terms: one matrix product for each tap, and no im2col buffer.
+
+A route's arrays all have one dtype.
+"""
 
 import functools
 import math
@@ -9,19 +12,12 @@ import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import INTEGER, promote
+from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.op import op
 from portarr.ops.operands import widened
 from portarr.ops.products import matmul
 from portarr.ops.taps import pick
 from portarr.ops.window import Axis, Window
-
-
-def conv_dtype(x: Array, w: Array, bias: Array | None = None) -> str:
-    """The dtype of a convolution's result."""
-    if bias is None:
-        return promote(dtype_of(x), dtype_of(w))
-    return promote(dtype_of(x), dtype_of(w), dtype_of(bias))
 
 
 def _grouped(x: Array, window: Window, groups: int) -> Array:
@@ -82,8 +78,8 @@ def _spread(dy: Array, w: Array, axes: tuple[Axis, ...]) -> Array:
 @op
 def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
     """The sum over taps of what each sees of `x`, times its matrix of `w`, plus `bias`."""
-    xp, dtype = namespace(x), conv_dtype(x, w, bias)
-    x, w = widened(astype(x, dtype)), widened(astype(w, dtype))
+    xp, dtype = namespace(x), dtype_of(x)
+    x, w = widened(x), widened(w)
     matrices = xp.matrix_transpose(_matrices(w, groups))
     taps = zip(
         _taps(_grouped(x, window, groups), window.axes), np.ndindex(window.size), strict=True
@@ -91,7 +87,7 @@ def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -
     product = matmul if dtype in INTEGER else xp.matmul  # not every device multiplies integers
     y = functools.reduce(operator.add, (product(tap, matrices[(*k, ...)]) for tap, k in taps))
     if bias is not None:
-        y = y + xp.reshape(astype(bias, dtype_of(y)), (groups, 1, y.shape[-1]))
+        y = y + xp.reshape(widened(bias), (groups, 1, y.shape[-1]))
     y = xp.reshape(y, (groups, x.shape[0], *window.out, y.shape[-1]))
     return astype(_ungrouped(y, window), dtype)
 
@@ -101,15 +97,14 @@ def _conv_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
     """`needs` says which of `(dx, dw)` to compute; the other may come back as None."""
-    xp, dtype = namespace(x), promote(conv_dtype(x, w), "float32")
-    dy = _grouped(astype(dy, dtype), window, groups)
+    xp, dy = namespace(x), _grouped(widened(dy), window, groups)
     dx = dw = None
     if needs[0]:
-        dx = _spread(dy, _matrices(astype(w, dtype), groups), window.axes)
+        dx = _spread(dy, _matrices(widened(w), groups), window.axes)
         dx = astype(_ungrouped(dx, window), dtype_of(x))
     if needs[1]:
         columns = xp.matrix_transpose(_rows(dy))
-        taps = _taps(_grouped(astype(x, dtype), window, groups), window.axes)
+        taps = _taps(_grouped(widened(x), window, groups), window.axes)
         dw = xp.stack([xp.matmul(columns, tap) for tap in taps], axis=-1)
         dw = astype(xp.reshape(dw, tuple(w.shape)), dtype_of(w))
     return dx, dw

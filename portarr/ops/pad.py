@@ -1,17 +1,16 @@
 """`pad`. A route gets `(before, after)` for each axis, and a `value` that the dtype holds."""
 
-import numbers
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
 from portarr.dispatch.arrays import constant, dtype_of, namespace
 from portarr.dispatch.backend import Array
-from portarr.dispatch.dtypes import COMPLEX, DTYPES, FLOATING, host_dtype
+from portarr.dispatch.dtypes import DTYPES, FLOATING, host_dtype, number_for
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
-from portarr.ops.operands import checked_dtype, integer, misfit, one_of, real_number
+from portarr.ops.operands import checked_dtype, integer, misfit, one_of
 from portarr.ops.resize import Stretch, resize_grad, sources
 from portarr.ops.window_checks import is_listed
 
@@ -70,19 +69,11 @@ def _checked_widths(x: Array, widths: Any) -> Widths:
 
 
 def _checked_value(value: Any, dtype: str) -> Any:
-    if dtype in COMPLEX and isinstance(value, numbers.Complex):
-        return complex(value)
-    value = bool(value) if isinstance(value, np.bool_) else value
-    number = real_number("pad", "value", value)
-    if dtype in FLOATING:
-        if abs(number) <= 6e4:
-            return number
-        with np.errstate(over="ignore"):  # some libraries refuse a number that overflows
-            return float(np.array(number, host_dtype(dtype)))
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not (low <= value <= high and value == int(value)):
-        raise ArgumentError(f"pad: value={value} is no {dtype}; cast x to a dtype that holds it")
-    return bool(value) if dtype == "bool" else int(value)
+    number = number_for("pad: value", value, dtype)
+    if dtype not in FLOATING or abs(number) <= 6e4:
+        return number
+    with np.errstate(over="ignore"):  # some libraries refuse a number that overflows
+        return float(np.array(number, host_dtype(dtype)))
 
 
 @checks_for(_pad)

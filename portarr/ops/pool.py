@@ -1,14 +1,13 @@
 """Pools and their gradients: what each takes and means."""
 
 import math
-import numbers
 from typing import Any, TypeVar
 
 from portarr.dispatch.dtypes import COMPLEX, DTYPES, FLOATING
 from portarr.dispatch.op import checks_for
-from portarr.errors import ArgumentError, ArgumentTypeError
-from portarr.ops import pool_ops as ops
-from portarr.ops.operands import checked_dtype, flag
+from portarr.errors import ArgumentError
+from portarr.ops import pool_generic as ops
+from portarr.ops.operands import checked_dtype, flag, real_number
 from portarr.ops.window_checks import Padding, Sizes, adaptive, check_dy, sliding
 
 A = TypeVar("A")
@@ -18,11 +17,10 @@ _ORDERED = DTYPES - COMPLEX
 
 
 def _exponent(name: str, p: Any) -> float:
-    if not isinstance(p, numbers.Real):
-        raise ArgumentTypeError(f"{name}: p must be a real number, not {p!r}")
-    if p == 0 or math.isnan(p):
+    exponent = real_number(name, "p", p)
+    if exponent == 0 or math.isnan(exponent):
         raise ArgumentError(f"{name}: p must be a number other than zero, not {p}")
-    return float(p)
+    return exponent
 
 
 @checks_for(ops.max_pool)

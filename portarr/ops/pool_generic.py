@@ -1,15 +1,20 @@
-"""Pooling in array-API terms, one spatial axis at a time."""
+"""The pools as operations on checked arguments. Generic bodies take one spatial axis at a time."""
 
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
+from portarr.dispatch.batches import folding
 from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.interpreter import Type, type_of
+from portarr.dispatch.op import Op, op
+from portarr.ops.composite import Composite
 from portarr.ops.operands import widened
 from portarr.ops.taps import constant_along, keep, matched, pick, pick_runs, readers, runs_of_taps
 from portarr.ops.window import Axis, Window
@@ -76,7 +81,7 @@ def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
     return [keep(a, position, held > 0, fill) for a, fill in zip(chosen, fills, strict=True)]
 
 
-def at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
+def _at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
     """The windows' maxima, then each rider's values at those elements."""
     arrays = [x, *riders]
     for position, axis in reversed(window.placed()):
@@ -84,12 +89,14 @@ def at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
     return arrays
 
 
-def maximum(x: Array, window: Window) -> Array:
+@op
+def max_pool(x: Array, window: Window) -> Array:
     # Widened because autodiff sums the gradient in the dtype that the taps have.
-    return astype(at_maxima(widened(x), window)[0], dtype_of(x))
+    return astype(_at_maxima(widened(x), window)[0], dtype_of(x))
 
 
-def maximum_grad(dy: Array, x: Array, window: Window) -> Array:
+@op
+def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     xp, steps, best = namespace(x), [], x
     for position, axis in reversed(window.placed()):
         index = constant_along(np.arange(axis.length), x, position, "int32")
@@ -112,58 +119,94 @@ def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
     return y / functools.reduce(operator.mul, parts)
 
 
-def average(x: Array, window: Window, count_include_pad: bool) -> Array:
+@op
+def avg_pool(x: Array, window: Window, count_include_pad: bool) -> Array:
     y = widened(x)
     for position, axis in window.placed():
-        first, held = (own[:, None] for own in axis.extents())
+        first, held = (column[:, None] for column in axis.extents())
         indices = (np.where(k < held, first + k * axis.dilation, -1) for k in runs_of_taps(axis))
         y = _total(_sum_of_run(y, position, index) for index in indices)
     return astype(divided(y, window, count_include_pad), dtype_of(x))
 
 
-def average_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) -> Array:
+@op
+def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) -> Array:
     dx = divided(matched(dy, x), window, count_include_pad)
     for position, axis in reversed(window.placed()):
         dx = _total(pick(dx, position, index) for index in readers(axis))
     return astype(dx, dtype_of(x))
 
 
-def power_sum(mean: Callable[..., Array], x: Array, window: Window, p: float) -> Array:
+@op
+def adaptive_max_pool(x: Array, window: Window) -> Array:
+    return max_pool.generic(x, window)
+
+
+@op
+def adaptive_max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
+    return max_pool_grad.generic(dy, x, window)
+
+
+@op
+def adaptive_avg_pool(x: Array, window: Window) -> Array:
+    return avg_pool.generic(x, window, True)
+
+
+@op
+def adaptive_avg_pool_grad(dy: Array, x: Array, window: Window) -> Array:
+    return avg_pool_grad.generic(dy, x, window, True)
+
+
+def _power_sum(x: Array, window: Window, p: float) -> Array:
     # torch scales the average back up, so a window that overhangs counts as a whole one.
-    return mean(x**p, window, True) * float(math.prod(window.size))
+    return avg_pool(x**p, window, True) * float(math.prod(window.size))
 
 
-def root(total: Array, power: float) -> Array:
+def _root(total: Array, power: float) -> Array:
     """`total ** power`; where `total` is zero, so are the result and its gradient."""
     xp = namespace(total)
     zero = total == 0
     return xp.where(zero, xp.zeros_like(total), xp.where(zero, xp.ones_like(total), total) ** power)
 
 
-def power_pool(
-    mean: Callable[..., Array], largest: Callable[..., Array], x: Array, window: Window, p: float
-) -> Array:
-    """`lp_pool`, from a route of `avg_pool` and one of `max_pool`."""
+@Composite
+def lp_pool(x: Array, window: Window, p: float) -> Array:
     if math.isinf(p):
         sign = 1 if p > 0 else -1
-        return sign * largest(sign * namespace(x).sign(x) * x, window)
-    return astype(root(power_sum(mean, widened(x), window, p), 1 / p), dtype_of(x))
+        return sign * max_pool(sign * namespace(x).sign(x) * x, window)
+    return astype(_root(_power_sum(widened(x), window, p), 1 / p), dtype_of(x))
 
 
-def power_pool_grad(
-    mean: Callable[..., Array],
-    mean_grad: Callable[..., Array],
-    largest_grad: Callable[..., Array],
-    dy: Array,
-    x: Array,
-    window: Window,
-    p: float,
-) -> Array:
-    """`lp_pool_grad`, from routes of `avg_pool`, `avg_pool_grad` and `max_pool_grad`."""
+@Composite
+def lp_pool_grad(dy: Array, x: Array, window: Window, p: float) -> Array:
     xp = namespace(x)
     if math.isinf(p):
-        return xp.sign(x) * largest_grad(dy, xp.abs(x) if p > 0 else -xp.abs(x), window)
+        return xp.sign(x) * max_pool_grad(dy, xp.abs(x) if p > 0 else -xp.abs(x), window)
     wide = widened(x)
-    slope = root(power_sum(mean, wide, window, p), 1 / p - 1) * float(math.prod(window.size))
-    dx = mean_grad(matched(dy, x) * slope, wide, window, True)
+    slope = _root(_power_sum(wide, window, p), 1 / p - 1) * float(math.prod(window.size))
+    dx = avg_pool_grad(matched(dy, x) * slope, wide, window, True)
     return astype(dx * (wide if p == 2 else wide ** (p - 1)), dtype_of(x))
+
+
+def _add_rules(pool: Op[..., Array], grad: Op[..., Array], linear: bool) -> None:
+    """Give a pool and its gradient function their rules for types, gradients and batches.
+
+    The gradient function can be a layer too: that of a maximum unpools, and that of an average,
+    which is `linear`, upsamples.
+    """
+
+    @grad.gradient
+    def rule(g: Array, dx: Array, dy: Array, x: Array, window: Window, *options: bool) -> Any:
+        of_dy = pool(g, window, *options) if linear else _at_maxima(x, window, g)[1]
+        return of_dy, lambda: namespace(x).zeros_like(x)
+
+    pool.gradient(lambda dy, y, *args: (grad(dy, *args),))
+    pool.infer = lambda x, window, *_: Type(window.result_shape(tuple(x.shape)), dtype_of(x))
+    grad.infer = lambda dy, x, *_: type_of(x)
+    pool.batch, grad.batch = folding(pool), folding(grad)
+
+
+_add_rules(max_pool, max_pool_grad, linear=False)
+_add_rules(avg_pool, avg_pool_grad, linear=True)
+_add_rules(adaptive_max_pool, adaptive_max_pool_grad, linear=False)
+_add_rules(adaptive_avg_pool, adaptive_avg_pool_grad, linear=True)

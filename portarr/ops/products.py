@@ -10,7 +10,7 @@ import numpy as np
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.batches import aligned
-from portarr.dispatch.dtypes import COMPLEX, INTEGER
+from portarr.dispatch.dtypes import number_for
 from portarr.dispatch.interpreter import Type
 from portarr.dispatch.known_routes import KnownRoutes
 from portarr.dispatch.op import checks_for, op
@@ -23,7 +23,6 @@ from portarr.ops.operands import (
     misfit,
     narrowed,
     promoted,
-    real_number,
     reshaped,
     widened,
 )
@@ -114,20 +113,6 @@ def _batched_matmul_rule(
     return *_of_factors(product, dy, a, b), lambda: widened(dy) * beta
 
 
-def _factor(name: str, value: Any, dtype: str) -> Any:
-    """`alpha` or `beta` as the Python number that leaves `dtype` as it is."""
-    if dtype in COMPLEX and isinstance(value, numbers.Complex):
-        return complex(value)
-    number = real_number("batched_matmul", name, value)
-    if dtype not in INTEGER:
-        return number
-    bits = int(dtype.rpartition("t")[2])
-    low = 0 if dtype.startswith("u") else -(2 ** (bits - 1))
-    if not (low <= value < low + 2**bits and value == int(value)):
-        raise ArgumentError(f"batched_matmul: {name}={value} is no {dtype}; cast a and b to floats")
-    return int(value)
-
-
 def _check_out(out: Array, shape: tuple[int, ...], dtype: str, *inputs: Array) -> None:
     found = checked_dtype("batched_matmul", "out", out, NUMERIC)
     backend = common_backend("batched_matmul", (*inputs, out))
@@ -192,7 +177,8 @@ def batched_matmul(
     if bare and left is a and right is b:
         return _known_batched.first(a, b)
     dtype = dtype_of(left)
-    alpha, beta = _factor("alpha", alpha, dtype), _factor("beta", beta, dtype)
+    alpha = number_for("batched_matmul: alpha", alpha, dtype)
+    beta = number_for("batched_matmul: beta", beta, dtype)
     if out is None:
         return _batched_matmul(left, right, term, alpha, beta, None)
     target: Array = out

@@ -16,6 +16,7 @@ from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import broadcast, checked_dtype
 from portarr.random.threefry import Words
+from portarr.transfer.similar import sizes_of
 
 MOST = 2**31 - 1
 """The most elements of one draw, so that an int32 counts them."""
@@ -58,15 +59,7 @@ def whole_number(name: str, what: str, value: Any, allowed: range) -> int:
 
 def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
     """A `shape` argument or an array's shape, as a tuple of ints whose product fits an int32."""
-    try:
-        listed = isinstance(shape, tuple | list) or np.iterable(shape)
-        sizes = tuple(map(operator.index, shape if listed else (shape,)))
-    except TypeError:
-        raise ArgumentTypeError(
-            f"{name}: shape must be an int or a sequence of known ints, not {shape!r}"
-        ) from None
-    if any(size < 0 for size in sizes):
-        raise ArgumentError(f"{name}: shape must have no negative size, as {sizes} has")
+    sizes = sizes_of(name, shape)
     if math.prod(sizes) > MOST:
         raise ArgumentError(
             f"{name}: shape {sizes} has 2**31 elements or more; draw it in parts, each with a key "
@@ -77,12 +70,12 @@ def checked_shape(name: str, shape: Any) -> tuple[int, ...]:
 
 def floating_dtype(name: str, dtype: Any, like: Array) -> str:
     """The name of a `dtype=` argument, for a draw beside `like`."""
-    own, site = parse_dtype(dtype), site_of(like)
-    if own not in FLOATING:
-        raise ArgumentTypeError(f"{name}: dtype must be a real floating one, not {own}")
-    if own != "float32" and own not in site.dtypes:
-        raise ArgumentTypeError(f"{name}: {site} has no {own}; leave out dtype, for float32")
-    return own
+    parsed, site = parse_dtype(dtype), site_of(like)
+    if parsed not in FLOATING:
+        raise ArgumentTypeError(f"{name}: dtype must be a real floating one, not {parsed}")
+    if parsed != "float32" and parsed not in site.dtypes:
+        raise ArgumentTypeError(f"{name}: {site} has no {parsed}; leave out dtype, for float32")
+    return parsed
 
 
 def real(name: str, what: str, value: Any) -> Any:

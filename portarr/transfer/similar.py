@@ -1,6 +1,5 @@
 """New arrays beside existing ones."""
 
-import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from portarr.dispatch.device import array_device
-from portarr.dispatch.dtypes import COMPLEX, INEXACT, host_dtype, parse_dtype
+from portarr.dispatch.dtypes import host_dtype, number_for, parse_dtype
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError, ArgumentTypeError
 
@@ -32,31 +31,28 @@ def similar(
         raise ArgumentTypeError(
             f"{device} has no {name}; give dtype one of {', '.join(sorted(device.dtypes))}"
         )
-    sizes = tuple(like.shape) if shape is None else _shape(shape)
+    sizes = tuple(like.shape) if shape is None else sizes_of("similar", shape)
     return backend.full(x, sizes, name, None if fill is None else _scalar(fill, name))
 
 
-def _shape(shape: Any) -> tuple[int, ...]:
+def sizes_of(name: str, shape: Any) -> tuple[int, ...]:
+    """The `shape` argument of the function `name`, as a tuple of ints."""
     try:
-        sizes = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+        listed = isinstance(shape, tuple | list) or np.iterable(shape)
+        sizes = tuple(map(operator.index, shape if listed else (shape,)))
     except TypeError:
-        raise ArgumentTypeError(f"shape must be an int or a sequence of ints: {shape!r}") from None
-    if min(sizes, default=0) < 0:
-        raise ArgumentError(f"shape must have no negative size: {sizes}")
+        raise ArgumentTypeError(
+            f"{name}: shape must be an int or a sequence of known ints, not {shape!r}"
+        ) from None
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"{name}: shape must have no negative size, as {sizes} has")
     return sizes
 
 
 def _scalar(fill: Any, dtype: str) -> Any:
-    """`fill` as the Python number of the dtype's kind, which every backend takes alike."""
-    value = fill.item() if isinstance(fill, np.generic) else fill
-    if not isinstance(value, numbers.Complex if dtype in COMPLEX else numbers.Real):
-        raise ArgumentTypeError(f"fill must be a number that {dtype} can hold, not {fill!r}")
-    number: Any = value
-    if dtype in INEXACT or dtype.startswith("float"):
-        with np.errstate(over="ignore"):  # rounded here, as some backends refuse an overflow
-            rounded = np.array(number if dtype in COMPLEX else float(number), host_dtype(dtype))
-        return complex(rounded) if dtype in COMPLEX else float(rounded)
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    if not (low <= number <= high and number == int(number)):
-        raise ArgumentError(f"fill={fill!r} does not fit {dtype}; pass a dtype that holds it")
-    return bool(number) if dtype == "bool" else int(number)
+    """`fill` as a Python number, rounded to `dtype`, since some backends refuse an overflow."""
+    number = number_for("fill", fill.item() if isinstance(fill, np.generic) else fill, dtype)
+    if isinstance(number, int):
+        return number
+    with np.errstate(over="ignore"):
+        return type(number)(np.array(number, host_dtype(dtype)))

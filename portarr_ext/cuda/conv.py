@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from portarr.ops.conv_generic import conv_dtype
 from portarr.plugin import FLOATING, Array, Window, astype, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.geometry import Geometry
@@ -15,7 +14,7 @@ COLUMNS = 2**26
 
 def declines(x: Array, w: Array, bias: Array, window: Window, *_: object) -> str | None:
     """Why cuBLAS cannot take this convolution, if it cannot."""
-    if conv_dtype(x, w, bias) not in FLOATING:
+    if dtype_of(x) not in FLOATING:
         return "cuBLAS has no integer product"
     if max(w.size, math.prod(window.out)) >= INT_LIMIT:
         return "cuBLAS takes 32-bit sizes"
@@ -48,11 +47,11 @@ def _unfold(driver: Driver, x: Array, window: Window, groups: int) -> Array:
 
 
 def conv(driver: Driver, x: Array, w: Array, bias: Array, window: Window, groups: int) -> Array:
-    dtype = conv_dtype(x, w, bias)
+    dtype = dtype_of(x)
     y = driver.empty(x, window.result_shape(x.shape, len(w)), dtype)
-    x, filters = _first(x, window), driver.packed(w, dtype).reshape(groups, len(w) // groups, -1)
+    x, filters = _first(x, window), driver.packed(w).reshape(groups, len(w) // groups, -1)
     for part in _parts(x, w, window):
-        columns = _unfold(driver, driver.packed(x[part], dtype), window, groups)
+        columns = _unfold(driver, driver.packed(x[part]), window, groups)
         sums = driver.empty(x, (*filters.shape[:2], columns.shape[2]), wide_dtype(dtype))
         gemm(driver, filters, columns, sums)
         if bias is not None:
@@ -70,14 +69,13 @@ def conv_grad(
     groups: int,
     needs: tuple[bool, bool],
 ) -> tuple[Array, Array]:
-    dtype = conv_dtype(x, w)
-    dtype = dtype if dtype_of(dy) == dtype else wide_dtype(dtype)
-    filters = driver.packed(w, dtype).reshape(groups, len(w) // groups, -1)
-    dx = driver.empty(x, x.shape, dtype_of(x)) if needs[0] else None
+    dtype = dtype_of(x)
+    filters = driver.packed(w).reshape(groups, len(w) // groups, -1)
+    dx = driver.empty(x, x.shape, dtype) if needs[0] else None
     dw = driver.empty(x, filters.shape, wide_dtype(dtype)) if needs[1] else None
     x, dy = _first(x, window), _first(dy, window)
     for part in _parts(x, w, window):
-        rows = driver.packed(dy[part].swapaxes(0, 1), dtype).reshape(*filters.shape[:2], -1)
+        rows = driver.packed(dy[part].swapaxes(0, 1)).reshape(*filters.shape[:2], -1)
         if dx is not None:
             spread = driver.empty(x, (groups, filters.shape[2], rows.shape[2]), wide_dtype(dtype))
             gemm(driver, filters.swapaxes(1, 2), rows, spread)
@@ -87,6 +85,6 @@ def conv_grad(
             )
             _first(dx, window)[part] = sums
         if dw is not None:
-            columns = _unfold(driver, driver.packed(x[part], dtype), window, groups)
+            columns = _unfold(driver, driver.packed(x[part]), window, groups)
             gemm(driver, rows, columns.swapaxes(1, 2), dw, beta=int(part.start > 0))
-    return dx, None if dw is None else astype(dw.reshape(w.shape), dtype_of(w))
+    return dx, None if dw is None else astype(dw.reshape(w.shape), dtype)

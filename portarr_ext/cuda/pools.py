@@ -42,7 +42,7 @@ def maximum_grad(driver: Driver, dy: Array, x: Array, window: Window) -> Array:
 
 def average(driver: Driver, x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if window.large:  # one thread's running total would drift
-        return pool_generic.average(x, window, count_include_pad)
+        return pool_generic.avg_pool.generic(x, window, count_include_pad)
     y = driver.empty(x, window.result_shape(x.shape), dtype_of(x))
     _run(driver, "average", x, window, y.size, driver.packed(x), y, bool(count_include_pad))
     return y

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from portarr.plugin import INEXACT, Array, dtype_of, wide_dtype
+from portarr.plugin import INEXACT, Array, dtype_of, overlaps, wide_dtype
 from portarr_ext.cuda.driver import Driver
 
 # cudaDataType_t, then cublasComputeType_t and cublasGemmAlgo_t.
@@ -102,24 +102,12 @@ def declines(a: Array, b: Array, c: Array = None, alpha: Any = 1, *_: Any) -> st
     return None
 
 
-def _span(driver: Driver, x: Array) -> range:
-    """The addresses from the lowest byte of `x` to its highest."""
-    reaches = [(n - 1) * step for n, step in zip(x.shape, x.strides, strict=True)]
-    low = driver.address(x) + sum(min(reach, 0) for reach in reaches)
-    return range(low, low + sum(map(abs, reaches)) + x.itemsize)
-
-
-def _overlap(driver: Driver, x: Array, y: Array) -> bool:
-    # `cupy.may_share_memory` misses views of one tensor that crossed DLPack separately.
-    first, second = _span(driver, x), _span(driver, y)
-    return first.start < second.stop and second.start < first.stop
-
-
 def batched_matmul(
     driver: Driver, a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array
 ) -> Array:
     direct = out is not None and out.flags.c_contiguous
-    if not direct or any(x is not None and _overlap(driver, out, x) for x in (a, b, c)):
+    arrays = [x for x in (out, a, b, c) if x is not None]
+    if not direct or any(0 in pair for pair in overlaps(arrays)):
         out = driver.empty(a, _shape(a, b), dtype_of(a))
     if c is None:
         return gemm(driver, a, b, out, alpha)

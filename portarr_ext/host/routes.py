@@ -9,12 +9,12 @@ from portarr.dispatch.cache import Plans
 from portarr.dispatch.known_routes import by_signature
 from portarr.plugin import Array, Backend, Type, dtype_of, operation_of, route
 from portarr.tree.structure import token
-from portarr_ext import pools
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.rules import HOST
 from portarr_ext.lowering.lower import HELD, Lowering
 from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.views import View
+from portarr_ext.pools import GRADIENTS
 
 _TINY, _MANY = 4, 1024
 
@@ -85,18 +85,9 @@ class HostRoutes:
         register(run or self.kernel(function))
 
     def route_pools(self) -> None:
-        def padded(kernel: Callable[..., Any], count: int) -> Callable[..., Any]:
-            def avg_pool(*args: Any) -> Any:
-                return kernel(*(*args, True)[:count])
-
-            return avg_pool
-
-        # Their results follow their argument's layout, as for channels-last.
-        functions = pa.max_pool, pa.avg_pool, pa.max_pool_grad, pa.avg_pool_grad
-        largest, mean, largest_grad, mean_grad = (self.kernel(f, any_order=True) for f in functions)
-        kernels = largest, padded(mean, 3), largest_grad, padded(mean_grad, 4)
-        for function, run, _ in pools.routes(*kernels):
-            self.route(function, run=run)
+        for function in (*GRADIENTS, *GRADIENTS.values()):
+            # Their results follow their argument's layout, as for channels-last.
+            self.route(function, run=self.kernel(function, any_order=True))
 
     def route_tiny_products(self) -> None:
         kernel = self.kernel(pa.batched_matmul)

@@ -14,7 +14,7 @@ from portarr.dispatch.namespace import amended
 from portarr.errors import PrecisionWarning, warn
 from portarr.plugin import Array
 from portarr_ext.mlx.linalg import linalg  # noqa: F401
-from portarr_ext.standard import FACTORISATIONS
+from portarr_ext.standard import FACTORISATIONS, integer_matmul
 
 __array_api_version__ = "2024.12"
 bool = mx.bool_
@@ -26,77 +26,38 @@ def __getattr__(name: str) -> Any:
     return globals().setdefault(name, getattr(mx, name))
 
 
-# MLX's arrays have no device: its CPU and GPU share one memory. Other options are MLX's own.
+def _ignoring_device(create: Callable[..., Array]) -> Callable[..., Array]:
+    """`create` with the standard's `device=`. MLX's CPU and GPU share one memory."""
+
+    @functools.wraps(create)
+    def created(*args: Any, device: object = None, **options: Any) -> Array:
+        return create(*args, **options)
+
+    return created
 
 
-def arange(
-    start: Any,
-    /,
-    stop: Any = None,
-    step: Any = 1,
-    dtype: Any = None,
-    *,
-    device: Any = None,
-    **own: Any,
-) -> Array:
+zeros, ones, linspace, from_dlpack = map(
+    _ignoring_device, (mx.zeros, mx.ones, mx.linspace, mx.from_dlpack)
+)
+zeros_like, ones_like = map(_ignoring_device, (mx.zeros_like, mx.ones_like))
+empty, empty_like = zeros, zeros_like
+broadcast_shapes = np.broadcast_shapes
+
+
+@_ignoring_device
+def arange(start: float, /, stop: Any = None, step: float = 1, *args: Any, **options: Any) -> Array:
     bounds = *((0, start) if stop is None else (start, stop)), step
-    y = mx.arange(*bounds, dtype, **own)
+    y = mx.arange(*bounds, *args, **options)
     if not mx.issubdtype(y.dtype, mx.floating):
         return y
     # MLX adds each step to the last value, and so drifts.
     return mx.array(bounds[0] + np.arange(y.size) * float(step), y.dtype)
 
 
-def linspace(
-    start: Any,
-    stop: Any,
-    /,
-    num: int = 50,
-    *args: Any,
-    dtype: Any = None,
-    device: Any = None,
-    endpoint: Any = True,
-    **own: Any,
-) -> Array:
-    own |= {} if dtype is None else {"dtype": dtype}
-    return mx.linspace(start, stop, num, *args, endpoint=endpoint, **own)
-
-
-def eye(
-    n_rows: int,
-    n_cols: Any = None,
-    /,
-    k: int = 0,
-    dtype: Any = None,
-    *,
-    device: Any = None,
-    **own: Any,
-) -> Array:
+@_ignoring_device
+def eye(n_rows: int, n_cols: Any = None, /, k: int = 0, dtype: Any = None, **options: Any) -> Array:
     shape, dtype = (n_rows, n_rows if n_cols is None else n_cols), dtype or mx.float32
-    return (mx.arange(shape[1]) - mx.arange(shape[0])[:, None] == k).astype(dtype, **own)
-
-
-def from_dlpack(x: Any, /, *, device: Any = None, copy: Any = None) -> Array:
-    return mx.from_dlpack(x, copy=copy)
-
-
-def _filled_with(value: int) -> tuple[Callable[..., Array], Callable[..., Array]]:
-    def new(shape: Any, dtype: Any = None, *, device: Any = None, **own: Any) -> Array:
-        return mx.full(shape, value, dtype or mx.float32, **own)
-
-    def like(x: Array, /, dtype: Any = None, *, device: Any = None, **own: Any) -> Array:
-        return mx.full(x.shape, value, dtype or x.dtype, **own)
-
-    return new, like
-
-
-zeros, zeros_like = empty, empty_like = _filled_with(0)
-ones, ones_like = _filled_with(1)
-broadcast_shapes = np.broadcast_shapes
-
-
-def permute_dims(x: Array, /, axes: Any = None, **own: Any) -> Array:
-    return mx.permute_dims(x, axes, **own)
+    return (mx.arange(shape[1]) - mx.arange(shape[0])[:, None] == k).astype(dtype, **options)
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Array:
@@ -248,17 +209,7 @@ def nextafter(x1: Any, x2: Any, /) -> Array:
 def matmul(x1: Array, x2: Array, /) -> Array:
     if mx.issubdtype(mx.result_type(x1, x2), mx.inexact):
         return mx.matmul(x1, x2)
-    # MLX multiplies only floating matrices, and float32 is exact only to 2**24.
-    a, b = x1[None] if x1.ndim == 1 else x1, x2[:, None] if x2.ndim == 1 else x2
-    if a.shape[-1] != b.shape[-2]:
-        raise ValueError(f"matmul cannot multiply shapes {x1.shape} and {x2.shape}")
-    shape = (*mx.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    total = mx.zeros(shape, mx.result_type(a, b))
-    step = builtins.max(1, 2**22 // builtins.max(1, total.size))  # bounds each temporary
-    for k in range(0, a.shape[-1], step):
-        terms = a[..., k : k + step, None] * b[..., None, k : k + step, :]
-        total = total + mx.sum(terms, axis=-2).astype(total.dtype)
-    return mx.squeeze(total, [axis for axis, x in ((-2, x1), (-1, x2)) if x.ndim == 1])
+    return integer_matmul(x1, x2)  # MLX multiplies only floating matrices
 
 
 def nonzero(x: Array, /) -> tuple[Array, ...]:
@@ -308,13 +259,13 @@ def result_type(*values: Any) -> Any:
 
 
 def _narrowing_aloud(name: str) -> Callable[..., Array]:
-    own = getattr(mx.fft, name)
+    native = getattr(mx.fft, name)
 
-    @functools.wraps(own)
+    @functools.wraps(native)
     def transform(x: Array, /, *args: Any, **options: Any) -> Array:
         if x.dtype == mx.float64:
             warn(PrecisionWarning("mlx has no complex128, so complex64 is used"))
-        return own(x, *args, **options)
+        return native(x, *args, **options)
 
     return transform
 

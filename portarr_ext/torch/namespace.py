@@ -15,7 +15,7 @@ import torch
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
 from portarr_ext.floors import older
-from portarr_ext.standard import checking, with_positive_nans
+from portarr_ext.standard import checking, integer_matmul, with_positive_nans
 from portarr_ext.torch.operands import SIGNED, inexact
 
 
@@ -92,24 +92,7 @@ def triu(x: Array, /, **options: Any) -> Array:
 def matmul(x1: Array, x2: Array, /, **options: Any) -> Array:
     if not _on_gpu(x1) or inexact(x1) or inexact(x2):
         return compat.matmul(x1, x2, **options)
-    if x1.ndim == 1:
-        return matmul(x1[None], x2).squeeze(-min(x2.ndim, 2))
-    if x2.ndim == 1:
-        return matmul(x1, x2[:, None])[..., 0]
-    if x1.shape[-1] != x2.shape[-2]:
-        raise ValueError(f"matmul: shapes {tuple(x1.shape)} and {tuple(x2.shape)} do not fit")
-    return _summed_in_slices(x1, x2)
-
-
-def _summed_in_slices(a: Array, b: Array) -> Array:
-    """An integer product where there is none: neither cuBLAS nor MPS has one."""
-    dtype = compat.result_type(a, b)
-    total = (a[..., :0, None] * b[..., None, :0, :]).sum(-2, dtype=dtype)
-    step = max(1, 2**24 // max(1, total.numel()))
-    for k in range(0, a.shape[-1], step):
-        terms = a[..., k : k + step, None] * b[..., None, k : k + step, :]
-        total = total + terms.sum(-2, dtype=dtype)
-    return total
+    return integer_matmul(x1, x2)  # neither cuBLAS nor MPS has one
 
 
 def asarray(obj: Any, /, **options: Any) -> Array:
@@ -155,11 +138,11 @@ def _promoting_only_if_needed(name: str) -> Callable[..., Array]:
 _ARITHMETIC = "add", "subtract", "multiply", "divide"
 _FACTORISING = "cholesky det eig eigh eigvals eigvalsh pinv qr slogdet solve svd svdvals"
 _LINALG = {name: _or_on_the_cpu(name) for name in _FACTORISING.split()}
-_OWN = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
+_CORRECTED = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
 xp = amended(
     compat,
     {
-        **{function.__name__: function for function in _OWN},
+        **{function.__name__: function for function in _CORRECTED},
         **{name: _promoting_only_if_needed(name) for name in _ARITHMETIC},
         "linalg": amended(compat.linalg, {**_LINALG, "matmul": matmul}),
         "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias

@@ -151,11 +151,11 @@ def test_integer_products_through_blas_are_exact(dtype, most):
 
 
 def test_integer_products_on_a_torch_device_that_has_none():
-    from portarr_ext.torch.namespace import _summed_in_slices
+    from portarr_ext.standard import integer_matmul
 
     a = torch.randint(-(2**30), 2**30, (3, 1, 300, 70), dtype=torch.int32)
     b = a.permute(1, 0, 3, 2)
-    assert_close(_summed_in_slices(a, b), a @ b, check_dtype=True)
+    assert_close(integer_matmul(a, b), a @ b, check_dtype=True)
     assert pa.matmul(a.to("meta"), b.to("meta")).shape == (3, 3, 300, 300)
 
 

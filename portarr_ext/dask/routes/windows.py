@@ -8,7 +8,7 @@ import numpy as np
 
 import portarr as pa
 from portarr.ops.operands import widened
-from portarr.plugin import Array, Host, Window, dtype_of, host_dtype, operation_of, promote, route
+from portarr.plugin import Array, Host, Window, operation_of, route
 from portarr_ext.dask.blocks import gather, scatter, sizes_of, solid
 from portarr_ext.dask.tiles import Tiling
 from portarr_ext.pools import GRADIENTS
@@ -39,6 +39,7 @@ def _register_pool(function: Callable[..., Any], gradient: Callable[..., Any]) -
 
 for _function, _gradient in GRADIENTS.items():
     _register_pool(_function, _gradient)
+_register_pool(pa.lp_pool, pa.lp_pool_grad)  # Dask's own arithmetic fails on some empty chunks
 
 
 def _not_global(x: Array, window: Window) -> str | None:
@@ -64,10 +65,9 @@ def global_mean(x: Array, window: Window) -> Array:
 @route(pa.conv, "dask", kind="kernel")
 def conv_in_chunks(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
     tiling = Tiling(x, window, w.shape[0])
-    dtype = host_dtype(promote(*(dtype_of(a) for a in (x, w, bias) if a is not None)))
     arrays = [gather(x, tiling.reads), w.rechunk(-1), None if bias is None else bias.rechunk(-1)]
     work = functools.partial(_with_options, operation_of(pa.conv), (groups,))
-    return tiling.map("conv", work, arrays, sizes_of(tiling.writes), dtype)
+    return tiling.map("conv", work, arrays, sizes_of(tiling.writes), x.dtype)
 
 
 def _conv_dx(groups: int, dy: Host, x: Host, w: Host, window: Window) -> Host:
@@ -86,7 +86,7 @@ def conv_grad_in_chunks(
     """Both gradients, whatever `needs` says: the one that is not used is never computed."""
     tiling = Tiling(x, window, w.shape[0])
     wide, filters = widened(x), widened(w).rechunk(-1)
-    arrays = [gather(dy, tiling.writes), gather(wide, tiling.reads), filters]
+    arrays = [gather(widened(dy), tiling.writes), gather(wide, tiling.reads), filters]
     work = functools.partial(_conv_dx, groups)
     parts = tiling.map("conv_dx", work, arrays, sizes_of(tiling.reads), wide.dtype)
     dx = scatter(parts, tiling.reads, x)

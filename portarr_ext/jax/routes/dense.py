@@ -52,12 +52,6 @@ def linear(x: Array, w: Array, bias: Array) -> Array:
     return (y if bias is None else y + bias).astype(x.dtype)
 
 
-@route(pa.relu, "jax")
-@jax.jit
-def relu(x: Array) -> Array:
-    return jnp.where(x <= 0, 0, x)  # JAX's own would pass no gradient back through a NaN
-
-
 @route(pa.gelu, "jax")
 @functools.partial(jax.jit, static_argnums=1)
 def gelu(x: Array, approximate: bool) -> Array:
@@ -76,12 +70,6 @@ def softmax(x: Array, axis: int) -> Array:
 @functools.partial(jax.jit, static_argnums=1)
 def log_softmax(x: Array, axis: int) -> Array:
     return jax.nn.log_softmax(widened(x), axis).astype(x.dtype)
-
-
-@route(pa.layer_norm, "jax", kind="kernel")
-@jax.jit
-def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
-    return operation_of(pa.layer_norm).generic(x, weight, bias, eps)
 
 
 def _no_rows(table: Array, ids: Array) -> str | None:
@@ -104,12 +92,6 @@ def embedding(table: Array, ids: Array) -> Array:
         widened(table).at[ids].get(mode="fill", wrap_negative_indices=False, out_sharding=layout)
     )
     return picked.astype(table.dtype)
-
-
-@route(pa.cross_entropy, "jax", kind="kernel")
-@functools.partial(jax.jit, static_argnums=2)
-def cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
-    return operation_of(pa.cross_entropy).generic(logits, target, reduction)
 
 
 @route(pa.attention, "jax", kind="kernel")

@@ -14,6 +14,7 @@ from portarr.plugin import Array, operation_of, route
 
 
 def _jit_generic(function: Callable[..., Any], *static: int) -> None:
+    """Route an operation to its generic body, jitted with the arguments at `static` fixed."""
     generic = operation_of(function).generic
 
     def compiled(*args: Any) -> Any:
@@ -22,11 +23,20 @@ def _jit_generic(function: Callable[..., Any], *static: int) -> None:
     route(function, "jax", kind="kernel")(jax.jit(compiled, static_argnums=static))
 
 
+_jit_generic(pa.relu)  # JAX's own would pass no gradient back through a NaN
+_jit_generic(pa.layer_norm)
 _jit_generic(pa.rms_norm)
 _jit_generic(pa.group_norm, 1, 5)
 _jit_generic(pa.batch_norm, 6)
 _jit_generic(pa.batch_norm_train, 7)
 _jit_generic(pa.logsumexp, 1)
+_jit_generic(pa.cross_entropy, 2)
+_jit_generic(pa.max_pool_grad, 2)
+_jit_generic(pa.avg_pool_grad, 2, 3)
+_jit_generic(pa.adaptive_max_pool_grad, 2)
+_jit_generic(pa.adaptive_avg_pool_grad, 2)
+_jit_generic(pa.lp_pool, 1, 2)
+_jit_generic(pa.lp_pool_grad, 2, 3)
 _jit_generic(pa.resize, 1)
 _jit_generic(pa.pad, 1, 2, 3)
 _jit_generic(channel_moments, 1)

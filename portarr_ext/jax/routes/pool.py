@@ -1,10 +1,9 @@
-"""Pools on JAX: `reduce_window` for values, and the generic bodies compiled for the rest.
+"""Pools on JAX: `reduce_window` for even windows, and the generic bodies compiled for the rest.
 
 JAX's own gradient of a maximum fails with dilation, and misplaces that of NaN and of -inf.
 """
 
 import functools
-import inspect
 from typing import Any
 
 import jax
@@ -16,13 +15,10 @@ import portarr as pa
 from portarr.ops.operands import widened
 from portarr.ops.pool_generic import divided, lowest
 from portarr.plugin import FLOATING, Array, Window, dtype_of, operation_of, route
-from portarr_ext import pools
 from portarr_ext.jax.namespace import has_nan, materialise
 
 _maximum = operation_of(pa.max_pool).generic
 _average = operation_of(pa.avg_pool).generic
-_maximum_grad = operation_of(pa.max_pool_grad).generic
-_average_grad = operation_of(pa.avg_pool_grad).generic
 
 
 def _reduce(x: Array, start: Any, combine: Any, window: Window) -> Array:
@@ -53,26 +49,18 @@ def _largest_jvp(window: Window, primals: Any, tangents: Any) -> Any:
     return jax.jvp(lambda x: _maximum(x, window), (materialise(*primals),), tangents)
 
 
+@route(pa.max_pool, "jax")
+@route(pa.adaptive_max_pool, "jax")
+@functools.partial(jax.jit, static_argnums=1)
 def max_pool(x: Array, window: Window) -> Array:
     return _maximum(x, window) if window.uneven else _largest(x, window)
 
 
+@route(pa.avg_pool, "jax")
+@route(pa.adaptive_avg_pool, "jax")
+@functools.partial(jax.jit, static_argnums=(1, 2))
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if window.uneven or window.large:  # one running total would drift
         return _average(x, window, count_include_pad)
     sums = _reduce(widened(x), 0, lax.add, window)
     return divided(sums, window, count_include_pad).astype(x.dtype)
-
-
-def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
-    return _maximum_grad(dy, x, window)
-
-
-def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool = True) -> Array:
-    return _average_grad(dy, x, window, count_include_pad)
-
-
-for _function, _run, _ in pools.routes(max_pool, avg_pool, max_pool_grad, avg_pool_grad):
-    _static = [name for name in inspect.signature(_run).parameters if name not in ("dy", "x")]
-    _jitted = jax.jit(_run, static_argnames=_static)
-    route(_function, "jax", kind="kernel" if _run.__name__.endswith("grad") else "native")(_jitted)

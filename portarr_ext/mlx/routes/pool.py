@@ -9,7 +9,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from portarr.ops.pool_generic import average, divided, lowest, maximum
+from portarr.ops import pool_generic
+from portarr.ops.pool_generic import divided, lowest
 from portarr.plugin import Array, Axis, Window, dtype_of, route
 from portarr_ext import pools
 from portarr_ext.mlx.operands import declines_empty, where, widened
@@ -27,7 +28,7 @@ def _taps(x: Array, position: int, axis: Axis, fill: float) -> list[Array]:
 
 def max_pool(x: Array, window: Window) -> Array:
     if window.large:
-        return maximum(x, window)
+        return pool_generic.max_pool.generic(x, window)
     y = widened(x)
     for position, axis in reversed(window.placed()):
         y, *taps = _taps(y, position, axis, lowest(dtype_of(y)))
@@ -42,7 +43,7 @@ def max_pool(x: Array, window: Window) -> Array:
 
 def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if window.large:
-        return average(x, window, count_include_pad)
+        return pool_generic.avg_pool.generic(x, window, count_include_pad)
     y = widened(x)
     for position, axis in window.placed():
         if axis.size == axis.length and not (axis.before or axis.after):

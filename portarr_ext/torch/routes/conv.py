@@ -15,17 +15,9 @@ from portarr_ext.torch.operands import HALF, SIGNED
 _CONV = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 
 
-def _dtype(*arrays: Array) -> Any:
-    """The arrays' common dtype, found in a way that `torch.compile` can follow."""
-    dtype = arrays[0].dtype
-    for x in arrays[1:]:
-        if x is not None:
-            dtype = torch.promote_types(dtype, x.dtype)
-    return dtype
-
-
-def _working(dtype: Any, x: Array) -> Any:
-    return torch.float32 if x.is_cpu and dtype in HALF else dtype
+def _working(x: Array) -> Any:
+    """The dtype in which to convolve `x`."""
+    return torch.float32 if x.is_cpu and x.dtype in HALF else x.dtype
 
 
 def _enter(x: Array, window: Window, dtype: Any) -> Array:
@@ -58,7 +50,7 @@ def _declines(x: Array, w: Array, *_: Any) -> str | None:
         return reason
     if x.dtype in SIGNED:
         return None
-    if not (x.is_floating_point() or w.is_floating_point()):
+    if not x.is_floating_point():
         return "torch convolves only floating tensors on every device"
     if 0 in x.shape or 0 in w.shape:
         return "a tensor is empty"
@@ -73,8 +65,7 @@ def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) ->
     if x.dtype in SIGNED:
         bits = [None if a is None else a.view(SIGNED[x.dtype]) for a in (x, w, bias)]
         return operation_of(pa.conv)(*bits, window, groups).view(x.dtype)
-    kept = _dtype(x, w, bias)
-    dtype = _working(kept, x)
+    dtype = _working(x)
     planes, _, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(planes, w, window)
     bias = None if bias is None else bias.to(dtype)
@@ -84,14 +75,14 @@ def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) ->
     else:
         with true_float32(x):
             y = _CONV[x.ndim](planes, w.to(dtype), bias, stride, padding, window.dilation, groups)
-    return _leave(y if dtype == kept else y.to(kept), window)
+    return _leave(y if dtype == x.dtype else y.to(x.dtype), window)
 
 
 @route(pa.conv_grad, "torch", declines=lambda dy, x, w, *_: _declines(x, w))
 def conv_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:
-    dtype = _working(_dtype(x, w), x)
+    dtype = _working(x)
     whole, pads, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(whole, w, window)
     geometry = stride, padding, window.dilation, False, [0] * len(padding), groups

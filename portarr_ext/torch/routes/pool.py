@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import functional as F
 
-from portarr.ops.pool_generic import average
+from portarr.ops import pool_generic
 from portarr.plugin import Array, Window, route
 from portarr_ext import pools
 from portarr_ext.torch import private
@@ -163,7 +163,7 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool = True) -> Array:
     if all(a.out == 1 and a.size == a.length and not (a.before or a.after) for a in window.axes):
         return _leave(planes.mean(list(range(2, planes.ndim)), keepdim=True), x, window)
     if window.large and not torch.compiler.is_compiling():  # one running total would drift
-        return average(x, window, count_include_pad)
+        return pool_generic.avg_pool.generic(x, window, count_include_pad)
     if window.uneven:
         adaptive = F.adaptive_avg_pool2d if planes.ndim == 4 else F.adaptive_avg_pool3d
         return _leave(adaptive(planes, _out(window)), x, window)

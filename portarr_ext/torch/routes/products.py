@@ -8,7 +8,7 @@ import torch
 
 import portarr as pa
 from portarr.dispatch.known_routes import by_signature, planned
-from portarr.plugin import Array, route
+from portarr.plugin import Array, overlaps, route
 from portarr_ext.torch import namespace
 from portarr_ext.torch.host import host
 from portarr_ext.torch.opaque import opaque
@@ -35,19 +35,12 @@ def matmul(a: Array, b: Array) -> Callable[[Array, Array], Array]:
     return torch.mm if a.ndim == 2 == b.ndim else torch.matmul
 
 
-def _extent(x: Array) -> tuple[int, int]:
-    storage = x.untyped_storage()
-    start = storage.data_ptr()  # on MPS, of an object that stands for the memory
-    return start, start + (storage.nbytes() if x.is_cpu or x.is_cuda else 1)
-
-
 def _fills_directly(out: Array, *inputs: Array) -> bool:
     """Whether torch's own `out=` is safe: it allows neither autograd nor overlap."""
     arrays = [x for x in (out, *inputs) if x is not None]
     if out is None or opaque(*arrays):
         return False
-    (start, stop), *others = map(_extent, arrays)
-    return out.is_contiguous() and all(last <= start or stop <= first for first, last in others)
+    return out.is_contiguous() and not any(0 in pair for pair in overlaps(arrays))
 
 
 @by_signature
