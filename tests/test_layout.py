@@ -125,9 +125,9 @@ SHARED = {
     "ops.pool_generic": "divided lowest",
     "ops.resize": "Stretch resize_grad sources",
     "ops.scatter": "COMBINE along",
-    "optim.foreign": (
-        "ForeignSteps changes hyperparameters parts reads_parameters with_hyperparameters"
-    ),
+    "optim.foreign": "ForeignSteps parts",
+    "optim.rule": "adjusted settings",
+    "optim.step": "advance",
     "primitives": "elementwise shapes",
     "primitives.elementwise": "POWERS",
     "program.capture": "Captured of_generic",

@@ -125,6 +125,16 @@ class Count(int):
     """An integer that is an input of a program as a float is, such as an optimiser's step."""
 
 
+def as_inputs(numbers: Iterable[Any]) -> list[Any]:
+    """These numbers, with each int marked as an input of a program, as any float is."""
+    return [Count(number) if type(number) is int else number for number in numbers]
+
+
+def from_input(number: Any) -> Any:
+    """A number without the mark that `as_inputs` gives it."""
+    return int(number) if type(number) is Count else number
+
+
 def check_counts_advance(name: str, arrays: Sequence[Array]) -> None:
     """Raise if a jit is recording work on these arrays, and would repeat it at one step count."""
     if jit := backend_of(arrays[0]).recorder(arrays):

@@ -1,7 +1,7 @@
 """Optimisers: each rule written once, and fused on every backend."""
 
-from portarr.optim.adapters import as_optax, as_torch
 from portarr.optim.edit import adjust, freeze, thaw
+from portarr.optim.foreign import as_optax, as_torch
 from portarr.optim.rule import Rule
 from portarr.optim.rules.adam import (
     LAMB,

@@ -1,71 +1,21 @@
 """Changing a state between steps: `adjust`, `freeze` and `thaw`."""
 
-import contextlib
 import dataclasses
 import difflib
 from typing import Any
 
-import numpy as np
-
 from portarr.errors import ArgumentError
-from portarr.optim.rule import NoRule, Rule, checked, map_rules, rules_in
-from portarr.optim.state import Entry, State, check_state, unnest
+from portarr.optim.checks import check_state_suffices
+from portarr.optim.rule import NoRule, adjusted, settings
+from portarr.optim.state import State, assembled, check_state
 from portarr.optim.where import Where, select
-from portarr.standard.rule_namespace import RuleNamespace
+from portarr.tree.flat import pick
 from portarr.tree.path import quoted
 
 
-def _chosen(state: State, where: Where, usage: str) -> list[bool]:
+def _chosen(state: State, where: Where, usage: str) -> list[int]:
     check_state(state, usage)
     return select(where, [(entry.path, *entry.tied) for entry in state._layout.entries])
-
-
-def _with_entries(state: State, entries: list[Entry]) -> State:
-    return State(state._layout.with_entries(entries), state._steps, state._arrays)
-
-
-def adjusted(rule: Rule, changes: dict[str, Any], seen: set[str]) -> Rule:
-    """`rule` with these values for its own fields and for those of the rules in it.
-
-    The name of each hyperparameter that is met is added to `seen`.
-    """
-    own = {}
-    for field in dataclasses.fields(rule):
-        if field.init:
-            value = getattr(rule, field.name)
-            if (new := map_rules(lambda inner: adjusted(inner, changes, seen), value)) is not value:
-                own[field.name] = new
-            elif not rules_in(value):
-                seen.add(field.name)
-                if field.name in changes:
-                    own[field.name] = changes[field.name]
-    return checked(dataclasses.replace(rule, **own)) if own else rule
-
-
-def check_state_suffices(entry: Entry, rule: Rule) -> None:
-    """Raise unless the entry has all the state arrays that `rule` would make for it."""
-
-    def suffices(shape: tuple[int, ...]) -> bool:
-        x = np.zeros(shape, np.float32)
-        state = rule._at(1).init(RuleNamespace(x, "float32"), x)
-        return _covers(entry.form, unnest(state, []))
-
-    # One element is enough to tell, unless `init` depends on the size.
-    with contextlib.suppress(Exception):
-        if suffices((1,) * len(entry.shape)):
-            return
-    if not suffices(entry.shape):
-        raise ArgumentError(
-            f"{rule!r} needs state arrays that {quoted(entry.path)} was not set up with; "
-            "call setup with it"
-        )
-
-
-def _covers(have: Any, need: Any) -> bool:
-    """Whether a state of the form `have` has an array wherever one of the form `need` does."""
-    if type(have) is tuple and type(need) is tuple:
-        return len(have) >= len(need) and all(map(_covers, have[1:], need[1:]))
-    return need is None or have == need
 
 
 def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> State:
@@ -73,6 +23,7 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
 
     A name applies to each rule that has it, inside chains and wrappers too.
 
+    >>> import numpy as np
     >>> from portarr import optim
     >>> state = optim.setup(optim.AdamW(), {"weight": np.ones(2), "bias": np.ones(2)})
     >>> state = adjust(state, where="*bias", weight_decay=0)
@@ -80,42 +31,39 @@ def adjust(state: State, /, where: Where = None, **hyperparameters: Any) -> Stat
     [0.01, 0]
     """
     chosen = _chosen(state, where, "adjust(state, lr=...)")
-    entries = list(state._layout.entries)
-    seen: set[str] = set()
-    made: dict[Any, Rule] = {}
-    for i, entry in enumerate(entries):
-        if chosen[i]:
-            key = id(entry.rule), len(entry.shape), entry.form
-            if key not in made:
-                made[key] = adjusted(entry.rule, hyperparameters, seen)
-                if hyperparameters.keys() != {"lr"}:  # lr never changes what state there is
-                    check_state_suffices(entry, made[key])
-            entries[i] = Entry(
-                entry.path, entry.tied, entry.shape, made[key], entry.form, entry.frozen
-            )
-    for name in hyperparameters.keys() - seen:
-        close = difflib.get_close_matches(name, seen, 1)
-        hint = f"did you mean {close[0]!r}?" if close else f"they have {', '.join(sorted(seen))}"
+    entries, rules = state._layout.entries, state._rules()
+    distinct = {entries[i].rule: rules[i] for i in chosen}
+    known = sorted({name for rule in distinct.values() for name, _ in settings(rule)})
+    for name in hyperparameters.keys() - known:
+        close = difflib.get_close_matches(name, known, 1)
+        hint = f"did you mean {close[0]!r}?" if close else f"they have {', '.join(known)}"
         raise ArgumentError(f"no rule of these parameters has a hyperparameter {name!r}; {hint}")
-    return _with_entries(state, entries)
+    made = {position: adjusted(rule, hyperparameters) for position, rule in distinct.items()}
+    for i in chosen:
+        rules[i] = made[entries[i].rule]
+    if hyperparameters.keys() != {"lr"}:  # lr never changes what state there is
+        check_state_suffices(pick(entries, chosen), pick(rules, chosen))
+    return assembled(state._layout, entries, rules, state._steps, state._arrays)
 
 
 def _set_frozen(state: State, where: Where, frozen: bool, usage: str) -> State:
-    entries = []
-    for chosen, entry in zip(_chosen(state, where, usage), state._layout.entries, strict=True):
-        has_rule = type(entry.rule) is not NoRule
-        if chosen and where is not None and not (frozen or has_rule):
+    chosen, entries = _chosen(state, where, usage), [*state._layout.entries]
+    for i in chosen:
+        if type(state._layout.rules[entries[i].rule]) is not NoRule:
+            entries[i] = entries[i]._replace(frozen=frozen)
+        elif where is not None and not frozen:
             raise ArgumentError(
-                f"{quoted(entry.path)} was set up with None for a rule, and cannot be thawed; call "
-                "setup with a rule for it"
+                f"{quoted(entries[i].path)} was set up with None for a rule, and cannot be thawed; "
+                "call setup with a rule for it"
             )
-        entries.append(entry._replace(frozen=frozen) if chosen and has_rule else entry)
-    return _with_entries(state, entries)
+    layout = dataclasses.replace(state._layout, entries=tuple(entries))
+    return State(layout, state._numbers, state._steps, state._arrays)
 
 
 def freeze(state: State, where: Where = None) -> State:
     """A state in which the parameters that match `where` take no steps and keep their state.
 
+    >>> import numpy as np
     >>> from portarr import optim
     >>> params = {"body": np.ones(1), "head": np.ones(1)}
     >>> state = freeze(optim.setup(optim.SGD(lr=1), params), "body")
@@ -128,6 +76,7 @@ def freeze(state: State, where: Where = None) -> State:
 def thaw(state: State, where: Where = None) -> State:
     """A state in which the parameters that match `where`, by default all with a rule, step again.
 
+    >>> import numpy as np
     >>> from portarr import optim
     >>> thaw(freeze(optim.setup(optim.SGD(), {"w": np.ones(1)}))).leaves["w"]["frozen"]
     False

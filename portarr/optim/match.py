@@ -1,21 +1,21 @@
 """Matching parameters and gradients to a state's entries, by path."""
 
 import itertools
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.device import whereabouts
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError, TreeError
-from portarr.optim.gradient import as_gradient
-from portarr.optim.memory import Footprint, check_no_overlap
-from portarr.optim.state import Entry, Layout
+from portarr.optim.groups import grouped
+from portarr.optim.start import check_no_overlap
+from portarr.optim.state import Layout
 from portarr.optim.ties import check_still_tied, total_gradient
 from portarr.optim.where import names
 from portarr.tree.flat import Flat, pick
-from portarr.tree.overlap import overlaps
+from portarr.tree.overlap import Footprint, overlaps
 from portarr.tree.path import listed, quoted
 from portarr.tree.walk import walk
 
@@ -28,14 +28,14 @@ _FIRST_PARTS, _RECURRING, _MOST_COUNTED = 8, 32, 4096
 class Matching:
     """Where each entry's values are. It holds for as long as the trees keep their structure."""
 
+    signature: object
+    """All that it depends on, but for which arrays say that they are frozen."""
     leaves: list[int]
     """The position of each entry's array among the leaves of the parameters."""
     slots: list[int]
     """The slot of each entry's gradient, or `_ABSENT`."""
     tied: dict[int, tuple[list[int], list[int]]]
-    """For an entry with several paths, the leaf and the gradient's slot at each."""
-    numbers: list[int]
-    """The entries with one path whose gradient is neither None nor an array."""
+    """For an entry with several paths, or whose gradient is no array: each path's leaf and slot."""
     unties: bool
     """Whether one array stands at the paths of several entries, and must become several."""
     self_frozen: list[int]
@@ -46,17 +46,14 @@ class Matching:
     """The footprints of what the last step took and gave, which are known not to overlap."""
     last_apart: Footprint | None = None
 
-    def holds(self, flat: Flat) -> bool:
-        """Whether the arrays that were left out for being frozen still are."""
-        return not any(backend_of(x).trains(x) for x in pick(flat.objects, self.self_frozen))
-
 
 class Match:
     """Each entry's parameter, and its total gradient: an array, or None if it takes no step."""
 
-    def __init__(
-        self, layout: Layout, matching: Matching, flat: Flat, given: Flat, tied_grads: str | None
-    ) -> None:
+    def __init__(self, layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> None:
+        """It raises if the trees do not match the entries."""
+        flat, given = walk(params), walk(grads, ties=False)
+        matching = _matching(layout, flat, given)
         self.matching, self.flat, self.leaves = matching, flat, flat.leaves
         self._layout, footprint = layout, Footprint(self.leaves)
         if unfamiliar := footprint not in matching.footprints:
@@ -67,14 +64,15 @@ class Match:
         values = [*given.objects, None]
         self.xs, self.dxs = pick(self.leaves, matching.leaves), pick(values, matching.slots)
         if unfamiliar:
-            matching.devices = _grouped(range(len(self.xs)), [*map(whereabouts, self.xs)])
+            matching.devices = grouped(range(len(self.xs)), [*map(whereabouts, self.xs)])
         matching.footprints = [footprint]
-        for i in matching.numbers:
-            self.dxs[i] = as_gradient(layout.entries[i].path, self.xs[i], self.dxs[i])
+        self.has_copies = False
+        """Whether a tied parameter is equal arrays, and not one."""
         for i, (leaves, slots) in matching.tied.items():
-            entry = layout.entries[i]
-            check_still_tied(entry, pick(self.leaves, leaves))
-            self.dxs[i] = total_gradient(entry, self.xs[i], pick(values, slots), tied_grads)
+            entry, xs = layout.entries[i], pick(self.leaves, leaves)
+            check_still_tied(entry, xs)
+            self.has_copies |= any(x is not xs[0] for x in xs)
+            self.dxs[i] = total_gradient(entry, xs[0], pick(values, slots), tied_grads)
 
     def parts(self, steps: Sequence[int] | None) -> list[list[int]]:
         """The entries that have a gradient, by device, and by their step counts if those are given.
@@ -85,15 +83,15 @@ class Match:
         parts = [[i for i in part if self.dxs[i] is not None] for part in self.matching.devices]
         if not steps or (len(parts[0]) == len(steps) == steps.count(steps[0])):
             return [*filter(None, parts)]
-        seen, found = self._layout.history.parts, []
+        seen, found = self._layout.times_apart, []
         if len(seen) > _MOST_COUNTED:
             seen.clear()
-        for part in (same for local in parts for same in _grouped(local, pick(steps, local))):
+        for part in (same for local in parts for same in grouped(local, pick(steps, local))):
             seen[key := (*part,)] += 1
             if seen[key] > _RECURRING or key in itertools.islice(seen, _FIRST_PARTS):
                 found.append(part)
             else:
-                found += _grouped(part, [self._layout.entries[i].shape for i in part])
+                found += grouped(part, [self._layout.entries[i].shape for i in part])
         return found
 
     def are_apart(self, arrays: list[Array]) -> bool:
@@ -116,40 +114,20 @@ class Match:
         return leaves
 
 
-def _grouped(indices: Iterable[int], keys: Sequence[Hashable]) -> list[list[int]]:
-    """The indices whose keys are equal, together."""
-    found: dict[Hashable, list[int]] = {}
-    for i, key in zip(indices, keys, strict=True):
-        found.setdefault(key, []).append(i)
-    return [*found.values()]
-
-
-class _Signature(NamedTuple):
-    """All that a matching depends on."""
-
-    entries: list[Entry]
-    params: object
-    grads: object
-    grad_types: list[type]
-
-    def __hash__(self) -> int:
-        return len(self.entries)
-
-
 def _outline(flat: Flat) -> object:
     """Equal for trees that have their leaves, and all else, at the same paths and slots."""
     return flat.leaf_slots, [node[3:] for node in flat.nodes]
 
 
-def matched(layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> Match:
-    """How two trees match a state's entries. It raises if they do not."""
-    flat, given = walk(params), walk(grads, ties=False)
-    types = [*map(type, given.objects)]
-    signature = _Signature(layout.numbered.entries, _outline(flat), _outline(given), types)
-    matchings = layout.history.matchings
-    matching = next((known for known in matchings.get(signature) if known.holds(flat)), None)
-    matching = matching or matchings.add(signature, _matching_of(layout, flat, given))
-    return Match(layout, matching, flat, given, tied_grads)
+def _matching(layout: Layout, flat: Flat, given: Flat) -> Matching:
+    """The kept matching of the walked parameters and gradients, or else a new one."""
+    signature = layout.entries, _outline(flat), _outline(given), [*map(type, given.objects)]
+    for known in layout.matchings.get(None):
+        if known.signature == signature:
+            frozen = pick(flat.objects, known.self_frozen)
+            if not any(backend_of(x).trains(x) for x in frozen):
+                return known
+    return layout.matchings.add(None, _new_matching(layout, flat, given, signature))
 
 
 def _leaves_by_path(flat: Flat) -> dict[str, int]:
@@ -163,7 +141,7 @@ def _slots_by_path(flat: Flat) -> dict[str, int]:
     return dict(zip(names(path for path, _ in ends), (slot for _, slot in ends), strict=True))
 
 
-def _matching_of(layout: Layout, flat: Flat, given: Flat) -> Matching:
+def _new_matching(layout: Layout, flat: Flat, given: Flat, signature: object) -> Matching:
     """How the walked parameters and gradients match the entries. It raises if they do not."""
     leaf_at, slot_at = _leaves_by_path(flat), _slots_by_path(given)
     trainable = flat.trainable()
@@ -195,10 +173,10 @@ def _matching_of(layout: Layout, flat: Flat, given: Flat) -> Matching:
         return _ABSENT
 
     pairs = zip(layout.entries, paths, strict=True)
-    slots = [[_ABSENT if entry.frozen else slot_of(path) for path in own] for entry, own in pairs]
+    slots = [[_ABSENT if entry.frozen else slot_of(path) for path in at] for entry, at in pairs]
     idle = {leaf for path, leaf in leaf_at.items() if path not in known}
-    for entry, own in zip(layout.entries, slots, strict=True):
-        if max(own) == _ABSENT and not entry.frozen:
+    for entry, found in zip(layout.entries, slots, strict=True):
+        if max(found) == _ABSENT and not entry.frozen:
             if trains[entry.path]:
                 raise TreeError(
                     f"grads has nothing at {quoted(entry.path)}; give it the structure of params, "
@@ -209,19 +187,21 @@ def _matching_of(layout: Layout, flat: Flat, given: Flat) -> Matching:
     self_frozen = [slot for slot in unused if not backend_of(x := flat.objects[slot]).trains(x)]
     if unties := _shared(layout, paths, leaf_at, flat):
         leaf_at = _leaves_by_path(flat := walk(flat.objects[0], ties=False))
-    tied = {i: ([leaf_at[p] for p in own], slots[i]) for i, own in enumerate(paths) if own[1:]}
-    firsts = [own[0] for own in slots]
-    dxs = enumerate(pick([*given.objects, None], firsts))
-    numbers = [i for i, dx in dxs if not (dx is None or i in tied or find_backend(dx))]
+    firsts = [first for first, *_ in slots]
+    tied = {
+        i: ([leaf_at[path] for path in paths[i]], slots[i])
+        for i, dx in enumerate(pick([*given.objects, None], firsts))
+        if paths[i][1:] or not (dx is None or find_backend(dx))
+    }
     leaves = [leaf_at[first] for first, *_ in paths]
-    return Matching(leaves, firsts, tied, numbers, unties, self_frozen)
+    return Matching(signature, leaves, firsts, tied, unties, self_frozen)
 
 
 def _shared(layout: Layout, paths: list[Any], leaf_at: dict[str, int], flat: Flat) -> bool:
     """Whether two entries have one array."""
     owner: dict[int, int] = {}
-    for i, own in enumerate(paths):
-        for path in own:
+    for i, spellings in enumerate(paths):
+        for path in spellings:
             if (first := owner.setdefault(leaf_at[path], i)) != i:
                 # Equal immutable arrays may be one object by their library's choice alone.
                 if layout.ties and backend_of(flat.leaves[leaf_at[path]]).mutable:

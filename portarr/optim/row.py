@@ -32,7 +32,7 @@ def stepped_row(
 
     If the rule asks for more sums over the tree than `totals`, it is this row's share of the next.
     """
-    x, backend = row[0], backend_of(row[0])
+    x, backend, name = row[0], backend_of(row[0]), f"{type(rule).__name__}.apply"
     dtype, known = working_dtype(dtype_of(x)), iter(totals)
 
     def tree_sum(term: Any) -> Array:
@@ -40,8 +40,18 @@ def stepped_row(
             return astype(total, dtype)
         raise _Pending(backend.xp.sum(term) if find_backend(term) else term)
 
-    def conformed(value: Any, like: Array, dtype: str, whole: bool = True) -> Array:
-        return _conformed(entry, value, like, type_of(like).shape if whole else (), dtype)
+    def conformed(value: Any, shape: tuple[int, ...], dtype: str) -> Array:
+        """A result of the rule as an array of that shape and dtype."""
+        if type(value) in SCALARS or isinstance(value, np.generic):
+            return filled(x, shape, dtype, as_operand(value))
+        if find_backend(value) is not backend:
+            raise ArgumentTypeError(f"{name} returned a {type(value).__name__}, not an xp array")
+        if (found := type_of(value).shape) not in (shape, ()):
+            raise ArgumentError(
+                f"{name} returned shape {found} in place of {shape}, at {quoted(entry.path)} or a "
+                "parameter like it"
+            )
+        return astype(value if found == shape else copy(shapes.broadcast_to(value, shape)), dtype)
 
     with computing(backend, x), np.errstate(all="ignore"):
         inputs = [astype(a, dtype) if dtype_of(a) in FLOATING else a for a in row]
@@ -52,43 +62,25 @@ def stepped_row(
         try:
             result = rule.apply(xp, nest(entry.form, iter(inputs[2:])), inputs[0], inputs[1], t)
         except _Pending as pending:
-            return conformed(pending.args[0], x, dtype, whole=False)
-        state = _state_in(entry, result)
-        step = conformed(result[1], x, dtype)
-        new = [conformed(-step if delta else start - step, x, dtype_of(x))]
+            return conformed(pending.args[0], (), dtype)
+        state = _state_in(entry, name, result)
+        step = conformed(result[1], type_of(x).shape, dtype)
+        new = [conformed(-step if delta else start - step, *type_of(x))]
         for old, value in zip(row[2:], state, strict=True):
-            value = conformed(value, old, wide_dtype(dtype_of(old)))
+            value = conformed(value, type_of(old).shape, wide_dtype(dtype_of(old)))
             shared = value is not old and any(value is other for other in (*row, *new))
             new.append(copy(value) if shared else value)
     return new
 
 
-def _state_in(entry: Entry, result: Any) -> list[Any]:
+def _state_in(entry: Entry, name: str, result: Any) -> list[Any]:
     """The arrays of the new state in what `apply` returned."""
-    name = type(entry.rule).__name__
     if not isinstance(result, tuple) or len(result) != 2 or result[1] is None:
-        raise ArgumentTypeError(f"{name}.apply must return (new state, step)")
+        raise ArgumentTypeError(f"{name} must return (new state, step)")
     state: list[Any] = []
     if (form := unnest(result[0], state)) != entry.form and sketch(form) != sketch(entry.form):
         raise ArgumentTypeError(
-            f"{name}.apply returned a state of the form {sketch(form)}, but init gave "
+            f"{name} returned a state of the form {sketch(form)}, but init gave "
             f"{sketch(entry.form)}; a state keeps its form"
         )
     return state
-
-
-def _conformed(entry: Entry, value: Any, like: Array, shape: tuple[int, ...], dtype: str) -> Array:
-    """A result of the rule as an array of that shape and dtype."""
-    if type(value) in SCALARS or isinstance(value, np.generic):
-        return filled(like, shape, dtype, as_operand(value))
-    name = f"{type(entry.rule).__name__}.apply"
-    if find_backend(value) is not backend_of(like):
-        raise ArgumentTypeError(f"{name} returned a {type(value).__name__}, not an xp array")
-    if (found := type_of(value).shape) != shape:
-        if found:
-            raise ArgumentError(
-                f"{name} returned shape {found} in place of {shape}, at {quoted(entry.path)} or a "
-                "parameter like it"
-            )
-        value = copy(shapes.broadcast_to(value, shape))
-    return astype(value, dtype)

@@ -2,12 +2,13 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 from portarr.dispatch.backend import Array
-from portarr.dispatch.late import Count, Late
+from portarr.dispatch.late import Late
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.hyperparameters import NOT_NEGATIVE, plain, require, scheduled
@@ -69,12 +70,8 @@ class NoRule(Rule):
 
 def attributes(record: Any) -> dict[str, Any]:
     """The fields of a dataclass instance, and anything else that it holds."""
-    fields = {name: getattr(record, name) for name in _field_names(type(record))}
-    return fields | getattr(record, "__dict__", {})
-
-
-def _field_names(cls: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(cls)] if "__slots__" in vars(cls) else []
+    slots = dataclasses.fields(record) if "__slots__" in vars(type(record)) else ()
+    return {x.name: getattr(record, x.name) for x in slots} | getattr(record, "__dict__", {})
 
 
 def with_attributes(record: Any, changes: dict[str, Any]) -> Any:
@@ -103,11 +100,11 @@ class _Hole:
 
 
 def _kind(value: Any) -> type:
-    return value.kind if type(value) is Late else type(value)
+    return value.kind if type(value) in (Late, _Hole) else type(value)
 
 
 def _map_numbers(f: Callable[[Any], Any], value: Any) -> Any:
-    if _kind(value) in (float, int, _Hole):
+    if _kind(value) in (float, int):
         return f(value)
     if isinstance(value, Rule):
         return with_attributes(value, {k: _map_numbers(f, v) for k, v in attributes(value).items()})
@@ -121,14 +118,9 @@ def contents(value: Any) -> list[Any]:
     return [item for part in value for item in contents(part)] if type(value) is tuple else [value]
 
 
-def numbers_of(rule: Rule) -> list[Any]:
+def numbers_of(rule: Rule | tuple[Rule, ...]) -> list[Any]:
     """The hyperparameters that are floats or ints, in inner rules too. A schedule has none."""
     return [value for value in contents(rule) if _kind(value) in (float, int)]
-
-
-def as_inputs(numbers: Iterable[Any]) -> list[Any]:
-    """These numbers, with each int marked as an input of a program, as any float is."""
-    return [Count(number) if type(number) is int else number for number in numbers]
 
 
 def without_numbers(rule: Rule) -> Rule:
@@ -141,10 +133,27 @@ def with_numbers(rule: Rule, numbers: Iterator[Any]) -> Rule:
     return _map_numbers(lambda _: next(numbers), rule)
 
 
-def rules_in(value: Any) -> list[Rule]:
-    """The rules that a field holds, alone or in a tuple."""
-    items = value if type(value) is tuple else (value,)
-    return [item for item in items if isinstance(item, Rule)]
+def settings(rule: Rule) -> Iterator[tuple[str, Any]]:
+    """Each hyperparameter of `rule` and of the rules in it. A name may come more than once."""
+    for field in dataclasses.fields(rule):
+        value = getattr(rule, field.name)
+        items = value if type(value) is tuple else (value,)
+        if inner := [item for item in items if isinstance(item, Rule)]:
+            yield from itertools.chain(*map(settings, inner))
+        elif field.init:
+            yield field.name, value
+
+
+def adjusted(rule: Rule, changes: Mapping[str, Any]) -> Rule:
+    """`rule` with these values for its `settings`, which are checked as a new rule's are."""
+    changed = {}
+    for name in (field.name for field in dataclasses.fields(rule) if field.init):
+        value = getattr(rule, name)
+        if (new := map_rules(lambda inner: adjusted(inner, changes), value)) is not value:
+            changed[name] = new
+        elif name in changes and any(value is held for _, held in settings(rule)):
+            changed[name] = changes[name]
+    return checked(dataclasses.replace(rule, **changed)) if changed else rule
 
 
 def _is_record(value: Any) -> bool:

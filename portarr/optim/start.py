@@ -7,15 +7,15 @@ from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import wide_dtype
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.errors import ArgumentError, ArgumentTypeError, TreeError
-from portarr.optim.memory import check_no_overlap
+from portarr.errors import ArgumentError, ArgumentTypeError, TieError, TreeError
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import NoRule, Rule, checked
-from portarr.optim.state import Entry, Form, Layout, State, unnest
+from portarr.optim.state import Entry, Form, Layout, State, assembled, unnest
 from portarr.optim.where import names, select
 from portarr.program.stepper import computing, stepper_of
 from portarr.standard.rule_namespace import RuleNamespace
 from portarr.tree.flat import Flat
+from portarr.tree.overlap import overlaps
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
@@ -42,19 +42,19 @@ def setup(rule: Rule | Mapping[Any, Rule | None], params: Any, *, ties: bool = T
     chosen = _assign(rules, [paths for _, paths in parameters])
 
     entries, arrays = [], []
-    for (leaf, paths), own in zip(parameters, chosen, strict=True):
-        x, frozen = leaves[leaf], type(own) is NoRule
+    for (leaf, paths), each in zip(parameters, chosen, strict=True):
+        x, frozen = leaves[leaf], type(each) is NoRule
         try:
-            form, state = (None, ()) if frozen else initial(own, x)
+            form, state = (None, ()) if frozen else initial(each, x)
         except ArgumentError as error:
             raise ArgumentError(f"at {quoted(paths[0])}: {error}") from None
-        entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), own, form, frozen))
+        entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), form, frozen))
         arrays.append(state)
     first = leaves[parameters[0][0]]
     counts_place = stepper_of(backend_of(first)).place_for_counts(first)
-    layout = Layout(entries, bool(ties), counts_place)
-    layout.history.recorded = any(backend_of(x).recorder([x]) for x in leaves)
-    return State(layout, (0,) * len(entries), arrays)
+    recorded = any(backend_of(x).recorder([x]) for x in leaves)
+    like = Layout(ties=bool(ties), counts_place=counts_place, recorded=recorded)
+    return assembled(like, entries, chosen, (0,) * len(entries), arrays)
 
 
 def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
@@ -78,10 +78,23 @@ def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
     return list(found.values())
 
 
+def check_no_overlap(flat: Flat) -> None:
+    """Raise if an array that trains overlaps another."""
+    trains: list[bool] = []
+    for i, j in overlaps(flat.leaves):
+        trains = trains or flat.trainable()
+        if trains[i] or trains[j]:
+            raise TieError(
+                f"{quoted(flat.paths[i])} and {quoted(flat.paths[j])} overlap in memory without "
+                "being the same array, so their steps would collide; hold one array and take the "
+                "view where it is used, or copy one of them"
+            )
+
+
 def _assign(rules: Mapping[Any, Rule], parameters: Sequence[Sequence[str]]) -> list[Rule]:
     chosen: dict[int, Rule] = {}
     for where, rule in rules.items():
-        fresh = [i for i, hit in enumerate(select(where, parameters)) if hit and i not in chosen]
+        fresh = [i for i in select(where, parameters) if i not in chosen]
         if not fresh and where != "*":
             raise ArgumentError(
                 f"every parameter that {where!r} matches is taken by an earlier rule; the first "

@@ -2,20 +2,20 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from portarr.compiler.captures import Captures
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.cache import Plans, cached_property
-from portarr.dispatch.late import Count, Late
+from portarr.dispatch.late import Count, as_inputs, from_input
 from portarr.dispatch.nodes import Mark, NodeKind, Parts
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.optim.rule import (
     Rule,
-    as_inputs,
     duplicate,
     fingerprint,
     holds_objects,
@@ -23,10 +23,12 @@ from portarr.optim.rule import (
     with_numbers,
     without_numbers,
 )
-from portarr.tree.classify import register_kind
+from portarr.tree.classify import register_kind, register_leaf
 
 Form: TypeAlias = Any
 """How one parameter's state nests: None, `ARRAY`, or a tuple's class followed by its forms."""
+Held: TypeAlias = Sequence[tuple[Array, ...]]
+"""The arrays of each parameter's state."""
 ARRAY = "array"
 NAME = "optim.update"
 
@@ -61,139 +63,70 @@ class Entry(NamedTuple):
     tied: tuple[str, ...]
     """The other paths at which the tree has this parameter."""
     shape: tuple[int, ...]
-    rule: Rule
     form: Form
     frozen: bool = False
+    rule: int = 0
+    """The position of its rule among the layout's."""
 
 
-class Numbered(NamedTuple):
-    """A layout's entries, in a form that is equal for layouts that differ only in their rules."""
-
-    entries: list[Entry]
-    """Each has its rule's position in `rules` in place of the rule."""
-    rules: dict[Any, Rule]
-    """The distinct rules, by fingerprint."""
-
-
-class History:
-    """What steps have learnt. A layout shares it with those that `adjust` and `freeze` make."""
-
-    def __init__(self) -> None:
-        self.matchings: Plans[Any] = Plans(signatures=8)
-        self.programs = Captures(NAME, watched=False)
-        """Those whose rules hold a user's objects, which must not outlive the state."""
-        self.parts: Counter[tuple[int, ...]] = Counter()
-        """How often these entries have stepped together, apart from the others."""
-        self.recorded = False
-        """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
-
-
+@dataclass(eq=False, repr=False)
 class Layout:
-    """The entries of a state. Equal layouts step alike, so it can be a jit's static argument."""
+    """A state without its hyperparameters' numbers, its step counts and its arrays.
 
-    def __init__(self, entries: Sequence[Entry], ties: bool, counts_place: Any = None) -> None:
-        self.entries, self.ties = tuple(entries), ties
-        self.counts_place = counts_place
-        """See `Stepper.place_for_counts`."""
-        self.history = History()
+    One program serves the states of all equal layouts.
+    """
 
-    def with_entries(self, entries: Sequence[Entry]) -> "Layout":
-        new = Layout(entries, self.ties, self.counts_place)
-        new.history = self.history
-        return new
+    entries: tuple[Entry, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    """The distinct rules, as `without_numbers` gives them."""
+    ties: bool = True
+    counts_place: Any = None
+    """See `Stepper.place_for_counts`."""
+    recorded: bool = False
+    """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
+    # What steps have learnt, which is shared with the layouts that `adjust` and `freeze` make.
+    matchings: Plans[Any] = field(default_factory=lambda: Plans(signatures=1))
+    programs: Captures = field(default_factory=lambda: Captures(NAME, watched=False))
+    """Those whose rules hold a user's objects, which must not outlive the state."""
+    times_apart: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    """How often these entries have stepped together, without the others."""
 
-    @cached_property
-    def numbered(self) -> Numbered:
-        given = {id(entry.rule): entry.rule for entry in self.entries}
-        prints, numbers = [*map(fingerprint, given.values())], dict[Any, Any]()
-        of = dict(zip(given, (numbers.setdefault(p, len(numbers)) for p in prints), strict=True))
-        entries = [
-            Entry(e.path, e.tied, e.shape, of[id(e.rule)], e.form, e.frozen) for e in self.entries
-        ]
-        return Numbered(entries, dict(zip(prints, given.values(), strict=True)))
-
-    @cached_property
-    def _key(self) -> Any:
-        return self.ties, self.numbered.entries, [*self.numbered.rules]
+    def __post_init__(self) -> None:
+        self._key = self.ties, self.recorded, self.entries, [*map(fingerprint, self.rules)]
+        self.holds_objects = any(map(holds_objects, self.rules))
+        self._parts = Plans["Layout"](signatures=max(8, len(self.entries)))
 
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Layout) and self._key == other._key)
 
     def __hash__(self) -> int:
-        return hash((self.ties, len(self.entries)))
-
-    def __reduce__(self) -> Any:
-        return Layout, (self.entries, self.ties)
-
-    @cached_property
-    def blueprint_and_numbers(self) -> tuple["Blueprint", list[Any]]:
-        """The layout as a program's signature has it, and the numbers of its distinct rules."""
-        entries, rules = self.numbered.entries, self.numbered.rules.values()
-        numbers = as_inputs(value for rule in rules for value in numbers_of(rule))
-        return Blueprint(entries, [*map(without_numbers, rules)], len(numbers), self), numbers
-
-
-class Blueprint:
-    """A layout without the numbers of its rules. Its entries are those of `Numbered`."""
-
-    def __init__(
-        self, entries: list[Any], rules: list[Rule], count: int, of: Layout | None = None
-    ) -> None:
-        """Its rules have `count` numbers in all."""
-        self.entries, self.rules, self.count = entries, rules, count
-        self.ties = of.ties if of else True
-        self.counts_place: Any = of and of.counts_place
-        self._key = self.ties, entries, [*map(fingerprint, rules)]
-        self.holds_objects = any(map(holds_objects, rules))
-        self._last: tuple[object, Any] = None, None
-        self._parts = Plans["Blueprint"](signatures=max(8, len(entries)))
-
-    @cached_property
-    def sizes(self) -> list[int]:
-        """How many state arrays each entry has."""
-        return [sketch(entry.form).count(ARRAY) for entry in self.entries]
-
-    @cached_property
-    def slices(self) -> list[slice]:
-        """Where each entry's arrays are among the `keys`, and then where the step counts are."""
-        ends = itertools.accumulate(self.sizes, initial=self.count)
-        return [*itertools.starmap(slice, itertools.pairwise([*ends, None]))]
-
-    @cached_property
-    def keys(self) -> tuple[str, ...]:
-        """The names of the rules' numbers, the state's arrays and the step counts."""
-        pairs = zip(self.entries, self.sizes, strict=True)
-        arrays = [f"{entry.path}.state.{i}" for entry, size in pairs for i in range(size)]
-        steps = [f"{entry.path}.step" for entry in self.entries]
-        return (*(f"hyperparameter {n}" for n in range(self.count)), *arrays, *steps)
-
-    def part(self, indices: tuple[int, ...]) -> "Blueprint":
-        """That of some entries, without their paths, so that parts which are alike are equal."""
-        if found := self._parts.get(indices):
-            return found[0]
-        entries = [Entry("", (), *self.entries[i][2:]) for i in indices]
-        return self._parts.add(indices, Blueprint(entries, self.rules, self.count))
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, Blueprint) and self._key == other._key)
-
-    def __hash__(self) -> int:
         return len(self.entries)
 
-    def filled(self, numbers: list[Any]) -> Layout:
-        """The layout that has these numbers. It is the last one again, if they are the same."""
-        (known, layout), late = self._last, Late in map(type, numbers)
-        if not late and numbers == known:
-            return layout
-        given = (int(number) if type(number) is Count else number for number in numbers)
-        rules = [with_numbers(rule, given) for rule in self.rules]
-        layout = Layout(
-            [e._replace(rule=rules[e.rule]) for e in self.entries], self.ties, self.counts_place
-        )
-        vars(layout)["blueprint_and_numbers"] = self, as_inputs(numbers)
-        if not late:
-            self._last = numbers, layout
-        return layout
+    def part(self, indices: tuple[int, ...]) -> "Layout":
+        """The layout of some entries, without their paths, so that like parts are equal."""
+        if found := self._parts.get(indices):
+            return found[0]
+        entries = tuple([Entry("", (), *self.entries[i][2:]) for i in indices])
+        return self._parts.add(indices, Layout(entries, self.rules))
+
+    def rules_with(self, numbers: Iterable[Any]) -> list[Rule]:
+        """The distinct rules, with these numbers in their holes."""
+        source = map(from_input, numbers)
+        return [with_numbers(rule, source) for rule in self.rules]
+
+    @cached_property
+    def children(self) -> tuple[tuple[str, ...], list[slice]]:
+        """The names of a state's numbers, arrays and step counts, and slices of such a list.
+
+        The first slice has the numbers, the last the counts, and each other one an entry's arrays.
+        """
+        count = len(numbers_of(self.rules))
+        runs = [[f"hyperparameter {n}" for n in range(count)]]
+        for entry in self.entries:
+            runs.append([f"{entry.path}.state.{n}" for n in range(sketch(entry.form).count(ARRAY))])
+        runs.append([f"{entry.path}.step" for entry in self.entries])
+        edges = itertools.pairwise(itertools.accumulate(map(len, runs), initial=0))
+        return (*itertools.chain(*runs),), [*itertools.starmap(slice, edges)]
 
 
 class State:
@@ -206,12 +139,17 @@ class State:
     (0.1, 0, False, array([0., 0.]))
     """
 
-    __slots__ = ("_arrays", "_layout", "_steps")
+    __slots__ = ("_arrays", "_layout", "_numbers", "_steps")
 
-    def __init__(self, layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> None:
-        self._layout, self._arrays = layout, arrays
+    def __init__(self, layout: Layout, numbers: Sequence[Any], steps: Any, arrays: Held) -> None:
+        self._layout, self._numbers, self._arrays = layout, numbers, arrays
         self._steps = steps
         """Each entry's step count: a tuple of ints, or one vector in a jit and after it."""
+
+    def _rules(self) -> list[Rule]:
+        """Each entry's rule."""
+        distinct = self._layout.rules_with(self._numbers)
+        return [distinct[entry.rule] for entry in self._layout.entries]
 
     def _counts(self) -> Any:
         """The steps taken by each entry: a tuple, unless they are being traced."""
@@ -229,77 +167,83 @@ class State:
         # Each has its own copy of the rule, so that `adjust` never changes the tree's structure.
         return {
             entry.path: {
-                "rule": duplicate(entry.rule),
+                "rule": duplicate(rule),
                 "step": step,
                 "frozen": entry.frozen,
                 "tied": entry.tied,
                 "shape": entry.shape,
                 "state": nest(entry.form, iter(arrays)),
             }
-            for entry, step, arrays in zip(
-                self._layout.entries, self._counts(), self._arrays, strict=True
+            for entry, rule, step, arrays in zip(
+                self._layout.entries, self._rules(), self._counts(), self._arrays, strict=True
             )
         }
 
     def __reduce__(self) -> Any:
-        return _unpickle, (self._layout, self._counts(), self._arrays)
+        return from_leaves, (self.leaves, self._layout.ties)
 
     def __repr__(self) -> str:
-        entries = self._layout.entries
-        rules = ", ".join(dict.fromkeys(repr(entry.rule) for entry in entries))
-        return f"<optimiser state of {len(entries)} array{'s' * (len(entries) != 1)}: {rules}>"
+        count, rules = len(self._arrays), ", ".join(dict.fromkeys(map(repr, self._rules())))
+        return f"<optimiser state of {count} array{'s' * (count != 1)}: {rules}>"
 
 
-def _unpickle(layout: Layout, steps: Any, arrays: Sequence[tuple[Array, ...]]) -> State:
-    for own in arrays:  # loads the backend, which may have to tell its library about `State`
-        for x in own:
-            find_backend(x)
-    return State(layout, steps, arrays)
+def assembled(
+    like: Layout, entries: Sequence[Entry], rules: Sequence[Rule], steps: Any, arrays: Held
+) -> State:
+    """The state in which each entry has one of these rules. Its layout is otherwise `like`."""
+    objects = {id(rule): rule for rule in rules}
+    prints = {identity: fingerprint(rule) for identity, rule in objects.items()}
+    distinct = dict(zip(prints.values(), objects.values(), strict=True))
+    positions, kept = {key: n for n, key in enumerate(distinct)}, (*distinct.values(),)
+    pairs = zip(entries, rules, strict=True)
+    numbered = tuple([Entry(*entry[:-1], positions[prints[id(rule)]]) for entry, rule in pairs])
+    layout = replace(like, entries=numbered, rules=(*map(without_numbers, kept),))
+    return State(like if layout == like else layout, numbers_of(kept), steps, arrays)
 
 
 def from_leaves(leaves: dict[str, dict[str, Any]], ties: bool) -> State:
     """The inverse of `State.leaves`."""
-    entries, steps, arrays = [], [], []
-    rules: dict[Any, Rule] = {}
+    entries, rules, arrays = [], [], []
+    equal: dict[Hashable, Rule] = {}
     for path, leaf in leaves.items():
-        own: list[Array] = []
-        form = unnest(leaf["state"], own)
-        rule = rules.setdefault(fingerprint(leaf["rule"], only_now=True), leaf["rule"])
-        entries.append(Entry(path, leaf["tied"], leaf["shape"], rule, form, leaf["frozen"]))
-        steps.append(leaf["step"])
-        arrays.append(tuple(own))
+        held: list[Array] = []
+        form = unnest(leaf["state"], held)
+        entries.append(Entry(path, leaf["tied"], leaf["shape"], form, leaf["frozen"]))
+        rules.append(equal.setdefault(fingerprint(leaf["rule"], only_now=True), leaf["rule"]))
+        arrays.append(tuple(held))
+        for x in held:  # loads the backend, which may have to tell its library about `State`
+            find_backend(x)
+    steps = tuple([leaf["step"] for leaf in leaves.values()])
     traced = steps and all(map(find_backend, steps))
-    counts = namespace(*steps).stack(steps) if traced else tuple(steps)
-    return State(Layout(entries, ties), counts, arrays)
+    counts = namespace(*steps).stack(steps) if traced else steps
+    return assembled(Layout(ties=ties), entries, rules, counts, arrays)
 
 
 class _BriefKind(NodeKind):
     """A state as its rules' numbers, its arrays and its step counts, for a program.
 
-    `aux` is its blueprint, which is in a tuple if the counts are one traced vector.
+    `aux` is its layout, which is in a tuple if the counts are one traced vector.
     """
 
     rebuilds = "always"
 
     def split(self, node: State) -> Parts:
-        (blueprint, numbers), steps = node._layout.blueprint_and_numbers, node._counts()
-        children = [*numbers, *itertools.chain(*node._arrays)]
+        layout, steps = node._layout, node._counts()
+        keys = layout.children[0]
+        children = [*as_inputs(node._numbers), *itertools.chain(*node._arrays)]
         if type(steps) is not tuple:
-            return (blueprint,), (*blueprint.keys[: len(children)], "steps"), [*children, steps]
-        steps = as_inputs(steps) if Late in map(type, steps) else map(Count, steps)
-        children += steps
-        return blueprint, blueprint.keys, children
+            return (layout,), (*keys[: len(children)], "steps"), [*children, steps]
+        return layout, keys, children + as_inputs(steps)
 
     def shell(self, aux: Any) -> Any:
         return State.__new__(State)
 
     def fill(self, node: State, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
-        blueprint = aux[0] if type(aux) is tuple else aux
-        node._layout = blueprint.filled(children[: blueprint.count])
-        *node._arrays, steps = map(tuple(children).__getitem__, blueprint.slices)
+        node._layout = layout = aux[0] if type(aux) is tuple else aux
+        node._numbers, *node._arrays, steps = map(tuple(children).__getitem__, layout.children[1])
         if Count in map(type, steps):
-            steps = tuple([int(t) if type(t) is Count else t for t in steps])
-        node._steps = steps if blueprint is aux else steps[0]
+            steps = (*map(from_input, steps),)
+        node._steps = steps if layout is aux else steps[0]
 
 
 class _StateKind(NodeKind):
@@ -314,13 +258,13 @@ class _StateKind(NodeKind):
         return from_leaves(children[1], children[0])
 
     def marks(self, node: State) -> Iterator[tuple[Any, Mark]]:
-        for own in node._arrays:
-            for x in own:
-                yield x, "state"
-                yield x, "frozen"
+        for x in itertools.chain(*node._arrays):
+            yield x, "state"
+            yield x, "frozen"
 
 
 register_kind(State, _StateKind)
+register_leaf(Layout)
 
 
 def check_state(state: Any, usage: str) -> None:

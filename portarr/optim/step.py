@@ -5,25 +5,27 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Sequence
 from typing import Any, Literal, TypeVar
 
 from portarr.dispatch import routes
-from portarr.dispatch.backend import Array, Backend
-from portarr.dispatch.interpreter import staging
+from portarr.dispatch.backend import Array, Backend, Wrapper
+from portarr.dispatch.interpreter import Traced, staging
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import check_counts_advance
+from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of
-from portarr.errors import ArgumentError
+from portarr.errors import ArgumentError, TraceError
 from portarr.flow.rows import announce
-from portarr.optim.in_programs import donated, lifted
+from portarr.optim.groups import Row
 from portarr.optim.jobs import Job, Jobs
-from portarr.optim.match import matched
+from portarr.optim.match import Match
 from portarr.optim.state import NAME, State, check_state
 from portarr.optim.stepping import Stepped, added
+from portarr.program.capture import whole_capture
 from portarr.program.stepper import computing, stepper_of
 from portarr.tree.collector import uncollected
 from portarr.tree.flat import pick
+from portarr.tree.walk import walk
 
 T = TypeVar("T")
 
@@ -56,9 +58,35 @@ def update(
         raise ArgumentError(f"tied_grads must be 'once', 'sum' or None, not {tied_grads!r}")
     if staging() is None:
         return advance(state, params, grads, bool(inplace), tied_grads)
-    state, params, grads = lifted((state, params, grads), bool(inplace))
+    state, params, grads = _lifted((state, params, grads), bool(inplace))
     new = advance(state, params, grads, False, tied_grads)
-    return donated((state, params), new) if inplace else new
+    return _donated((state, params), new) if inplace else new
+
+
+def _lifted(trees: tuple[State, Any, Any], inplace: bool) -> Any:
+    """A step's state, parameters and gradients, all of stand-ins if any array is one."""
+    flat = walk(trees, brief=True)
+    stand_ins = next((backend_of(x) for x in flat.leaves if isinstance(x, Traced)), None)
+    if not isinstance(stand_ins, Wrapper) or all(isinstance(x, Traced) for x in flat.leaves):
+        return trees
+    if inplace and not all(isinstance(x, Traced) for x in walk(trees[:2], brief=True).leaves):
+        raise TraceError(
+            f"{user_line()}: update(inplace=True) inside compile would leave a state or parameters "
+            "from outside as they are; pass them as arguments of the compiled function"
+        )
+    inner = stand_ins.inner
+    return flat.replace([stand_ins.lift(x) if backend_of(x) is inner else x for x in flat.leaves])
+
+
+def _donated(old: tuple[State, Any], new: tuple[State, Any]) -> tuple[State, Any]:
+    """`new`, which the program may write over `old`. That then has the new values too."""
+    capture, before, after = whole_capture(), walk(old, brief=True), walk(new, brief=True)
+    if capture is None or before.leaf_slots != after.leaf_slots:
+        return new
+    leaves = [*map(capture.donate, before.leaves, after.leaves)]
+    if type(old[0]._steps) is tuple:
+        old[0]._steps = new[0]._steps
+    return after.replace(leaves)
 
 
 def advance(
@@ -70,14 +98,14 @@ def advance(
     delta: bool = False,
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
-    steps, match = state._counts(), matched(state._layout, params, grads, tied_grads)
+    steps, match = state._counts(), Match(state._layout, params, grads, tied_grads)
     parts = match.parts(steps if type(steps) is tuple and staging() is None else None)
     xs, arrays = match.xs.copy(), list(state._arrays)
+    rows: list[Row] = [*map(operator.add, zip(xs, match.dxs, strict=True), arrays)]
     inplace = donates = inplace and not match.matching.unties
     if inplace and parts and len(parts[0]) < len(xs):  # a program sees only its own part's arrays
-        dxs = [dx for dx in match.dxs if dx is not None]
-        donates = match.are_apart([*xs, *dxs, *itertools.chain(*arrays)])
-    for part in () if state._layout.history.recorded else parts:
+        donates = match.are_apart([x for row in rows for x in row if x is not None])
+    for part in () if state._layout.recorded else parts:
         check_counts_advance(NAME, [*pick(xs, part), *pick(match.dxs, part)])
     backends = {backend_of(xs[part[0]]): xs[part[0]] for part in parts}
     # A traced or lazy step writes nothing, and may be interrupted anywhere.
@@ -86,18 +114,19 @@ def advance(
     with contextlib.ExitStack() as stack:
         for backend in backends:
             stack.enter_context(stepper_of(backend).context())
-        done, writing = _until_writing(Jobs(state, steps, match, donates, delta), parts)
-        if routes.watchers and not (writing or any(any(columns) for _, columns in done)):
+        done, writing = _until_writing(Jobs(state, steps, rows, donates, delta), parts)
+        if routes.watchers and not (writing or any(new[0] is not None for new in done.values())):
             routes.announce(NAME, backend_of(xs[0]).name, "native", "there is nothing to step")
         if writes:
             stack.enter_context(hold)
-        done += [stepped for job in writing for stepped in job.run()]
+        for job in writing:
+            done |= job.run()
         for backend in backends:
-            of_backend = [group for group in done if backend_of(xs[group.indices[0]]) is backend]
-            _store(backend, of_backend, xs, arrays, inplace)
-        new = State(state._layout, _counted(steps, done), arrays)
-        tied = (match.leaves[i] is xs[n] for n, own in match.matching.tied.items() for i in own[0])
-        same = inplace and all(map(operator.is_, xs, match.xs)) and all(tied)
+            local = (i for i in done if backend_of(xs[i]) is backend)
+            results = {i: done[i] for i in local} if len(backends) > 1 else done
+            _store(backend, results, xs, arrays, inplace)
+        new = State(state._layout, state._numbers, _counted(steps, done), arrays)
+        same = inplace and all(map(operator.is_, xs, match.xs)) and not match.has_copies
         if same or writes:
             # The parameters have moved on, so a caller who goes on with the old state must too.
             state._steps, state._arrays = new._steps, arrays
@@ -111,7 +140,8 @@ def advance(
     return new, params
 
 
-def _until_writing(jobs: Jobs, parts: list[list[int]]) -> tuple[list[Stepped], list[Job]]:
+@uncollected
+def _until_writing(jobs: Jobs, parts: list[list[int]]) -> tuple[Stepped, list[Job]]:
     """Do all that may raise. Return its results, and the jobs that are left, which write."""
     totals: list[Array] = []
     while True:
@@ -119,51 +149,34 @@ def _until_writing(jobs: Jobs, parts: list[list[int]]) -> tuple[list[Stepped], l
         if routes.watchers:
             announce(NAME, [route for job in listed for route in job.routes])
         outcomes = [job.run() for job in listed if not job.writes]
-        if not (shares := [outcome for outcome in outcomes if type(outcome) is not list]):
-            return [*itertools.chain(*outcomes)], [job for job in listed if job.writes]
+        if not (shares := [outcome for outcome in outcomes if type(outcome) is not dict]):
+            return functools.reduce(operator.ior, outcomes, {}), [x for x in listed if x.writes]
         totals = [*totals, added(shares)]
 
 
 @uncollected
 def _store(
-    backend: Backend,
-    done: list[Stepped],
-    xs: list[Array],
-    arrays: list[tuple[Array, ...]],
-    inplace: bool,
+    backend: Backend, done: Stepped, xs: list[Array], arrays: list[Any], inplace: bool
 ) -> None:
-    """Put one backend's results in `xs` and `arrays`. It goes by columns, as they may be long."""
-    stepper, made = stepper_of(backend), list[list[Sequence[Array]]]()
-    before = [[pick(xs, at), *zip(*pick(arrays, at), strict=True)] for at, _ in done]
-    for (_, columns), olds in zip(done, before, strict=True):
-        made.append([])
-        for old, new in zip(olds, columns, strict=True):
-            if new is None or all(map(operator.is_, old, new)):
-                made[-1].append(old)
-                continue
-            if inplace and old is olds[0]:
-                with computing(backend, old[0]):
-                    pairs = zip(old, new, strict=True)
-                    new = [x if y is x else stepper.overwrite(x, y) for x, y in pairs]
-            made[-1].append(stepper.fit_to_replace(old, new))
-    everything: list[Array] = functools.reduce(operator.iadd, itertools.chain(*made), [])
-    final = stepper.settle(everything) if everything else everything
-    source = iter(final)
-    for (indices, _), olds, news in zip(done, before, made, strict=True):
-        if final is not everything:
-            news = [[*itertools.islice(source, len(column))] for column in news]
-        if not all(map(operator.is_, olds, news)):
-            for i, row in zip(indices, zip(*news, strict=True), strict=True):
-                xs[i], arrays[i] = row[0], row[1:]
+    """Put one backend's results in `xs` and `arrays`."""
+    stepper, at, joined = stepper_of(backend), [*done], itertools.chain.from_iterable
+    old = [*joined(map(operator.add, zip(pick(xs, at)), pick(arrays, at)))]
+    if all(map(operator.is_, old, joined(done.values()))):
+        return
+    new = [x if y is None else y for x, y in zip(old, joined(done.values()), strict=True)]
+    edges = [0, *itertools.accumulate(map(len, done.values()))]
+    for n in edges[:-1] if inplace and backend.mutable else ():
+        if new[n] is not old[n]:
+            with computing(backend, old[n]):
+                new[n] = stepper.overwrite(old[n], new[n])
+    final = tuple(stepper.settle([*stepper.fit_to_replace(old, new)]))
+    for i, (start, stop) in zip(at, itertools.pairwise(edges), strict=True):
+        xs[i], arrays[i] = final[start], final[start + 1 : stop]
 
 
-def _counted(steps: Any, done: Sequence[Stepped]) -> Any:
+def _counted(steps: Any, done: Stepped) -> Any:
     """`steps`, with one more for each parameter that took one."""
-    if type(steps) is tuple and len(done) == 1 and len(done[0].indices) == len(steps):
-        return (steps[0] + 1,) * len(steps)
-    taken = [0] * len(steps)
-    for i in itertools.chain.from_iterable(indices for indices, _ in done):
-        taken[i] = 1
+    taken = [*map(done.__contains__, range(len(steps)))]
     if type(steps) is tuple:
         return tuple(map(operator.add, steps, taken))
     return steps + backend_of(steps).xp.asarray(taken, dtype=steps.dtype)

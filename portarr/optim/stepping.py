@@ -1,8 +1,9 @@
 """The step of some parameters. In a capture each group is one node, and elsewhere array code."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from portarr.compiler.formula import Formula, Overwritten, Untraceable, why_untraceable
 from portarr.dispatch.arrays import as_array, astype, dtype_of
@@ -12,7 +13,8 @@ from portarr.dispatch.interpreter import Traced, Type, type_of
 from portarr.dispatch.primitive import bind
 from portarr.dispatch.registry import backend_of
 from portarr.flow.rows import Rows
-from portarr.optim.groups import Group, Row, check_state_shapes, groups_of
+from portarr.optim.checks import check_state_shapes
+from portarr.optim.groups import Group, Row, grouped, groups_of
 from portarr.optim.pairs import from_pairs
 from portarr.optim.row import stepped_row
 from portarr.optim.rule import contents, numbers_of, users_classes, with_numbers, without_numbers
@@ -24,106 +26,88 @@ from portarr.transfer.array import move
 from portarr.tree.flat import pick
 from portarr.tree.kinds import ATOMS
 
-
-class Stepped(NamedTuple):
-    """The results of a group."""
-
-    indices: Sequence[int]
-    columns: list[list[Array] | None]
-    """The new parameters, and then each new array of their states; None for what is unchanged."""
+Stepped: TypeAlias = dict[int, Sequence[Array | None]]
+"""By entry, the new parameter and then each new array of its state; None for what is unchanged."""
 
 
 class Refused(Exception):
-    """A rule can be no kernel. Its arguments are the reason, and an entry that has the rule."""
+    """A user's rule can be no kernel, for the reason that is its argument."""
 
 
 @dataclasses.dataclass
 class Stepping:
     """How groups take their steps."""
 
+    totals: Sequence[Array]
+    """The sums over the tree that are known so far."""
     delta: bool
     """Whether a parameter's result is what to add to it."""
     refuses: bool = False
     """Whether a user's rule that is no elementwise body raises `Refused`."""
 
     def run(
-        self,
-        layout: Layout,
-        steps: Any,
-        rows: dict[int, Row],
-        totals: Sequence[Array],
-        whole: bool,
-    ) -> list[Stepped] | Array:
-        """The results for these rows, by their entries' indices, given some sums over the tree.
+        self, layout: Layout, numbers: Sequence[Any], steps: Any, rows: Mapping[int, Row]
+    ) -> Stepped | Array:
+        """These entries' results, or their share of the next sum if a rule asks for one more."""
+        groups = groups_of(layout, numbers, steps, rows)
+        try:
+            outcomes = [outcome for group in groups for outcome in self._outcomes(group)]
+        except (Refused, Overwritten):
+            raise
+        except Exception:
+            # Only `init` knows a state's shapes, and it is too costly to ask at every step.
+            for group in groups:
+                for i in group.rows:
+                    check_state_shapes(layout.entries[i], group.rule, rows[i][0], rows[i][2:])
+            raise
+        if shares := [outcome for outcome in outcomes if type(outcome) is not dict]:
+            return added(shares)
+        return {i: _as_given(rows[i][0], *new) for done in outcomes for i, new in done.items()}
 
-        If a rule asks for another sum, and the rows are not the `whole` tree, it is their share.
-        """
-        waiting, done = groups_of(layout, steps, [*rows], [*rows.values()]), list[Stepped]()
-        while True:
-            try:
-                outcomes = [pair for group in waiting for pair in self._attempt(group, totals)]
-            except (Refused, Overwritten):
-                raise
-            except Exception:
-                # Only `init` knows a state's shapes, and it is too costly to ask at every step.
-                for i in (i for group in waiting for i in group.indices):
-                    check_state_shapes(layout.entries[i], rows[i][0], rows[i][2:])
-                raise
-            done += [Stepped((*g.indices,), new) for g, new in outcomes if type(new) is list]
-            waiting = [group for group, new in outcomes if type(new) is not list]
-            if not waiting:
-                return [_as_given(stepped, rows) for stepped in done]
-            total = added([share for _, share in outcomes if type(share) is not list])
-            if not whole:
-                return total
-            totals = [*totals, total]
-
-    def _attempt(self, group: Group, totals: Sequence[Array]) -> Iterator[tuple[Group, Any]]:
-        """Each part of the group, with its new columns or else its share of the next sum."""
-        x, capture = group.rows[0][0], whole_capture()
+    def _outcomes(self, group: Group) -> list[Stepped | Array]:
+        """For each part of the group, its results or else its share of the next sum."""
+        (x, _, *state), capture = next(iter(group.rows.values())), whole_capture()
         if 0 in group.entry.shape:
-            yield group, [None] * (len(group.rows[0]) - 1)
-            return
-        totals = [beside(total, x) for total in totals]
+            return [dict.fromkeys(group.rows, (None,) * (1 + len(state)))]
+        totals = [beside(total, x) for total in self.totals]
         if capture and isinstance(x, Traced) and isinstance(group.t, int):
             try:
-                yield from self._as_nodes(capture, group, totals)
-                return
+                return self._as_nodes(capture, group, totals)
             except Overwritten:
                 raise
             except Exception as error:
-                if self.refuses and users_classes(group.entry.rule):
-                    reason = why_untraceable(type(group.entry.rule).__name__, error)
-                    raise Refused(reason, group.indices[0]) from None
-        rule, whole = group.entry.rule._at(group.t), stepper_of(backend_of(x)).whole
-        for i, row in zip(group.indices, group.rows, strict=True):
+                if self.refuses and users_classes(group.rule):
+                    raise Refused(why_untraceable(type(group.rule).__name__, error)) from None
+        rule, whole, outcomes = group.rule._at(group.t), stepper_of(backend_of(x)).whole, []
+        for i, row in group.rows.items():
             new = stepped_row(group.entry, rule, group.t, row, totals, self.delta)
-            outcome = [[y] for y in new] if type(new) is list else whole(new)
-            yield group._replace(indices=[i], rows=[row]), outcome
+            outcomes.append({i: new} if type(new) is list else whole(new))
+        return outcomes
 
-    def _as_nodes(self, capture: Capture, group: Group, totals: Row) -> list[tuple[Group, Any]]:
+    def _as_nodes(self, capture: Capture, group: Group, totals: Row) -> list[Stepped | Array]:
         """One node for parameters of any shapes if the rule allows, and else one for each shape."""
-        types, shape = [*map(type_of, group.rows[0])], group.rows[0][0].shape
-        try:
-            for found in types:
-                if found.dtype not in FLOATING:
-                    raise Untraceable(f"it keeps a state of {found.dtype}")
-            if any(found.shape not in (shape, ()) for found in types):
-                if self.refuses and users_classes(group.entry.rule):
-                    raise Untraceable("its state is neither 0-d nor of the parameter's shape")
-                raise NeedsShape
-            types = [Type(UNKNOWN if x.shape == shape else (), x.dtype) for x in types]
-            return [(group, self._node(capture, group, types, totals))]
-        except NeedsShape:
-            return [
-                (part, self._node(capture, part, [*map(type_of, part.rows[0])], totals))
-                for part in group.by_shape()
-            ]
+        rows = group.rows
+        types = [*map(type_of, next(iter(rows.values())))]
+        for found in types:
+            if found.dtype not in FLOATING:
+                raise Untraceable(f"it keeps a state of {found.dtype}")
+        if all(found.shape in (types[0].shape, ()) for found in types):
+            unshaped = [Type(UNKNOWN if x.shape == types[0].shape else (), x.dtype) for x in types]
+            with contextlib.suppress(NeedsShape):
+                return [self._node(capture, group, [*rows], unshaped, totals)]
+        elif self.refuses and users_classes(group.rule):
+            raise Untraceable("its state is neither 0-d nor of the parameter's shape")
+        parts = grouped(rows, [row[0].shape for row in rows.values()])
+        return [
+            self._node(capture, group, at, [*map(type_of, rows[at[0]])], totals) for at in parts
+        ]
 
-    def _node(self, capture: Capture, group: Group, types: list[Type], totals: Row) -> Any:
-        rule, width = group.entry.rule._at(group.t), len(types)
-        template, delta = without_numbers(rule), self.delta
-        entry = group.entry._replace(rule=template)
+    def _node(
+        self, capture: Capture, group: Group, indices: list[int], types: list[Type], totals: Row
+    ) -> Stepped | Array:
+        """The outcome for some of a group's rows, whose body is captured for these types."""
+        rule, width, rows = group.rule._at(group.t), len(types), [group.rows[i] for i in indices]
+        template, entry, delta = without_numbers(rule), group.entry, self.delta
 
         def step(arrays: list[Array], numbers: Sequence[Any]) -> Any:
             t, present = numbers[0], with_numbers(template, iter(numbers[1:]))
@@ -134,8 +118,8 @@ class Stepping:
         types, floating = [*types, *map(type_of, totals)], working_dtype(types[0].dtype)
         formula = Formula(step, capture.site, types, floating, users, self.refuses and bool(users))
         body, numbers = formula.staged(capture, [group.t, *numbers_of(rule)])
-        arrays = [capture.site, *(x for row in group.rows for x in row), *totals, *numbers]
-        shapes, shared = [row[0].shape for row in group.rows], len(totals) + len(numbers)
+        arrays = [capture.site, *(x for row in rows for x in row), *totals, *numbers]
+        shapes, shared = [row[0].shape for row in rows], len(totals) + len(numbers)
         if type(body.form) is not list:
             return bind(Rows(NAME, body.program, shapes, shared, total=True), arrays)[0]
         inputs, outputs = body.program.inputs, body.program.outputs
@@ -143,17 +127,16 @@ class Stepping:
         changed = [n for n, at in enumerate(columns) if not n or outputs[n] is not inputs[at]]
         program = dataclasses.replace(body.program, outputs=pick(outputs, changed))
         made = bind(Rows(NAME, program, shapes, shared, replaces=pick(columns, changed)), arrays)
-        new = {n: [*made[at :: len(changed)]] for at, n in enumerate(changed)}
-        return [*map(new.get, range(len(columns)))]
+        source, results = iter(made), range(len(columns))
+        return {i: [next(source) if n in changed else None for n in results] for i in indices}
 
 
-def _as_given(stepped: Stepped, rows: dict[int, Row]) -> Stepped:
-    """The results, in which a parameter that was complex is so again."""
-    old, new = [rows[i][0] for i in stepped.indices], stepped.columns[0]
-    if new and dtype_of(old[0]) in COMPLEX:
-        with computing(backend_of(old[0]), old[0]):
-            stepped.columns[0] = [*map(from_pairs, new, old)]
-    return stepped
+def _as_given(old: Array, new: Array | None, *state: Array | None) -> Sequence[Array | None]:
+    """A row's results, in which a parameter that was complex is so again."""
+    if new is not None and dtype_of(old) in COMPLEX:
+        with computing(backend_of(old), old):
+            new = from_pairs(new, old)
+    return new, *state
 
 
 def beside(total: Array, like: Array) -> Array:

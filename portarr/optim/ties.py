@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from portarr.dispatch.arrays import astype
+from portarr.dispatch.arrays import astype, dtype_of
 from portarr.dispatch.backend import Array
+from portarr.dispatch.dtypes import wide_dtype
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import TieError
-from portarr.optim.gradient import as_gradient, gradient_dtype
+from portarr.optim.checks import as_gradient
 from portarr.optim.state import Entry
 from portarr.program.stepper import computing, stepper_of
 from portarr.tree.path import quoted
@@ -65,7 +66,7 @@ def total_gradient(
     arrays = [as_gradient(path, x, dx) for path, dx in parts.items()]
     if len(arrays) < 2:
         return arrays[0] if arrays else None
-    dtype = gradient_dtype(x)
+    dtype = wide_dtype(dtype_of(x))
     with computing(backend_of(x), x):
         first, *rest = (astype(dx, dtype) for dx in arrays)
         return sum(rest, first)

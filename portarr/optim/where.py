@@ -38,11 +38,11 @@ def _test(where: Where) -> Callable[[str], Any]:
     )
 
 
-def select(where: Where, parameters: Sequence[Sequence[str]]) -> list[bool]:
-    """For each parameter, whether any of its paths matches. Some parameter must."""
+def select(where: Where, parameters: Sequence[Sequence[str]]) -> list[int]:
+    """The positions of the parameters that match by any of their paths. There must be some."""
     test = _test(where)
-    chosen = [any(map(test, paths)) for paths in parameters]
-    if not any(chosen):
+    chosen = [i for i, paths in enumerate(parameters) if any(map(test, paths))]
+    if not chosen:
         known = listed([quoted(paths[0]) for paths in parameters], most=8)
         raise ArgumentError(
             f"{where!r} matches no parameter that trains; a glob must match the whole of a path, "

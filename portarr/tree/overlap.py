@@ -1,13 +1,15 @@
 """Finding distinct arrays that share memory, such as `w` and `w.T`."""
 
-from collections.abc import Iterator, Sequence
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.registry import backend_of
+from portarr.tree.classify import by_class
 
 
 def overlaps(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
@@ -43,3 +45,29 @@ def _outline(x: Array, origin: int, address: int, strides: tuple[int, ...]) -> A
         "typestr": f"|V{x.dtype.itemsize}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class Footprint:
+    """Equal for two lists of arrays only if they share memory alike. It keeps no array alive.
+
+    It is far quicker to take than `overlaps` is to run.
+    """
+
+    def __init__(self, arrays: list[Array]) -> None:
+        self._references: list[Any] = []
+        self._keys = [self._of(backend, run) for backend, _, run in by_class(arrays, arrays)]
+
+    def _of(self, backend: Backend, arrays: list[Array]) -> list[Hashable]:
+        if backend.view_key is not None:  # such an array can be pointed at other memory
+            keys = [*map(backend.view_key, arrays)]
+            return keys if all(keys) else [k or id(x) for k, x in zip(keys, arrays, strict=True)]
+        if backend.memory(arrays[0]) is None:
+            return [*map(id, arrays)]
+        if not type(arrays[0]).__weakrefoffset__:
+            return [*map(backend.memory, arrays)]
+        # A new view may get a dead array's `id`, but never its one weak reference.
+        self._references.append([*map(weakref.ref, arrays)])
+        return [*map(id, self._references[-1])]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Footprint) and self._keys == other._keys

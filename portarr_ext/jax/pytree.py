@@ -19,19 +19,21 @@ def place_for_counts(x: Array) -> Any:
 
 
 def _flatten(state: State) -> tuple[Any, Any]:
-    layout, steps, arrays = parts(state)
+    layout, numbers, steps, arrays = parts(state)
     if type(steps) is tuple:
         # Placed as a jit will return them, or its second call would compile again.
-        first = next((x for own in arrays for x in own), None)
+        first = next((x for held in arrays for x in held), None)
         where = layout.counts_place if first is None else place_for_counts(first)
         steps = jax.device_put(np.array(steps, np.int32), where)
     # A child for each parameter, so that JAX's messages and sharding rules see its path.
     keys = (jax.tree_util.DictKey(entry.path) for entry in layout.entries)
-    return ((jax.tree_util.GetAttrKey("steps"), steps), *zip(keys, arrays, strict=True)), layout
+    children = (jax.tree_util.GetAttrKey("steps"), steps), *zip(keys, arrays, strict=True)
+    return children, (layout, tuple(numbers))
 
 
-def _unflatten(layout: Any, children: Any) -> State:
-    return State(layout, children[0], children[1:])
+def _unflatten(static: Any, children: Any) -> State:
+    layout, numbers = static
+    return State(layout, numbers, children[0], children[1:])
 
 
 def register() -> None:

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from portarr import ArgumentError, optim
-from portarr.optim.foreign import changes, reads_parameters
+from portarr.optim.step import advance
 
 
 def _by_path(tree: Any) -> tuple[dict[str, Any], Any]:
@@ -19,6 +20,15 @@ def _by_path(tree: Any) -> tuple[dict[str, Any], Any]:
     absent = (x is None or getattr(x, "dtype", None) == jax.dtypes.float0 for _, x in pairs)
     leaves = (None if skip else jnp.asarray(x) for (_, x), skip in zip(pairs, absent, strict=True))
     return dict(zip(names, leaves, strict=True)), structure
+
+
+def _reads_parameters(state: optim.State, grads: dict[str, Any]) -> bool:
+    """Whether the next step may depend on the values of the parameters."""
+    try:
+        step = jax.make_jaxpr(lambda xs: advance(state, xs, grads, delta=True))(grads).jaxpr
+    except jax.errors.JAXTypeError:  # the rule branches on some array's values
+        return True
+    return any(dce_jaxpr(step, [True] * len(step.outvars))[1])
 
 
 def transformation(rule: optim.Rule) -> Any:
@@ -34,10 +44,10 @@ def transformation(rule: optim.Rule) -> Any:
         if isinstance(state, optax.EmptyState) and not jax.tree.leaves(updates):
             return updates, state
         grads = _by_path(updates)[0]
-        if params is None and reads_parameters(state, grads):
+        if params is None and _reads_parameters(state, grads):
             raise ArgumentError(f"{rule!r} needs the parameters; call update(grads, state, params)")
         xs, structure = _by_path(updates if params is None else params)
-        state, moves = changes(state, xs, grads)
+        state, moves = advance(state, xs, grads, delta=True)
         # An array that took no step came back as it went in.
         leaves = [
             jnp.zeros_like(x) if x is not None and moves[name] is x else moves[name]

@@ -2,17 +2,37 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from portarr import ArgumentError, fmap, leaves, optim
-from portarr.optim.foreign import ForeignSteps, hyperparameters, with_hyperparameters
+from portarr.optim.foreign import ForeignSteps
+from portarr.optim.rule import adjusted, settings
 from portarr_ext.torch import backend
 
 # Caches, kept outside the optimisers so that copies and checkpoints of them hold none.
 _steppings: weakref.WeakKeyDictionary[Any, ForeignSteps] = weakref.WeakKeyDictionary()
+
+
+def _differing(rule: optim.Rule, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values` that some rule in `rule` has otherwise."""
+    given = ((name, old, values[name]) for name, old in settings(rule) if name in values)
+    return {name: value for name, old, value in given if value is not old and value != old}
+
+
+def _hyperparameters(rule: optim.Rule) -> dict[str, Any]:
+    """What `adjust` can set, by name, apart from names on which inner rules disagree."""
+    found = dict(settings(rule))
+    disputed = _differing(rule, found)
+    return {name: value for name, value in found.items() if name not in disputed}
+
+
+def _with_hyperparameters(rule: optim.Rule, values: Mapping[str, Any]) -> optim.Rule:
+    """`rule` with those of `values` that are its hyperparameters."""
+    differ = _differing(rule, values)
+    return adjusted(rule, differ) if differ else rule
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -21,14 +41,14 @@ class RuleOptimizer(torch.optim.Optimizer):
     def __init__(self, rule: optim.Rule, params: Any) -> None:
         self.rule = rule
         params = params.parameters() if isinstance(params, torch.nn.Module) else params
-        super().__init__(params, hyperparameters(rule))
+        super().__init__(params, _hyperparameters(rule))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "rule": self.rule}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):
-            with_hyperparameters(self.rule, param_group)  # for its checks
+            _with_hyperparameters(self.rule, param_group)  # for its checks
         super().add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,7 +88,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 loss = closure()
         rules = {}  # by parameter, so that one that is listed twice takes one step
         for group in self.param_groups:
-            rule = with_hyperparameters(self.rule, group)
+            rule = _with_hyperparameters(self.rule, group)
             rules.update(
                 {x: rule for x in group["params"] if x.grad is not None and backend.trains(x)}
             )

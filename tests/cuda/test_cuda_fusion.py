@@ -1,6 +1,7 @@
 """Steps and fused functions as CUDA kernels, and torch's fallback, against eager NumPy."""
 
 import copy
+import dataclasses
 import re
 import sys
 from contextlib import contextmanager
@@ -205,7 +206,7 @@ def test_an_array_past_32_bits_is_written_to_its_end(target, emulator):
     x, dx = (np.zeros(2**32 + 7, np.float16) for _ in range(2))  # only the last page is touched
     state = optim.setup(Adding(), x[:1])
     entry = state._layout.entries[0]._replace(shape=x.shape)  # `setup` would widen a copy of it
-    state._layout, emulator.last_blocks = state._layout.with_entries([entry]), 1
+    state._layout, emulator.last_blocks = dataclasses.replace(state._layout, entries=(entry,)), 1
     optim.update(state, x, dx, inplace=True)
     assert x[-8:].tolist() == [0] + [1] * 7 and not x[:8].any()
 

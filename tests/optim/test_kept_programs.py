@@ -63,4 +63,4 @@ def test_gradients_that_are_skipped_at_random_need_few_programs():
         state, params = optim.update(state, params, grads, inplace=True)
         taken += [dx is not None for dx in grads]
     assert [-x[-1] for x in params] == taken.tolist()
-    assert state._layout.history.programs.count <= 8 + len(params)
+    assert state._layout.programs.count <= 8 + len(params)
