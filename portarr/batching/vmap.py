@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from portarr.batching.batch import Batch
 from portarr.dispatch.backend import Array
@@ -16,10 +16,12 @@ from portarr.tree.flat import Flat
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
+P = ParamSpec("P")
+R = TypeVar("R")
 Axes: TypeAlias = int | tuple[int | None, ...] | list[int | None] | None
 
 
-def vmap(f: Callable[..., Any], in_axes: Axes = 0, out_axes: Axes = 0) -> Callable[..., Any]:
+def vmap(f: Callable[P, R], in_axes: Axes = 0, out_axes: Axes = 0) -> Callable[P, R]:
     """Make a function for a batch of examples out of one for a single example.
 
     `in_axes` is the axis along which the arrays of each positional argument hold the batch, or None

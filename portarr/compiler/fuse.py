@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -30,12 +30,16 @@ from portarr.tree.classify import register_leaf
 from portarr.tree.flat import pick, replaced_at
 from portarr.tree.walk import walk
 
+P = ParamSpec("P")
+R = TypeVar("R")
+Xp = TypeVar("Xp")
+
 _TAKEN = FLOATING | {"bool", "int32"}
 
 register_leaf(Captures)  # a fused function holds them, which are none of its surroundings
 
 
-def fuse(f: Callable[..., Any]) -> Callable[..., Any]:
+def fuse(f: Callable[Concatenate[Xp, P], R]) -> Callable[P, R]:
     """Make an elementwise function `f(xp, *args)` one pass over memory, called as `f(*args)`.
 
     Arrays broadcast and promote; half precision is computed in float32. Other arguments stay

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.autodiff import Autodiff, or_zeros, registered
@@ -27,6 +27,8 @@ from portarr.tree.maps import fmap
 from portarr.tree.path import quoted
 from portarr.tree.walk import walk
 
+P = ParamSpec("P")
+R = TypeVar("R")
 T = TypeVar("T")
 
 _stops = 0  # calls of stop_gradient so far: a loss cut off by one was cut off on purpose
@@ -47,8 +49,8 @@ def without_escapes(backend: Backend, f: Callable[[], list[Array]]) -> list[Arra
 
 
 def value_and_grad(
-    f: Callable[..., Any], *, has_aux: bool = False
-) -> Callable[..., tuple[Any, Any]]:
+    f: Callable[Concatenate[T, P], R], *, has_aux: bool = False
+) -> Callable[Concatenate[T, P], tuple[R, T]]:
     """Make a function that returns `f`'s scalar loss, and its gradient for the first argument.
 
     That argument is any tree. The gradient is a tree of the same types, with a tied array's total
