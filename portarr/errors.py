@@ -49,6 +49,10 @@ class TraceError(PortarrError, TypeError):
     """A function does something that `compile` or `vmap` cannot follow."""
 
 
+class NanError(PortarrError, FloatingPointError, ValueError):
+    """Inside `trap_nans()`, a call made a NaN from arguments that had none."""
+
+
 class CheckpointError(PortarrError, ValueError):
     """A checkpoint cannot be read, or does not fit the tree that it should fill."""
 

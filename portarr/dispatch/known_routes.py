@@ -62,6 +62,8 @@ class KnownRoutes:
         if self._candidates.get(backend.name) is not among or backend.scope:
             return None
         if routes.watchers:
+            if routes.trap():
+                return None
             routes.announce(self._operation.name, backend.name, kind, reason)
         return run(a, b)
 

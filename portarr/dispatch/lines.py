@@ -18,6 +18,13 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
+class GradientLine(Line):
+    """The line of some work, as the line of that work's gradient."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} (gradient)"
+
+
 blamed: ContextVar[Line | None] = ContextVar("portarr_line", default=None)
 """The line that answers for what is being done, where that is not on the stack."""
 

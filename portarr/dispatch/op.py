@@ -65,6 +65,8 @@ class Op(Primitive, Generic[P, R]):
         return self.__qualname__
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if routes.watchers and (trap := routes.trap()):
+            return trap.call(self.name, functools.partial(Op.__call__, self), *args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         backend = common_backend(self.name, values)
         if isinstance(backend, Wrapper):

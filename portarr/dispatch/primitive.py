@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 
-from portarr.dispatch import autodiff
+from portarr.dispatch import autodiff, routes
 from portarr.dispatch.arrays import as_array, astype, dtype_of, namespace
 from portarr.dispatch.backend import Array, Backend
 from portarr.dispatch.calls import with_rule
@@ -48,6 +48,9 @@ class Primitive:
     """Whether the result may be on the first argument's memory, though it is no `view`."""
     raises = False
     """Whether it may raise for some values."""
+    gradient_check: Callable[..., None] | None = None
+    """For a check of the results of one call, `gradient_check(args, given, made)` checks the
+    gradients that the way back through that call `made` from those that it was `given`."""
     overwriting: "tuple[Primitive, Sequence[int | None]] | None" = None
     """A twin that may write each result over an argument, and for each that argument's position.
 
@@ -177,6 +180,8 @@ def bind(primitive: Primitive, args: Sequence[Any]) -> Any:
             top = x.interpreter
     if top is None and type(args[0]) is not Site:
         return primitive.compute(*args)
+    if routes.watchers and (trap := routes.trap()):
+        return trap.bind(primitive, args)
     innermost = current.get()
     if innermost is not top:
         if top is not None and not top.open:

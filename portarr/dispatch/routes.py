@@ -1,13 +1,13 @@
 """Seeing which route a call takes: `explain`, `record` and `strict`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 from portarr.dispatch.forks import ShortLock
-from portarr.dispatch.lines import user_line
+from portarr.dispatch.lines import blamed, user_line
 from portarr.errors import (
     ArgumentTypeError,
     FallbackError,
@@ -39,6 +39,22 @@ class Route:
         return f"{self.file}:{self.line}: {self.op} on {self.backend}: {self.kind} ({self.reason})"
 
 
+class Trap(Protocol):
+    """The watcher that `trap_nans` opens, to which the user's calls are handed."""
+
+    def call(self, name: str, f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """`f(*args, **kwargs)`, checked as a whole. Inside it, `trap()` is None."""
+
+    def bind(self, primitive: Any, args: Sequence[Any]) -> Any:
+        """The result of a primitive that is in no other call, such as an operator's."""
+
+    def namespace(self, xp: Any) -> Any:
+        """A namespace of real arrays, whose functions are checked."""
+
+    def search(self, given: Any, made: Any, again: Callable[[], object]) -> None:
+        """If the tree `made` has a NaN and `given` has none, raise; from `again` if it can."""
+
+
 @dataclass(frozen=True)
 class _Watch:
     logs: tuple[list[Route], ...] = ()
@@ -47,6 +63,7 @@ class _Watch:
     strict_trees: bool = False
     """Whether an array left behind raises."""
     explain: bool = False
+    trap: Trap | None = None
 
 
 class _Explained(BaseException):
@@ -104,8 +121,18 @@ def tell(taken: Sequence[Route]) -> None:
 def withheld() -> Iterator[list[Route]]:
     """List the routes announced inside the block, and keep them from all other watchers."""
     taken: list[Route] = []
-    with _watching(logs=(taken,), explain=False, strict=False):
+    with _watching(logs=(taken,), explain=False, strict=False, trap=None):
         yield taken
+
+
+def trapping(trap: Trap) -> AbstractContextManager[None]:
+    """A context in which the user's calls go to this trap."""
+    return _watching(trap=trap)
+
+
+def trap() -> Trap | None:
+    """The open trap, unless this is portarr's own work for some line. Test `watchers` first."""
+    return _watch.get().trap if blamed.get() is None else None
 
 
 def left_behind(message: str) -> None:
