@@ -6,6 +6,7 @@ from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
 from portarr.compiler.compile import compile
 from portarr.compiler.fuse import fuse
+from portarr.compiler.trap import trap_nans
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
 from portarr.dispatch.routes import Route, explain, record, strict
@@ -17,6 +18,7 @@ from portarr.errors import (
     FallbackError,
     GradientError,
     LeftBehindWarning,
+    NanError,
     OverlapWarning,
     PortarrError,
     PortarrWarning,
@@ -88,6 +90,7 @@ __all__ = [
     "FallbackError",
     "GradientError",
     "LeftBehindWarning",
+    "NanError",
     "OverlapWarning",
     "PortarrError",
     "PortarrWarning",
@@ -175,6 +178,7 @@ __all__ = [
     "synchronize",
     "to_device",
     "top_k",
+    "trap_nans",
     "unflatten",
     "value_and_grad",
     "vjp",

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from portarr.dispatch import routes
 from portarr.dispatch.backend import LONG_PRODUCT, LONG_SUM, Array, Backend, Wrapper
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.device import Device, resolve
@@ -210,6 +211,8 @@ def namespace_of(backend: Backend) -> Any:
     if isinstance(backend, Wrapper):
         return backend.xp
     _build(backend.name)
+    if routes.watchers and (trap := routes.trap()):
+        return trap.namespace(_built[backend.name])
     return _built[backend.name]
 
 
