@@ -35,6 +35,14 @@ def lone_sums() -> Iterator[Row]:
         yield compare(f"a lone xp.add, {device}", ours, {"the library's": theirs}, 1.5)
 
 
+def _backward(f: Callable[..., Any]) -> Callable[..., Any]:
+    def gradient(w: Any, x: Any) -> Any:
+        (loss := f(leaf := w.detach().requires_grad_(), x)).backward()
+        return loss.detach(), leaf.grad
+
+    return gradient
+
+
 def transformed_from_outside(steps: int = 150) -> Iterator[Row]:
     """A transformation of a compiled scan, beside the same transformation inside `compile`."""
 
@@ -43,18 +51,27 @@ def transformed_from_outside(steps: int = 150) -> Iterator[Row]:
         x, _ = pa.scan(lambda x, _: (x + xp.tanh(x @ w) / steps, None), x, length=steps)
         return xp.sum(x * x)
 
-    transformations: dict[str, Any] = {
-        "value_and_grad": pa.value_and_grad,
-        "vmap": partial(pa.vmap, in_axes=(None, 0)),
-    }
-    for device, (name, transform) in itertools.product(LIBRARIES, transformations.items()):
-        args = pa.to_device(workloads.normal((32, 32), (16, 32), scale=0.3), device)
+    def row(name: str, device: str, outer: Any, inner: Any, shape: tuple[int, int]) -> Row:
+        args = pa.to_device(workloads.normal((shape[1],) * 2, shape, scale=0.3), device)
         ours, twin = (
-            lambda f=f, args=args: pa.synchronize(f(*args))
-            for f in (transform(pa.compile(loss)), pa.compile(transform(loss)))
+            lambda f=f: pa.synchronize(f(*args))
+            for f in (outer(pa.compile(loss)), pa.compile(inner(loss)))
         )
-        work = f"{name} of a compiled {steps}-step scan, {device}"
-        yield compare(work, ours, {"compiled whole": twin}, 1.5)
+        work = f"{name} of a compiled scan of {shape[0]} × {shape[1]}, {device}"
+        return compare(work, ours, {"compiled whole": twin}, 1.5)
+
+    vmap, small, large = partial(pa.vmap, in_axes=(None, 0)), (16, 32), (128, 64)
+    for device in LIBRARIES:
+        yield row("value_and_grad", device, pa.value_and_grad, pa.value_and_grad, small)
+        yield row("vmap", device, vmap, vmap, small)
+    callers = [
+        ("value_and_grad of a caller", "numpy", lambda f: pa.value_and_grad(partial(f))),
+        ("backward", "torch:cpu", _backward),
+        ("jax.grad", "jax:cpu:0", import_module("jax").value_and_grad),
+        ("mx.grad", "mlx", lambda f: import_module("mlx.core").value_and_grad(partial(f))),
+    ]
+    for (name, device, outer), shape in itertools.product(callers, (small, large)):
+        yield row(name, device, outer, pa.value_and_grad, shape)
 
 
 def memory_with_remat(blocks: int = 16) -> Iterator[Row]:

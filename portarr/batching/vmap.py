@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from portarr.batching.batch import Batch
 from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Traced, opens_interpreter, site_of
+from portarr.dispatch.transformable import Transformable
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.operands import check_functions
 from portarr.standard.constants import real
@@ -37,6 +38,9 @@ def vmap(f: Callable[P, R], in_axes: Axes = 0, out_axes: Axes = 0) -> Callable[P
         each = axes if isinstance(axes, tuple | list) else [axes]
         if not all(axis is None or type(axis) is int for axis in each):
             raise ArgumentTypeError(f"{name} must be an int, None or a tuple of those, not {axes}")
+    if isinstance(f, Transformable):
+        ins, outs = (tuple(x) if isinstance(x, list) else x for x in (in_axes, out_axes))
+        return f.transformed(vmap, ("in_axes", ins), ("out_axes", outs))
 
     @functools.wraps(f, updated=())
     @opens_interpreter

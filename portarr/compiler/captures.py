@@ -1,7 +1,7 @@
 """All of one function's programs, and finding the one for a call."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from portarr.compiler.compiled import Compiled, Entry, Launch
@@ -28,6 +28,8 @@ class Captures:
         self._programs = Plans[Compiled](signatures=64 if watched else 256)
         self._entries: list[tuple[Entry, Compiled]] = []
         """Those of the programs that were used last, the newest first."""
+        self.transformed: dict[Hashable, Captures] = {}
+        """Those of each transformation of the function."""
         self._causes: Counter[str] = Counter()
         self._last_call: list[object] = []
         self._warned_of_size = False

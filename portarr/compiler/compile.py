@@ -2,14 +2,16 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from portarr.compiler.captures import Captures
 from portarr.compiler.signature import Call
+from portarr.compiler.transformed import Transformed, WherePossible
 from portarr.dispatch import routes
 from portarr.dispatch.interpreter import current, staging
 from portarr.dispatch.registry import following
+from portarr.dispatch.transformable import Transformable
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.program.program import Program
 from portarr.tree.classify import register_kind
@@ -19,7 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class CompiledFunction(Generic[P, R]):
+class CompiledFunction(Transformable, Generic[P, R]):
     """What `compile` returns."""
 
     explainable = True
@@ -59,6 +61,16 @@ class CompiledFunction(Generic[P, R]):
         if compiled.writes:
             return compiled.run_in_place(launch)
         return compiled.build(launch[0](*launch[1]), launch[2])
+
+    def transformed(
+        self, transformation: Callable[..., Any], *options: tuple[str, Hashable]
+    ) -> Callable[..., Any]:
+        captures, key = self._captures, (transformation, options)
+        if key not in captures.transformed:
+            captures.transformed[key] = WherePossible(captures.name)
+        f = Transformed(transformation, options, self.__wrapped__, CompiledFunction, captures)
+        whole = CompiledFunction(f, captures.transformed[key])
+        return functools.wraps(self, updated=())(lambda *args, **kwargs: whole(*args, **kwargs))
 
     def program(self, *args: P.args, **kwargs: P.kwargs) -> Program:
         """The program for these arguments, which prints as its plan. It is not run."""

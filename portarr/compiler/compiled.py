@@ -20,6 +20,7 @@ from portarr.dispatch.late import Count, check_counts_advance
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.routes import Route
 from portarr.dispatch.source import Source, listed
+from portarr.flow.nodes import While
 from portarr.flow.rows import prepared
 from portarr.flow.subprogram import Subprogram
 from portarr.program.program import Program
@@ -149,6 +150,17 @@ class Compiled(Recording):
     @cached_property
     def _subprogram(self) -> Subprogram:
         return Subprogram(self.program)
+
+    @cached_property
+    def _has_while_loop(self) -> bool:
+        return any(isinstance(node.primitive, While) for node in self.program.everywhere())
+
+    def runs_whole(self, launch: Launch) -> bool:
+        """Whether the call is the runner's alone, changes no argument, and has no `while_loop`.
+
+        The compiled gradient of such a loop costs all of `max_steps`, and a library's does not.
+        """
+        return not (launch[0] == self._replay or self.writes or self._has_while_loop)
 
     def _replay(self, *inputs: Array) -> Arrays:
         """The outputs, by way of whatever follows the call. If it can, that sees one primitive."""

@@ -12,6 +12,7 @@ from portarr.dispatch.dtypes import FLOATING, INEXACT
 from portarr.dispatch.escapes import watched
 from portarr.dispatch.interpreter import Traced, current
 from portarr.dispatch.registry import backend_of, find_backend
+from portarr.dispatch.transformable import Transformable
 from portarr.errors import (
     DeviceError,
     GradientError,
@@ -65,6 +66,8 @@ def value_and_grad(
     (array(5.), {'in': array([2., 4.]), 'out': None})
     """
     check_functions("value_and_grad", f=f)
+    if isinstance(f, Transformable):
+        return f.transformed(value_and_grad, ("has_aux", bool(has_aux)))
 
     @functools.wraps(f, updated=())
     def differentiated(params: Any, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

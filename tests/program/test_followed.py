@@ -35,6 +35,11 @@ def energy_on(device, dtype="float32"):
 PLAIN = energy_on("torch:cpu", "float64")
 
 
+def called(f):
+    """A plain function that calls `f`, so that a transformation is not compiled with it."""
+    return functools.partial(f)
+
+
 def tensors(*arrays):
     return [torch.tensor(x, requires_grad=True) for x in arrays]
 
@@ -55,7 +60,7 @@ def test_gradients_batches_and_second_derivatives(device):
     xp = pa.namespace(w)
 
     def gradient(w, x):
-        return pa.value_and_grad(f)(w, x)[1]
+        return pa.value_and_grad(called(f))(w, x)[1]
 
     for _ in range(2):
         assert_close(gradient(w, x), slope(), rtol=1e-4)
@@ -69,8 +74,10 @@ def test_gradients_batches_and_second_derivatives(device):
 def test_a_warm_gradient_and_batch_replay_no_program(device, monkeypatch):
     f, (w, x) = pa.compile(energy_on(device)), pa.to_device((W, X), device, dtype="float32")
     for _ in range(2):
-        assert_close(pa.value_and_grad(f)(w, x)[1], slope(), rtol=1e-4)
-        assert_close(pa.vmap(f, (None, 0))(w, x[None]), [PLAIN(*tensors(W, X)).item()], rtol=1e-5)
+        assert_close(pa.value_and_grad(called(f))(w, x)[1], slope(), rtol=1e-4)
+        assert_close(
+            pa.vmap(called(f), (None, 0))(w, x[None]), [PLAIN(*tensors(W, X)).item()], rtol=1e-5
+        )
         monkeypatch.setattr(Program, "__call__", None)
 
 
@@ -125,7 +132,7 @@ def test_a_users_rule_is_seen_to_change_and_may_need_real_arrays(device, reads_v
     passed.gradient(lambda dy, y, x: (dy * factor * (float(x[0]) if reads_values else 1),))
     f, x = pa.compile(lambda x: passed(x).sum()), pa.to_device(np.float32([1]), device)
     for factor in (2.0, 2.0, 3.0):
-        assert_close(pa.value_and_grad(f)(x)[1], [factor])
+        assert_close(pa.value_and_grad(called(f))(x)[1], [factor])
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -244,7 +251,7 @@ def test_a_rule_that_ignores_the_results_gradient(device):
     penalty = pa.op(lambda x: (x * x).sum())
     penalty.gradient(lambda dy, y, x: (2 * x,))
     f = pa.compile(lambda x: penalty(x))
-    assert_close(pa.value_and_grad(f)(pa.to_device(np.float32([3]), device))[1], [6])
+    assert_close(pa.value_and_grad(called(f))(pa.to_device(np.float32([3]), device))[1], [6])
 
 
 def test_mlx_and_jax_give_no_nan_from_steps_that_are_not_taken():

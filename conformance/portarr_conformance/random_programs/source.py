@@ -96,7 +96,8 @@ class Source:
         if not self.differentiated:
             return "pa.compile(f)"
         if self.compiled_first:
-            return "pa.value_and_grad(pa.compile(f), has_aux=True)"
+            # The lambda keeps the two from becoming one program.
+            return "pa.value_and_grad(lambda *xs, g=pa.compile(f): g(*xs), has_aux=True)"
         return "pa.compile(pa.value_and_grad(f, has_aux=True))"
 
     def script(self, device: str) -> str:
