@@ -97,6 +97,10 @@ def test_runners_use_only_public_names(pattern):
 
 
 SHARED = {
+    "compiler.captures": "Captures",
+    "compiler.compile": "CompiledFunction",
+    "compiler.compiled": "Compiled",
+    "compiler.signature": "Call",
     "dispatch": "routes",
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
     "dispatch.backend": "ACCUMULATING LONG_PRODUCT LONG_SUM",
@@ -112,6 +116,7 @@ SHARED = {
     "dispatch.op": "Op Packed",
     "dispatch.registry": "find_backend",
     "errors": "PrecisionWarning is_portarr warn",
+    "flow.nodes": "pulled",
     "ops": "pool_generic",
     "ops.activations": "TANH_CUBIC TANH_SCALE gelu_within_bounds",
     "ops.attention": "SCORES attended attended_grad with_one_mask",
@@ -134,9 +139,11 @@ SHARED = {
     "program.program": "in_slots",
     "program.simplify": "pruned",
     "program.stepper": "stepper_of",
+    "tree.classify": "action_of",
     "tree.collector": "uncollected",
     "tree.flat": "pick replaced_at",
     "tree.kinds": "DictKind Sealed TupleKind",
+    "tree.objects": "RecordKind",
     "tree.structure": "token",
 }
 

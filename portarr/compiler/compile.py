@@ -3,14 +3,15 @@
 import functools
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from portarr.compiler.captures import Captures
+from portarr.compiler.methods import Method, TakesAnything
 from portarr.compiler.signature import Call
 from portarr.compiler.transformed import Transformed, WherePossible
 from portarr.dispatch import routes
 from portarr.dispatch.interpreter import current, staging
-from portarr.dispatch.registry import following
+from portarr.dispatch.registry import tracing_backend
 from portarr.dispatch.transformable import Transformable
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.program.program import Program
@@ -39,28 +40,16 @@ class CompiledFunction(Transformable, Generic[P, R]):
         decorates = getattr(self.__wrapped__, "__globals__", {}).get(name) is self
         return name if decorates else (compile, (self.__wrapped__,))
 
-    def __get__(self, instance: Any, owner: type | None = None) -> "CompiledFunction[..., R]":
+    def __get__(self, instance: Any, owner: type | None = None) -> "CompiledFunction[P, R]":
         if instance is None or not isinstance(self.__wrapped__, types.FunctionType):
             return self
-        return CompiledFunction(types.MethodType(self.__wrapped__, instance), self._captures)
+        method = self.__wrapped__.__get__(instance)  # torch.compile cannot follow `MethodType`
+        return CompiledFunction(method, self._captures)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        for backend in following:
-            if backend.follows_python():  # it would give the function its own library's meaning
-                return backend.unfollowed(self._call)(args, kwargs)
-        return self._call(args, kwargs)
-
-    def _call(self, args: Any, kwargs: Any) -> R:
-        f = self.__wrapped__
-        # An open capture takes the function in with the rest.
-        if (current.get() and staging()) or not (found := self._captures.launch(f, args, kwargs)):
-            return f(*args, **kwargs)
-        compiled, launch = found
-        if routes.watchers:
-            routes.tell(launch[4])
-        if compiled.writes:
-            return compiled.run_in_place(launch)
-        return compiled.build(launch[0](*launch[1]), launch[2])
+        if (backend := tracing_backend()) is not None:
+            return backend.call_compiled(_call, self.__wrapped__, self._captures, args, kwargs)
+        return _call(self.__wrapped__, self._captures, args, kwargs)
 
     def transformed(
         self, transformation: Callable[..., Any], *options: tuple[str, Hashable]
@@ -81,10 +70,28 @@ class CompiledFunction(Transformable, Generic[P, R]):
         return compiled.as_it_runs(call, numbers)
 
 
+def _call(f: Callable[..., R], captures: Captures, args: Any, kwargs: Any) -> R:
+    # An open capture takes the function in with the rest.
+    if (current.get() and staging()) or not (found := captures.launch(f, args, kwargs)):
+        return f(*args, **kwargs)
+    compiled, launch = found
+    if routes.watchers:
+        routes.tell(launch[4])
+    if compiled.writes:
+        return compiled.run_in_place(launch)
+    return compiled.build(launch[0](*launch[1]), launch[2])
+
+
 register_kind(CompiledFunction, lambda cls: Sealed(lambda f: [f.__wrapped__]))
 
 
-def compile(f: Callable[P, R]) -> CompiledFunction[P, R]:
+@overload
+def compile(f: TakesAnything[R]) -> CompiledFunction[..., R]: ...
+@overload
+def compile(f: Method) -> Method: ...
+@overload
+def compile(f: Callable[P, R]) -> CompiledFunction[P, R]: ...
+def compile(f: Callable[..., Any]) -> Any:
     """Make `f` one program, with one meaning on every backend. It takes and returns any trees.
 
     `f` is captured once for each signature, and again if anything else that it read changes.

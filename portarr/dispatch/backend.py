@@ -298,9 +298,14 @@ class Backend:
         with a state's step counts as they are now. It is None for a jit that takes states."""
         return None
 
-    def unfollowed(self, f: Callable[..., Any]) -> Callable[..., Any]:
-        """`f`, marked so that a compiler that traces Python leaves it to run as Python."""
-        return f
+    def call_compiled(
+        self, call: Callable[..., Any], f: Callable[..., Any], captures: Any, args: Any, kwargs: Any
+    ) -> Any:
+        """`call` of the other arguments, which runs the compiled `f`, under `follows_python`.
+
+        The library's compiler must not follow `call`, or it would give `f` its own meaning.
+        """
+        return call(f, captures, args, kwargs)
 
     @constant_result
     def load_routes(self) -> None:

@@ -5,6 +5,9 @@ from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+TRACER = "torch._dynamo"
+"""The module of the one such compiler that is known."""
+
 
 def constant_result(function: F) -> F:
     """Mark a function that a tracer should call, not follow. It must return a name or a number."""

@@ -10,7 +10,7 @@ from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from portarr.dispatch.backend import PROTOCOL, Backend, Standard
-from portarr.dispatch.constant_result import constant_result
+from portarr.dispatch.constant_result import TRACER, constant_result
 from portarr.errors import ArgumentTypeError, DeviceError, PluginError
 
 GROUP = "portarr.backends"
@@ -42,6 +42,22 @@ def backend_named(name: str) -> Backend | None:
             following.append(backend)
         loaded.setdefault(name, backend)
     return loaded[name]
+
+
+def tracing_backend() -> Backend | None:
+    """The backend whose library's compiler is tracing portarr's Python just now, if any."""
+    _load_tracers_backend()
+    for backend in following:
+        if backend.follows_python():
+            return backend
+    return None
+
+
+@constant_result
+def _load_tracers_backend() -> None:
+    """A tracer may come to portarr before any array of its library has."""
+    if not following and TRACER in sys.modules:
+        backend_named(_root(TRACER))
 
 
 def _load(name: str) -> Backend:

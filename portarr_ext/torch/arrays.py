@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from portarr import DeviceError
+from portarr import DeviceError, fmap, leaves
+from portarr.compiler.compile import CompiledFunction
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.cuda import exchange
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.torch import namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed, replicating
+from portarr_ext.torch.opaque import has_open_shape, with_fixed_shape
 from portarr_ext.torch.operands import inexact
 
 # NumPy has these only through ml_dtypes, which torch does not know: they cross as integers.
@@ -21,9 +23,13 @@ _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasat
 _DTYPES = DTYPES.union(_AS_INTEGERS)
 _AUTOCAST = "cpu", "cuda", "mps"
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
+_TAKES_OPERATORS = torch.__version__ >= "2.13"
+"""Whether a compiled function can stay in dynamo's graph. An earlier dynamo follows less Python."""
 
 derivative_depth = ContextVar("portarr_torch_gradient", default=0)
 """How many of portarr's derivatives are being taken by autograd, one inside another."""
+
+private.never_start_at(CompiledFunction.__call__)
 
 
 def _address(x: Array) -> int:
@@ -46,7 +52,8 @@ class _Snapshot:
 
     def __init__(self, x: Array) -> None:
         own = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
-        self._type, self._bits = (x.shape, x.dtype, x.device), own.flatten().view(torch.uint8)
+        self._type = x.shape, x.dtype, x.device, x.requires_grad
+        self._bits = own.flatten().view(torch.uint8)
 
     def __hash__(self) -> int:
         return hash(self._type)
@@ -240,7 +247,7 @@ class TorchBackend(Backend):
         # A write through NumPy or `.data` leaves the version alone, so the values are read.
         if not self.concrete(x) or self.special(x):
             return None if x.is_inference() else x._version
-        return super().revision(x) if x.is_cpu else _Snapshot(x)
+        return (super().revision(x), x.requires_grad) if x.is_cpu else _Snapshot(x)
 
     @private.unwatched()
     def random_state(self, generator: Any = None) -> Hashable:
@@ -259,10 +266,20 @@ class TorchBackend(Backend):
             *(torch.get_default_dtype(), torch.get_default_device()),
             *[torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in _AUTOCAST],
             *(torch.are_deterministic_algorithms_enabled(), torch.is_anomaly_enabled()),
+            private.is_below_autograd(),  # where a copy of an outer tensor loses its gradient
         )
 
-    def unfollowed(self, f: Any) -> Any:
-        return torch.compiler.disable(f)
+    def call_compiled(self, call: Any, f: Any, captures: Any, args: Any, kwargs: Any) -> Any:
+        if is_dynamo_compiling() and _TAKES_OPERATORS:
+            from portarr_ext.torch.dynamo.calls import in_graph  # which imports dynamo, slowly
+
+            refusal, result = in_graph(f, captures, args, kwargs)
+            if refusal is None:
+                return result
+            private.break_graph(f"a function of portarr.compile runs between graphs, as {refusal}")
+        elif not is_dynamo_compiling() and any(map(has_open_shape, leaves([args, kwargs]))):
+            args, kwargs = fmap(with_fixed_shape, (args, kwargs))
+        return torch.compiler.disable(call)(f, captures, args, kwargs)
 
     follows_python = staticmethod(torch.compiler.is_compiling)
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from portarr.plugin import Program, Rows, only_groups
 from portarr_ext.torch import private
 
 
@@ -28,3 +29,21 @@ def opaque(*values: Any) -> str | None:
         if dual and forward_ad.unpack_dual(x).tangent is not None:
             return "forward-mode autodiff cannot see into a kernel"
     return None
+
+
+def autocast_changes(program: Program, kind: str) -> bool:
+    """Whether autocast is on, and would change a dtype. It leaves elementwise kernels alone."""
+    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
+        return False
+    groups = [node.primitive for node in program.nodes if isinstance(node.primitive, Rows)]
+    return not (groups and only_groups(program) and all(x.elementwise_body for x in groups))
+
+
+def has_open_shape(x: Any) -> bool:
+    """Whether it is a tensor of which an exporter has left a size symbolic."""
+    return isinstance(x, torch.Tensor) and not all(type(size) is int for size in x.shape)
+
+
+def with_fixed_shape(x: Any) -> Any:
+    """`x`, whose exporter then knows that it must keep its present shape, as a program's do."""
+    return x.expand([int(size) for size in x.shape]) if has_open_shape(x) else x

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.autograd import forward_ad
@@ -47,6 +47,9 @@ is_batch_of_gradients = _found("_C._functorch.is_legacy_batchedtensor") or (lamb
 """As `autograd.grad(is_grads_batched=True)` makes. If it is missed, asking its address raises."""
 
 
+_AUTOGRAD = _found("_C.DispatchKey.AutogradFunctionality")
+
+
 def is_batched(x: Array) -> bool:
     """Whether `torch.vmap` maps over `x`. If that cannot be asked, a branch on a batch raises."""
     with contextlib.suppress(AttributeError):
@@ -56,6 +59,14 @@ def is_batched(x: Array) -> bool:
                 return True
             x = inner.get_unwrapped(x)
     return False
+
+
+def is_below_autograd() -> bool:
+    """Whether this is inside a custom operator, which autograd does not see. If unknown, False."""
+    try:
+        return torch._C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD)
+    except (AttributeError, TypeError):
+        return False
 
 
 def may_have_tangents() -> bool:
@@ -71,6 +82,85 @@ def unwatched() -> Iterator[None]:
         for hide in filter(None, hiders) if transforms_active() or modes_active() else ():
             stack.enter_context(hide())
         yield
+
+
+# What keeps a compiled function in dynamo's graph. Without any of it, the call breaks the graph.
+
+
+Changes: TypeAlias = dict[int, Collection[str] | None]
+"""By the `id` of each object, its attributes or variables that change; None for any part of it."""
+
+
+def changes_so_far() -> Changes | None:
+    """What the Python that dynamo has traced so far will change, but only once the graph has run.
+
+    It is None if dynamo is not tracing, or cannot be asked.
+    """
+    found: Changes = {}
+    try:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        effects, of_global = tracer.output.side_effects, torch._dynamo.variables.NewGlobalVariable
+        objects = {id(x): x for x in effects.keepalive}
+        for identity, variable in effects.id_to_variable.items():
+            if type(variable.mutation_type).__name__.endswith("New"):  # made by that Python
+                continue
+            x, names = objects[identity], effects.store_attr_mutations.get(variable)
+            if type(variable) is of_global:
+                found[id(tracer.f_globals)] = {*tracer.symbolic_globals}
+            elif effects.is_modified(variable):
+                has_items = isinstance(x, CellType | Collection)
+                found[identity] = None if has_items or not names else {*names}
+                if names and hasattr(x, "__dict__") and not isinstance(x, type):
+                    found[id(vars(x))] = {*names}
+    except (AttributeError, KeyError):
+        return None
+    return found
+
+
+def is_from_outside(name: str) -> bool:
+    """Whether a local variable of the function that dynamo is tracing holds an object that exists
+    already, as opposed to one that the traced Python makes."""
+    try:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        variable = tracer.output.current_tx.symbolic_locals[name]
+        made = type(variable.mutation_type).__name__.endswith("New")
+        return variable.source is not None and not made
+    except (AttributeError, KeyError):
+        return False
+
+
+def never_start_at(function: Callable[..., Any]) -> None:
+    """Let dynamo trace a function only as a part of its caller, and so nothing inside it after a
+    graph break. If torch cannot, dynamo may trace pieces of portarr, which is slow."""
+    with contextlib.suppress(AttributeError, TypeError):
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def break_graph(reason: str) -> None:
+    """End dynamo's graph here. With `fullgraph=True`, the reason is in torch's error."""
+    if hasattr(torch._dynamo, "graph_break"):
+        torch._dynamo.graph_break(msg=reason)
+
+
+def value_now(number: Any) -> Any:
+    """The value of a size or a float in the call that is being traced. Asking adds no guard."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat):
+        return number
+    if (value := number.node.hint) is None:
+        raise ValueError("one of its sizes or numbers depends on a tensor's values")
+    return value
+
+
+def is_plain_fake(x: Array) -> bool:
+    """Whether a traced tensor stands for one that is of no subclass."""
+    return type(x) is _found("_subclasses.FakeTensor")
+
+
+def is_written(x: Array) -> bool:
+    """Whether a graph that is being traced has so far written to the memory of this input."""
+    return is_plain_fake(x) and not x.is_inference() and x._version > 0
 
 
 # What only saves time.
@@ -96,7 +186,8 @@ def _guards_work() -> bool:
 
 def guard(arrays: Sequence[Array]) -> Callable[..., bool] | None:
     """A quick test that tensors are like these in all but values and addresses, if there is one."""
-    if transforms_active() or modes_active() or not _guards_work():
+    # The guards are blind to the dispatch keys that are switched off, as inside an operator.
+    if transforms_active() or modes_active() or is_below_autograd() or not _guards_work():
         return None
     return _tensor_guards(arrays)
 

@@ -15,7 +15,6 @@ from portarr.plugin import (
     Runner,
     Site,
     Subprogram,
-    only_groups,
     register_runner,
 )
 from portarr_ext.cuda.driver import missing
@@ -26,7 +25,7 @@ from portarr_ext.torch import backend, foreach, private, shards, subprograms
 from portarr_ext.torch.cuda import TorchDriver
 from portarr_ext.torch.distributed import any_distributed, is_distributed
 from portarr_ext.torch.memory import TensorMemory
-from portarr_ext.torch.opaque import opaque
+from portarr_ext.torch.opaque import autocast_changes, opaque
 
 
 class TorchRunner(HostRunner):
@@ -45,7 +44,7 @@ class TorchRunner(HostRunner):
 
     def declines(self, program: Program, inputs: Arrays) -> str | None:
         tensors = [*inputs, *program.constants.values()]
-        if _autocast_changes(program, inputs[0].device.type):
+        if autocast_changes(program, inputs[0].device.type):
             return "autocast would change the dtypes that a plan relies on"
         if inputs[0].is_meta:
             return "a meta tensor has no memory"
@@ -126,14 +125,6 @@ def _takes_foreach(group: object) -> bool:
     if not (isinstance(group, Rows) and group.is_step):
         return False
     return group.elementwise_body is group.bodies[0]
-
-
-def _autocast_changes(program: Program, kind: str) -> bool:
-    """It leaves elementwise kernels alone."""
-    if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
-        return False
-    groups = [node.primitive for node in program.nodes if isinstance(node.primitive, Rows)]
-    return not (groups and only_groups(program) and all(x.elementwise_body for x in groups))
 
 
 register_runner("torch", TorchRunner(CudaDevices(TorchDriver(backend))))

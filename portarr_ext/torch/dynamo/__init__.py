@@ -1,0 +1,1 @@
+"""A compiled function under `torch.compile` and strict export. It loads when dynamo meets one."""

@@ -1,0 +1,239 @@
+"""One call of a compiled function in a graph: what the graph expects of it, and keeping to that."""
+
+import itertools
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from portarr import TraceError
+from portarr.compiler.captures import Captures
+from portarr.compiler.compiled import Compiled
+from portarr.compiler.signature import Call
+from portarr.plugin import Array, Arrays, Subprogram
+from portarr_ext.torch import private
+from portarr_ext.torch.dynamo.arguments import Arguments
+from portarr_ext.torch.dynamo.sizes import Shapes, shapes_now, sizes_of_results
+from portarr_ext.torch.dynamo.trees import Parts, Skeleton
+from portarr_ext.torch.opaque import autocast_changes, with_fixed_shape
+
+SITES = types.SimpleNamespace()
+"""Each site by its key. Dynamo would keep to the first state that it saw of a dict."""
+_count = itertools.count()
+
+
+class Refused(Exception):
+    """Why a call cannot be a step of a graph."""
+
+
+class Result(NamedTuple):
+    """All of a function's result but its tensors' sizes and values."""
+
+    skeleton: Skeleton
+    objects: list[Any]
+    leaves: list[Any]
+    """Each is a number, or the position of one of the program's outputs in a list of its own."""
+    kinds: list[tuple[int, str]]
+    """The rank and the dtype of each output."""
+
+    def filled(self, outputs: Arrays) -> list[Any]:
+        """The leaves, with these outputs among them."""
+        return [outputs[x[0]] if type(x) is list else x for x in self.leaves]
+
+
+class Ready(NamedTuple):
+    """A call whose program is known to give what the graph expects."""
+
+    subprogram: Subprogram
+    run: Callable[..., Arrays]
+    inputs: list[Array]
+    order: list[int]
+    """The position among those of each of the graph's tensors."""
+
+
+class CallSite:
+    """The graph relies only on the result's structure and types, and on what has a gradient.
+
+    Each run is an ordinary call, with all of its guards. It raises if one of those has changed.
+    """
+
+    def __init__(
+        self,
+        captures: Captures,
+        skeleton: Skeleton,
+        objects: Sequence[Any],
+        changes: private.Changes,
+    ) -> None:
+        self.key = f"site{next(_count)}"
+        self.name, self._tree = captures.name, (skeleton, objects)
+        self._captures: Any = weakref.proxy(captures)
+        self._changed, self.exporting = changes, torch.compiler.is_exporting()
+        self.refusal: str | None = None
+        self.late_refusal: str | None = None
+        """One that is found after dynamo has read `refusal`, which it does only once."""
+        self.planned = False
+        self._checked = weakref.WeakSet[Compiled]()
+        setattr(SITES, self.key, self)
+        weakref.finalize(captures, delattr, SITES, self.key)
+
+    # While the graph is traced
+
+    def plan(self, leaves: Sequence[Any]) -> None:
+        """Capture the function for these fake tensors and numbers, and note what it gives."""
+        self.arguments = Arguments(*self._tree, leaves)
+        tensors, symbols = self.arguments.tensors(leaves), self.arguments.floats(leaves)
+        _check_plain(tensors)
+        self.device, self._grad_mode = tensors[0].device, torch.is_grad_enabled()
+        self._learns = [n for n, x in enumerate(tensors) if x.requires_grad and self._grad_mode]
+        floats = [private.value_now(x) * 1.0 for x in symbols]  # each is an object of its own
+
+        call, order, compiled = self._captured(tensors, shapes_now(tensors), floats)
+        self._check_fit(compiled)
+        if autocast_changes(compiled.program, self.device.type):
+            raise Refused("autocast would change its dtypes")
+        _guard_floats(call, compiled, dict(zip(map(id, floats), symbols, strict=True)))
+        self.result = _result_of(compiled, compiled.numbers.values)
+        self.wanted, self.constants = self._gradients(compiled, order)
+        self.outer_arrays = [*filter(_can_be_input, compiled.surroundings.reads.arrays)]
+
+        def shapes_for(shapes: Shapes) -> Shapes | None:
+            try:
+                other = self._captured(tensors, shapes, floats)[2]
+                alike = _result_of(other, other.numbers.values) == self.result
+            except Exception:  # the function does not take these shapes
+                return None
+            return _shapes(other) if alike else None
+
+        if not self.exporting:
+            self.sizes = sizes_of_results(tensors, _shapes(compiled), shapes_for)
+        self.label = f"{self.key} {self.name} {self.result.kinds} {self.wanted} {self.constants}"
+        """The key, and all else that torch's caches of compiled graphs must tell apart."""
+        self.planned = True
+
+    def _captured(
+        self, like: Arrays, shapes: Shapes, floats: list[float]
+    ) -> tuple[Call, list[int], Compiled]:
+        """A capture for tensors that take no memory. No later call will use it."""
+        with private.unwatched():
+            blanks = self.arguments.restored(
+                [
+                    torch.empty((), dtype=x.dtype, device=x.device).expand(shape)
+                    for x, shape in zip(like, shapes, strict=True)
+                ]
+            )
+            call = Call(*self.arguments.filled(blanks, floats))
+            return call, _positions(blanks, call.arrays), Captures(self.name).find(call)[0]
+
+    def exported(self, leaves: Sequence[Any]) -> list[Any]:
+        """The leaves of the result, by torch's own operations."""
+        floats = [*map(float, self.arguments.floats(leaves))]
+        tensors = [*map(with_fixed_shape, self.arguments.tensors(leaves))]
+        call = Call(*self.arguments.filled(tensors, floats))
+        compiled, values = Captures(self.name).find(call)
+        run, inputs, *_ = compiled.launch(call, values)
+        return self.result.filled(run(*inputs))
+
+    def _check_fit(self, compiled: Compiled) -> None:
+        if compiled.writes or compiled.overwrites:
+            raise Refused("it updates an argument in place")
+        if compiled.program.acts:
+            raise Refused("it has a callback for its effect, which a graph might drop or move")
+        if any(map(self._is_changed, compiled.surroundings.reads.places)):
+            raise Refused("it reads a variable or an object that the compiled caller changes")
+        self._check_nothing_outer_learns(compiled)
+
+    def _is_changed(self, place: Any) -> bool:
+        holder, part = place[:2] if type(place) is tuple and place[1:] else (place, None)
+        parts = self._changed.get(holder, ())
+        return holder in self._changed and (part is None or parts is None or part in parts)
+
+    def _check_nothing_outer_learns(self, compiled: Compiled) -> None:
+        arrays = compiled.surroundings.reads.arrays if self._grad_mode else ()
+        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays):
+            raise Refused("it closes over a tensor that requires grad; pass that as an argument")
+
+    def _gradients(self, compiled: Compiled, order: list[int]) -> tuple[list[int], list[int]]:
+        """The tensors that get a gradient, and the outputs that depend on none of them."""
+        sources, learns = compiled._subprogram._sources, {order[n]: n for n in self._learns}
+        wanted = [n for i, n in learns.items() if any(i in inputs for inputs in sources)]
+        return wanted, [k for k, inputs in enumerate(sources) if inputs.isdisjoint(learns)]
+
+    # While it runs
+
+    def ready(self, tensors: Arrays, floats: list[float], sizes: list[int]) -> Ready:
+        """The call for the graph's real tensors. `sizes` are those that its results must have."""
+        tensors = self.arguments.restored(tensors)
+        with torch.set_grad_enabled(self._grad_mode):  # which the function may ask about
+            found = self._captures.launch(*self.arguments.filled(tensors, floats))
+        compiled, (run, inputs, values, *_) = found
+        order = _positions(tensors, inputs)
+        try:
+            if compiled not in self._checked or compiled.late:
+                self._check_as_planned(compiled, values, order)
+                self._checked.add(compiled)
+            if [size for shape in _shapes(compiled) for size in shape] != sizes:
+                raise Refused("the shapes of its results are not those that the graph expects")
+        except Refused as refusal:
+            raise TraceError(
+                f"{self.name} no longer does what torch.compile traced, as {refusal}; call "
+                "torch.compiler.reset(), and if shapes vary, compile with dynamic=False"
+            ) from None
+        return Ready(compiled._subprogram, run, inputs, order)
+
+    def _check_as_planned(self, compiled: Compiled, values: Any, order: list[int]) -> None:
+        self._check_fit(compiled)
+        if _result_of(compiled, values) != self.result:
+            raise Refused("its result has another structure, dtype or number")
+        wanted, constants = self._gradients(compiled, order)
+        if not ({*wanted} <= {*self.wanted} and {*constants} >= {*self.constants}):
+            raise Refused("a gradient passes where none did")
+
+
+def _check_plain(tensors: Arrays) -> None:
+    if not tensors:
+        raise Refused("it has no tensor among its arguments")
+    if private.transforms_active() or private.may_have_tangents():
+        raise Refused("it is under torch.func or the forward mode")
+    for x in tensors:
+        if not private.is_plain_fake(x) or x.layout != torch.strided or x.is_meta:
+            raise Refused("it is given a tensor that is not plain and dense")
+
+
+def _guard_floats(call: Call, compiled: Compiled, symbols: dict[int, Any]) -> None:
+    """Have dynamo guard what the function asked of its floats, by asking the symbols the same."""
+    pairs = zip(call.slots, call.numbers, strict=True)
+    given = [symbols.get(id(call.flat.objects[slot]), number) for slot, number in pairs]
+    if compiled.late or compiled.numbers.again(given) is None:
+        for symbol in symbols.values():
+            float(symbol)
+
+
+def _result_of(compiled: Compiled, values: Sequence[Any]) -> Result:
+    outputs, parts = compiled.program.outputs, Parts()
+    marks = [torch.empty(0) for _ in outputs]
+    skeleton = parts.split(compiled.build(marks, values))
+    if parts.unknown is not None:
+        raise Refused(f"it returns {parts.unknown}, which torch.compile cannot put together")
+    positions = {id(mark): [n] for n, mark in enumerate(marks)}
+    leaves = [positions.get(id(x), x) for x in parts.leaves]
+    kinds = [(len(y.type.shape), y.type.dtype) for y in outputs]
+    return Result(skeleton, parts.objects, leaves, kinds)
+
+
+def _shapes(compiled: Compiled) -> Shapes:
+    return [y.type.shape for y in compiled.program.outputs]
+
+
+def _positions(tensors: Arrays, among: Arrays) -> list[int]:
+    positions = {id(x): n for n, x in enumerate(among)}
+    return [positions[id(x)] for x in tensors]
+
+
+def _can_be_input(x: Array) -> bool:
+    """Whether it is an array that a graph may write to."""
+    if type(x) is np.ndarray:
+        return x.flags.writeable and x.flags.c_contiguous and x.dtype.isbuiltin == 1
+    return isinstance(x, torch.Tensor)
