@@ -7,8 +7,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 from portarr.compiler.captures import Captures
 from portarr.compiler.methods import Method, TakesAnything
+from portarr.compiler.profile import Profile, profiled
 from portarr.compiler.signature import Call
 from portarr.compiler.transformed import Transformed, WherePossible
+from portarr.compiler.trap import run_checked
 from portarr.dispatch import routes
 from portarr.dispatch.interpreter import current, staging
 from portarr.dispatch.registry import tracing_backend
@@ -69,6 +71,12 @@ class CompiledFunction(Transformable, Generic[P, R]):
         compiled, numbers = self._captures.find(call)
         return compiled.as_it_runs(call, numbers)
 
+    def profile(self, *args: P.args, **kwargs: P.kwargs) -> Profile:
+        """Time and bytes by source line, which print as a table. No argument is changed."""
+        if not (found := self._captures.launch(self.__wrapped__, args, kwargs)):
+            raise ArgumentError("a profile needs an array among its arguments, to know its device")
+        return profiled(found[0].program, found[1][1])
+
 
 def _call(f: Callable[..., R], captures: Captures, args: Any, kwargs: Any) -> R:
     # An open capture takes the function in with the rest.
@@ -77,6 +85,8 @@ def _call(f: Callable[..., R], captures: Captures, args: Any, kwargs: Any) -> R:
     compiled, launch = found
     if routes.watchers:
         routes.tell(launch[4])
+        if routes.trap():
+            return run_checked(compiled, f, args, kwargs)
     if compiled.writes:
         return compiled.run_in_place(launch)
     return compiled.build(launch[0](*launch[1]), launch[2])

@@ -50,7 +50,10 @@ def followed(subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
     if any(x.is_inference() for x in inputs):  # which autograd refuses to save
         return None
     # A loop's compiled gradient takes all of `max_steps`, and autograd's only the steps taken.
-    if any(isinstance(node.primitive, While) for node in body.everywhere()):
+    # But only the compiled one has the checks of `trap_nans`.
+    primitives = [node.primitive for node in body.everywhere()]
+    checked = any(primitive.gradient_check for primitive in primitives)
+    if not checked and any(isinstance(primitive, While) for primitive in primitives):
         return None
     pullback = subprogram.pullback([i for i, x in enumerate(inputs) if x.requires_grad])
     return pullback and _Compiled.apply(pullback, *inputs)
