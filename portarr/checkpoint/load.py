@@ -163,7 +163,7 @@ def _fill(like: Flat, lookup: Lookup, arrays: _Arrays, target: Place | None) -> 
 
 def _places(like: Flat, target: Place | None, reader: Reader | Shards) -> list[Place]:
     """Where each of like's leaves is loaded to."""
-    places = [target] * len(like.leaf_slots) if target else _own_places(like, reader)
+    places = [target] * len(like.leaf_slots) if target else _present_places(like, reader)
     for backend in {backend for backend, _ in places}:
         for i, place in host_places(like, backend).items():
             if places[i][0] is backend:
@@ -171,7 +171,7 @@ def _places(like: Flat, target: Place | None, reader: Reader | Shards) -> list[P
     return places
 
 
-def _own_places(like: Flat, reader: Reader | Shards) -> list[Place]:
+def _present_places(like: Flat, reader: Reader | Shards) -> list[Place]:
     devices = [x.device if type(x) is Blank else array_device(x) for x in like.leaves]
     places = {device: resolve(device) for device in set(devices) - {None}}
     for device, (backend, place) in places.items():

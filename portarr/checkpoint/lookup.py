@@ -94,7 +94,7 @@ def match_arrays(like: Flat, lookup: Lookup) -> tuple[list[list[Stored]], list[s
     for slot, ref in lookup.pairs(like, like.holders):
         if slot in slots and ref is not None and type(file.objects[ref]) is Stored:
             slots[slot][ref] = None
-    arrays = [[file.objects[ref] for ref in own] for own in slots.values()]
+    arrays = [[file.objects[ref] for ref in refs] for refs in slots.values()]
     derived = like.marked("derived") - like.marked("parameter")
     for i, (slot, x, found) in enumerate(zip(slots, like.leaves, arrays, strict=True)):
         if not found and i not in derived:
@@ -104,5 +104,5 @@ def match_arrays(like: Flat, lookup: Lookup) -> tuple[list[list[Stored]], list[s
             if stored.shape != (shape := tuple((encoded[1] if encoded else x).shape)):
                 where = quoted(like.path(slot))
                 problems.append(f"{where} has shape {stored.shape} in the file and {shape} in like")
-    used = {ref for own in slots.values() for ref in own}
+    used = {ref for refs in slots.values() for ref in refs}
     return arrays, problems, [quoted(file.path(s)) for s in file.leaf_slots if s not in used]

@@ -7,7 +7,7 @@ from typing import Any
 
 from portarr.checkpoint import values
 from portarr.checkpoint.lookup import Lookup
-from portarr.checkpoint.table import CLASS, Absent, Attribute, Fields, Stored, Text, own_class
+from portarr.checkpoint.table import CLASS, Absent, Attribute, Fields, Stored, Text, portarr_class
 from portarr.tree.collector import uncollected
 from portarr.tree.flat import Flat
 from portarr.tree.kinds import ATOMS
@@ -86,7 +86,7 @@ class Match:
     def _descend(self, slot: int, ref: int) -> None:
         ours, theirs = self.like.objects[slot], self.file.objects[ref]
         is_object = type(theirs) is Fields and not isinstance(ours, Mapping)
-        if is_object and theirs.get(CLASS) != own_class(ours):
+        if is_object and theirs.get(CLASS) != portarr_class(ours):
             saved = theirs.get(CLASS) or "another class"
             return self._differ(self.like.path(slot), f"{type(ours).__name__} in place of {saved}")
         _, _, _, keys, slots = self.like.node_at[slot]
@@ -118,7 +118,7 @@ class Match:
         return slot in self.values
 
     def _agree(self, a: int, b: int) -> None:
-        """One object of `like` stands where the file has two values."""
+        """Note a problem if the file has different values at two paths of one object of `like`."""
         if walk(self.file.objects[a]).structure != walk(self.file.objects[b]).structure:
             paths = " and ".join(quoted(self.file.path(ref)) for ref in sorted((a, b)))
             self.problems.append(f"{paths} differ in the file but are one object in like")

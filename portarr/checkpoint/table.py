@@ -116,7 +116,7 @@ def tabulate(flat: Flat, arrays: dict[int, Stored]) -> tuple[str, list[int]]:
     return json.dumps(entries, separators=(",", ":"), check_circular=False), lost
 
 
-def own_class(x: Any) -> str | None:
+def portarr_class(x: Any) -> str | None:
     """The name of one of portarr's classes. One rule must not stand for another."""
     return type(x).__name__ if type(x).__module__.startswith("portarr.") else None
 
@@ -136,7 +136,7 @@ def _node_entry(x: Any, node: Node, known: dict[Any, list[Any]]) -> list[Any]:
         labels = known.setdefault(tuple(labels), labels)
     else:
         labels = [values.encode(k) if _plain_key(k) else ["text", str(k)] for k in labels]
-    tag, extra = ("dict", len(x)) if isinstance(x, Mapping) else ("object", own_class(x))
+    tag, extra = ("dict", len(x)) if isinstance(x, Mapping) else ("object", portarr_class(x))
     return [tag, [refs[i] for i in kept], labels, extra]
 
 

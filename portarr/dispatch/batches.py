@@ -12,8 +12,8 @@ from portarr.dispatch.registry import find_backend
 def spread_over(size: int, mapped: Sequence[bool], args: Sequence[Any]) -> list[Any]:
     """The arguments, with each array that is not mapped repeated for every example."""
     return [
-        namespace(x).broadcast_to(x, (size, *x.shape)) if not own and find_backend(x) else x
-        for own, x in zip(mapped, args, strict=True)
+        namespace(x).broadcast_to(x, (size, *x.shape)) if not is_mapped and find_backend(x) else x
+        for is_mapped, x in zip(mapped, args, strict=True)
     ]
 
 
@@ -28,8 +28,8 @@ def with_rank(x: Array, rank: int) -> Array:
 def aligned(mapped: Sequence[bool], args: Sequence[Any]) -> list[Any]:
     """Arguments that broadcast against each other as their examples do."""
     pairs = list(zip(mapped, args, strict=True))
-    rank = max(x.ndim - own for own, x in pairs if find_backend(x))
-    return [with_rank(x, rank) if own else x for own, x in pairs]
+    rank = max(x.ndim - is_mapped for is_mapped, x in pairs if find_backend(x))
+    return [with_rank(x, rank) if is_mapped else x for is_mapped, x in pairs]
 
 
 def merged(x: Array, axis: int = 0) -> Array:

@@ -30,7 +30,7 @@ _open = ContextVar[tuple[_Derivative, ...]]("portarr_derivatives", default=())
 
 def is_differentiating(backend: Backend) -> bool:
     """Whether portarr is running a function under that library's own autodiff."""
-    return any(own.backend is backend for own in _open.get())
+    return any(derivative.backend is backend for derivative in _open.get())
 
 
 def may_have_gradient(*values: Any) -> bool:
@@ -47,14 +47,14 @@ def may_have_gradient(*values: Any) -> bool:
 
 def note_escape(x: Array, how: str) -> None:
     """Say that `how`, such as "float(x)", takes the values of `x` out of its library."""
-    for own in _open.get():
-        if own.backend is backend_of(x) and dtype_of(x) in INEXACT:
+    for derivative in _open.get():
+        if derivative.backend is backend_of(x) and dtype_of(x) in INEXACT:
             message = (
-                f"{user_line()}: {how} takes an array out of {own.backend.name} and loses its "
-                f"gradient; compute with portarr.namespace(x) and Python's own numbers, or "
+                f"{user_line()}: {how} takes an array out of {derivative.backend.name} and loses "
+                f"its gradient; compute with portarr.namespace(x) and Python's own numbers, or "
                 f"{ON_PURPOSE}"
             )
-            own.escaped.append((x, message))
+            derivative.escaped.append((x, message))
 
 
 def noting(how: str, unless: Callable[[Array], bool] = lambda x: False) -> Callable[[Any], Any]:
@@ -82,17 +82,17 @@ def refusing_gradient(autodiff: Autodiff, arrays: list[Array], message: str) -> 
 
 def watched(autodiff: Autodiff, backend: Backend, f: Callable[[], list[Array]]) -> list[Array]:
     """What `f` returns, whose gradient raises if an array that has one escaped meanwhile."""
-    token = _open.set((*_open.get(), own := _Derivative(backend, [])))
+    token = _open.set((*_open.get(), derivative := _Derivative(backend, [])))
     try:
         with autodiff.noting_escapes():
             results = f()
     finally:
         _open.reset(token)
     first = next((i for i, y in enumerate(results) if dtype_of(y) in INEXACT), None)
-    if first is None or not own.escaped:
+    if first is None or not derivative.escaped:
         return results
     results = [*results]
-    for x, message in own.escaped:
+    for x, message in derivative.escaped:
         xp, (tied,) = namespace(x), refusing_gradient(autodiff, [x], message)
         total = xp.sum(xp.real(tied) if dtype_of(x) in COMPLEX else tied)
         zero = xp.where(xp.zeros_like(total, dtype=xp.bool), total, 0.0)

@@ -103,8 +103,8 @@ def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
     for node in body.nodes:
         if not varies.isdisjoint(node.operands):
             varies.update(node.results)
-            own = node.primitive
-            if own.name in _COSTLY or (isinstance(own, Op) and not selects(node)):
+            primitive = node.primitive
+            if primitive.name in _COSTLY or (isinstance(primitive, Op) and not selects(node)):
                 found += node.results
     return found
 
@@ -229,7 +229,7 @@ class Scan(Flow):
             results = batched(self.bodies[0], site, size, inside, [*carry, *x, *closed])
             return results[:n], results[n:]
 
-        xs = [moveaxis(x, 0, 1) if own else x for own, x in zip(flags[1], xs, strict=True)]
+        xs = [moveaxis(x, 0, 1) if flag else x for flag, x in zip(flags[1], xs, strict=True)]
         carry = spread_over(size, flags[0], carry)
         carry, ys = scanned(site, step, carry, xs, self.length, self.reverse)
         return *carry, *(moveaxis(y, 0, 1) for y in ys)
@@ -375,15 +375,15 @@ def _only_where(
     gradient to any argument. They repeat the work of one that is chosen, which has no NaN to hide.
     """
     size, pairs = chosen.shape[0], [*zip(mapped, args, strict=True)]
-    repeats = size and (body.raises or _inexact([x for own, x in pairs if not own]))
+    repeats = size and (body.raises or _inexact([x for is_mapped, x in pairs if not is_mapped]))
 
-    def guarded(own: bool, x: Array) -> Array:
-        if own and repeats:
+    def guarded(is_mapped: bool, x: Array) -> Array:
+        if is_mapped and repeats:
             places = shapes.arange(site, size, site.integer)
             x = indexing.take(x, each.where(chosen, places, statistics.argmax(chosen)), 0)
         if not _inexact([x]):
             return x
-        counts = with_rank(chosen, x.ndim - 1) if own else reductions.any(chosen, None)
+        counts = with_rank(chosen, x.ndim - 1) if is_mapped else reductions.any(chosen, None)
         return elementwise.where(counts, x, each.stop_gradient(x))
 
     return batched(body, site, size, mapped, [guarded(*pair) for pair in pairs])
@@ -433,9 +433,9 @@ class Cond(Flow):
         return bind(self, args), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
-        chosen, own, flags = arrays[0], self.parted(arrays[1:]), self.parted(mapped[2:])
+        chosen, inputs, flags = arrays[0], self.parted(arrays[1:]), self.parted(mapped[2:])
         if not mapped[1]:
-            branches = zip(self.bodies, flags, own, strict=True)
+            branches = zip(self.bodies, flags, inputs, strict=True)
             first, second = (functools.partial(batched, f, site, size, *on) for f, *on in branches)
             return tuple(branched(site, chosen, first, second))
 
@@ -443,7 +443,7 @@ class Cond(Flow):
             return [shapes.full(site, Type((size, *shape), dtype), 0) for shape, dtype in self.made]
 
         def of_branch(n: int, chosen: Array) -> Arrays:
-            run = functools.partial(_only_where, chosen, self.bodies[n], site, flags[n], own[n])
+            run = functools.partial(_only_where, chosen, self.bodies[n], site, flags[n], inputs[n])
             if not self.bodies[n].raises:
                 return run()
             return branched(site, reductions.any(chosen, None), run, nothing)

@@ -265,7 +265,10 @@ def _from_offset(q: Array, k: Array, v: Array, mask: Array, scale: float, offset
 
 
 def _without_hidden(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, Array, Array]:
-    """Zeros for the keys that no query sees and the queries that see none, as 0 × NaN is NaN."""
+    """`q`, `k` and `v`, with zeros for the keys that no query sees and the queries that see none.
+
+    A NaN there would reach the gradients, since 0 × NaN is NaN.
+    """
     xp = namespace(q, k, v, mask)
     seen = mask if dtype_of(mask) == "bool" else mask != -math.inf
     keys = xp.any(seen, axis=-2)
@@ -273,12 +276,12 @@ def _without_hidden(q: Array, k: Array, v: Array, mask: Array) -> tuple[Array, A
         groups = k.shape[-3], keys.shape[-2] // k.shape[-3]
         keys = xp.any(reshaped(keys, (*keys.shape[:-2], *groups, keys.shape[-1])), axis=-2)
     shown = (q, xp.any(seen, axis=-1)), (k, keys), (v, keys)
-    q, k, v = (xp.where(own[..., None], x, 0.0) for x, own in shown)
+    q, k, v = (xp.where(visible[..., None], x, 0.0) for x, visible in shown)
     return q, k, v
 
 
 def _within(k: Array, v: Array, reach: Any) -> tuple[Array, Array]:
-    """The same, for the keys from `reach` on."""
+    """`k` and `v`, with zeros for the keys from `reach` on, which no query sees."""
     xp, device = namespace(k, v), backend_of(k).device_argument(k)
     seen = xp.arange(k.shape[-2], dtype=xp.int32, device=device)[:, None] < reach
     return xp.where(seen, k, 0.0), xp.where(seen, v, 0.0)

@@ -155,12 +155,12 @@ def _batch_norm_train(
     last: bool,
 ) -> tuple[Array, Array, Array]:
     count, (cube, last) = _values_per_channel(x, last), _in_three_axes(widened(x), last, True)
-    own = _pooled(*channel_moments(cube, last), 0)
-    own_mean, own_var = (stop_gradient(moment)[0, :] for moment in own)
+    moments = _pooled(*channel_moments(cube, last), 0)
+    batch_mean, batch_var = (stop_gradient(moment)[0, :] for moment in moments)
     return (
-        reshaped(narrowed(_normalised(cube, *own, weight, bias, eps, last), x), x.shape),
-        mean * (1 - momentum) + own_mean * momentum,
-        var * (1 - momentum) + own_var * (momentum * count / (count - 1)),
+        reshaped(narrowed(_normalised(cube, *moments, weight, bias, eps, last), x), x.shape),
+        mean * (1 - momentum) + batch_mean * momentum,
+        var * (1 - momentum) + batch_var * (momentum * count / (count - 1)),
     )
 
 

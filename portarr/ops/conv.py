@@ -10,7 +10,7 @@ from portarr.dispatch.dtypes import FLOATING, promote, wide_dtype
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.conv_generic import _conv, _conv_grad
-from portarr.ops.operands import REAL, checked_dtype, integer, narrowed, promoted, widened
+from portarr.ops.operands import REAL, checked_dtype, integer, promoted, widened
 from portarr.ops.window import Window
 from portarr.ops.window_checks import Padding, Sizes, check_dy, sliding, spatial_shape
 
@@ -117,15 +117,17 @@ def conv_grad(
     (array([[[-1.,  0.,  1.]]]), array([[[3., 6.]]]))
     """
     filters: Array = w
-    checked_dtype("conv_grad", "x", x, FLOATING)
-    checked_dtype("conv_grad", "w", w, FLOATING)
+    of_x = checked_dtype("conv_grad", "x", x, FLOATING)
+    of_w = checked_dtype("conv_grad", "w", w, FLOATING)
     window, groups = _geometry("conv_grad", x, w, stride, padding, dilation, groups, channels_last)
     check_dy("conv_grad", dy, x, window, filters.shape[0])
-    dtype = promote(dtype_of(x), dtype_of(w))
+    if dtype_of(dy) == of_x == of_w:
+        return _conv_grad(dy, x, w, window, groups, (True, True))
+    dtype = promote(of_x, of_w)
     dtype = dtype if dtype_of(dy) == dtype else wide_dtype(dtype)
     upstream, planes, filters = (astype(a, dtype) for a in (dy, x, w))
     dx, dw = _conv_grad(upstream, planes, filters, window, groups, (True, True))
-    return narrowed(dx, x), narrowed(dw, w)
+    return astype(dx, of_x), astype(dw, of_w)
 
 
 # Examples that share a weight join the batch. Those with their own each become groups.

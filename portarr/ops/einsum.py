@@ -31,22 +31,23 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 def _arranged(term: Term, letters: str) -> Array:
-    x, own = term
-    return x if own == letters else namespace(x).permute_dims(x, tuple(map(own.index, letters)))
+    x, order = term
+    return x if order == letters else namespace(x).permute_dims(x, tuple(map(order.index, letters)))
 
 
 def _only(term: Term, needed: str) -> Term:
     """The term with the diagonal of each repeated letter, summed over those that are not needed."""
-    x, own = term
+    x, letters = term
     xp = namespace(x)
-    while twice := [letter for letter in own if own.count(letter) > 1]:
-        pair, length = (own.index(twice[0]), own.rindex(twice[0])), x.shape[own.index(twice[0])]
+    while twice := [letter for letter in letters if letters.count(letter) > 1]:
+        pair = letters.index(twice[0]), letters.rindex(twice[0])
+        length = x.shape[pair[0]]
         x = xp.permute_dims(x, (*(i for i in range(x.ndim) if i not in pair), *pair))
         x = reshaped(x, (*x.shape[:-2], length * length))[..., :: length + 1]
-        own = "".join([letter for i, letter in enumerate(own) if i not in pair]) + twice[0]
-    if axes := tuple([i for i, letter in enumerate(own) if letter not in needed]):
+        letters = "".join([letter for i, letter in enumerate(letters) if i not in pair]) + twice[0]
+    if axes := tuple([i for i, letter in enumerate(letters) if letter not in needed]):
         x = as_array(xp.sum(x, axis=axes, dtype=x.dtype if dtype_of(x) in INTEGER else None))
-    return x, "".join([letter for letter in own if letter in needed])
+    return x, "".join([letter for letter in letters if letter in needed])
 
 
 def _product(first: Term, second: Term, needed: str) -> Term:
@@ -56,7 +57,7 @@ def _product(first: Term, second: Term, needed: str) -> Term:
     lengths = dict(zip(left + right, (*a.shape, *b.shape), strict=True))
     batch = "".join([c for c in left if c in right and c in needed])
     inner = "".join([c for c in left if c in right and c not in needed])
-    rows, columns = ("".join([c for c in own if c not in batch + inner]) for own in (left, right))
+    rows, columns = ("".join([c for c in side if c not in batch + inner]) for side in (left, right))
 
     def matrices(term: Term, *groups: str) -> Array:
         merged = [math.prod([lengths[c] for c in group]) for group in (*batch, *groups)]
@@ -90,7 +91,8 @@ def _einsum(equation: str, *arrays: Array) -> Array:
         term = taken.pop()
         while taken:
             other = taken.pop()
-            term = _product(term, other, output + "".join([own for _, own in terms + taken]))
+            needed = output + "".join([letters for _, letters in terms + taken])
+            term = _product(term, other, needed)
         terms.append(term)
     return _arranged(_only(terms[0], output), output)
 

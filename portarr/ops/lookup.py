@@ -152,7 +152,7 @@ def parts_for_sum(values: Array, count: int, rows: int) -> int:
 
 
 def by_part(ids: Array, rows: int, parts: int) -> Array:
-    """One axis of ids as ids for that many tables end to end, each of which takes a run of them."""
+    """Renumber ids for `parts` tables that lie end to end, so each table takes a run of them."""
     xp, count = namespace(ids), ids.shape[0]
     starts = positions_of(count, ids) // -(-count // parts) * rows
     return xp.where((ids >= 0) & (ids < rows), ids + starts, xp.full_like(ids, parts * rows))

@@ -104,7 +104,7 @@ def _mean(x: Array) -> Array:
 
 
 def nan_if_overflowed(variance: Array) -> Array:
-    """Dividing by an infinite deviation would give zeros that look like an answer."""
+    """`variance` with NaN for infinity, which as a divisor would give plausible zeros."""
     return namespace(variance).where(variance == math.inf, math.nan, variance)
 
 

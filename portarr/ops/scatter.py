@@ -43,15 +43,15 @@ _TAKES = {"set": DTYPES, "sum": NUMERIC, "max": REAL, "min": REAL}
 
 class _Scatter(Op[..., Array]):
     def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
-        run, own = super().choose(backend, args, kwargs), autodiff.registered.get(backend.name)
-        if own is None or args[4] not in ("max", "min"):
+        run, library = super().choose(backend, args, kwargs), autodiff.registered.get(backend.name)
+        if library is None or args[4] not in ("max", "min"):
             return run
 
         # Each library shares the gradient among equals in its own way. The rule needs the old x,
         # and compares the result with the very values that went into it.
         def ruled(x: Array, index: Array, values: Array, axis: int, reduce: str, _: bool) -> Array:
             x, values = map(PRIMITIVES["materialise"], (x, values))
-            return with_rule(own, self, run, (x, index, values, axis, reduce, False), {})
+            return with_rule(library, self, run, (x, index, values, axis, reduce, False), {})
 
         return ruled
 
@@ -68,7 +68,7 @@ def _rows(x: Array, axis: int) -> Array:
 
 
 def along(flags: Array, x: Array, axis: int) -> Array:
-    """One number for each slice along an axis of `x`, fit to broadcast against it."""
+    """A vector with an element for each slice of `x` along `axis`, shaped to broadcast with `x`."""
     return reshaped(flags, (flags.shape[0], *(1,) * (x.ndim - 1 - axis)))
 
 

@@ -24,13 +24,14 @@ from portarr.random.draw import Recipe
 from portarr.random.keys import split
 from portarr.random.threefry import TOP_BIT, Words, top, unit
 from portarr.standard.operands import filled
+from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
 _INT32 = range(TOP_BIT, 2**31)
 
 
-def chosen(xp: Any, words: Words, p: Array) -> Array:
+def chosen(xp: RuleNamespace, words: Words, p: Array) -> Array:
     """True with probability `p`, rounded up to a multiple of 2**-23."""
     return unit(xp, words, "float32", p) < p
 
@@ -70,7 +71,7 @@ def _upper_word(a: Array, b: Array) -> Array:
     return a_high * b_high + top(first, 16) + top(second, 16)
 
 
-def _randint(xp: Any, words: Words, low: Array, last: Array) -> Array:
+def _randint(xp: RuleNamespace, words: Words, low: Array, last: Array) -> Array:
     """`low`, plus the number of choices times a fraction of 64 bits, rounded down."""
     (upper, lower), count = words, last - low + 1
     middle = upper * count
@@ -111,7 +112,7 @@ def randint(key: A, shape: Any, *, low: Any = 0, high: Any) -> A:
     return _RANDINT.draw(shape, *words, first, last)[0]
 
 
-def _with_gumbel_noise(xp: Any, words: Words, logits: Array, largest: Array) -> Array:
+def _with_gumbel_noise(xp: RuleNamespace, words: Words, logits: Array, largest: Array) -> Array:
     # With the largest taken off, no logit is so large that the noise is rounded away.
     lead = xp.where(logits == largest, 0.0, logits - largest)
     share = xp.maximum(unit(xp, words, "float32", logits), 2.0**-126)
@@ -149,7 +150,7 @@ def categorical(key: A, logits: Any, *, axis: int = -1) -> A:
     return in_range(xp.squeeze(picked, axis=axis), range(count), what)
 
 
-def _sortable(xp: Any, words: Words) -> Array:
+def _sortable(xp: RuleNamespace, words: Words) -> Array:
     return words[0] ^ words[1] ^ TOP_BIT  # which orders as the word with no sign does
 
 
@@ -169,8 +170,8 @@ def permutation(key: A, n: int) -> A:
     order: Array = None
     # Stable sorts by new words, until two elements are unlikely to have tied in all of them.
     for _ in range(max(1, math.ceil(3 * math.log(max(n, 1)) / math.log(2**32 - 1)))):
-        key, own = split(key)
-        (words,) = _SORTABLE.draw((n,), *words_of("permutation", own))
+        key, subkey = split(key)
+        (words,) = _SORTABLE.draw((n,), *words_of("permutation", subkey))
         xp = namespace(words)
         moves = xp.argsort(words, stable=True)
         order = astype(moves, "int32") if order is None else xp.take(order, moves, axis=0)

@@ -16,16 +16,17 @@ from portarr.random.draw import Recipe
 from portarr.random.threefry import Words
 from portarr.standard.elementwise import where
 from portarr.standard.operands import filled
+from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
 
-def _dropped(xp: Any, words: Words, keep: Array, scale: Array, x: Array) -> Array:
+def _dropped(xp: RuleNamespace, words: Words, keep: Array, scale: Array, x: Array) -> Array:
     return xp.where(chosen(xp, words, keep), x * scale, 0.0)
 
 
-def _kept(xp: Any, words: Words, keep: Array, x: Array) -> Array:
-    """It takes `x` so that the mask is chunked or sharded alike."""
+def _kept(xp: RuleNamespace, words: Words, keep: Array, x: Array) -> Array:
+    """The mask of the elements that stay. It takes `x` so as to be chunked or sharded alike."""
     return chosen(xp, words, keep)
 
 

@@ -21,6 +21,7 @@ from portarr.random.arguments import (
 from portarr.random.draw import Recipe
 from portarr.random.threefry import TOP_BIT, Words, as_word
 from portarr.standard.operands import filled
+from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
@@ -36,7 +37,7 @@ def key(seed: int, device: Any = "numpy") -> Array:
     return from_host(np.array([as_word(upper), as_word(seed)], np.int32), *resolve(device))
 
 
-def _both(xp: Any, words: Words) -> Words:
+def _both(xp: RuleNamespace, words: Words) -> Words:
     return words
 
 

@@ -19,6 +19,7 @@ from portarr.random.arguments import checked_shape, floating_dtype, real, words_
 from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
+from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
@@ -62,7 +63,7 @@ def _fitted(degree: int) -> tuple[float, ...]:
     return tuple(np.polynomial.chebyshev.cheb2poly(series).tolist())
 
 
-def _quantile(xp: Any, u: Array, rest: Array, wide: str) -> Array:
+def _quantile(xp: RuleNamespace, u: Array, rest: Array, wide: str) -> Array:
     """√2 erfinv(u), where `rest` is 1 − u² to full precision."""
     s = xp.sqrt(_SHIFT - xp.log(rest))
     x = (2 / (_MOST - _LEAST)) / s - (_MOST + _LEAST) / (_MOST - _LEAST)
@@ -71,7 +72,7 @@ def _quantile(xp: Any, u: Array, rest: Array, wide: str) -> Array:
     return u * s * (polynomial(even, square) + x * polynomial(odd, square))
 
 
-def _normal(xp: Any, words: Words, dtype: str) -> Array:
+def _normal(xp: RuleNamespace, words: Words, dtype: str) -> Array:
     nearly_one = 1 - 2.0 ** -(MANTISSA[dtype] + 1)
     u = 2 * unit(xp, words, dtype) - nearly_one
     return _quantile(xp, u, (1 - u) * (1 + u), working_dtype(dtype))
@@ -93,9 +94,9 @@ def normal(key: A, shape: Any, *, dtype: Any = "float32") -> A:
 def _inside(bound: float, towards: float, dtype: str) -> float:
     """The number of `dtype` that is next to `bound`, on that side."""
     with np.errstate(over="ignore"):
-        own, end = np.array([bound, towards], host_dtype(dtype))
-    outside = float(own) <= bound if towards > 0 else float(own) >= bound
-    return float(np.nextafter(own, end) if outside else own)
+        nearest, end = np.array([bound, towards], host_dtype(dtype))
+    outside = float(nearest) <= bound if towards > 0 else float(nearest) >= bound
+    return float(np.nextafter(nearest, end) if outside else nearest)
 
 
 @constant_result
@@ -119,7 +120,7 @@ def _truncation(low: float, high: float, dtype: str) -> tuple[float, ...]:
     return math.erf(a), width, math.erfc(-a), math.erfc(b), least, most
 
 
-def _truncated(xp: Any, words: Words, *parameters: Any) -> Array:
+def _truncated(xp: RuleNamespace, words: Words, *parameters: Any) -> Array:
     start, width, before, after, least, most, wide = parameters
     share = unit(xp, words, wide) + 2.0 ** -(MANTISSA[wide] + 1)  # never 0 or 1
     rest = (before + share * width) * (after + (1 - share) * width)

@@ -1,9 +1,10 @@
 """The generator, in wrapping int32 arithmetic. A word is 32 bits with no sign, kept in an int32."""
 
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import working_dtype
+from portarr.standard.rule_namespace import RuleNamespace
 
 Words: TypeAlias = tuple[Array, Array]
 
@@ -40,7 +41,7 @@ def threefry(key: Words, counter: Array) -> Words:
 MANTISSA = {"bfloat16": 7, "float16": 10, "float32": 23, "float64": 52}
 
 
-def unit(xp: Any, words: Words, dtype: str, like: Array = None) -> Array:
+def unit(xp: RuleNamespace, words: Words, dtype: str, like: Array = None) -> Array:
     """A multiple of the epsilon of `dtype` in [0, 1), of the bits that `jax.random.uniform` takes.
 
     It is held in the dtype of `like`, or else in `working_dtype(dtype)`.

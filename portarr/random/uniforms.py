@@ -27,6 +27,7 @@ from portarr.random.arguments import (
 from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
+from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
@@ -37,7 +38,7 @@ def _without(bits: int, x: Array) -> Array:
     return spread - (spread - x)
 
 
-def _as_half(xp: Any, x: Array, dtype: str) -> Array:
+def _as_half(xp: RuleNamespace, x: Array, dtype: str) -> Array:
     y = _without(MANTISSA["float32"] - MANTISSA[dtype], x)
     if dtype == "float16":  # whose subnormal numbers are within float32's normal ones
         return xp.where(xp.abs(x) < 2.0**-14, xp.round(x * 2.0**24) * 2.0**-24, y)
@@ -57,7 +58,7 @@ def _multiply_add(a: Array, b: Array, c: Array, dtype: str) -> Array:
     return total + (((product - (total - of_c)) + (c - of_c)) + product_error)
 
 
-def _stretched(xp: Any, share: Array, low: Array, high: Array, dtype: str) -> Array:
+def _stretched(xp: RuleNamespace, share: Array, low: Array, high: Array, dtype: str) -> Array:
     """`low + share * (high - low)`, rounded as JAX rounds it where the CPU has a multiply-add."""
     shrink = xp.where(xp.maximum(xp.abs(low), xp.abs(high)) > 1e30, 2.0**-32, xp.ones_like(low))
     start, span = low * shrink, high * shrink - low * shrink  # or the splitting might overflow
@@ -72,7 +73,7 @@ _stretched.__name__ = "uniform"  # for its route
 _fused_stretch = fuse(_stretched)
 
 
-def _between(xp: Any, words: Words, low: Array, high: Array, dtype: str) -> Array:
+def _between(xp: RuleNamespace, words: Words, low: Array, high: Array, dtype: str) -> Array:
     return _stretched(xp, unit(xp, words, dtype), low, high, dtype)
 
 

@@ -54,14 +54,14 @@ def align(flat: Flat, other: Any, name: str, is_leaf: Callable[[Any], bool] | No
             kind = action_of(value)
             if not isinstance(kind, NodeKind) or isinstance(kind, Sealed):
                 raise mismatch(keys, _describe(ours), _describe(value))
-            _, _, _, own_keys, refs = flat.node_at[slot]
+            _, _, _, our_keys, refs = flat.node_at[slot]
             _, their_keys, children = kind.split(value)
             theirs = dict(zip(their_keys, children, strict=True))
-            if own_keys != their_keys:  # a module numbers its layers with strings
-                spelt = {str(key): key for key in own_keys if key not in theirs}
+            if our_keys != their_keys:  # a module numbers its layers with strings
+                spelt = {str(key): key for key in our_keys if key not in theirs}
                 theirs = {spelt.get(str(key), key): child for key, child in theirs.items()}
             exact = type(ours) in _BARE and type(value) in _BARE
-            for key, ref in zip(reversed(own_keys), reversed(refs), strict=True):
+            for key, ref in zip(reversed(our_keys), reversed(refs), strict=True):
                 if key in theirs:
                     stack.append((ref, theirs.pop(key), (*keys, key)))
                 elif exact or ref in flat.holders:

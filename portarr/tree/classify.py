@@ -83,8 +83,8 @@ def reclassify() -> bool:
     _asked.update(list(loaded))
     claimed = False
     for cls, kind in list(containers.items()):
-        if type(kind) is RecordKind and (own := _backend_kind(cls)) is not None:
-            _record(cls, own)
+        if type(kind) is RecordKind and (backends_kind := _backend_kind(cls)) is not None:
+            _record(cls, backends_kind)
             claimed = True
     return claimed
 
@@ -98,11 +98,11 @@ def by_class(labels: list[Any], values: list[Any]) -> Iterator[tuple[Backend, An
     """The arrays among walked `values`, a class at a time: `(backend, labels, arrays)`."""
     classes = set(map(type, values))
     for cls in classes & array_types:
-        own = labels, values
+        columns = labels, values
         if len(classes) > 1:
             rows = [i for i, x in enumerate(values) if type(x) is cls]
-            own = [labels[i] for i in rows], [values[i] for i in rows]
-        yield cast(Backend, actions[cls]), *own
+            columns = [labels[i] for i in rows], [values[i] for i in rows]
+        yield cast(Backend, actions[cls]), *columns
 
 
 def _registered_kind(cls: type) -> NodeKind | None:
@@ -112,8 +112,8 @@ def _registered_kind(cls: type) -> NodeKind | None:
 def _kind(cls: type) -> NodeKind:
     if cls in kinds.ATOMS or cls is object or issubclass(cls, _NEVER_ENTERED):
         return OPAQUE
-    if (own := _backend_kind(cls)) is not None:
-        return own
+    if (backends_kind := _backend_kind(cls)) is not None:
+        return backends_kind
     base = next(base for base in cls.__mro__ if base in _CONTAINERS or _written_in_c(base))
     if hasattr(cls, "n_sequence_fields") and issubclass(cls, tuple):
         base = tuple
@@ -176,8 +176,9 @@ class _Registered(NodeKind):
         return (aux, False), range(len(children)), children
 
     def build(self, aux: Any, keys: Sequence[Any], children: list[Any]) -> Any:
-        own, keyed = aux
-        return self.unflatten(own, dict(zip(keys, children, strict=True)) if keyed else children)
+        users_aux, keyed = aux
+        given = dict(zip(keys, children, strict=True)) if keyed else children
+        return self.unflatten(users_aux, given)
 
 
 def register_kind(cls: type, make: Callable[[type], NodeKind]) -> None:

@@ -61,8 +61,8 @@ class Flat:
 
     def defining(self, method: str) -> dict[int, NodeKind]:
         """By slot, the kind of each node whose kind has that method of its own."""
-        own = {k for k in self.kinds if getattr(type(k), method) is not getattr(NodeKind, method)}
-        return {node[0]: node[1] for node in self.nodes if node[1] in own} if own else {}
+        kinds = {k for k in self.kinds if getattr(type(k), method) is not getattr(NodeKind, method)}
+        return {node[0]: node[1] for node in self.nodes if node[1] in kinds} if kinds else {}
 
     @cached_property
     def slot_of(self) -> dict[int, int]:
@@ -132,9 +132,11 @@ class Flat:
             if slot not in self.node_at:
                 yield Path(keys), slot
             elif slot in through and slot not in above:
-                _, _, _, own, refs = self.node_at[slot]
+                _, _, _, names, refs = self.node_at[slot]
                 above = (*above, slot)
-                stack.extend((refs[i], (*keys, own[i]), above) for i in reversed(range(len(refs))))
+                stack.extend(
+                    (refs[i], (*keys, names[i]), above) for i in reversed(range(len(refs)))
+                )
 
     def occurrences(self) -> Iterator[tuple[Path, int]]:
         """Each path to a leaf, with the leaf's index."""

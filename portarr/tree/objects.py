@@ -36,8 +36,8 @@ class RecordKind(NodeKind):
     def attributes(self, node: Any) -> dict[str, Any]:
         """The attributes that the rebuilt object gets, in a dict of their own."""
         found = {}
-        if self.has_dict and (own := _attribute(node, "__dict__")) is not node:
-            found = {**own}  # unless it is a dict whose items are its attributes
+        if self.has_dict and (instance_dict := _attribute(node, "__dict__")) is not node:
+            found = {**instance_dict}  # unless it is a dict whose items are its attributes
         for name in self.slots:
             try:
                 found[name] = self.slots[name].__get__(node)
@@ -54,12 +54,12 @@ class RecordKind(NodeKind):
 
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         slots = self.slots
-        own: Any = self.has_dict and _attribute(node, "__dict__")
+        instance_dict: Any = self.has_dict and _attribute(node, "__dict__")
         for i, name in enumerate(keys):
             if name in slots:
                 slots[name].__set__(node, children[i])
             else:
-                own[name] = children[i]
+                instance_dict[name] = children[i]
 
 
 class ObjectKind(RecordKind):
@@ -86,10 +86,10 @@ class ObjectKind(RecordKind):
         sections = []
 
         def take(name: str | None, kind: NodeKind, container: Any) -> None:
-            aux, own_keys, own_children = kind.split(container)
-            sections.append((name, type(container), aux, len(own_keys)))
-            keys.extend(own_keys)
-            children.extend(own_children)
+            aux, item_keys, items = kind.split(container)
+            sections.append((name, type(container), aux, len(item_keys)))
+            keys.extend(item_keys)
+            children.extend(items)
 
         if self.items is not None:
             take(None, self.items, node)
@@ -108,8 +108,8 @@ class ObjectKind(RecordKind):
                 names.append((name, len(keys)))
                 keys.append(f"@{name}" if name in places else name)
                 children.append(value)
-        own_dict = isinstance(node, dict) and self.cls.__dictoffset__ and vars(node) is node
-        return (tuple(sections), tuple(names), own_dict), tuple(keys), children
+        is_its_dict = isinstance(node, dict) and self.cls.__dictoffset__ and vars(node) is node
+        return (tuple(sections), tuple(names), is_its_dict), tuple(keys), children
 
     def shell(self, aux: Any) -> Any:
         return super().shell(aux) if self.items is None else self.items.shell(aux[0][0][2])
@@ -123,8 +123,8 @@ class ObjectKind(RecordKind):
         return node
 
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
-        sections, names, own_dict = aux
-        if own_dict:
+        sections, names, is_its_dict = aux
+        if is_its_dict:
             object.__setattr__(node, "__dict__", node)
         attributes, start = {}, 0
         for name, cls, section_aux, count in sections:

@@ -35,7 +35,7 @@ def walk(tree: Any, is_leaf: IsLeaf = None, ties: bool = True, brief: bool = Fal
 
 
 def _visit(tree: Any, is_leaf: IsLeaf, ties: bool, brief: bool, unfold: bool) -> Flat:
-    """With `unfold`, a container that is met again is entered again, unless it closes a cycle."""
+    """Walk once. With `unfold`, a repeated container is entered again, unless it is on a cycle."""
     flat = Flat([tree], [], [])
     objects, leaf_slots, nodes = flat.objects, flat.leaf_slots, flat.nodes
     seen: dict[int, int] = {}

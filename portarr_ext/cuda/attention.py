@@ -14,7 +14,7 @@ SCORES = 2**26
 
 
 def _threads(width: int) -> int:
-    """Whole warps, with about four elements of a row for each thread."""
+    """The threads for one row: whole warps, with about four elements for each thread."""
     return min(THREADS, -(-width // 128) * 32)
 
 
@@ -44,8 +44,10 @@ def _mask(driver: Driver, mask: Array, q: Array) -> tuple[Array, Array, list[int
     """The mask as the kernel's `allowed` or `added`, and its strides over the scores' axes."""
     if mask is None:
         return None, None, [0] * 4
-    own = mask.shape[-3:]
-    mask = driver.backend.xp.broadcast_to(mask, (*q.shape[:-3], *own)).reshape(-1, *own)
+    per_example = mask.shape[-3:]
+    mask = driver.backend.xp.broadcast_to(mask, (*q.shape[:-3], *per_example)).reshape(
+        -1, *per_example
+    )
     strides = element_strides(mask)
     return (mask, None, strides) if dtype_of(mask) == "bool" else (None, mask, strides)
 

@@ -16,7 +16,7 @@ from portarr_ext.lowering.terms import Store
 from portarr_ext.lowering.views import Buffer, View
 
 _PROCESSORS = 128
-"""Of a large GPU. It is not asked of the device, as it orders the sums."""
+"""The processors of a large GPU. The real number would make a sum's order depend on the device."""
 _TINY = 1 << 17
 """The most products for which a region is as quick as a launch."""
 
@@ -42,7 +42,7 @@ TILES = {
     Tile(64, 128, 16, 8, 8): 0.95,
     Tile(128, 128, 16, 8, 8): 1.0,
 }
-"""With the speed of each on a full processor. Shared memory holds the first two in float64."""
+"""Each tile's speed on a full processor. In float64, only the first two fit in shared memory."""
 
 
 def contract(lowering: Lowering, a: View, b: View) -> View:
@@ -61,7 +61,7 @@ def contract(lowering: Lowering, a: View, b: View) -> View:
 
 
 def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
-    """Each is `(batch, lines, depth)`."""
+    """Add a tiled contraction of two factors, each of which is `(batch, lines, depth)`."""
     a, b = (x if _is_near(x) else lowering.tidy(x) for x in _deepest_last(a, b))
     (batch, rows, depth), columns = a.shape, b.shape[1]
     tile, parts = chosen(batch, rows, columns, depth, a.dtype)
@@ -73,7 +73,7 @@ def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
 
 
 def _deepest_last(a: View, b: View) -> Sequence[View]:
-    """With the depth's factors in the order of memory of the operand that has more lines."""
+    """Reorder both depths to follow the memory of the operand that has more lines."""
     try:
         sizes = finest(cuts(a.axes[2]) | cuts(b.axes[2]))
     except Misfit:
@@ -81,8 +81,8 @@ def _deepest_last(a: View, b: View) -> Sequence[View]:
     steps = [axes.strides(x.axes[2], sizes) for x in (a, b)]
     lead = steps[b.shape[1] > a.shape[1]]
     order = sorted(range(len(sizes)), key=lambda i: -abs(lead[i]))
-    depths = (merged((sizes[i], own[i]) for i in order) for own in steps)
-    return [x._replace(axes=(*x.axes[:2], own)) for x, own in zip((a, b), depths, strict=True)]
+    depths = (merged((sizes[i], strides[i]) for i in order) for strides in steps)
+    return [x._replace(axes=(*x.axes[:2], depth)) for x, depth in zip((a, b), depths, strict=True)]
 
 
 def _is_near(x: View) -> bool:
@@ -117,7 +117,7 @@ def _share(depth: int, parts: int, tile: Tile) -> int:
 
 @dataclass(eq=False)
 class Contraction(Step):
-    """Its first two operands are the factors. A region takes each sum from a register."""
+    """A tiled product of its first two operands. Its epilogue takes each sum from a register."""
 
     tile: Tile
     sums: View
@@ -127,16 +127,16 @@ class Contraction(Step):
     takes_epilogue = True
 
     def followed_by(self, step: Step, later: bool) -> Step | None:
-        """One step for both, if the other reads each sum once."""
+        """This step with `step` as its epilogue; None unless that reads each sum just once."""
         if type(step) is not Nest or any(step.reduced):
             return None
-        own, source = step.sole_load(self.sums.source), self.sums.source
-        if own is None or not step.reads[own].whole:
+        operand, source = step.sole_load(self.sums.source), self.sums.source
+        if operand is None or not step.reads[operand].whole:
             return None
         reads = [x for x in step.reads if x.source is not source]
         if later:
-            load = next(i for i, x in enumerate(step.terms) if (x.op, x.leaf) == ("load", own))
-            writes, stores = [*step.writes, step.reads[own]], (*step.stores, Store(load))
+            load = next(i for i, x in enumerate(step.terms) if (x.op, x.leaf) == ("load", operand))
+            writes, stores = [*step.writes, step.reads[operand]], (*step.stores, Store(load))
             step = replace(step, writes=writes, stores=stores)
         return _Chained([*self.reads, *reads], step.writes, self.tile, self.sums, step)
 
@@ -168,11 +168,11 @@ class Contraction(Step):
 
     def _finish(self) -> Iterator[str]:
         nest = self.epilogue
-        own = next(i for i, x in enumerate(nest.reads) if x.source is self.sums.source)
-        for i, (size, step) in enumerate(zip(nest.sizes, nest.reads[own].strides, strict=True)):
+        operand = next(i for i, x in enumerate(nest.reads) if x.source is self.sums.source)
+        for i, (size, step) in enumerate(zip(nest.sizes, nest.reads[operand].strides, strict=True)):
             yield f"const I i{i} = at / {step} % {size};"
         for i, term in enumerate(nest.terms):
-            yield defined(nest, i, "sum" if (term.op, term.leaf) == ("load", own) else None)
+            yield defined(nest, i, "sum" if (term.op, term.leaf) == ("load", operand) else None)
         yield from (stored(nest, n) for n in range(len(nest.stores)))
 
 
@@ -191,9 +191,9 @@ def _lines(x: View, pointer: str, aligned: bool, first: str) -> str:
     deep = along_depth <= along_lines
     across, along = (lines, depth) if deep else (depth, lines)
     *others, (size, step) = (*batch, *across, *(along or ((1, 0),)))
-    fours = aligned and step == 1 and not size % 4 and not any(own % 4 for _, own in others)
+    fours = aligned and step == 1 and not size % 4 and not any(stride % 4 for _, stride in others)
     counters = f"which % {x.shape[0]}", "line", "depth"
-    offsets = [own for pair in zip(counters, x.axes, strict=True) for own in _offsets(*pair)]
+    offsets = [term for pair in zip(counters, x.axes, strict=True) for term in _offsets(*pair)]
     at = f"[&](unsigned line, unsigned depth) {{ return {' + '.join([pointer, *offsets])}; }}"
     return f"lines<{int(deep)}, {4 if fours else 1}>({at}, {first}, {x.shape[1]}),"
 

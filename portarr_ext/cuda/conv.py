@@ -33,7 +33,7 @@ def _parts(x: Array, w: Array, window: Window) -> Iterator[slice]:
 
 
 def _geometry(x: Array, window: Window) -> Geometry:
-    """That of the columns of `x`. They have the most planes, so they settle the index's type."""
+    """The geometry of the columns of `x`, which have the most planes and so set the index type."""
     return Geometry(window, len(x) * x.shape[1] * math.prod(window.size), 1)
 
 

@@ -14,11 +14,11 @@ from portarr_ext.floors import too_old
 
 THREADS = 256
 OPTIONS = ("--fmad=false", "--std=c++17")
-"""For NVRTC. It would fuse a product into a sum, and so round it unlike the same product elsewhere:
+"""NVRTC's options. It would fuse a product into a sum, and round it unlike that product elsewhere:
 `max(x * y) - x * y` could be negative. CuPy 13 would ask for C++11. Repeat none of the options that
 CuPy always adds: CUDA 12 refuses that."""
 _MOST_WORDS = 1000
-"""With two arguments more, they fit the 4 KB that a kernel may take."""
+"""The most words in one upload. With two more arguments, they fit the 4 KB that a kernel takes."""
 BETWEEN_CAPTURES = threading.RLock()
 """Held to wait for a whole device, which CUDA forbids while any thread captures a graph."""
 PRELUDE = """#if __CUDA_ARCH__ < 700

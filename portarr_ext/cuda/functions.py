@@ -29,7 +29,7 @@ _ON_INTEGERS = {
 }
 _C_NAMES = {"abs": "fabs", "round": "rint"}
 LACKING = frozenset({"floor_divide", "remainder", "pow"})
-"""What has no spelling for some dtype."""
+"""The functions that have no spelling in CUDA for some dtype."""
 
 
 def held(dtype: str) -> str:

@@ -41,7 +41,10 @@ class Geometry(NamedTuple):
 
 
 def _inverses(*divisors: int) -> Iterator[int]:
-    """For each, a factor and a shift that are exact below 2**31 (Granlund and Montgomery, 1994)."""
+    """A factor and a shift that replace each division (Granlund and Montgomery, 1994).
+
+    They are exact below 2**31.
+    """
     for divisor in divisors:
         shift = 31 + (divisor - 1).bit_length()
         yield from (-(-(1 << shift) // max(divisor, 1)), shift)

@@ -20,7 +20,7 @@ from portarr_ext.lowering.steps import Nest, Step, Table, Turn, as_nest
 from portarr_ext.lowering.views import Buffer, Counting, View
 
 _FEW = 2
-"""The most launches that are quicker by themselves than a table and a graph."""
+"""Up to this many launches are quicker one by one than as a graph with a table of addresses."""
 _VECTOR = 16
 """The bytes of a vector load."""
 
@@ -106,7 +106,7 @@ class _Listing:
         return self._kernels[key]
 
     def _table(self, step: Table) -> Iterator[_Launch]:
-        """A launch takes each of its rows' first block, their sizes, and then their operands."""
+        """A table's launches. Each is given its rows' first blocks, sizes and operands."""
         columns = {n: xs for n, xs in enumerate(step.columns) if xs[0].source is not Counting}
         shared = [n for n, xs in columns.items() if all(x is xs[0] for x in xs)]
         others = [n for n in columns if n not in shared]
@@ -180,16 +180,18 @@ class Launches:
         slots = {x: slot for slot, x in enumerate([*given, *self._hosts], 1)}
         self._listing = functools.cache(functools.partial(_Listing, placed, slots))
         self._local = _Local()
-        factors = (x for own in placed.steps if isinstance(own, Contraction) for x in own.reads[:2])
+        factors = (
+            x for step in placed.steps if isinstance(step, Contraction) for x in step.reads[:2]
+        )
         homes = (placed.outside.get(x.source.within or x.source) for x in factors)
         self._vectored = np.array([0, *(slots[x] for x in homes if x is not None)])
 
     def __call__(self, addresses: Any, like: Array) -> None:
         driver = self._driver
         if self._constants is None:
-            own = [constant(x.constant, like, x.dtype) for x in self._hosts]
-            driver.backend.synchronize(own)  # a later call may be on another stream
-            self._constants = own, [*map(driver.address, own)]
+            arrays = [constant(x.constant, like, x.dtype) for x in self._hosts]
+            driver.backend.synchronize(arrays)  # a later call may be on another stream
+            self._constants = arrays, [*map(driver.address, arrays)]
         # Freed at once, as both libraries' allocators reuse memory in the stream's order.
         arena = driver.empty(like, self._arena, "uint8")
         starts = np.array([driver.address(arena), *addresses.tolist(), *self._constants[1], 0])

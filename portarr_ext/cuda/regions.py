@@ -19,7 +19,7 @@ from portarr_ext.lowering.steps import Nest
 from portarr_ext.lowering.terms import REDUCTIONS, depths, needed, varying
 
 _BUSY = 1 << 17
-"""Enough threads for a large GPU. It is not asked of the device, as it orders the sums."""
+"""The threads that fill a large GPU. The real number would make a sum's order depend on it."""
 _LARGEST_BLOCK = 1024
 _SHORT = 64
 """The most terms that are written out several times, for their loads to be under way together."""
@@ -30,7 +30,7 @@ class _Team(NamedTuple):
     apart: int
     """How many threads lie from one of its threads to the next."""
     threads: int
-    """Of a block."""
+    """How many threads a block has."""
 
 
 def _power_of_two(least: float) -> int:
@@ -38,7 +38,10 @@ def _power_of_two(least: float) -> int:
 
 
 def _team(rows: int, length: int, across: bool) -> _Team:
-    """Neighbouring threads read neighbouring elements: `across` a row, or else of several rows."""
+    """Choose the threads that share a row, so that neighbouring ones read neighbouring elements.
+
+    Those lie along one row if `across`, and else in several rows.
+    """
     if length < 16:
         return _Team(1, 1, THREADS)
     most = min(_LARGEST_BLOCK, _power_of_two(length / 4))
@@ -112,7 +115,7 @@ class _Writer:
                 yield from self._pass(sums, due)
         # A result may have the place of an operand, so these come after every load.
         yield from (
-            f"if (live && !lane) {stored(nest, n)}" for n, own in enumerate(moves) if not own
+            f"if (live && !lane) {stored(nest, n)}" for n, varies in enumerate(moves) if not varies
         )
 
     def _pass(self, sums: Sequence[int], due: Sequence[int]) -> Iterator[str]:

@@ -5,14 +5,13 @@ One with much keeps its route, between two runs of kernels.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
 from portarr import namespace
 from portarr.ops.operands import narrowed, widened
 from portarr.ops.scatter import COMBINE, along
-from portarr.plugin import Array, Program, Scan, Window
+from portarr.plugin import Array, Program, Scan, Type, Window
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules import SHARED, basic
 from portarr_ext.lowering.table import Rules
@@ -21,43 +20,43 @@ from portarr_ext.lowering.views import View
 RULES = Rules(SHARED)
 
 MOST_PRODUCTS = {"float32": 1 << 32}
-"""For another dtype, the library has tensor cores."""
+"""The most multiplications to lower. Other dtypes have fewer, as the library uses tensor cores."""
 _MOST_OTHERS = 1 << 28
 _MOST_ELEMENTS = 1 << 24
-"""Of an attention's scores or of a pool's input, which are in memory between kernels."""
+"""The most scores of an attention, or elements of a pool's input, to hold between kernels."""
 _MOST_COMPARISONS = 1 << 28
 _MOST_NODES = 1 << 13
-"""Of a loop that is written out."""
+"""The most nodes of a loop that is unrolled."""
 
 
 def _few_products(count: int, dtype: str) -> bool:
     return count <= MOST_PRODUCTS.get(dtype, _MOST_OTHERS)
 
 
-def _small_product(a: Any, b: Any, *_: Any) -> bool:
+def _small_product(a: Type, b: Type, *_: object) -> bool:
     batch = math.prod(np.broadcast_shapes(a.shape[:-2], b.shape[:-2]))
     return _few_products(batch * a.shape[-2] * math.prod(b.shape[-2:]), a.dtype)
 
 
-def _small_linear(x: Any, w: Any, bias: Any) -> bool:
+def _small_linear(x: Type, w: Type, bias: Type | None) -> bool:
     return _few_products(math.prod(x.shape[:-1]) * math.prod(w.shape), x.dtype)
 
 
-def _small_conv(x: Any, w: Any, window: Window) -> bool:
+def _small_conv(x: Type, w: Type, window: Window) -> bool:
     return _few_products(x.shape[0] * math.prod(window.out) * math.prod(w.shape), x.dtype)
 
 
-def _small_attention(q: Any, k: Any, *_: Any) -> bool:
+def _small_attention(q: Type, k: Type, *_: object) -> bool:
     scores = math.prod(q.shape[:-1]) * k.shape[-2]
     return scores <= _MOST_ELEMENTS and _few_products(2 * scores * q.shape[-1], q.dtype)
 
 
-def _small_pool(x: Any, window: Window, *_: Any) -> bool:
+def _small_pool(x: Type, window: Window, *_: object) -> bool:
     return math.prod(x.shape) <= _MOST_ELEMENTS and max(window.size) <= 8
 
 
 def _nodes(program: Program) -> int:
-    """With each loop written out."""
+    """How many nodes the program has once each loop is unrolled."""
     turns = (x.primitive.length if isinstance(x.primitive, Scan) else 1 for x in program.nodes)
     pairs = zip(turns, program.nodes, strict=True)
     return sum(1 + count * sum(map(_nodes, node.programs)) for count, node in pairs)

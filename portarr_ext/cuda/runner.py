@@ -29,7 +29,7 @@ class CudaDevices:
         return self._recent if self.driver.capability(gpu) >= 70 else self._old
 
     def numbers(self, values: Host, like: Array) -> Array:
-        """They go as a kernel's arguments, since a copy from the host would wait for the GPU."""
+        """Send numbers as a kernel's arguments, as a copy from the host would wait for the GPU."""
         driver, count = self.driver, len(values)
         padded = values if values.itemsize >= 4 else np.resize(values, -(-count // 4) * 4)
         made = driver.empty(like, padded.shape, values.dtype.name)

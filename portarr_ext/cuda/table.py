@@ -9,7 +9,7 @@ from portarr_ext.lowering.steps import Table
 from portarr_ext.lowering.terms import REDUCTIONS, varying
 
 MOST_OPERANDS = 256
-"""They fill the 4 KB that every GPU and version of CUDA lets a kernel take."""
+"""The operands that fill the 4 KB which every GPU and version of CUDA lets a kernel take."""
 
 
 def lines(table: Table) -> Iterator[str]:

@@ -60,13 +60,13 @@ def astype(x: Array, dtype: Any, /, *, copy: bool = True, device: Any = None) ->
     return cast if device is None else _placed(cupy.asarray)(cast, device=device)
 
 
-def _extension(module: Any, **own: Callable[..., Any]) -> Any:
-    found = {name: f for name, f in vars(module).items() if not name.startswith("_")} | own
+def _extension(module: Any, **corrected: Callable[..., Any]) -> Any:
+    found = {name: f for name, f in vars(module).items() if not name.startswith("_")} | corrected
     return amended(module, {name: _placed(f) for name, f in found.items() if _is_function(f)})
 
 
 def _checked(name: str) -> Callable[..., Any]:
-    """CuPy looks at whether a factorisation succeeded only if it is told to."""
+    """That factorisation, made to raise if it fails. CuPy looks only if it is told to."""
 
     def checked(*args: Any, **options: Any) -> Any:
         with cupyx.errstate(linalg="raise"):
@@ -76,7 +76,7 @@ def _checked(name: str) -> Callable[..., Any]:
 
 
 def _exact(name: str) -> Callable[..., Any]:
-    """CuPy floors the rounded quotient, so that `1 // 0.1` is 10 and `1 % 0.1` is 0."""
+    """`floor_divide` or `remainder` with Python's answers. CuPy's own make `1 // 0.1` be 10."""
 
     theirs = _placed(getattr(cupy, name))
 

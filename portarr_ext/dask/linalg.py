@@ -62,7 +62,7 @@ _SIGNATURES = {
     "svd": "(m,n)->(m,u),(k),(v,n)",
 }
 linalg = amended(
-    compat.linalg, {name: _of_matrices(name, own) for name, own in _SIGNATURES.items()}
+    compat.linalg, {name: _of_matrices(name, spec) for name, spec in _SIGNATURES.items()}
 )
 
 

@@ -186,12 +186,12 @@ class JaxBackend(Backend):
         return jax.device_put(x, like.sharding) if self.place(x) == self.place(like) else x
 
     def modes(self) -> Any:
-        own = jax.config
-        promotion = own.jax_numpy_dtype_promotion, own.jax_numpy_rank_promotion
+        config = jax.config
+        promotion = config.jax_numpy_dtype_promotion, config.jax_numpy_rank_promotion
         return (
-            own.jax_enable_x64,
-            own.jax_default_matmul_precision,
-            own.jax_default_device,
+            config.jax_enable_x64,
+            config.jax_default_matmul_precision,
+            config.jax_default_device,
             *promotion,
         )
 

@@ -47,7 +47,7 @@ _opaque = Primitive("opaque", infer=type_of, run=lambda xp, x: opaque(x))
 
 
 def _may_merge(node: Node) -> bool:
-    """Sums and products of two arrays are left as they are, but for squares."""
+    """Whether XLA may merge the node with a reader. It leaves sums and products of two arrays."""
     if node.primitive.name in (*_ADDING, "multiply") and len(set(node.operands)) == 2:
         return False
     return node.primitive.name in _MERGED_WITH and node.results[0].type.dtype in FLOATING

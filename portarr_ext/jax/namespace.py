@@ -40,8 +40,9 @@ def sort(x: Any, /, axis: Any = -1, *, descending: bool = False, **options: Any)
 
 @jax.jit
 def divide(x1: Any, x2: Any, /) -> Array:
-    """XLA would multiply by the inverse of a divisor that is broadcast, and 41 / 41 is then not 1.
+    """A true division, in which 41 / 41 is 1.
 
+    XLA would multiply by the inverse of a divisor that is broadcast.
     On a CPU, a barrier hides that from the simplifier, and is gone before any work is fused.
     """
     if jax.default_backend() != "cpu":  # where a division is not exact in any case
@@ -59,12 +60,12 @@ def materialise(x: Array) -> Array:
 
 
 def has_nan(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """By a sum, which XLA makes far quicker than `any`."""
+    """Whether `x` holds a NaN. It is found by a sum, which XLA makes far quicker than `any`."""
     return jnp.isnan(jnp.sum(jnp.abs(x), axis, keepdims=keepdims))
 
 
 def _keeping_nan(extreme: Callable[..., Array]) -> Callable[..., Array]:
-    """`max` or `min`. On a CPU, XLA's lose NaN from a few thousand elements up."""
+    """`max` or `min`, made to keep the NaN that XLA loses on a CPU in a few thousand elements."""
 
     def plain(x: Array, axis: Any, keepdims: bool) -> Array:
         return jnp.where(has_nan(x, axis, keepdims), jnp.nan, extreme(x, axis, keepdims=keepdims))
@@ -92,7 +93,7 @@ def _keeping_nan(extreme: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _or_nan(y: Array, axis: int) -> Array:
-    """NaN for each solution that is not all finite: a singular matrix leaves some plausible."""
+    """`y`, with NaN for all of a solution that is partly not finite, as for a singular matrix."""
     return jnp.where(jnp.all(jnp.isfinite(y), axis, keepdims=True), y, jnp.nan)
 
 

@@ -70,4 +70,4 @@ _TRACED = {
 }
 PRIMITIVES = (*_TRACED, "pinv")
 
-linalg = amended(mx.linalg, {name: _factorisation(name, own) for name, own in _TRACED.items()})
+linalg = amended(mx.linalg, {name: _factorisation(name, way) for name, way in _TRACED.items()})

@@ -100,7 +100,7 @@ sum, prod = _reducing(mx.sum), _reducing(mx.prod)
 
 
 def mean(x: Array, /, *args: Any, **options: Any) -> Array:
-    """MLX would add integers in their own dtype, which overflows."""
+    """`mean`, with integers in float32, as MLX's sum in their own dtype would overflow."""
     integer = isinstance(x, mx.array) and mx.issubdtype(x.dtype, mx.integer)
     return mx.mean(x.astype(mx.float32) if integer else x, *args, **options)
 
@@ -118,7 +118,7 @@ def argsort(x: Array, /, axis: Any = -1, *, stable: Any = True) -> Array:
 
 
 def take(x: Array, indices: Any, /, axis: Any = None, **options: Any) -> Array:
-    """A wrong index gives NaN or the largest integer. MLX would read whatever lies there."""
+    """`take`, in which a wrong index gives NaN or the largest integer, and reads no memory."""
     length = x.size if axis is None else x.shape[axis]
     if not isinstance(indices, mx.array) or not length:
         return mx.take(x, indices, axis, **options)

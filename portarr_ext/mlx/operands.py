@@ -19,7 +19,7 @@ def widened(x: Array) -> Array:
 
 
 def in_range(ids: Array, count: int) -> tuple[Array, Array]:
-    """Ids that are safe to use, and which were. A traced id has had no check, and MLX has none."""
+    """The ids clipped to the range, and which were in it. Nothing else checks a traced id."""
     safe = mx.stop_gradient(mx.clip(ids, 0, count - 1))
     return safe, safe == ids
 

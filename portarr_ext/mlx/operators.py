@@ -24,8 +24,8 @@ mx.Dtype.__eq__ = lambda self, other: type(other) is mx.Dtype and _equal(self, o
 _strangers: set[type] = set()
 
 
-def _giving_way(own: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: NotImplemented if type(other) in _strangers else own(self, other)
+def _giving_way(method: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: NotImplemented if type(other) in _strangers else method(self, other)
 
 
 _PATCH = Patch(mx.array, dict.fromkeys(_NAMES, _giving_way))

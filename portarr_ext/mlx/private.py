@@ -33,10 +33,10 @@ def make_mutable(cls: type) -> None:
 class BufferSlot:
     def __init__(self) -> None:
         get_slot = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int)
-        self._own = get_slot(("PyType_GetSlot", ctypes.pythonapi))(mx.array, _PY_BF_GETBUFFER)
+        self._getbuffer = get_slot(("PyType_GetSlot", ctypes.pythonapi))(mx.array, _PY_BF_GETBUFFER)
         table = ctypes.c_void_p.from_address(id(mx.array) + _TP_AS_BUFFER).value or 0
         inside = 0 < table - id(mx.array) < type(mx.array).__basicsize__
-        if not inside or ctypes.c_void_p.from_address(table).value != self._own:
+        if not inside or ctypes.c_void_p.from_address(table).value != self._getbuffer:
             raise DeviceError(
                 "this Python keeps tp_as_buffer where portarr does not expect it, so a gradient on "
                 "mlx could be lost in silence; upgrade portarr, or differentiate inside "
@@ -46,12 +46,12 @@ class BufferSlot:
 
     def hide(self, hidden: bool) -> None:
         with _changing.lock:
-            self._slot.value = None if hidden else self._own
+            self._slot.value = None if hidden else self._getbuffer
 
     def view(self, x: mx.array) -> memoryview:
         """The memory of `x` itself, even while the slot is empty."""
         with _changing.lock:
-            before, self._slot.value = self._slot.value, self._own
+            before, self._slot.value = self._slot.value, self._getbuffer
             try:
                 return memoryview(x)
             finally:

@@ -37,8 +37,9 @@ def _on_gpu(x: Array) -> bool:
 
 
 def _needs_checking(x: Array) -> bool:
-    """On CUDA a wrong index trips an assertion, after which the process can use no GPU.
+    """Whether to check the indices into `x` before torch reads them.
 
+    On CUDA a wrong index trips an assertion, after which the process can use no GPU.
     The check waits for the device, which a compiler or a CUDA graph's capture cannot do.
     """
     if not _on_gpu(x) or torch.compiler.is_compiling():
@@ -66,14 +67,14 @@ def argsort(x: Array, /, **options: Any) -> Array:
 
 
 def _by_bits(move: Callable[..., Array], x: Array, *args: Any, **options: Any) -> Array:
-    """A function that only moves elements, which torch lacks for the wider unsigned integers."""
+    """Call a function that only moves elements, on a signed view where torch lacks the dtype."""
     if not isinstance(x, torch.Tensor) or x.dtype not in SIGNED:
         return move(x, *args, **options)
     return move(x.view(SIGNED[x.dtype]), *args, **options).view(x.dtype)
 
 
 def sign(x: Array, /) -> Array:
-    """array-api-compat's own writes through a mask, which `torch.vmap` refuses."""
+    """`sign` without array-api-compat's write through a mask, which `torch.vmap` refuses."""
     return torch.where(x.isnan(), x, x.sign()) if x.is_floating_point() else compat.sign(x)
 
 
@@ -103,7 +104,7 @@ def asarray(obj: Any, /, **options: Any) -> Array:
 
 
 def _or_on_the_cpu(name: str) -> Callable[..., Any]:
-    """A function of `linalg`. MPS has no `eigh` or `eig`, and in older releases few others."""
+    """That function of `linalg`, run on the CPU if MPS lacks it, as it does `eigh` and `eig`."""
     function = getattr(compat.linalg, name)
 
     @functools.wraps(function)
@@ -123,7 +124,7 @@ def _or_on_the_cpu(name: str) -> Callable[..., Any]:
 
 
 def _promoting_only_if_needed(name: str) -> Callable[..., Array]:
-    """An arithmetic function. array-api-compat's takes longer to promote than torch does to add."""
+    """That arithmetic function, without array-api-compat's slow promotion where dtypes agree."""
     direct, promoting = getattr(torch, name), getattr(compat, name)
 
     @functools.wraps(promoting)

@@ -15,7 +15,7 @@ from portarr_ext.dask.blocks import meta, solid
 def scatter_in_chunks(
     x: Array, index: Array, values: Array, axis: int, reduce: str, spare: bool
 ) -> Array:
-    """One chunk of `values` after another, so that they are never all in memory."""
+    """Scatter one chunk of `values` after another, so that they are never all in memory."""
     y, values = widened(solid(x)).rechunk({axis: -1}), widened(solid(values))
     axes, along = tuple(range(x.ndim)), x.ndim
     for start, stop in itertools.pairwise(np.cumsum((0, *values.chunks[axis])).tolist()):

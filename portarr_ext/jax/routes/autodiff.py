@@ -99,10 +99,10 @@ def _ruled(f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Ca
 def _tidied(grads: list[Array], arrays: list[Array]) -> list[Array]:
     """JAX's gradients as portarr gives them: uphill, distinct, and sharded as their arrays are."""
     seen: set[int] = set()
-    return [_own(grad, x, seen) for grad, x in zip(grads, arrays, strict=True)]
+    return [_tidy(grad, x, seen) for grad, x in zip(grads, arrays, strict=True)]
 
 
-def _own(grad: Array, x: Array, seen: set[int]) -> Array:
+def _tidy(grad: Array, x: Array, seen: set[int]) -> Array:
     if jnp.iscomplexobj(grad):
         grad = _tangent(x, grad)
     if id(grad) in seen:  # both sides of a sum get one array, which a tree would take for a tie

@@ -56,12 +56,12 @@ def relu(x: Array) -> Array:
 
 @route(pa.gelu, "mlx")
 def gelu(x: Array, approximate: bool) -> Array:
-    def own(x: Array) -> Array:
+    def formula(x: Array) -> Array:
         if approximate:
             return x * mx.sigmoid(x * (x * x * TANH_CUBIC + 1) * TANH_SCALE)
         return x * (1 + mx.erf(x * math.sqrt(0.5))) / 2
 
-    return gelu_within_bounds(own, x)
+    return gelu_within_bounds(formula, x)
 
 
 @route(pa.softmax, "mlx", declines=declines_empty)

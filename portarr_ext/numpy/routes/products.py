@@ -33,7 +33,7 @@ def _magnitude(x: Host) -> int:
 
 
 def _integer_product(a: Host, b: Host) -> Host:
-    """Through BLAS where floats hold every partial sum exactly: NumPy's own loop is slow."""
+    """`a @ b` by BLAS if floats hold every partial sum exactly, since NumPy's own loop is slow."""
     if a.size * b.shape[-1] > 2**14 and b.size:
         bound = a.shape[-1] * _magnitude(a) * _magnitude(b)
         if bound <= 2**53:
@@ -77,7 +77,7 @@ def linear(x: Host, w: Host, bias: Host | None) -> Host:
 
 
 def _left_to_blas(x: Host, w: Host, bias: Host | None) -> str | None:
-    """Why not a kernel, which is preferred since BLAS's threads spin through the next kernel."""
+    """Why BLAS should take a product. A kernel is preferred, as BLAS's threads go on spinning."""
     if reason := not_floating(x):
         return reason
     if math.prod(x.shape[:-1]) * w.size < _LEAST_WORK:

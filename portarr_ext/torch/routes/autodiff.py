@@ -40,7 +40,7 @@ def _pulled(ys: list[Array], dys: list[Array], inputs: list[Array], **options: b
     outputs, seeds = zip(*pairs, strict=True)
     grads = torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options)
     seen = {id(dy) for dy in dys if dy is not None}
-    return [_own(g, x, seen) for g, x in zip(grads, inputs, strict=True)]
+    return [_unshared(g, x, seen) for g, x in zip(grads, inputs, strict=True)]
 
 
 def _detached(ys: list[Array]) -> list[Array]:
@@ -70,7 +70,7 @@ class _Ruled(torch.autograd.Function):
 
 
 class _RuledBothWays(_Ruled):
-    """With the forward mode too, which `torch.compile` refuses to trace."""
+    """`_Ruled` with a forward mode too, which `torch.compile` refuses to trace."""
 
     @staticmethod
     def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
@@ -159,8 +159,11 @@ def _input(x: Array, nested: bool) -> Array:
     return (x.clone() if x.is_inference() else x).detach().requires_grad_()
 
 
-def _own(grad: Array, x: Array, seen: set[int]) -> Array:
-    """Autograd hands one tensor to both sides of a sum, and expands the gradient of a total."""
+def _unshared(grad: Array, x: Array, seen: set[int]) -> Array:
+    """`grad`, copied if it is expanded, or if its memory is that of a tensor in `seen`.
+
+    Autograd hands one tensor to both sides of a sum, and expands the gradient of a total.
+    """
     if grad is None or grad.layout != torch.strided:
         return grad
     root = grad if grad._base is None else grad._base

@@ -17,7 +17,7 @@ def softplus(x: Array) -> Array:
 
 
 def elu(x: Array, alpha: float = 1.0) -> Array:
-    """torch 2.6's own `elu` may lose digits near 0."""
+    """`elu` by `expm1`, since torch 2.6's own may lose digits near 0."""
     return torch.where(x > 0, x, alpha * torch.expm1(x.clamp(max=0)))
 
 
@@ -25,7 +25,7 @@ def binary_cross_entropy(logits: Array, target: Array) -> Array:
     return functional.binary_cross_entropy_with_logits(logits, target, reduction="none")
 
 
-_OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
+_NATIVE: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.sigmoid, torch.sigmoid),
     (pa.log_sigmoid, functional.logsigmoid),
     (pa.silu, functional.silu),
@@ -37,5 +37,5 @@ _OWN: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.binary_cross_entropy, binary_cross_entropy),
     (pa.hardswish, functional.hardswish),
 ]
-for _function, _own in _OWN:
-    route(_function, "torch", declines=declines_dtensor)(_own)
+for _function, _native in _NATIVE:
+    route(_function, "torch", declines=declines_dtensor)(_native)

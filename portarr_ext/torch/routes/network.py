@@ -34,11 +34,11 @@ def relu(x: Array) -> Array:
 
 @route(pa.gelu, "torch")
 def gelu(x: Array, approximate: bool) -> Array:
-    def own(x: Array) -> Array:
+    def native(x: Array) -> Array:
         return functional.gelu(x, approximate="tanh" if approximate else "none")
 
     moderate = is_cheap_to_read(x) and size_of(x, ()) < 1e12
-    return own(x) if moderate else gelu_within_bounds(own, x)
+    return native(x) if moderate else gelu_within_bounds(native, x)
 
 
 def _drifts(x: Array, axis: int) -> str | None:

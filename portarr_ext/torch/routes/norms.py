@@ -26,7 +26,7 @@ def _leave(y: Array, x: Array, last: bool) -> Array:
 
 
 def _packed(vector: Array) -> Array:
-    """The backward pass of torch's batch norm on a CPU ignores a vector's stride."""
+    """A contiguous `vector`, as the backward pass of torch's CPU batch norm ignores strides."""
     return None if vector is None else widened(vector).contiguous()
 
 

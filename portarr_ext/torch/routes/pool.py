@@ -28,7 +28,7 @@ class _Call(NamedTuple):
 
 
 def _call(window: Window, by_hand: bool) -> _Call:
-    """The padding is torch's if it is the same at both ends and at most half the window."""
+    """The call for a window. torch pads only equal ends of at most half the window by itself."""
     by_hand = by_hand or not all(a.before == a.after <= a.size // 2 for a in window.axes)
     one = [1] * (len(window.axes) == 1)
     return _Call(
@@ -46,7 +46,7 @@ def _overhangs(window: Window) -> bool:
 
 
 def _enter(x: Array, window: Window) -> Array:
-    """Channels first with at least two spatial axes. On the CPU, halves would sum as halves."""
+    """`x` with channels first and two or three spatial axes; widened on a CPU, for its sums."""
     if window.channels_last:
         x = x.movedim(-1, 1)
     if x.ndim == 3:
