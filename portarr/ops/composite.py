@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend
 from portarr.dispatch.backend import Wrapper
 from portarr.dispatch.op import Op
@@ -17,6 +18,8 @@ class Composite(Op[..., Any]):
     announced = False
 
     def __call__(self, *args: Any) -> Any:
+        if routes.watchers and (trap := routes.trap()):
+            return trap.call(self.name, self, *args)
         backend = common_backend(self.name, args)
         if isinstance(backend, Wrapper):
             whole = self.linearises

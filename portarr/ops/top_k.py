@@ -38,7 +38,7 @@ def top_k(x: A, k: int, *, axis: int = -1) -> tuple[A, A]:
     checked_dtype("top_k", "x", x, REAL)
     axis, k = checked_axis("top_k", x, axis), integer("top_k", x, "k", k, 0)
     xp = namespace(x)
-    rows = xp.moveaxis(x, axis, -1)
+    rows: Array = xp.moveaxis(x, axis, -1)
     if k > rows.shape[-1]:
         raise misfit("top_k", f"k={k} is more than axis {axis} holds", x=x)
     if not k or 0 in rows.shape:

@@ -59,7 +59,7 @@ def split(key: A, n: int = 2) -> tuple[A, ...]:
     words, n = words_of("split", key), whole_number("split", "n", n, range(MOST + 1))
     keys = _joined(_SPLIT.draw((n,), *words))
     # Copies, so that a write to one key or a donation of it concerns no other.
-    xp = namespace(keys)
+    xp: Any = namespace(keys)
     return tuple([xp.asarray(keys[i, ...], copy=True) for i in range(n)])
 
 

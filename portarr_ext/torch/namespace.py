@@ -136,6 +136,20 @@ def _promoting_only_if_needed(name: str) -> Callable[..., Array]:
     return function
 
 
+def _naming_its_axes(name: str) -> Callable[..., Array]:
+    """`max` or `min`, which torch's exporter to ONNX takes only with its axes named."""
+    reduce = getattr(compat, name)
+
+    @functools.wraps(reduce)
+    def function(x: Array, /, *, axis: Any = None, keepdims: bool = False) -> Array:
+        if axis is None and torch.compiler.is_compiling():
+            axis = tuple(range(x.ndim))
+        return reduce(x, axis=axis, keepdims=keepdims)
+
+    function.__module__, function.__qualname__ = __name__, f"xp.{name}"
+    return function
+
+
 _ARITHMETIC = "add", "subtract", "multiply", "divide"
 _FACTORISING = "cholesky det eig eigh eigvals eigvalsh pinv qr slogdet solve svd svdvals"
 _LINALG = {name: _or_on_the_cpu(name) for name in _FACTORISING.split()}
@@ -145,6 +159,7 @@ xp = amended(
     {
         **{function.__name__: function for function in _CORRECTED},
         **{name: _promoting_only_if_needed(name) for name in _ARITHMETIC},
+        **{name: _naming_its_axes(name) for name in ("max", "min")},
         "linalg": amended(compat.linalg, {**_LINALG, "matmul": matmul}),
         "moveaxis": torch.movedim,  # `torch.vmap` has no rule for its alias
     },
