@@ -7,7 +7,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from portarr.dispatch import routes
@@ -24,6 +24,7 @@ from portarr.program.runner import Arrays, runner_of
 from portarr.program.simplify import pruned, silenced
 from portarr.program.stepper import computing
 from portarr.standard.operands import copy
+from portarr.tree.flat import pick
 
 _RUNS = 5
 """How many runs are timed, after one that compiles. The quickest counts."""
@@ -104,7 +105,7 @@ class _Timer:
             unread = Value(Type((), "bool"))
             program = dataclasses.replace(program, inputs=[unread])
             inputs = [shapes.full.compute(program.site, unread.type, False)]
-        runner, times = runner_of(program.site.backend), []
+        program, runner, times = _donating_no_more(program), runner_of(program.site.backend), []
         donated = [x.donated for x in program.inputs]
         if (key := program if program.constants else (program.key, *donated)) not in self._runs:
             declined = runner.declines(program, inputs)
@@ -137,6 +138,19 @@ class _Timer:
             known = {x: array for x, array in known.items() if x in needed}
 
 
+def _donating_no_more(program: Program) -> Program:
+    """The program in which only the inputs that it overwrites are donated."""
+    spent = pick(program.inputs, [*program.donations().values()])
+    kept = {x: Value(x.type) for x in program.inputs if x.donated and x not in spent}
+
+    def renamed(values: Sequence[Any]) -> list[Any]:
+        return [kept.get(x, x) if type(x) is Value else x for x in values]
+
+    nodes = [node._replace(args=(*renamed(node.args),)) for node in program.nodes]
+    inputs, outputs = renamed(program.inputs), renamed(program.outputs)
+    return dataclasses.replace(program, inputs=inputs, nodes=nodes, outputs=outputs)
+
+
 def _computed(arrays: Arrays) -> Arrays:
     """The arrays, with no work left that is pending or lazy."""
     done = []
@@ -150,7 +164,8 @@ def _computed(arrays: Arrays) -> Arrays:
 
 
 def _is_free(node: Node) -> bool:
-    return node.is_view or node.primitive in (shapes.full, shapes.arange, shapes.literal)
+    fills = node.primitive in (shapes.full, shapes.arange, shapes.literal)
+    return fills or (node.is_view and not node.primitive.effect)
 
 
 def _is_flow(node: Node) -> bool:
@@ -164,10 +179,12 @@ def _pieces(program: Program) -> list[tuple[Program, set[Value]]]:
     """
     free, work = [*filter(_is_free, program.nodes)], itertools.filterfalse(_is_free, program.nodes)
     runs = itertools.groupby(work, lambda node: id(node) if _is_flow(node) else str(node.line))
+    order = {id(node): n for n, node in enumerate(program.nodes)}
     needed, pieces = pruned(dataclasses.replace(program, nodes=free)).read, []
     for run in reversed([[*run] for _, run in runs]):
         results = [y for node in run for y in node.results]
-        nodes = pruned(Program(program.site, [], [*free, *run], results)).nodes
+        nodes = sorted([*free, *run], key=lambda node: order[id(node)])
+        nodes = pruned(Program(program.site, [], nodes, results)).nodes
         made = {y for node in nodes for y in node.results}
         inputs = [*dict.fromkeys(x for node in nodes for x in node.operands if x not in made)]
         outputs = [y for y in results if y in needed]

@@ -93,6 +93,8 @@ class Callback(Primitive):
     """It takes a `Site` and arrays. Its `function` gives arrays of the types `made`, anywhere."""
 
     raises = linearises = True
+    ordered = True
+    """Whether, as an effect, it must keep its place among the others."""
 
     def __init__(self, function: Callable[..., Arrays], made: Sequence[Type]) -> None:
         super().__init__("callback", infer=lambda *args: tuple(made), batch=self._batch)

@@ -110,6 +110,7 @@ class NanCheck(Callback):
         super().__init__(self._raise_if, [Type((), "bool")])
         self.effect, self._checked, self._message = True, name, str(_error(name))
         self._raising = Callback(self._raise_if, [])
+        self._raising.ordered = False  # a library may refuse to order effects across devices
 
     @property
     def label(self) -> str:
