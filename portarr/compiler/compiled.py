@@ -49,6 +49,8 @@ class Compiled(Recording):
         """Whether the program itself may write to its inputs."""
         self._executable: tuple[Executable, list[Route]] | None = None
         self._entry: Entry | None = None
+        self.checked: Any = None
+        """The `Captures` of the same call inside `trap_nans`, once there has been one."""
         source = Source("outputs", "values")
         leaves = [f"outputs[{n}]" for n in range(self.returned)]
         root = self.result.write_fill(source, [*leaves, *(f"values[{n}]" for n in self.late)])

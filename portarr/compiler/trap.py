@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from portarr.compiler.captures import Captures
+from portarr.compiler.compiled import Compiled
 from portarr.compiler.formula import BodyCapture
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array
@@ -116,7 +117,7 @@ def _in_a_trap(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return f(*args, **kwargs)
 
 
-def run_checked(plain: Any, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def run_checked(plain: Compiled, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """The result of a call of the `plain` program, by a twin that was captured inside a trap."""
     plain.checked = plain.checked or Captures(plain.name)
     compiled, launch = plain.checked.launch(functools.partial(_in_a_trap, f), args, kwargs)

@@ -2,16 +2,18 @@
 
 import heapq
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import fitted
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.interpreter import Traced, Type
+from portarr.dispatch.lines import GradientLine, blaming, user_line
 from portarr.dispatch.primitive import Pull
 from portarr.dispatch.registry import backend_of
 from portarr.primitives import elementwise, shapes
@@ -27,10 +29,14 @@ class Node:
     A call with several results has a node with no type, whose gradient is a dict by position.
     """
 
-    __slots__ = ("parents", "pull", "time", "type")
+    __slots__ = ("check", "line", "parents", "pull", "time", "type")
 
     def __init__(self, parents: tuple["Node", ...], pull: Pull | None, type: Type | None) -> None:
         self.parents, self.pull, self.type, self.time = parents, pull, type, next(_clock)
+        self.line = user_line() if routes.watchers else None
+        """Known in a capture and in a trap. A trap gives one call's nodes one such object."""
+        self.check: Callable[[list[Array], list[Array]], None] | None = None
+        """A trap's check of the gradients that the way back through that call takes and makes."""
 
 
 def _fits(part: Any, wanted: Type) -> bool:
@@ -59,7 +65,21 @@ class Backward:
         for node, seed in seeds:
             self._add(node, seed)
         while self._waiting:
+            if (latest := self._waiting[0][1]).line is None:
+                self._pass_back(heapq.heappop(self._waiting)[1], again)
+            else:
+                with blaming(GradientLine(*latest.line)):
+                    self._pass_call_back(latest, again)
+
+    def _pass_call_back(self, latest: Node, again: bool) -> None:
+        """Pass back through all the nodes of the call that made the `latest`."""
+        before = dict(self.grads) if latest.check else {}
+        self.owned.difference_update(before)  # so that a gradient that changes is a new array
+        while self._waiting and self._waiting[0][1].line is latest.line:
             self._pass_back(heapq.heappop(self._waiting)[1], again)
+        if latest.check:
+            given = [g for node, g in before.items() if self.grads.get(node) is not g]
+            latest.check(given, [g for node, g in self.grads.items() if before.get(node) is not g])
 
     def _pass_back(self, node: Node, again: bool) -> None:
         parents, pull = node.parents, node.pull

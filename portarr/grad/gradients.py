@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.autodiff import Autodiff, or_zeros, registered
 from portarr.dispatch.backend import Array, Backend
@@ -105,6 +106,9 @@ def value_and_grad(
         stops = _stops
         arrays = [leaves[i] for i in chosen]
         loss, others, found = autodiff_of(backend).value_and_grad(on_watched_arrays, arrays)
+        if routes.watchers and (trap := routes.trap()) and autodiff_of(backend) is not TAPED:
+            again = functools.partial(TAPED.value_and_grad, on_watched_arrays, arrays)
+            trap.search((params, args, kwargs), (loss, found), again)
         if stops == _stops and all(grad is None for grad in found):
             message = (
                 "the loss does not depend on f's first argument, so every gradient is zero; "

@@ -1,5 +1,6 @@
 """The tape: reverse-mode differentiation of whatever is made of primitives."""
 
+import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from portarr.dispatch.interpreter import (
     site_of,
     type_of,
 )
+from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.registry import backend_of, find_backend
@@ -88,6 +90,10 @@ class Tape(Interpreter):
             if isinstance(primitive, Op):
                 return self._without_a_rule(primitive, args)
             values = [self.lowered(x, primitive) for x in args]
+            if primitive.gradient_check:
+                for node in filter(None, map(self.node_of, args)):
+                    if node.line is user_line():  # or else the call only passed it on
+                        node.check = functools.partial(primitive.gradient_check, values)
             return self._results(primitive, bind(primitive, values), (), None)
         values, wanted, parents = list(args), [], []
         for i, x in enumerate(args):

@@ -12,7 +12,7 @@ from portarr.dispatch.backend import Array, Backend, Wrapper
 from portarr.dispatch.interpreter import Traced, staging
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import check_counts_advance
-from portarr.dispatch.lines import user_line
+from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError, TraceError
 from portarr.flow.rows import announce
@@ -98,6 +98,10 @@ def advance(
     delta: bool = False,
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
+    if routes.watchers and (trap := routes.trap()):
+        tried = trap.call("update", advance, state, params, grads, False, tied_grads, delta)
+        with blaming(user_line()):  # only a step that has passed may write
+            return advance(state, params, grads, True, tied_grads, delta) if inplace else tried
     steps, match = state._counts(), Match(state._layout, params, grads, tied_grads)
     parts = match.parts(steps if type(steps) is tuple and staging() is None else None)
     xs, arrays = match.xs.copy(), list(state._arrays)

@@ -83,7 +83,7 @@ class JaxRunner(Runner):
 
     def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
         arrays = lax.optimization_barrier(arrays) if again else arrays
-        return jax.checkpoint(lambda *given: body(*given))(*arrays)
+        return raising_as_itself(jax.checkpoint(lambda *given: body(*given)), *arrays)
 
     def scan(
         self,
@@ -94,17 +94,19 @@ class JaxRunner(Runner):
         length: int,
         reverse: bool,
     ) -> tuple[Arrays, Arrays]:
-        return lax.scan(body, list(carry), list(xs), length, reverse)
+        loop: Any = functools.partial(lax.scan, body, list(carry), list(xs), length, reverse)
+        carry, ys = raising_as_itself(loop)
+        return carry, ys
 
     def while_loop(
         self, test: Callable[[Arrays], Array], body: Callable[[Arrays], Arrays], carry: Arrays
     ) -> Arrays:
-        return lax.while_loop(test, body, list(carry))
+        return raising_as_itself(lambda: lax.while_loop(test, body, list(carry)))
 
     def cond(
         self, chosen: Array, if_true: Callable[[], Arrays], if_false: Callable[[], Arrays]
     ) -> Arrays:
-        return lax.cond(chosen, if_true, if_false)
+        return raising_as_itself(lambda: lax.cond(chosen, if_true, if_false))
 
 
 class JaxStepper(Stepper):
