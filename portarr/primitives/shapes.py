@@ -51,6 +51,15 @@ class Literal:
     def __init__(self, host: Host) -> None:
         self.host = host
 
+    def _key(self) -> object:
+        return self.host.shape, self.host.dtype, self.host.tobytes()
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Literal and self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
     def __repr__(self) -> str:
         return np.array2string(self.host, threshold=6, edgeitems=2).replace("\n", "")
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from portarr.plugin import FLOATING, Array
+from portarr_ext.host.blocks import inlined, repeated
 from portarr_ext.host.contract import contract
 from portarr_ext.host.llvm.functions import VECTORED
 from portarr_ext.host.llvm.jit import cpu
@@ -39,10 +40,11 @@ class HostTarget(Target):
         return 2 * math.prod(region.sizes) <= made.size  # the product's operands stay in the cache
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
-        return Script(placed, given).run
+        return Script(inlined(placed), given).run
 
 
 HOST = HostTarget("host kernels", Rules(SHARED))
+HOST.rules.add("block")(repeated)
 for _name in ("matmul", "batched_matmul", "linear"):
     HOST.rules.limits[_name] = lambda a, b, *_: (
         a.dtype in FLOATING and is_quickest(a.shape, b.shape)

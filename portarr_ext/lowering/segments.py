@@ -23,8 +23,10 @@ from portarr.plugin import (
 from portarr.program.simplify import pruned
 from portarr.program.stepper import stepper_of
 from portarr.tree.flat import pick, replaced_at
-from portarr_ext.lowering.lower import Target
+from portarr_ext.lowering.lower import Lowering, Target
+from portarr_ext.lowering.repeats import with_blocks
 from portarr_ext.lowering.routine import Memory, Routine
+from portarr_ext.lowering.views import View
 
 _FREE = {"full", "arange", "literal", "reshape", "permute_dims", "broadcast_to", "flip", "part"}
 """What a kernel needs no memory for, and so repeats for itself."""
@@ -35,9 +37,12 @@ def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int,
     work = [node.primitive for node in inside.nodes if not _is_free(node)]
     alone = len(work) == 1 and isinstance(work[0], Rows) and not work[0].is_step
     types, name = [x.type for x in inside.inputs], target.name.replace(" ", "_")
-    routine = Routine(
-        target, memory, lambda lowering, *xs: lowering.program(inside, xs), types, over, alone
-    )
+
+    def lowered(lowering: Lowering, *views: View) -> list[View]:
+        has_blocks = "block" in target.rules.lowers
+        return lowering.program(with_blocks(inside) if has_blocks else inside, views)
+
+    routine = Routine(target, memory, lowered, types, over, alone)
     stepped = inside.predecessors(lambda x: x.replaced if isinstance(x, Rows) else ())
     stepper = stepper_of(inside.site.backend)
     if not stepped or type(stepper).fit_to_replace is Stepper.fit_to_replace:

@@ -79,6 +79,19 @@ def turn(step: Turn) -> Call:
     return Call(_begin if step.start is None else _advance, frame)
 
 
+class Addresses(NamedTuple):
+    moving: Any
+    places: Any
+    """For each of those buffers, the one at whose address it is to be."""
+    count: Any
+
+
+def set_addresses(task: Task, frame: Addresses) -> None:
+    for i in task.code.range(0, frame.count):
+        place = frame.places + 2 * i
+        task.slots[frame.moving[2 * i]] = task.slots[place[0]] + place[1]
+
+
 class Each(NamedTuple):
     drive: Any
     entries: Any

@@ -56,11 +56,14 @@ class Script(Places):
         super().__init__(placed.steps)
         self._placed, self.arena = placed, placed.size
         self._slots = {x: slot for slot, x in enumerate(given, FIRST)}
-        calls, entries = [*map(call_of, placed.steps)], []
-        for self.at, call in enumerate(calls):
-            entries.append(entry(call, self))
-        self.scratch = aligned(max((call.scratch for call in calls), default=0))
-        self.cycles = sum(call.cycles for call in calls)
+        # The steps of a repeated block come several times, and are linked once.
+        calls, linked_once = {step: call_of(step) for step in self.positions}, {}
+        for step, call in calls.items():
+            self.at = self.positions[step]
+            linked_once[step] = entry(call, self)
+        entries = [linked_once[step] for step in placed.steps]
+        self.scratch = aligned(max((call.scratch for call in calls.values()), default=0))
+        self.cycles = sum(calls[step].cycles for step in placed.steps)
         self.entries, self.slots = np.array(entries, np.int64), FIRST + len(self._slots)
         self._threads = max((own.threads for own in entries), default=1)
         size = self.arena + self.scratch * self._threads
@@ -68,7 +71,7 @@ class Script(Places):
             _small if placed.eager or size <= _MOST_KEPT else _large.setdefault(None, Spare())
         )
         self._start = self.entries.ctypes.data
-        self._errors = {i: x.error for x, i in self.positions.items() if type(x) is Failing}
+        self._errors = {i: x.error for i, x in enumerate(placed.steps) if type(x) is Failing}
         self._first, self._last = (
             array("q", [0] * FIRST),
             array("q", [0] * len(self._slots))[len(given) :],

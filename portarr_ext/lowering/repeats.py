@@ -1,0 +1,119 @@
+"""Finding the runs of nodes that a program repeats, such as a network's layers."""
+
+import bisect
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from portarr.plugin import Nested, Node, Program, Rows, Slot, Value
+from portarr.tree.structure import token
+
+PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "conv", "conv_grad"})
+"""A repeat begins with one of these. They need their operands in memory, so little fusion is lost."""
+FEWEST_REPEATS = 3
+FEWEST_NODES = 32
+"""Of all the repeats together."""
+_CANDIDATES = 64
+"""How many periods are tried from each product."""
+
+
+class Block(Nested):
+    """One primitive for all the runs of nodes that differ only in their operands."""
+
+    def __init__(self, body: Program, in_c_order: Sequence[bool]) -> None:
+        super().__init__("block")
+        self.bodies, self.in_c_order = (body,), in_c_order
+        """For each result, whether its reader will want it so."""
+        self.lowered: dict[Hashable, Any] = {}
+        """What a target has made of it, for each layout of its operands."""
+
+
+class _Run(NamedTuple):
+    span: range
+    inputs: list[Value]
+    outputs: list[Value]
+    key: Hashable
+
+
+def with_blocks(program: Program) -> Program:
+    """The program with one node of a `Block` for each run of nodes that has a twin."""
+    nodes = program.nodes
+    starts = [i for i, node in enumerate(nodes) if node.primitive.name in PRODUCTS]
+    if len(starts) < FEWEST_REPEATS or len(nodes) < FEWEST_NODES:
+        return program
+    numbers: dict[Hashable, int] = {}
+    labels = [numbers.setdefault(_label(x, program), len(numbers)) for x in nodes]
+    last_read = {x: i for i, node in enumerate(nodes) for x in node.operands}
+    last_read.update(dict.fromkeys(program.outputs, len(nodes)))
+    in_c_order = {*program.outputs}
+    in_c_order.update(*(node.operands for node in nodes if isinstance(node.primitive, Rows)))
+
+    def run_at(span: range) -> _Run:
+        places: dict[Value, int] = {}
+        inputs, outputs, wiring = [], [], []
+        for node in nodes[span.start : span.stop]:
+            for x in node.operands:
+                if x not in places:
+                    places[x] = len(places)
+                    inputs += [] if x in program.constants else [x]
+                wiring.append(places[x])
+            for y in node.results:
+                places[y] = len(places)
+                outputs += [y] if last_read.get(y, 0) >= span.stop else []
+        results = [(places[y], y in in_c_order) for y in outputs]
+        key = tuple(labels[span.start : span.stop]), tuple(wiring), tuple(results)
+        return _Run(span, inputs, outputs, key)
+
+    runs = [*map(run_at, _repeats(labels, starts))]
+    counts, blocks = Counter(run.key for run in runs), dict[Hashable, Block]()
+    shorter, done = list[Node](), 0
+    for span, inputs, outputs, key in runs:
+        if counts[key] == 1:
+            continue
+        if key not in blocks:
+            inside = nodes[span.start : span.stop]
+            read = {x for node in inside for x in node.operands}
+            constants = {x: array for x, array in program.constants.items() if x in read}
+            body = Program(program.site, inputs, inside, outputs, constants)
+            blocks[key] = Block(body, [y in in_c_order for y in outputs])
+        form, line = (Slot,) * len(outputs), nodes[span.start].line
+        shorter += *nodes[done : span.start], Node(blocks[key], (*inputs,), (*outputs,), form, line)
+        done = span.stop
+    return dataclasses.replace(program, nodes=[*shorter, *nodes[done:]])
+
+
+def _label(node: Node, program: Program) -> Hashable:
+    """Equal for nodes that differ only in operands that are not constants."""
+    constants = program.constants
+    args = [(x if x in constants else x.type) if type(x) is Value else token(x) for x in node.args]
+    return node.primitive, node.primitive.raises and node.line, *args
+
+
+def _repeats(labels: Sequence[int], starts: Sequence[int]) -> Iterator[range]:
+    """Spans that have the same labels as their neighbours. Each begins at one of `starts`."""
+    alike: dict[int, list[int]] = {}
+    for start in starts:
+        alike.setdefault(labels[start], []).append(start)
+
+    def candidates(first: int) -> Iterator[range]:
+        """For each period, where each repeat begins, and where the last one ends."""
+        at = bisect.bisect(others := alike[labels[first]], first)
+        for second in others[at : at + _CANDIDATES]:
+            period, end, pattern = second - first, second, labels[first:second]
+            while labels[end : end + period] == pattern:
+                end += period
+            if end - first >= max(FEWEST_REPEATS * period, FEWEST_NODES):
+                yield range(first, end + 1, period)
+
+    done = 0
+    for first in starts:
+        if first >= done and (edges := max(candidates(first), key=_spared, default=None)):
+            yield from itertools.starmap(range, itertools.pairwise(edges))
+            done = edges[-1]
+
+
+def _spared(edges: range) -> int:
+    """How many nodes lie in the repeats after the first."""
+    return edges[-1] - edges[1]
