@@ -1,11 +1,11 @@
 """The elementwise primitives. Operands broadcast, and all but one may be Python numbers."""
 
+import importlib
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import array_api_compat.numpy as host
 import numpy as np
 
 from portarr.dispatch import autodiff
@@ -26,6 +26,9 @@ from portarr.dispatch.primitive import Primitive, Pullbacks, entry
 from portarr.dispatch.registry import backend_of, type_backend
 from portarr.errors import ArgumentError
 from portarr.ops.operands import broadcast
+
+# By name, or every user's type checker would follow it into torch, JAX and Dask.
+host = importlib.import_module("array_api_compat.numpy")
 
 NUMBERS = frozenset({bool, int, float, complex})
 _QUICK = {name: getattr(math, name) for name in ("exp", "expm1", "cos")}
