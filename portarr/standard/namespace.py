@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Wrapper
 from portarr.dispatch.dtypes import DTYPES
@@ -88,6 +89,8 @@ class Namespace:
 
         @functools.wraps(function)
         def lifted(*args: Any, **options: Any) -> Any:
+            if routes.watchers and (trap := routes.trap()):
+                return trap.call(name, lifted, *args, **options)
             try:
                 given = args if takes_numbers or not args else (as_array(args[0]), *args[1:])
                 # A real array is lifted, so that a view of it is known for the caller's.
