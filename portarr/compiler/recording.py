@@ -1,6 +1,7 @@
 """One capture of a function: its program, the trees around it, and when it still holds."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -10,14 +11,15 @@ from portarr.dispatch import routes
 from portarr.dispatch.backend import Array
 from portarr.dispatch.cache import cached_property
 from portarr.dispatch.device import default_place
-from portarr.dispatch.dtypes import INEXACT
-from portarr.dispatch.interpreter import Site, Traced, opens_interpreter, site_of, type_of
+from portarr.dispatch.dtypes import DTYPES, INEXACT, host_dtype
+from portarr.dispatch.interpreter import Site, Traced, Type, opens_interpreter, site_of, type_of
 from portarr.dispatch.late import Count, Late, Numbers
 from portarr.dispatch.lines import user_line
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentTypeError, TieError, TraceError
 from portarr.guards.reads import UNKNOWN
 from portarr.guards.watch import Surroundings
+from portarr.primitives import shapes
 from portarr.program.capture import Capture
 from portarr.program.program import Program
 from portarr.program.runner import runner_of, runners
@@ -59,6 +61,7 @@ class Recording:
             self._check_repeatable()
             self._check_apart(call)
         self.program: Program = committing_last(self.program)
+        self.size = _bytes_held(self.program)
 
     def _guard_the_site(self, arrays: Sequence[Array]) -> str:
         """Guard what the program relies on of its device, and return its default floating dtype."""
@@ -162,6 +165,17 @@ class Recording:
         if any(isinstance(x, Traced) or site_of(x).place is None for x in constants):
             return False
         return not backend.mutable or all(map(backend.concrete, constants))
+
+
+def _bytes_held(program: Program) -> int:
+    """Roughly, once it is ready to run. A runner may keep a second copy of each constant."""
+    literals = (node.results[0] for node in program.nodes if node.primitive is shapes.literal)
+    types = [x.type for x in (*program.constants, *literals)]
+    return 1000 * len(program.nodes) + 2 * sum(map(_bytes_of, types))
+
+
+def _bytes_of(made: Type) -> int:
+    return math.prod(made.shape) * (host_dtype(made.dtype).itemsize if made.dtype in DTYPES else 1)
 
 
 def _called(tree: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from operator import attrgetter, ne
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.device import array_device, whereabouts
-from portarr.dispatch.interpreter import Site, type_of
+from portarr.dispatch.interpreter import Site
 from portarr.dispatch.late import Count, Late
 from portarr.dispatch.registry import by_type, type_backend
 from portarr.errors import DeviceError
@@ -30,12 +30,26 @@ def number_slots(flat: Flat) -> list[int]:
 
 
 def _of_arrays(arrays: list[Array]) -> Iterator[tuple[Any, ...]]:
-    """For each run of arrays of one class: that class, and a column for each property."""
+    """For each run of arrays of one class: it, and a column for each property but the shape."""
     for cls, run in itertools.groupby(arrays, type):
         own = [*run]
         backend: Any = by_type.get(cls) or type_backend(own[0])
-        properties = attrgetter("shape"), backend.dtype_name, backend.place, backend.trains
+        properties = backend.dtype_name, backend.place, backend.trains
         yield cls, *[tuple(map(of, own)) for of in properties]
+
+
+def outer_shapes(values: Iterable[Any], inside: bool = False) -> Hashable:
+    """The shapes of the arrays among some arguments, and in their short lists, tuples and dicts.
+
+    It is quick, and most often tells apart the calls whose batches differ in size.
+    """
+    found: list[Hashable] = []
+    for x in values:
+        if by_type.get(cls := type(x)):
+            found.append(x.shape)
+        elif not inside and cls in (list, tuple, dict) and len(x) <= 8:
+            found.append(outer_shapes(x.values() if cls is dict else x, inside=True))
+    return tuple(found)
 
 
 class Call:
@@ -50,7 +64,8 @@ class Call:
             int(x) if type(x) is Count else float(x) for x in pick(flat.objects, self.slots)
         ]
         kinds = (*map(type, self.numbers),)
-        self.signature = outline(flat, self.slots), kinds, *_of_arrays(self.arrays)
+        self.but_for_shapes = outline(flat, self.slots), kinds, *_of_arrays(self.arrays)
+        self.signature = self.but_for_shapes, (*map(attrgetter("shape"), self.arrays),)
 
     def site(self) -> Site:
         """Where all of the arrays are."""
@@ -124,5 +139,5 @@ def differing_slots(first: list[object], second: list[object]) -> list[int]:
 
 
 def type_or_float(x: Any) -> Any:
-    """What a signature holds of an array or a number."""
-    return float if type(x) in _LATE else (type_of(x), *_of_arrays([x]))
+    """What a signature holds of an array or a number, but for a shape."""
+    return float if type(x) in _LATE else (*_of_arrays([x]),)

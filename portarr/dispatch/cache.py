@@ -8,6 +8,8 @@ from portarr.dispatch.forks import ShortLock
 
 P = TypeVar("P")
 _PLANS_PER_SIGNATURE = 8
+FEWEST_SIGNATURES, MOST_BYTES = 8, 1 << 30
+"""Beyond so many signatures, one cache's plans take at most so much memory."""
 _shared = ShortLock()
 
 
@@ -29,8 +31,9 @@ class Plans(Generic[P]):
     One signature may have a few plans, each with conditions of its own for the caller to check.
     """
 
-    def __init__(self, signatures: int) -> None:
-        self._signatures = signatures
+    def __init__(self, signatures: int, size: Callable[[P], int] | None = None) -> None:
+        """If a plan's `size` in bytes is known, it keeps fewer of those that are large."""
+        self._signatures, self._size = signatures, size
         self._plans: OrderedDict[Hashable, list[P]] = OrderedDict()
 
     def get(self, signature: Hashable) -> list[P]:
@@ -45,9 +48,15 @@ class Plans(Generic[P]):
         """Keep `plan` as the newest for this signature, and return it."""
         with _shared.lock:
             self._plans[signature] = [plan, *self._plans.pop(signature, [])][:_PLANS_PER_SIGNATURE]
-            if len(self._plans) > self._signatures:
+            while len(self._plans) > self._signatures or self._holds_too_much():
                 self._plans.popitem(last=False)
         return plan
 
-    def __contains__(self, plan: object) -> bool:
-        return any(plan in plans for plans in [*self._plans.values()])
+    def _holds_too_much(self) -> bool:
+        if self._size is None or len(self._plans) <= FEWEST_SIGNATURES:
+            return False
+        return sum(map(self._size, self.all())) > MOST_BYTES
+
+    def all(self) -> list[P]:
+        """Every plan that is kept."""
+        return [plan for plans in [*self._plans.values()] for plan in plans]

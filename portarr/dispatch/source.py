@@ -1,5 +1,8 @@
 """Writing a straight-line Python function, for work that is repeated at every call."""
 
+import builtins
+import functools
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -13,6 +16,7 @@ class Source:
     def __init__(self, *parameters: str) -> None:
         self._lines = [f"def generated({', '.join(parameters)}):", " try:"]
         self._scope: dict[str, Any] = {"__name__": "portarr.generated"}
+        self._scope["__builtins__"] = vars(builtins)
 
     def constant(self, value: object) -> str:
         """A name by which the function can read `value`."""
@@ -32,8 +36,15 @@ class Source:
         """The function that ends by returning `result`, or else what `on_error` gives."""
         handling = f"return {self.constant(on_error)}(error)" if on_error else "raise"
         lines = [*self._lines, f"  return {result}", f" except Exception as error: {handling}"]
-        exec(compile("\n".join(lines), "<portarr generated>", "exec"), self._scope)
-        return self._scope.pop("generated")
+        # A copy, as Python specialises code for the globals that it runs with.
+        return types.FunctionType(_code("\n".join(lines)).replace(), self._scope)
+
+
+@functools.lru_cache(32)
+def _code(text: str) -> types.CodeType:
+    """Of the one function in a text, which is the same for calls that differ only in shapes."""
+    exec(compile(text, "<portarr generated>", "exec"), scope := dict[str, Any]())
+    return scope["generated"].__code__
 
 
 def listed(names: Iterable[str]) -> str:

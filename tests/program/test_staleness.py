@@ -228,10 +228,10 @@ def test_many_captures_draw_one_warning_that_names_the_argument():
     f = pa.compile(lambda x, step: x + step)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_close([f(X, step) for step in range(100)], [X + step for step in range(100)])
+        assert_close([f(X, step) for step in range(300)], [X + step for step in range(300)])
     (warning,) = caught
     assert "'step' keeps changing" in str(warning.message)
-    assert sum(map(len, f._captures._programs._plans.values())) <= 64
+    assert len(f._captures._programs.all()) <= 256
 
 
 def test_threads_share_one_function(device):
