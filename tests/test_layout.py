@@ -110,7 +110,7 @@ SHARED = {
     "dispatch.forks": "ShortLock lock_that_forks_await",
     "dispatch.interpreter": "refilled site_of",
     "dispatch.known_routes": "by_signature planned",
-    "dispatch.lines": "blaming",
+    "dispatch.lines": "blaming user_line",
     "dispatch.namespace": "amended",
     "dispatch.nodes": "Blank Mark Parts",
     "dispatch.op": "Op Packed",

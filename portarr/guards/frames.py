@@ -141,7 +141,7 @@ class Reader:
     def _pop(self, count: int) -> list[Any]:
         found = self.stack[-count:] if count else []
         del self.stack[len(self.stack) - len(found) :]
-        return [UNKNOWN] * (count - len(found)) + found
+        return found if len(found) == count else [UNKNOWN] * (count - len(found)) + found
 
     def _push(self, value: Any, step: Step | None = None, popped: int = 0) -> None:
         """With a `step`, also the empty place that it leaves if it loads a function to call."""
@@ -149,7 +149,9 @@ class Reader:
         self.stack.append(UNKNOWN if value is ABSENT else value)
 
     def _use(self, *values: Any) -> Any:
-        self.reads.used(*(x for x in values if x is not _NULL))
+        for x in values:
+            if not (x is UNKNOWN or x is _NULL or type(x) in ATOMS or issubclass(type(x), Traced)):
+                self.reads.used(x)
         return UNKNOWN
 
     # The stack
@@ -197,6 +199,9 @@ class Reader:
         self._push(self._use(*items) if any(x is UNKNOWN for x in items) else tuple(items))
 
     # Variables
+
+    def load_local(self, step: Step) -> None:
+        self.stack.append(self.frame.f_locals.get(step.argument, UNKNOWN))
 
     def local(self, step: Step) -> None:
         """One or two loads or stores. What is stored is found again as the variable's value."""
@@ -514,6 +519,8 @@ _FOLLOWERS: dict[str, Callable[[Reader, Step], None]] = {
     "PUSH_NULL": lambda reader, step: reader.stack.append(_NULL),
     "LOAD_CLOSURE": lambda reader, step: reader.stack.append(UNKNOWN),
     "POP_TOP": Reader.pop_only,
+    "STORE_FAST": Reader.pop_only,
+    "LOAD_FAST": Reader.load_local,
     "TO_BOOL": Reader.truth,
     "UNARY_NOT": Reader.truth,
     "KW_NAMES": Reader.keywords,

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from portarr.dispatch.source import Source
+from portarr.dispatch.watching import tracing
 from portarr.guards.contents import (
     PORTARR,
     global_random_states,
@@ -21,6 +22,8 @@ from portarr.guards.reads import Guard, Reads
 
 R = TypeVar("R")
 _watching = ContextVar["Surroundings | None"]("portarr_surroundings", default=None)
+_CAN_PAUSE = sys.version_info < (3, 12)
+"""Later, each change of the tracing function instruments all code again."""
 
 
 class Surroundings:
@@ -58,11 +61,14 @@ class Surroundings:
         """`f()`. A debugger's or a coverage tool's own tracing goes on meanwhile."""
         states, before, outer = global_random_states(), sys.gettrace(), _watching.get()
         self._previous = outer._previous if outer and before == outer._on_call else before
+        on_call, outer_function = self._on_call, tracing.function
         try:
             _watching.set(self)
-            sys.settrace(self._on_call)
+            tracing.function = on_call if _CAN_PAUSE and self._previous is None else None
+            sys.settrace(on_call)
             return f()
         finally:
+            tracing.function = outer_function
             if sys.gettrace() == self._on_call:
                 sys.settrace(before)
             else:  # a breakpoint has taken over, or Ctrl-C came in a tracing function
@@ -99,12 +105,16 @@ class Surroundings:
         return not pythons and _package(caller) in PORTARR
 
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        if self._previous is None and frame.f_globals.get("__name__") in _OWN_MODULES:
+            return None
+        return self._on_other_call(frame, event, arg)
+
+    def _on_other_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        """Apart from `_on_call`, which would otherwise make a closure's cells at every call."""
         theirs = self._previous and self._chained(frame, event, arg)
-        name = frame.f_globals.get("__name__")
-        if name in _OWN_MODULES:
-            return theirs
         if (package := _package(frame)) in PORTARR:
-            _OWN_MODULES.add(name)
+            _OWN_MODULES.add(frame.f_globals["__name__"])
+            return theirs
         if frame.f_code.co_qualname in _HANDING_OVER and frame.f_back in self._readers:
             self._complete = False  # another thread's reads are out of sight
         imports = frame.f_code is importlib.import_module.__code__ and frame.f_back in self._readers

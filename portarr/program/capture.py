@@ -21,10 +21,11 @@ from portarr.dispatch.interpreter import (
     type_of,
 )
 from portarr.dispatch.late import Late, Numbers
-from portarr.dispatch.lines import user_line
+from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import backend_of, find_backend
+from portarr.dispatch.watching import has_users_code, run_watched
 from portarr.errors import DeviceError
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Nested, Node, Program, Value
@@ -132,22 +133,30 @@ class Capture(Interpreter):
         return pruned(Program(self.site, inputs, nodes, values, self.closed))
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
-        if isinstance(primitive, Op) and primitive.infer is None:
-            return self._operation(primitive, args)
+        return run_watched(has_users_code(primitive), self._applied, primitive, args)
+
+    def _applied(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         infer: Any = primitive.infer
+        if infer is None and isinstance(primitive, Op):
+            return self._operation(primitive, args)
         return self._node(primitive, args, infer(*args))
 
     def _node(self, primitive: Primitive, args: Sequence[Any], made: Any) -> Any:
-        values = tuple([self._argument(x, primitive) for x in args])
+        values, tokens = [], []
+        for x in args:
+            is_mine = type(x) is self.cls and x.interpreter is self
+            values.append(value := x.held if is_mine else self._argument(x, primitive))
+            tokens.append(value if type(value) is Value else token(value))
         if primitive in _SHAPED and values[0].type == made:
             return self.wrap(values[0], made)
-        key = primitive, *[x if type(x) is Value else token(x) for x in values]
-        if (node := self._known.get(key)) is None:
+        if (node := self._known.get(key := (primitive, *tokens))) is None:
             types: list[Type] = []
             form = _form(made, types)
-            node = Node(primitive, values, tuple(map(Value, types)), form, user_line())
+            node = Node(primitive, tuple(values), tuple(map(Value, types)), form, user_line())
             self._known[key] = node
             self.nodes.append(node)
+        if node.form is Slot:
+            return self.wrap(node.results[0], node.results[0].type)
         return refilled(node.form, (self.wrap(value, value.type) for value in node.results))
 
     def _argument(self, x: Any, primitive: Primitive) -> Any:
@@ -183,7 +192,7 @@ class Capture(Interpreter):
     def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
         key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]
         if key not in self._known:
-            with routes.withheld():
+            with routes.withheld(), blaming(user_line()):  # which spares each node the search
                 self._known[key] = of_generic(op.generic, _typed(args), self.site)[2]
         return self._known[key]
 

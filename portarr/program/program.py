@@ -73,6 +73,11 @@ class Node(NamedTuple):
         return [x for x in self.args if type(x) is Value]
 
     @property
+    def pattern(self) -> Hashable:
+        """Equal for nodes that do the same to operands of the same types."""
+        return self.primitive, *[x.type if type(x) is Value else token(x) for x in self.args]
+
+    @property
     def is_view(self) -> bool:
         """Whether its result may be on the memory of its first argument."""
         return self.primitive.view or self.primitive.may_pass_on
@@ -159,7 +164,8 @@ class Program:
         """
         first = {x: i for i, x in enumerate(self.inputs)}
         for node in self.nodes:
-            for y, at in zip(node.results, replaced(node.primitive), strict=False):
+            positions = replaced(node.primitive)
+            for y, at in zip(node.results, positions, strict=False) if positions else ():
                 if at is not None and node.args[at] in first:
                     first[y] = first[node.args[at]]
         return {i: first[y] for i, y in enumerate(self.outputs) if y in first}

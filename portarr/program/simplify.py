@@ -13,7 +13,7 @@ def pruned(program: Program) -> Program:
     """The program without the nodes and constants that no output needs. Checks and effects stay."""
     needed, nodes = set(program.outputs), []
     for node in reversed(program.nodes):
-        if has_effect(node) or not needed.isdisjoint(node.results):
+        if not needed.isdisjoint(node.results) or has_effect(node):
             if isinstance(node.primitive, Nested):
                 node = node.primitive.trimmed(node, needed)
             needed.update(node.operands)
@@ -40,7 +40,8 @@ def owners(program: Program) -> dict[Value, Value]:
     found: dict[Value, Value] = {}
     for node in program.nodes:
         if not node.is_view:
-            found.update(() if may_alias(node) else zip(node.results, node.results, strict=True))
+            for y in () if may_alias(node) else node.results:
+                found[y] = y
         elif node.args[0] in found and node.primitive is not shapes.broadcast_to:
             found[node.results[0]] = found[node.args[0]]
     return found
@@ -58,6 +59,8 @@ def with_new_outputs(program: Program) -> Program:
             outputs.append(Value(y.type))
             node = Node(elementwise.astype, (y, y.type.dtype), (outputs[-1],), Slot, user_line())
             copies.setdefault(y, []).append(node)
+    if not copies:
+        return program
     # Each is made at once, so that what it shares memory with is free to be overwritten.
     nodes = [node for x in (*program.inputs, *program.constants) for node in copies.get(x, ())]
     for node in program.nodes:

@@ -27,6 +27,9 @@ def selects(node: Node) -> bool:
 def _compared_with_themselves(program: Program) -> set[Value]:
     origins: dict[Value, set[Value]] = {}  # the computed values that each may have elements of
     found: set[Value] = set()
+    tests = (node for node in program.nodes if node.primitive.name in _COMPARISONS)
+    if not any(sum(x.type.dtype in FLOATING for x in node.operands) == 2 for node in tests):
+        return found
     for node in program.nodes:
         given = [origins[x] for x in dict.fromkeys(node.operands) if x in origins]
         if node.primitive.name in _COMPARISONS and len(given) == 2:
@@ -41,8 +44,11 @@ def with_compared_values_materialised(program: Program) -> Program:
     """The program in which no comparison can see two roundings of one value."""
     compared, nodes = _compared_with_themselves(program), []
     for node in program.nodes:
-        computed = {y: Value(y.type) for y in node.results if y in compared}
         node = node.with_bodies(with_compared_values_materialised)
+        if compared.isdisjoint(node.results):
+            nodes.append(node)
+            continue
+        computed = {y: Value(y.type) for y in node.results if y in compared}
         nodes.append(node._replace(results=tuple([computed.get(y, y) for y in node.results])))
         nodes += [Node(materialise, (x,), (y,), Slot, node.line) for y, x in computed.items()]
     return dataclasses.replace(program, nodes=nodes)

@@ -1,5 +1,6 @@
 """Axes as products of strided factors, so that nearly any reshape of any view is a view."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
@@ -9,6 +10,8 @@ Factor: TypeAlias = tuple[int, int]
 """A size, and a stride in elements."""
 Axis: TypeAlias = tuple[Factor, ...]
 """The slowest factor comes first. None has size 1, and no two neighbours could be one."""
+_remembered = functools.lru_cache(4096)
+"""A program has few distinct axes, and asks the same of them again and again."""
 
 
 class Misfit(Exception):
@@ -31,15 +34,24 @@ def flat(axes: Iterable[Axis]) -> Axis:
     return merged(itertools.chain.from_iterable(axes))
 
 
+@_remembered
+def reach_of_all(axes: tuple[Axis, ...]) -> int:
+    """How many elements some axes go through, without those that they only repeat."""
+    return math.prod(map(reach, axes))
+
+
+@_remembered
 def length(axis: Axis) -> int:
     return math.prod([size for size, _ in axis])
 
 
+@_remembered
 def reach(axis: Axis) -> int:
     """Its length without the factors along which an element is only repeated."""
     return math.prod([size for size, stride in axis if stride])
 
 
+@_remembered
 def cut(axis: Axis, inner: int) -> tuple[Axis, Axis]:
     """The axis as two, of which the second has that length."""
     at = len(axis)
@@ -62,9 +74,10 @@ def parted(axis: Axis, shape: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(axes[::-1])
 
 
-def cuts(axis: Axis) -> set[int]:
+@_remembered
+def cuts(axis: Axis) -> frozenset[int]:
     """The length of each factor together with those after it."""
-    return {*itertools.accumulate((size for size, _ in reversed(axis)), int.__mul__)}
+    return frozenset(itertools.accumulate((size for size, _ in reversed(axis)), int.__mul__))
 
 
 def finest(lengths: Iterable[int]) -> list[int]:
@@ -80,6 +93,7 @@ def strides(axis: Axis, sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple([own[0][1] for own in parted(axis, sizes)])
 
 
+@_remembered
 def through(positions: Axis, axis: Axis) -> Axis:
     """Where the elements lie that are at these positions along `axis`."""
     return flat(
@@ -100,6 +114,7 @@ def dense(sizes: Sequence[int], like: Sequence[int]) -> list[int]:
     return found
 
 
+@_remembered
 def numbered(axis: Axis) -> Axis:
     """The positions, in C order, of the elements that it does not only repeat."""
     steps = iter(dense([size for size, stride in axis if stride], ()))

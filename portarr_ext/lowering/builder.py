@@ -1,6 +1,7 @@
 """Gathering a program's work into regions, and those into a list of steps."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 
 from portarr.plugin import HALF
 from portarr_ext.lowering import axes
-from portarr_ext.lowering.axes import Axis, Misfit, flat, merged, reach
+from portarr_ext.lowering.axes import Axis, Misfit, merged, reach, reach_of_all
 from portarr_ext.lowering.region import MOST_TERMS, Pending, Region
 from portarr_ext.lowering.steps import Copy, Step
 from portarr_ext.lowering.terms import Store
@@ -17,6 +18,7 @@ from portarr_ext.lowering.views import Buffer, Counting, Number, View
 
 _SHARED = 1 << 16
 """The size from which a reduction to a few numbers is done in parts, for threads to share."""
+_common_shape = functools.lru_cache(1024)(np.broadcast_shapes)
 
 Positions = tuple[Axis, ...]
 
@@ -119,7 +121,7 @@ class Builder:
 
     def apply(self, op: str, dtype: str, *operands: View, loose: bool = False) -> View:
         """An elementwise function of operands that broadcast, or `astype`. `loose` is a `leaf`."""
-        shape = np.broadcast_shapes(*(x.shape for x in operands))
+        shape = _common_shape(*[x.shape for x in operands])
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
             terms = [self._term(region, positions, x) for x in operands]
@@ -152,7 +154,7 @@ class Builder:
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
             moving = [() if i in along else axis for i, axis in enumerate(positions)]
             repeated = View(None, "", tuple(moving)).broadcast(x.shape).axes
-            if reach(flat(positions)) != region.size:
+            if reach_of_all(positions) != region.size:
                 raise Misfit
             region.reduce_to(region.laid(positions, repeated))
             term = region.add(op, x.dtype, [self._term(region, positions, operands[0])])
@@ -193,7 +195,7 @@ class Builder:
         if type(x.source) is Pending and x.source.region in self._block:
             region, term, _ = x.source
             roomy = len(region.stores) < MOST_TERMS
-            if roomy and reach(flat(x.axes)) == x.size and (region.open or not over):
+            if roomy and reach_of_all(x.axes) == x.size and (region.open or not over):
                 with contextlib.suppress(Misfit):
                     region.stores.append((Store(term), _operand(region, x.axes, target)))
                     if region.open:
@@ -207,7 +209,7 @@ class Builder:
         """A `Store` of `x`, in a region of its own."""
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
-            region.ordered = at is not None and reach(flat(target.axes)) < target.size
+            region.ordered = at is not None and reach_of_all(target.axes) < target.size
             term, *further = (self._term(region, positions, own) for own in operands)
             store = Store(term, further[0] if further else None, how)
             region.stores.append((store, _operand(region, positions, target)))
@@ -219,7 +221,7 @@ class Builder:
     def copy(self, x: View, target: View) -> None:
         """`store`, to the whole of a buffer. If they are laid out alike, it may take no work."""
         y = x
-        if type(x.source) is Pending and reach(flat(x.axes)) == x.size:
+        if type(x.source) is Pending and reach_of_all(x.axes) == x.size:
             y = self.stored(x)
         if y.axes == target.axes and y.whole and y.dtype == target.dtype:
             self.add(Copy([y], [target]))
@@ -277,7 +279,7 @@ def _operand(region: Region, positions: Positions, x: View) -> View:
 
 
 def _view(region: Region, positions: Positions, term: int) -> View:
-    source = Pending(region, term, reach(flat(positions)) < region.size)
+    source = Pending(region, term, reach_of_all(positions) < region.size)
     return View(source, region.terms[term].dtype, tuple(map(merged, positions)))
 
 
@@ -287,7 +289,7 @@ def _hosts(operands: Sequence[View]) -> Iterator[tuple[Region, Positions]]:
     pending.sort(key=lambda x: (x.source.region.rows is None, -len(x.source.region.terms)))
     for x in pending:
         region, positions = x.source.region, x.axes
-        repeats = reach(flat(positions)) < x.size
+        repeats = reach_of_all(positions) < x.size
         if region.open and region.has_room and (x.source.by_row or not repeats):
             try:
                 positions = region.stretched(positions) if repeats else positions

@@ -11,6 +11,7 @@ import numpy as np
 from portarr.dispatch import routes
 from portarr.dispatch.cache import Plans
 from portarr.dispatch.interpreter import refilled, site_of
+from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.op import Op, Packed
 from portarr.ops.lookup import in_range
 from portarr.plugin import (
@@ -115,7 +116,7 @@ class Target:
         key = f, *map(token, args)
 
         def capture() -> Body:
-            with routes.withheld():
+            with routes.withheld(), blaming(user_line()):  # which spares each node the search
                 program, closed, made = of_generic(f, args, _on_host())
             return Body(_unchecked(program), closed, form_of(made))
 

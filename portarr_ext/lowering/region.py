@@ -5,6 +5,7 @@ transposed, reshaped and broadcast like any other. Each operand is one axis: its
 position.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,16 +70,16 @@ class Region(Step):
 
     def add(self, op: str, dtype: str, args: Sequence[int] = (), leaf: object = None) -> int:
         term = Term(op, dtype, tuple(args), leaf)
-        if term not in self._numbers:
+        if (number := self._numbers.get(term)) is None:
             if type(leaf) is View:
                 self._admitted(axis := leaf.axes[0])
                 self.large += op == "load" and reach(axis) == self.size >= 1024
                 self._lead = (
                     axis if op == "load" and reach(axis) > reach(self._lead) else self._lead
                 )
-            self._numbers[term] = len(self.terms)
+            number = self._numbers[term] = len(self.terms)
             self.terms.append(term)
-        return self._numbers[term]
+        return number
 
     def number(self, value: float, dtype: str) -> int:
         # LLVM makes rotations only of constant shifts and masks. An int64 is more often a stride.
@@ -96,8 +97,9 @@ class Region(Step):
 
     def _positions(self, by_row: bool) -> Axis:
         """Of all the elements, or of the first of each row, as an operand."""
-        sizes = [size for size, _ in self.rows] if by_row and self.rows else [self.size]
-        moves = [stride for _, stride in self.rows] if by_row and self.rows else [1]
+        if not (by_row and self.rows):
+            return merged([(self.size, 1)])
+        sizes, moves = zip(*self.rows, strict=True)
         steps = zip(sizes, axes.dense(sizes, ()), moves, strict=True)
         return merged((size, step if moving else 0) for size, step, moving in steps)
 
@@ -116,19 +118,7 @@ class Region(Step):
 
     def laid(self, positions: Sequence[Axis], x: Sequence[Axis]) -> Axis:
         """The axes `x` of an array whose elements are at these positions, as an operand."""
-        factors: list[tuple[int, int, int]] = []
-        for own, other in zip(positions, x, strict=True):
-            if len(own) == 1 == len(other):
-                factors.append((own[0][1], *other[0]))
-            else:
-                sizes = finest(cuts(own) | cuts(other))
-                steps = (axes.strides(axis, sizes) for axis in (own, other))
-                factors += zip(next(steps), sizes, next(steps), strict=True)
-        operand, outer = [], self.size
-        for step, size, stride in sorted(factors, reverse=True):
-            operand += [(outer // (step * size), 0), (size, stride)]  # a reduced factor is a gap
-            outer = step
-        return self._admitted(merged([*operand, (outer, 0)]))
+        return self._admitted(_laid(self.size, tuple(positions), tuple(x)))
 
     def repeats_exactly(self, term: int) -> bool:
         """Whether a term has the same bits in any kernel: nothing in it may round in two ways."""
@@ -217,6 +207,23 @@ class Region(Step):
         reads, writes = operands[: -len(own)], operands[-len(own) :]
         numbers = [raw for raw, _ in leaves[bytes]]
         return Nest(reads, writes, loops, tuple(terms), numbers, own)
+
+
+@functools.lru_cache(4096)
+def _laid(outer: int, positions: tuple[Axis, ...], x: tuple[Axis, ...]) -> Axis:
+    factors: list[tuple[int, int, int]] = []
+    for own, other in zip(positions, x, strict=True):
+        if len(own) == 1 == len(other):
+            factors.append((own[0][1], *other[0]))
+        else:
+            sizes = finest(cuts(own) | cuts(other))
+            steps = (axes.strides(axis, sizes) for axis in (own, other))
+            factors += zip(next(steps), sizes, next(steps), strict=True)
+    operand = []
+    for step, size, stride in sorted(factors, reverse=True):
+        operand += [(outer // (step * size), 0), (size, stride)]  # a reduced factor is a gap
+        outer = step
+    return merged([*operand, (outer, 0)])
 
 
 def _loops(

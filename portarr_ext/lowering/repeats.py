@@ -11,7 +11,7 @@ from portarr.plugin import Nested, Node, Program, Rows, Slot, Value
 from portarr.tree.structure import token
 
 PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "conv", "conv_grad"})
-"""A repeat begins with one of these. They need their operands in memory, so little fusion is lost."""
+"""A repeat begins with one of these. Their operands must be in memory, so it splits few regions."""
 FEWEST_REPEATS = 3
 FEWEST_NODES = 32
 """Of all the repeats together."""
@@ -66,7 +66,7 @@ def with_blocks(program: Program) -> Program:
         key = tuple(labels[span.start : span.stop]), tuple(wiring), tuple(results)
         return _Run(span, inputs, outputs, key)
 
-    runs = [*map(run_at, _repeats(labels, starts))]
+    runs = [*map(run_at, _repeats(nodes, labels, starts))]
     counts, blocks = Counter(run.key for run in runs), dict[Hashable, Block]()
     shorter, done = list[Node](), 0
     for span, inputs, outputs, key in runs:
@@ -91,25 +91,35 @@ def _label(node: Node, program: Program) -> Hashable:
     return node.primitive, node.primitive.raises and node.line, *args
 
 
-def _repeats(labels: Sequence[int], starts: Sequence[int]) -> Iterator[range]:
-    """Spans that have the same labels as their neighbours. Each begins at one of `starts`."""
+def _repeats(nodes: Sequence[Node], labels: list[int], starts: Sequence[int]) -> Iterator[range]:
+    """Spans that have the same labels as their neighbours.
+
+    Each begins at one of `starts`, or at the views just before it.
+    """
     alike: dict[int, list[int]] = {}
     for start in starts:
         alike.setdefault(labels[start], []).append(start)
 
-    def candidates(first: int) -> Iterator[range]:
+    def candidates(start: int) -> Iterator[range]:
         """For each period, where each repeat begins, and where the last one ends."""
-        at = bisect.bisect(others := alike[labels[first]], first)
+        at = bisect.bisect(others := alike[labels[start]], start)
         for second in others[at : at + _CANDIDATES]:
-            period, end, pattern = second - first, second, labels[first:second]
+            first, period = start, second - start
+            while (
+                first > done
+                and nodes[first - 1].is_view
+                and labels[first - 1] == labels[second - 1]
+            ):
+                first, second = first - 1, second - 1
+            end, pattern = second, labels[first:second]
             while labels[end : end + period] == pattern:
                 end += period
             if end - first >= max(FEWEST_REPEATS * period, FEWEST_NODES):
                 yield range(first, end + 1, period)
 
     done = 0
-    for first in starts:
-        if first >= done and (edges := max(candidates(first), key=_spared, default=None)):
+    for start in starts:
+        if start >= done and (edges := max(candidates(start), key=_spared, default=None)):
             yield from itertools.starmap(range, itertools.pairwise(edges))
             done = edges[-1]
 

@@ -1,12 +1,12 @@
 """Cutting a program into the longest runs of nodes that a target takes."""
 
 import dataclasses
+import itertools
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from portarr.dispatch import routes
-from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op
 from portarr.plugin import (
     Array,
@@ -63,22 +63,30 @@ def _is_free(node: Node) -> bool:
     return type(node.primitive) is Primitive and node.primitive.name in _FREE
 
 
-def _runs(program: Program, target: Target) -> Iterator[Node | list[Node]]:
+def _taken(program: Program, target: Target) -> Iterator[bool]:
+    """Whether the target takes each node. It is asked once for those that are alike."""
+    answers: dict[Hashable, bool] = {}
+    for node in program.nodes:
+        if (answer := answers.get(pattern := node.pattern)) is None:
+            allowed = not target.limit or isinstance(node.primitive, Rows) or _is_free(node)
+            answer = answers[pattern] = allowed and target.takes(node, program.site.backend)
+        yield answer
+
+
+def _runs(program: Program, taken: Sequence[bool]) -> Iterator[Node | list[Node]]:
     """A node that the target does not take goes before the open run, unless it needs that."""
     run: list[Node] = []
     pending: set[Value] = set()
     views: list[Node] = []
-    for node in program.nodes:
+    for node, is_taken in zip(program.nodes, taken, strict=True):
         depends, is_group = not pending.isdisjoint(node.operands), isinstance(node.primitive, Rows)
-        allowed = not target.limit or is_group or _is_free(node)
-        taken = allowed and target.takes(node, program.site.backend)
-        if taken and _is_free(node):
+        if is_taken and _is_free(node):
             if depends:
                 views.append(node)
                 pending.update(node.results)
             else:
                 yield node
-        elif taken:
+        elif is_taken:
             run.append(node)
             pending.update(node.results)
         else:
@@ -97,27 +105,23 @@ def _announced(node: Node, target: Target, backend: str) -> Node:
         return dataclasses.replace(body, nodes=[_announced(x, target, backend) for x in body.nodes])
 
     node = node.with_bodies(announced)
-    if not isinstance(node.primitive, Op | Rows):
+    if not isinstance(node.primitive, (Op, Rows)):
         return node
     return _routed(node, backend, f"among the program's {target.name}")
 
 
 def _routed(node: Node, backend: str, reason: str) -> Node:
-    with blaming(node.line), routes.withheld() as taken:
-        routes.announce(node.primitive.label, backend, "kernel", reason)
-    routes.tell(taken)
-    return node._replace(route=taken[0])
+    route = routes.Route(node.primitive.label, backend, "kernel", reason, *node.line)
+    routes.tell([route])
+    return node._replace(route=route)
 
 
 def segmented(program: Program, target: Target, memory: Memory) -> Program:
     """The program with one node for each run."""
-    items = [*_runs(program, target)]
+    taken = [*_taken(program, target)]
+    items = [*_runs(program, taken)]
     order = {node.results[0]: i for i, node in enumerate(program.nodes) if node.results}
-    free = {
-        x.results[0]: x
-        for x in program.nodes
-        if _is_free(x) and target.takes(x, program.site.backend)
-    }
+    free = {x.results[0]: x for x in itertools.compress(program.nodes, taken) if _is_free(x)}
 
     def with_views(run: list[Node]) -> list[Node]:
         found, waiting = {}, [x for node in run for x in node.operands]

@@ -1,6 +1,5 @@
 """A target's rules, by the name of their primitive."""
 
-from collections import ChainMap
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,13 +10,11 @@ class Rules:
     """Each function takes a primitive's arguments, after the primitive if that holds more."""
 
     def __init__(self, base: "Rules | None" = None) -> None:
-        self.lowers: ChainMap[str, Callable[..., Any]] = ChainMap()
+        self.lowers: dict[str, Callable[..., Any]] = {**base.lowers} if base else {}
         """They take the `Lowering` first, and a `View` for each array. An operation that has none
         is lowered as its generic body."""
-        self.limits: ChainMap[str, Callable[..., bool]] = ChainMap()
+        self.limits: dict[str, Callable[..., bool]] = {**base.limits} if base else {}
         """Whether to lower it at all, with a `Type` for each array. If not, it keeps its route."""
-        if base is not None:
-            self.lowers, self.limits = base.lowers.new_child(), base.limits.new_child()
 
     def add(self, name: str, limit: Callable[..., bool] | None = None) -> Callable[[F], F]:
         def added(lower: F) -> F:

@@ -48,6 +48,17 @@ def _axes(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Axis, ...]:
 
 
 @functools.lru_cache(4096)
+def _shape(axes: tuple[Axis, ...]) -> tuple[int, ...]:
+    return tuple(map(length, axes))
+
+
+@functools.lru_cache(4096)
+def _broadcast(axes: tuple[Axis, ...], shape: tuple[int, ...]) -> tuple[Axis, ...]:
+    pairs = zip(((),) * (len(shape) - len(axes)) + axes, shape, strict=True)
+    return tuple([own or merged([(n, 0)]) for own, n in pairs])
+
+
+@functools.lru_cache(4096)
 def _count_if_dense(axes: tuple[Axis, ...]) -> int | None:
     """How many elements these axes go through, if that is each offset from 0 up, once."""
     factors = sorted((factor for axis in axes for factor in axis), key=lambda factor: -factor[1])
@@ -88,11 +99,11 @@ class View(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(map(length, self.axes))
+        return _shape(self.axes)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(_shape(self.axes))
 
     @property
     def strides(self) -> list[int]:
@@ -137,9 +148,8 @@ class View(NamedTuple):
         return self._replace(axes=tuple(axes))
 
     def broadcast(self, shape: Sequence[int]) -> "View":
-        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
-        pairs = zip(axes, shape, strict=True)
-        return self._replace(axes=tuple([own or merged([(n, 0)]) for own, n in pairs]))
+        axes = _broadcast(self.axes, tuple(shape))
+        return self if axes == self.axes else View(self.source, self.dtype, axes, self.offset)
 
     def along(self, axis: int, span: range) -> "View":
         """The elements in a span of one axis. That axis has one factor, unless the span is all."""
