@@ -9,6 +9,7 @@ from portarr.compiler.fuse import fuse
 from portarr.compiler.trap import trap_nans
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.device import Device, best_device, devices
+from portarr.dispatch.protocol import Namespace
 from portarr.dispatch.routes import Route, explain, record, strict
 from portarr.errors import (
     ArgumentError,
@@ -90,6 +91,7 @@ __all__ = [
     "FallbackError",
     "GradientError",
     "LeftBehindWarning",
+    "Namespace",
     "NanError",
     "OverlapWarning",
     "PortarrError",

@@ -2,14 +2,24 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, Never, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from portarr.dispatch.backend import Array, Backend, Host, Wrapper
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.namespace import PYTHONS_NUMBERS, namespace_of
+from portarr.dispatch.protocol import (
+    A,
+    Convertible,
+    Detachable,
+    Namespace,
+    OfNumPy,
+    Plain,
+    WithShape,
+)
 from portarr.dispatch.registry import backend_of, find_backend, type_backend
 from portarr.errors import ArgumentTypeError, DeviceError
 
@@ -55,7 +65,29 @@ def common_backend(name: str, values: Sequence[Any]) -> Backend:
     return found
 
 
-def namespace(*arrays: Any) -> Any:
+# The first argument gives the type. Each overload that a NumPy array fits takes it by a variable,
+# or mypy would read the `Any` in that array's type as a doubt between overloads.
+@overload  # only `Any` fits, for which pyright takes the first overload
+def namespace(x: Never, /, *others: object) -> Namespace[Any]: ...
+@overload
+def namespace(x: Plain, /, *others: Plain) -> Namespace[NDArray[Any]]: ...
+@overload
+def namespace(x: Plain, /, *others: object) -> Namespace[Any]: ...
+@overload
+def namespace(x: OfNumPy | Plain, /, *others: object) -> Namespace[NDArray[Any]]: ...
+@overload
+def namespace(x: Sequence[OfNumPy], /, *others: object) -> Namespace[NDArray[Any]]: ...
+@overload
+def namespace(x: Detachable[A] | Plain, /, *others: object) -> Namespace[A]: ...  # type: ignore[overload-overlap]
+@overload
+def namespace(x: WithShape | Plain, /, *others: object) -> Namespace[WithShape]: ...
+@overload
+def namespace(x: Sequence[A], /, *others: object) -> Namespace[A]: ...
+@overload
+def namespace(x: Convertible | Plain, /, *others: object) -> Namespace[Any]: ...
+@overload
+def namespace(x: A | Plain, /, *others: object) -> Namespace[A]: ...
+def namespace(*arrays: Any) -> Namespace[Any]:
     """The array-API namespace of these arrays. Numbers, lists of them and None are ignored, and
     with nothing else the namespace is NumPy's.
 

@@ -1,0 +1,1 @@
+"""A user's package, as `mypy --strict` should see it."""
