@@ -123,6 +123,22 @@ def test_an_implicit_gradient_of_a_callback_over_trees(device, run):
     assert_close(root_of(first), {"x": 1.0})
 
 
+def test_integers_in_the_trees_need_no_gradient(device):
+    @pa.op
+    def counted(tree):
+        return {"y": 2 * tree["w"], "count": tree["count"] + 1}
+
+    counted.gradient(lambda dy, y, tree: ({"w": 20 * dy["y"], "count": None},))
+
+    @pa.remat
+    def loss(w, count):
+        xp, result = pa.namespace(w), counted({"w": w, "count": count})
+        return xp.sum(result["y"] * xp.astype(result["count"], w.dtype))
+
+    grads = pa.value_and_grad(loss)(*pa.to_device((W, np.int32([0, 1])), device))[1]
+    assert_close(grads, [[20, 40], [20, 40]])
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

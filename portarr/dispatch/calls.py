@@ -228,7 +228,8 @@ def _with_users_rule(
     if autodiff.sees_closures:
         return autodiff.with_rule(f, rule, arrays)
     # With its arguments constant, the library follows only what else the operation used.
-    ys = f(*[autodiff.stop_gradient(x) if type_of(x).dtype in INEXACT else x for x in arrays])
+    # Integers too: one that is an input of a larger node may be followed as a part of that.
+    ys = f(*map(autodiff.stop_gradient, arrays))
     message = (
         f"{name} used an array that is being differentiated and was not its argument, so its rule "
         f"gives that no gradient; pass the array as an argument, or {ON_PURPOSE}"
