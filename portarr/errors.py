@@ -77,16 +77,25 @@ class LeftBehindError(TreeError, LeftBehindWarning):
     """What `LeftBehindWarning` becomes inside `strict()`."""
 
 
+_modules: set[str] = set()
+"""The names of those of portarr's modules that have been met on a stack."""
+
+
 def is_portarr(frame: FrameType) -> bool:
     """Whether a frame runs code of portarr's own, or of a built-in extension."""
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("portarr", "portarr_ext")
+    name = str(frame.f_globals.get("__name__"))
+    if name.partition(".")[0] in ("portarr", "portarr_ext"):
+        _modules.add(name)
+    return name in _modules
 
 
 def user_frame() -> tuple[FrameType, int]:
     """The innermost frame outside portarr, and how far above the calling function it is."""
     frame, distance = sys._getframe(1), 0
-    while frame.f_back is not None and is_portarr(frame):
-        frame, distance = frame.f_back, distance + 1
+    while frame.f_globals.get("__name__") in _modules or is_portarr(frame):
+        if (caller := frame.f_back) is None:
+            break
+        frame, distance = caller, distance + 1
     return frame, distance
 
 
