@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from portarr.compiler.captures import Captures
-from portarr.compiler.compiled import Compiled
+from portarr.compiler.compiled import Compiled, Launch
 from portarr.compiler.formula import BodyCapture
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array
@@ -117,10 +117,15 @@ def _in_a_trap(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return f(*args, **kwargs)
 
 
-def run_checked(plain: Compiled, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The result of a call of the `plain` program, by a twin that was captured inside a trap."""
+def launch_checked(plain: Compiled, f: Any, args: Any, kwargs: Any) -> tuple[Compiled, Launch]:
+    """For a call of the `plain` program, the one that is captured in a trap, and its launch."""
     plain.checked = plain.checked or Captures(plain.name)
-    compiled, launch = plain.checked.launch(functools.partial(_in_a_trap, f), args, kwargs)
+    return plain.checked.launch(functools.partial(_in_a_trap, f), args, kwargs)
+
+
+def run_checked(plain: Compiled, f: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result of a call of the `plain` program, by the one that has checks."""
+    compiled, launch = launch_checked(plain, f, args, kwargs)
     with blaming(user_line()):
         require_values(launch[1])
         if compiled.writes:
