@@ -1,11 +1,12 @@
 """`binary_cross_entropy`. A route gives each element's loss, in the dtype in which it is summed."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from portarr.dispatch.arrays import astype
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING, promote
 from portarr.dispatch.op import checks_for
+from portarr.dispatch.protocol import Namespace
 from portarr.ops.cross_entropy import REDUCTIONS, Reduction, reduced
 from portarr.ops.fused_activations import decay, formula
 from portarr.ops.operands import REAL, checked_dtype, misfit, narrowed, one_of, widened
@@ -14,7 +15,7 @@ A = TypeVar("A")
 
 
 @formula
-def _binary_cross_entropy(xp: Any, logits: Array, target: Array) -> Array:
+def _binary_cross_entropy(xp: Namespace[Array], logits: Array, target: Array) -> Array:
     return logits * xp.where(logits < 0, -target, 1 - target) + xp.log1p(decay(xp, logits))
 
 

@@ -12,6 +12,7 @@ from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
+from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import TAIL_SCALE, polynomial, tail_polynomial
 from portarr.ops.composite import Composite
 from portarr.ops.operands import checked_dtype, real_number
@@ -30,18 +31,18 @@ def _applied(operation: Composite, x: Array, **numbers: Any) -> Array:
     return operation(x, *[real_number(operation.name, *item) for item in numbers.items()])
 
 
-def decay(xp: Any, x: Array) -> Array:
+def decay(xp: Namespace[Array], x: Array) -> Array:
     """`exp(-abs(x))`, but with the slope that the side `x >= 0` has at 0."""
     return xp.exp(xp.where(x < 0, x, -x))
 
 
-def _logistic(xp: Any, x: Array) -> Array:
+def _logistic(xp: Namespace[Array], x: Array) -> Array:
     small = decay(xp, x)
     return xp.where(x < 0, small, 1.0) / (1 + small)
 
 
 @formula
-def _sigmoid(xp: Any, x: Array) -> Array:
+def _sigmoid(xp: Namespace[Array], x: Array) -> Array:
     return _logistic(xp, x)
 
 
@@ -57,7 +58,7 @@ def sigmoid(x: A) -> A:
 
 
 @formula
-def _log_sigmoid(xp: Any, x: Array) -> Array:
+def _log_sigmoid(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(x < 0, x, 0.0) - xp.log1p(decay(xp, x))
 
 
@@ -73,7 +74,7 @@ def log_sigmoid(x: A) -> A:
 
 
 @formula
-def _silu(xp: Any, x: Array) -> Array:
+def _silu(xp: Namespace[Array], x: Array) -> Array:
     return x * _logistic(xp, x)
 
 
@@ -89,7 +90,7 @@ def silu(x: A) -> A:
 
 
 @formula
-def _softplus(xp: Any, x: Array) -> Array:
+def _softplus(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(x < 0, 0.0, x) + xp.log1p(decay(xp, x))
 
 
@@ -105,7 +106,7 @@ def softplus(x: A) -> A:
 
 
 @formula
-def _mish(xp: Any, x: Array) -> Array:
+def _mish(xp: Namespace[Array], x: Array) -> Array:
     # tanh(log(1 + e)) = n / (n + 2) for n = e (e + 2). Above 0, both are divided by e squared.
     small = decay(xp, x)
     top = xp.where(x < 0, small * (small + 2), 1 + 2 * small)
@@ -124,7 +125,7 @@ def mish(x: A) -> A:
 
 
 @formula
-def _hardswish(xp: Any, x: Array) -> Array:
+def _hardswish(xp: Namespace[Array], x: Array) -> Array:
     return x * xp.where(x <= -3, 0.0, xp.where(x >= 3, 1.0, (x + 3) * (1 / 6)))
 
 
@@ -140,7 +141,7 @@ def hardswish(x: A) -> A:
 
 
 @formula
-def _leaky_relu(xp: Any, x: Array, slope: float) -> Array:
+def _leaky_relu(xp: Namespace[Array], x: Array, slope: float) -> Array:
     return xp.where(x > 0, x, x * slope)
 
 
@@ -156,7 +157,7 @@ def leaky_relu(x: A, slope: float = 0.01) -> A:
 
 
 @formula
-def _elu(xp: Any, x: Array, alpha: float) -> Array:
+def _elu(xp: Namespace[Array], x: Array, alpha: float) -> Array:
     positive = x > 0
     return xp.where(positive, x, alpha * xp.expm1(xp.where(positive, 0.0, x)))
 
@@ -178,7 +179,7 @@ _ERF_SERIES = [
 
 
 @formula
-def _erf(xp: Any, x: Array) -> Array:
+def _erf(xp: Namespace[Array], x: Array) -> Array:
     # Near 0, one less the normal distribution's tails would have no digits left.
     dtype, negative = dtype_of(x), x < 0
     size = xp.where(negative, -x, x)
@@ -191,7 +192,7 @@ def _erf(xp: Any, x: Array) -> Array:
 
 
 @fuse
-def erf_grad(xp: Any, dy: Array, x: Array) -> Array:
+def erf_grad(xp: Namespace[Array], dy: Array, x: Array) -> Array:
     return dy * xp.exp(-x * x) * _ERF_SERIES[0]
 
 
