@@ -19,7 +19,7 @@ def called_back(callback: Callback, site: Site, arrays: Arrays) -> Arrays:
         return callback.on(site, arrays)
     run = functools.partial(_on_host, callback)
     if not callback.made:
-        jax.debug.callback(run, *arrays, ordered=True)
+        jax.debug.callback(run, *arrays, ordered=callback.ordered)
         return []
     made = [jax.ShapeDtypeStruct(shape, host_dtype(dtype)) for shape, dtype in callback.made]
     return jax.pure_callback(run, made, *arrays, vmap_method="sequential")
