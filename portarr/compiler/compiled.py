@@ -150,7 +150,8 @@ class Compiled(Recording):
     # Running
 
     @cached_property
-    def _subprogram(self) -> Subprogram:
+    def subprogram(self) -> Subprogram:
+        """The program as one primitive, for whatever follows a call."""
         return Subprogram(self.program)
 
     @cached_property
@@ -167,10 +168,10 @@ class Compiled(Recording):
     def _replay(self, *inputs: Array) -> Arrays:
         """The outputs, by way of whatever follows the call. If it can, that sees one primitive."""
         if self._watched and self.lasts and not (self.writes or self.overwrites):
-            return self._subprogram.of(inputs)
+            return self.subprogram.of(inputs)
         given = inputs[: len(inputs) - len(self.fed)]
         with self.site.backend.replaying([*given, *self.program.constants.values()]):
-            return self._subprogram.bodies[0](*inputs)
+            return self.subprogram.bodies[0](*inputs)
 
     def run_in_place(self, launch: Launch) -> Any:
         """The function's result. The caller's trees get the new values too, and never half."""

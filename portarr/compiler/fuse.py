@@ -18,7 +18,7 @@ from portarr.dispatch.dtypes import FLOATING, INEXACT, promote, wide_dtype
 from portarr.dispatch.interpreter import refilled, site_of, staging, type_of
 from portarr.dispatch.late import Count
 from portarr.dispatch.primitive import bind
-from portarr.dispatch.registry import backend_of, find_backend, following
+from portarr.dispatch.registry import backend_of, find_backend, tracing_backend
 from portarr.errors import ArgumentTypeError
 from portarr.flow.rows import Rows, announce
 from portarr.primitives.elementwise import broadcast_shape
@@ -72,7 +72,7 @@ def _run(name: str, f: Callable[..., Any], captures: Captures, args: Any, kwargs
     """The result by a program of one kernel if there can be one, and else by eager code."""
     if routes.watchers and (trap := routes.trap()):
         return trap.call(name, functools.partial(_run, name, f, captures), args, kwargs)
-    if any(backend.follows_python() for backend in following) or staging() is not None:
+    if tracing_backend() is not None or staging() is not None:
         return _Call(name, f, args, kwargs).plainly()  # to be fused with its neighbours
     late = [*map(_late, args)], {key: _late(value) for key, value in kwargs.items()}
     found, result = None, ""

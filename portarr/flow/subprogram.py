@@ -112,7 +112,7 @@ class Subprogram(Flow):
     # Gradients
 
     @cached_property
-    def _sources(self) -> list[frozenset[int]]:
+    def sources(self) -> list[frozenset[int]]:
         """For each result, the inputs to which its gradient may pass."""
         (body,), none = self.bodies, frozenset[int]()
         found = {x: frozenset([i]) for i, x in enumerate(body.inputs) if x.type.dtype in INEXACT}
@@ -130,7 +130,7 @@ class Subprogram(Flow):
         (body,), surroundings = self.bodies, Surroundings(())
         if body.acts:
             return self._splits.add(key, (None, surroundings))[0]
-        reached = [i for i in wanted if any(i in self._sources[n] for n in used)]
+        reached = [i for i in wanted if any(i in self.sources[n] for n in used)]
         make = functools.partial(_split, body, reached, used)
         users = (x.primitive for x in body.everywhere() if isinstance(x.primitive, Op))
         try:
@@ -142,7 +142,7 @@ class Subprogram(Flow):
 
     def pullback(self, wanted: Sequence[int]) -> Pullback | None:
         """The way back to these inputs from a call of its `split.forward`, if it has a `split`."""
-        sources = self._sources
+        sources = self.sources
         used = tuple([i for i, inputs in enumerate(sources) if not inputs.isdisjoint(wanted)])
         split = self.split(tuple(wanted), used) if used else None
         return split and Pullback(self, tuple(wanted), split, used)

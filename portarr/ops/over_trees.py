@@ -18,12 +18,11 @@ from portarr.dispatch.interpreter import Traced
 from portarr.dispatch.late import Late
 from portarr.dispatch.op import Declines, Op
 from portarr.dispatch.primitive import as_arrays
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.registry import find_backend, tracing_backend
 from portarr.errors import ArgumentTypeError, GradientError, TreeError
 from portarr.tree.align import align
-from portarr.tree.classify import action_of
 from portarr.tree.flat import pick
-from portarr.tree.kinds import ATOMS, Sealed
+from portarr.tree.kinds import ATOMS
 from portarr.tree.maps import fmap
 from portarr.tree.walk import IsLeaf, walk
 
@@ -58,10 +57,12 @@ class TreeOp(Op[P, R]):
 
     def __init__(self, generic: Callable[P, R]) -> None:
         super().__init__(generic)
-        self.generic = _on_packed(generic)
+        self.generic = self._on_packed(generic)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         values = [*args, *kwargs.values()]
+        if self._is_traced_whole() and any(find_backend(x) is not None for x in values):
+            return super().__call__(*args, **kwargs)
         packed = [*map(_packed, values)]
         arrays = [x for x in spread(packed) if find_backend(x)]
         if not arrays:
@@ -71,6 +72,18 @@ class TreeOp(Op[P, R]):
         call: Callable[..., Any] = super().__call__
         named = dict(zip(kwargs, packed[len(args) :], strict=True))
         return _unpacked(call(*packed[: len(args)], **named))
+
+    def _is_traced_whole(self) -> bool:
+        """Whether a library's compiler follows it, and has no rule that needs to see its arrays."""
+        return self.gradient_rule is None and tracing_backend() is not None
+
+    def _on_packed(self, f: Callable[..., Any]) -> Any:
+        @functools.wraps(f, updated=())
+        def on_packed(*args: Any, **kwargs: Any) -> Any:
+            result = _called(f, args, kwargs)
+            return result if self._is_traced_whole() else _packed(result, _is_scalar)
+
+        return on_packed
 
     def compute(self, *args: Any) -> Any:
         call: Callable[..., Any] = super().__call__
@@ -83,10 +96,10 @@ class TreeOp(Op[P, R]):
         kind: Literal["native", "kernel"] = "native",
         declines: Declines | None = None,
     ) -> Callable[[F], F]:
-        add = super().register(backend, kind=kind, declines=declines and _on_packed(declines))
+        add = super().register(backend, kind=kind, declines=declines and self._on_packed(declines))
 
         def add_packed(run: F) -> F:
-            add(_on_packed(run))
+            add(self._on_packed(run))
             return run
 
         return add_packed
@@ -118,12 +131,12 @@ def _is_plain(x: Any) -> bool:
         return all(map(_is_plain, x))
     if type(x) is dict:
         return _NO_TREES.issuperset(map(type, x.values()))
-    return type(x) in _NO_TREES or find_backend(x) is not None or _is_sealed(x)
+    return type(x) in _NO_TREES or find_backend(x) is not None or _has_no_arrays(x)
 
 
 @constant_result
-def _is_sealed(x: object) -> bool:
-    return isinstance(action_of(x), Sealed)
+def _has_no_arrays(x: object) -> bool:
+    return not walk(x).leaf_slots
 
 
 def _packed(tree: Any, is_leaf: IsLeaf = None) -> Any:
@@ -153,14 +166,6 @@ def _unpacked(x: Any) -> Any:
 
 def _called(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return f(*map(_unpacked, args), **{name: _unpacked(x) for name, x in kwargs.items()})
-
-
-def _on_packed(f: Callable[..., Any]) -> Any:
-    @functools.wraps(f, updated=())
-    def on_packed(*args: Any, **kwargs: Any) -> Any:
-        return _packed(_called(f, args, kwargs), _is_scalar)
-
-    return on_packed
 
 
 def _with_numbers_read(tree: Any) -> Any:

@@ -157,7 +157,7 @@ class CallSite:
 
     def _gradients(self, compiled: Compiled, order: list[int]) -> tuple[list[int], list[int]]:
         """The tensors that get a gradient, and the outputs that depend on none of them."""
-        sources, learns = compiled._subprogram._sources, {order[n]: n for n in self._learns}
+        sources, learns = compiled.subprogram.sources, {order[n]: n for n in self._learns}
         wanted = [n for i, n in learns.items() if any(i in inputs for inputs in sources)]
         return wanted, [k for k, inputs in enumerate(sources) if inputs.isdisjoint(learns)]
 
@@ -181,7 +181,7 @@ class CallSite:
                 f"{self.name} no longer does what torch.compile traced, as {refusal}; call "
                 "torch.compiler.reset(), and if shapes vary, compile with dynamic=False"
             ) from None
-        return Ready(compiled._subprogram, run, inputs, order)
+        return Ready(compiled.subprogram, run, inputs, order)
 
     def _check_as_planned(self, compiled: Compiled, values: Any, order: list[int]) -> None:
         self._check_fit(compiled)
