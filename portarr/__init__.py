@@ -1,6 +1,6 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
-from portarr import optim, random
+from portarr import optim, random, special
 from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
@@ -174,6 +174,7 @@ __all__ = [
     "similar",
     "softmax",
     "softplus",
+    "special",
     "stop_gradient",
     "strict",
     "summary",

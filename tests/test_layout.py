@@ -16,7 +16,7 @@ LAYERS = [
     *("ops", "primitives", "standard"),  # what a function means
     *("guards", "program"),  # its capture
     *("batching", "grad", "flow"),  # its transformations
-    *("compiler", "random", "optim"),
+    *("compiler", "special", "random", "optim"),
 ]
 UPWARDS = {
     ("portarr/ops/channel_norms.py", "portarr.primitives.elementwise"),

@@ -20,6 +20,9 @@ from portarr.errors import DeviceError
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """The standard's functions that take arrays, made of primitives: "sum", or "linalg.solve"."""
 
+SPECIAL: dict[str, Callable[..., Any]] = {}
+"""The functions of `portarr.special`, which take the place of a library's in `xp.special`."""
+
 FROM_ARRAYS: dict[str, Callable[..., Any]] = {}
 """The functions that make an array of numbers, for when arrays are given in place of some. Each
 takes one of those arrays first."""
@@ -192,6 +195,8 @@ def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
     for name in () if prefix else ("linalg", "fft"):
         if extension := getattr(library, name, None):
             functions[name] = _corrected(backend, extension, f"{name}.")
+    if not prefix:
+        functions["special"] = amended(getattr(library, "special", ModuleType("special")), SPECIAL)
     return amended(library, functions)
 
 

@@ -279,6 +279,16 @@ class Fft(Protocol[A]):
     def ifftshift(self, x: Operand, /, axes: Axes | None = None) -> A: ...
 
 
+class Special(Protocol[A_co]):
+    """`xp.special`, which has the functions of `portarr.special`."""
+
+    def digamma(self, x: Operand) -> A_co: ...
+    def gamma(self, x: Operand) -> A_co: ...
+    def gammaln(self, x: Operand) -> A_co: ...
+    def polygamma(self, n: Operand, x: Operand) -> A_co: ...
+    def psi(self, x: Operand) -> A_co: ...
+
+
 class Dtypes(Protocol):
     """The dtypes. They have a class of their own, since one hides Python's `bool`."""
 
@@ -310,6 +320,7 @@ class Namespace(Dtypes, Protocol[A]):
     newaxis: None
     linalg: Linalg[A]
     fft: Fft[A]
+    special: Special[A]
     empty: OfShape[A]
     ones: OfShape[A]
     zeros: OfShape[A]

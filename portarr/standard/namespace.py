@@ -11,7 +11,7 @@ from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Wrapper
 from portarr.dispatch.dtypes import DTYPES
 from portarr.dispatch.interpreter import Site, Traced, current, each_array, site_of
-from portarr.dispatch.namespace import namespace_of, place_on
+from portarr.dispatch.namespace import SPECIAL, namespace_of, place_on
 from portarr.dispatch.registry import find_backend
 from portarr.errors import PortarrError
 from portarr.standard import fft, linalg, sorting  # noqa: F401  (they list their functions)
@@ -49,6 +49,9 @@ class Namespace:
         if prefix:
             return
         self.linalg, self.fft = Namespace(stand_ins, "linalg."), Namespace(stand_ins, "fft.")
+        self.special = Namespace(stand_ins, "special.")
+        for name, function in SPECIAL.items():
+            setattr(self.special, name, self._lifting(f"special.{name}", function))
         questions = Dtypes(stand_ins.inner)
         for name in ("result_type", "can_cast", "isdtype", "finfo", "iinfo"):
             setattr(self, name, getattr(questions, name))
@@ -85,7 +88,7 @@ class Namespace:
 
     def _lifting(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         lift = self._stand_ins.lift
-        takes_numbers = name in (*ELEMENTWISE, *ON_A_SITE, "clip")
+        takes_numbers = name in (*ELEMENTWISE, *ON_A_SITE, "clip") or name.startswith("special.")
 
         @functools.wraps(function)
         def lifted(*args: Any, **options: Any) -> Any:

@@ -19,7 +19,12 @@ from portarr.standard.backend import stand_ins_of
 
 HERE = Path(__file__).parent
 STAND_INS = stand_ins_of(backend_of(np.ones(1))).xp
-PARTS = {"": pa.Namespace, "linalg": protocol.Linalg, "fft": protocol.Fft}
+PARTS = {
+    "": pa.Namespace,
+    "linalg": protocol.Linalg,
+    "fft": protocol.Fft,
+    "special": protocol.Special,
+}
 
 
 def test_mypy_passes_a_users_correct_code_and_finds_its_faults(tmp_path):

@@ -1,0 +1,148 @@
+"""How a formula becomes a special function, with its arguments' checks and its gradient."""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from portarr.compiler.fuse import fuse
+from portarr.dispatch import autodiff
+from portarr.dispatch.arrays import common_backend, dtype_of, holds_arrays, spread
+from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.batches import aligned
+from portarr.dispatch.calls import with_rule
+from portarr.dispatch.interpreter import Type, site_of, type_of
+from portarr.dispatch.late import Late
+from portarr.dispatch.namespace import SPECIAL
+from portarr.dispatch.registry import find_backend
+from portarr.dispatch.routes import explainable
+from portarr.errors import ArgumentTypeError
+from portarr.ops.composite import Composite
+from portarr.ops.operands import REAL, checked_dtype, reshaped
+from portarr.primitives.elementwise import broadcast_shape
+from portarr.standard.operands import FLOAT_KIND, as_operand, cast, together, widened
+
+F = TypeVar("F", bound=Callable[..., Any])
+_TAKEN = REAL | {"bool"}
+
+
+class Special(Composite):
+    """The operation of an elementwise formula `f(xp, *arrays)`, used as a decorator.
+
+    Its arrays broadcast, and are all float32 or all float64. With `slopes` it stays one node of a
+    program, and no autodiff looks inside, so a branch that is not taken may overflow. Without them
+    the formula is differentiated. Formulas and slopes may call other such operations.
+    """
+
+    elementwise = True
+
+    def __init__(self, f: Callable[..., Array]) -> None:
+        fused = _fused(f.__name__.lstrip("_"), f)
+
+        @functools.wraps(fused)
+        def generic(*arrays: Array) -> Array:
+            backend = common_backend(self.name, arrays)
+            if self.linearises and not isinstance(backend, Wrapper):
+                backend.load_routes()
+                if theirs := autodiff.registered.get(backend.name):
+                    return with_rule(theirs, self, fused, arrays, {})
+            return fused(*arrays)
+
+        super().__init__(generic)
+        self.infer, self.batch = self._infer, self._batch
+
+    def _infer(self, *arrays: Array) -> Type:
+        types = [*map(type_of, arrays)]
+        return Type(broadcast_shape(self.name, [x.shape for x in types]), types[0].dtype)
+
+    def _batch(self, size: int, mapped: Sequence[bool], *arrays: Array) -> Array:
+        return self(*aligned(mapped, arrays))
+
+    def slopes(self, *slopes: Callable[..., Array]) -> None:
+        """Give the derivative in each argument, as a formula `slope(xp, result, *arrays)`."""
+        pulls = [_times_gradient(f"{self.name}_grad", slope) for slope in slopes]
+        self.gradient_rule = lambda *args: [functools.partial(pull, *args) for pull in pulls]
+        self.linearises = True
+
+
+def _times_gradient(name: str, slope: Callable[..., Array]) -> Callable[..., Array]:
+    def pull(xp: Any, dy: Array, y: Array, *arrays: Array) -> Array:
+        return dy * slope(xp, y, *arrays)
+
+    return _fused(name, pull)
+
+
+def _fused(name: str, f: Callable[..., Array]) -> Callable[..., Array]:
+    """`fuse(f)`, in which no value is one of the scalars that NumPy makes of 0-d arrays."""
+
+    def formula(xp: Any, *arrays: Array) -> Array:
+        if not any(isinstance(x, np.ndarray) and not x.ndim for x in arrays):
+            return f(xp, *arrays)
+        y = f(xp, *[x if x.ndim else reshaped(x, (1,)) for x in arrays])
+        return y if any(x.ndim for x in arrays) else reshaped(y, ())
+
+    formula.__name__ = name
+    return fuse(formula)
+
+
+def public(function: F) -> F:
+    """Make a function of float32 or float64 arrays one of `xp.special`, `taking_any_reals`."""
+    return listed(taking_any_reals(function.__name__, function))
+
+
+def listed(function: F) -> F:
+    """Add a function to every namespace's `special`."""
+    SPECIAL[function.__name__] = function
+    return explainable(function)
+
+
+def taking_any_reals(name: str, function: Callable[..., Array]) -> Any:
+    """`function`, for numbers, lists, and arrays of any real dtype. Numbers alone give a number."""
+    signature = inspect.signature(function)
+    names = [*signature.parameters]
+
+    def of_numbers(*numbers: float) -> float:
+        arrays = [np.asarray(float(x)) for x in numbers]
+        return float(contextvars.Context().run(function, *arrays))  # outside any capture
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != len(names):
+            try:
+                args = signature.bind(*args, **kwargs).args
+            except TypeError as error:
+                raise ArgumentTypeError(f"{name}({', '.join(names)}): {error}") from None
+        for argument, x in zip(names, args, strict=True):
+            _check(name, argument, x)
+        if all(_is_number(x) and not isinstance(x, np.generic) for x in args):
+            return Late.apply(of_numbers, *args)
+        arrays = together(_with_an_array(args), FLOAT_KIND)
+        broadcast_shape(name, [tuple(x.shape) for x in arrays])
+        return cast(function(*map(widened, arrays)), dtype_of(arrays[0]))
+
+    return checked
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or type(x) is Late
+
+
+def _check(name: str, argument: str, x: Any) -> None:
+    if type(x) in (list, tuple):
+        for item in x:
+            _check(name, argument, item)
+    elif isinstance(x, complex):
+        raise ArgumentTypeError(f"{name}: {argument} is complex; only real numbers are taken")
+    elif not _is_number(x):
+        checked_dtype(name, argument, np.asarray(x) if isinstance(x, np.generic) else x, _TAKEN)
+
+
+def _with_an_array(args: Sequence[Any]) -> Sequence[Any]:
+    """The arguments, of which one at least is an array: NumPy's, if they held no other."""
+    arrays = [x for x in spread(args) if find_backend(x) and not isinstance(x, np.generic)]
+    if not arrays:
+        return [x if type(x) in (bool, int, float, Late) else np.asarray(x) for x in args]
+    return [as_operand(x, site_of(arrays[0])) if holds_arrays(x) else x for x in args]
