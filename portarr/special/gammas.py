@@ -59,7 +59,8 @@ def _gammaln(xp: Any, x: Array) -> Array:
     y = xp.where(size < FAR, near, (size - 0.5) * (xp.log(size) - 1) + rest)
     poles = xp.where(reflected, size * xp.abs(sine_over_pi(xp, x)), xp.where(small, size, 1.0))
     y = xp.where(reflected, -y, y) - xp.log(poles)
-    return xp.where(size == math.inf, x, xp.where(poles == 0, math.inf, y))
+    y = xp.where(poles == 0, math.inf, xp.where(x == 1, 0.0, y))  # and not -0
+    return xp.where(size == math.inf, x, y)
 
 
 def _log_in_two_parts(xp: Any, x: Array, short: Array) -> tuple[Array, Array]:
