@@ -30,10 +30,11 @@ def _inexact(values: Iterable[Any]) -> list[Array]:
 
 
 def _read(flag: Array) -> bool:
+    backend, place = site_of(flag := as_array(flag))
     try:
+        backend.synchronize([flag])  # a lazy library may lose a gradient in `bool` alone
         return bool(flag)
     except Exception as error:
-        backend, place = site_of(flag)
         if place is not None and runner_of(backend).can_branch([flag]):
             raise
         raise TraceError(
@@ -117,7 +118,7 @@ class NanCheck(Callback):
         return "trap_nans"
 
     def _raise_if(self, failed: Array) -> Arrays:
-        if failed:
+        if _read(failed):
             raise NanError(self._message)
         return []
 

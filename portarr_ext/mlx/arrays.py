@@ -1,6 +1,5 @@
 """MLX's arrays. Its CPU and GPU share one memory, so it has one device."""
 
-import contextlib
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from operator import attrgetter
@@ -12,6 +11,7 @@ import numpy as np
 from portarr.dispatch.escapes import is_differentiating
 from portarr.plugin import DTYPES, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.mlx import namespace, nodes, operators
+from portarr_ext.mlx.evaluation import evaluate, start
 
 
 def on_gpu() -> bool:
@@ -21,8 +21,7 @@ def on_gpu() -> bool:
 
 def _started(x: Array) -> Array:
     """`x`, fit for any thread: only the one that made a pending array can evaluate it."""
-    with contextlib.suppress(ValueError):  # it is being traced
-        mx.async_eval(x)
+    start([x])
     return x
 
 
@@ -72,7 +71,7 @@ class MlxBackend(Backend):
         return False
 
     def to_host(self, x: Array) -> Host:
-        mx.eval(x)  # raises for a traced array, where the buffer protocol would abort
+        evaluate([x])  # raises for a traced array, where the buffer protocol would abort
         if x.dtype == mx.bfloat16:
             return np.asarray(x.view(mx.uint16)).view(host_dtype("bfloat16"))
         return np.asarray(x)
@@ -115,7 +114,7 @@ class MlxBackend(Backend):
 
     def recorder(self, arrays: Sequence[Array]) -> str | None:
         try:
-            mx.eval(arrays)  # MLX has no other way to ask, and its error is the same for both
+            evaluate(arrays)  # MLX has no other way to ask, and its error is the same for both
         except ValueError:
             return "mx.compile or mx.vmap"
         return None
@@ -124,4 +123,4 @@ class MlxBackend(Backend):
         return operators.giving_way(stand_in)
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
-        mx.eval(*arrays)
+        evaluate(arrays)

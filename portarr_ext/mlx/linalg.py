@@ -13,11 +13,12 @@ import numpy as np
 
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
+from portarr_ext.mlx.evaluation import evaluate
 
 
 def _values(arrays: list[Array]) -> list[Any] | None:
     try:
-        mx.eval(arrays)
+        evaluate(arrays)
     except ValueError:  # inside `mx.compile` or `mx.vmap`
         return None
     return [np.asarray(x) for x in arrays]

@@ -1,5 +1,6 @@
 """Gradients by `mx.value_and_grad`."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable, Collection
@@ -14,23 +15,39 @@ from portarr.errors import is_portarr
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.mlx import backend, linalg, namespace
+from portarr_ext.mlx.evaluation import evaluate
 from portarr_ext.mlx.private import BufferSlot
 from portarr_ext.patches import Patch
+
+_READING = ("__bool__", "__int__", "__repr__", "item", "tolist")
 
 
 def _for_numpy(x: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     if not is_portarr(sys._getframe(1)):  # portarr's own reads are checks, or are noted apart
         note_escape(x, "a function or a number of NumPy's or SciPy's")
-    mx.eval(x)  # which raises properly where it is not allowed
+    evaluate([x])  # which raises properly where it is not allowed
     return np.array(_watch().buffers.view(x), dtype, copy=copy)
+
+
+def _evaluated_first(method: Callable[..., Any]) -> Callable[..., Any]:
+    """A method that reads an array's values, made to cut no gradient's graph."""
+
+    def read(x: Array, *args: Any) -> Any:
+        with contextlib.suppress(ValueError):  # it is being traced, and the method will say so
+            evaluate([x])
+        return method(x, *args)
+
+    return read
 
 
 class _Watch(Patch):
     def __init__(self) -> None:
+        as_float = noting("float(x), as in math.exp(x),")
         super().__init__(
             mx.array,
             {
-                "__float__": noting("float(x), as in math.exp(x),"),
+                **dict.fromkeys(_READING, _evaluated_first),
+                "__float__": lambda method: as_float(_evaluated_first(method)),
                 "__dlpack__": noting("DLPack"),
                 "__array__": lambda absent: _for_numpy,
             },
