@@ -43,7 +43,6 @@ from portarr.ops.cross_entropy import cross_entropy
 from portarr.ops.einsum import einsum
 from portarr.ops.fused_activations import (
     elu,
-    erf,
     hardswish,
     leaky_relu,
     log_sigmoid,
@@ -74,6 +73,7 @@ from portarr.ops.resize import resize
 from portarr.ops.scatter import scatter
 from portarr.ops.top_k import top_k
 from portarr.random.dropout import dropout
+from portarr.special.normal import erf
 from portarr.transfer.similar import similar
 from portarr.transfer.tree import adapt, to_device
 from portarr.tree.classify import register_leaf, register_node

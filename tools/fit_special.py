@@ -31,6 +31,8 @@ class Fit(NamedTuple):
     """The distance from `low` beyond which the points thin out."""
     beside: Callable[[Any], Any] = lambda x: 0
     """What is added to the ratio in use. Errors are relative to the sum."""
+    high_in_float32: float | None = None
+    """Where its range ends sooner."""
 
 
 def stirling_remainder(x: Any) -> Any:
@@ -119,21 +121,22 @@ FITS = {
         *(0, 1, (4, 5), (11, 12)),
     ),
     "ERFINV": Fit(
-        "erfinv(u) / u - (1 + x), for 1 + x = sqrt(1 - log(1 - u * u))",
-        lambda x: erfinv_over_argument(x * (x + 2)) - 1 - x,
-        *(0, 26.5, (6, 6), (15, 15), 3),
-        beside=lambda x: 1 + x,
+        "erfinv(u) / u - (x + 2), for x + 2 = sqrt(1 - log(1 - u * u))",
+        lambda x: erfinv_over_argument((x + 1) * (x + 3)) - (x + 2),
+        *(-1, 25.5, (8, 8), (21, 21), 3),
+        beside=lambda x: x + 2,
+        high_in_float32=8.3,
     ),
     "I0": Fit(
         "(sqrt(x + 1/4) i0e(x) - 1/2) / x",
         lambda x: (mp.sqrt(x + 0.25) * scaled_bessel(0, x) - 0.5) / x,
-        *(0, 2.0**60, (7, 8), (16, 17), 4),
+        *(0, 2.0**60, (8, 9), (19, 20), 4),
         beside=lambda x: 0.5 / x,
     ),
     "I1": Fit(
         "((x + 1) ** 1.5 i1e(x) / x - 1/2) / x",
         lambda x: ((x + 1) ** 1.5 * scaled_bessel(1, x) / x - 0.5) / x,
-        *(0, 2.0**60, (6, 7), (16, 17), 4),
+        *(0, 2.0**60, (7, 8), (17, 18), 4),
         beside=lambda x: 0.5 / x,
     ),
 }
@@ -180,7 +183,7 @@ def fitted(fit: Fit, dtype: str, points: Any) -> tuple[list[float], list[float],
     rows = np.column_stack([powers[:, : top + 1], -ys[:, None] * powers[:, 1 : bottom + 1], ys])
     degrees = [*range(top + 1), *range(1, bottom + 1)]
     order = sorted(range(len(degrees)), key=degrees.__getitem__)
-    below, weights = (1 + xs / Decimal(fit.scale)) ** bottom, xs**0
+    below, weights = (1 + (xs - Decimal(fit.low)) / Decimal(fit.scale)) ** bottom, xs**0
     for turn in range(ROUNDS + 1):
         scaled = rows * (np.sqrt(weights) / (below * sizes))[:, None]
         system = scaled[:, :-1].T @ scaled
@@ -191,19 +194,16 @@ def fitted(fit: Fit, dtype: str, points: Any) -> tuple[list[float], list[float],
         if turn > 2:
             weights = weights * errors / max(weights * errors) + Decimal("1e-40")
     assert min(below) > 0, "the denominator has a zero"
-    # Over so long a range, the powers would overflow float32 if the denominator began at 1.
-    shrink = 2.0**-90 if dtype == "float32" and fit.high > 1e9 else 1.0
+    # Over so long a range, the powers would overflow if the denominator began at 1.
+    shrink = 2.0**-90 if fit.high > 1e9 else 1.0
     return [float(c) * shrink for c in p[::-1]], [float(c) * shrink for c in q[::-1]], max(errors)
 
 
 def written(name: str, fit: Fit) -> str:
     """The source of one table."""
-    lines, points = (
-        [f"# From {fit.low:g} to {fit.high:g}: {fit.meaning}", f"{name} = {{"],
-        samples(fit),
-    )
-    for dtype in ("float32", "float64"):
-        *polynomials, error = fitted(fit, dtype, points)
+    lines = [f"# From {fit.low:g} to {fit.high:g}: {fit.meaning}", f"{name} = {{"]
+    for dtype, high in (("float32", fit.high_in_float32 or fit.high), ("float64", fit.high)):
+        *polynomials, error = fitted(fit, dtype, samples(fit._replace(high=high)))
         lines += [f'    "{dtype}": (  # relative error {float(error):.1e}']
         for terms in polynomials:
             texts = [f"{c:.9g}," if dtype == "float32" else f"{c!r}," for c in terms]

@@ -3,17 +3,14 @@
 Every autodiff follows the formulas, so neither side of a `where` may overflow.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from portarr.compiler.fuse import fuse
-from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.dispatch.protocol import Namespace
-from portarr.ops.activations import TAIL_SCALE, polynomial, tail_polynomial
 from portarr.ops.composite import Composite
 from portarr.ops.operands import checked_dtype, real_number
 
@@ -171,40 +168,3 @@ def elu(x: A, alpha: float = 1) -> A:
     array([-1.,  2.])
     """
     return _applied(_elu, x, alpha=alpha)
-
-
-_ERF_SERIES = [
-    (-1) ** n * 2 / math.sqrt(math.pi) / (math.factorial(n) * (2 * n + 1)) for n in range(13)
-]
-
-
-@formula
-def _erf(xp: Namespace[Array], x: Array) -> Array:
-    # Near 0, one less the normal distribution's tails would have no digits left.
-    dtype, negative = dtype_of(x), x < 0
-    size = xp.where(negative, -x, x)
-    size = xp.where(size > 7, 7.0, size)
-    square, t = size * size, TAIL_SCALE / (TAIL_SCALE + math.sqrt(2) * size)
-    near = size * polynomial(_ERF_SERIES[12 if dtype == "float64" else 5 :: -1], square)
-    far = 1 - 2 * polynomial(tail_polynomial(dtype), t - 0.5) * t * xp.exp(-square)
-    y = xp.where(size < 0.5, near, far)
-    return xp.where(negative, -y, y)
-
-
-@fuse
-def erf_grad(xp: Namespace[Array], dy: Array, x: Array) -> Array:
-    return dy * xp.exp(-x * x) * _ERF_SERIES[0]
-
-
-_erf.gradient(lambda dy, y, x: (erf_grad(dy, x),))
-
-
-@checks_for(_erf)
-def erf(x: A) -> A:
-    """The error function.
-
-    >>> import numpy as np
-    >>> erf(np.array([0.0, 1.0])).round(4)
-    array([0.    , 0.8427])
-    """
-    return _applied(_erf, x)

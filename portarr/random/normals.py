@@ -1,9 +1,7 @@
 """The normal distribution, by its quantile function."""
 
-import functools
 import math
 import operator
-import statistics
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,68 +12,28 @@ from portarr.dispatch.dtypes import host_dtype, working_dtype
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
-from portarr.ops.activations import polynomial
 from portarr.random.arguments import checked_shape, floating_dtype, real, words_of
 from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
+from portarr.special.normal import inverse_erf
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
 
 A = TypeVar("A")
 
-# With u = erf(z / √2) and w = −log(1 − u²), z / u is a smooth function of w (Giles, "Approximating
-# the erfinv function", 2011). Here it is s times a polynomial in 1 / s, for s = √(w + _SHIFT).
-_SHIFT, _REACH = 6.0, 90.0
-_LEAST, _MOST = (_REACH + _SHIFT) ** -0.5, _SHIFT**-0.5
 _FARTHEST = 10.0
-"""How far out a truncated range may begin, for all of its w to be within `_REACH`."""
+"""How far out a truncated range may begin, for float32 to hold its probabilities."""
 
 
-def _exact(x: float) -> float:
-    """What the polynomial stands for, where `x` runs from −1 to 1 as 1 / s does over its range."""
-    s = 2 / (_LEAST + _MOST + x * (_MOST - _LEAST))
-    w = s * s - _SHIFT
-    u = math.sqrt(-math.expm1(-w))
-    z = -statistics.NormalDist().inv_cdf(math.exp(-w) / (2 * (1 + u)))
-    if u < 0.5:  # where that argument is near a half, and has lost digits: a step of Newton's
-        z -= (math.erf(z / math.sqrt(2)) - u) * math.sqrt(math.pi / 2) * math.exp(z * z / 2)
-    return z / (u * s)
-
-
-@constant_result
-def _coefficients(wide: str) -> tuple[float, ...]:
-    return _fitted(46 if wide == "float64" else 18)
-
-
-@functools.cache
-def _fitted(degree: int) -> tuple[float, ...]:
-    """The coefficients, lowest first, of the polynomial that is exact at Chebyshev's points."""
-    count = degree + 1
-
-    def cosine(k: int, j: int) -> float:
-        return math.cos(math.pi * (k * (2 * j + 1) % (4 * count)) / (2 * count))
-
-    values = [_exact(cosine(1, j)) for j in range(count)]
-    series = [
-        math.fsum(y * cosine(k, j) for j, y in enumerate(values)) * (2 if k else 1) / count
-        for k in range(count)
-    ]
-    return tuple(np.polynomial.chebyshev.cheb2poly(series).tolist())
-
-
-def _quantile(xp: RuleNamespace, u: Array, rest: Array, wide: str) -> Array:
+def _quantile(xp: Any, u: Array, rest: Array) -> Array:
     """√2 erfinv(u), where `rest` is 1 − u² to full precision."""
-    s = xp.sqrt(_SHIFT - xp.log(rest))
-    x = (2 / (_MOST - _LEAST)) / s - (_MOST + _LEAST) / (_MOST - _LEAST)
-    terms, square = _coefficients(wide), x * x  # two short chains run side by side
-    even, odd = terms[::2][::-1], terms[1::2][::-1]
-    return u * s * (polynomial(even, square) + x * polynomial(odd, square))
+    return inverse_erf(xp, u, rest) * math.sqrt(2)
 
 
 def _normal(xp: RuleNamespace, words: Words, dtype: str) -> Array:
     nearly_one = 1 - 2.0 ** -(MANTISSA[dtype] + 1)
     u = 2 * unit(xp, words, dtype) - nearly_one
-    return _quantile(xp, u, (1 - u) * (1 + u), working_dtype(dtype))
+    return _quantile(xp, u, (1 - u) * (1 + u))
 
 
 @explainable
@@ -124,7 +82,7 @@ def _truncated(xp: RuleNamespace, words: Words, *parameters: Any) -> Array:
     start, width, before, after, least, most, wide = parameters
     share = unit(xp, words, wide) + 2.0 ** -(MANTISSA[wide] + 1)  # never 0 or 1
     rest = (before + share * width) * (after + (1 - share) * width)
-    return xp.minimum(xp.maximum(_quantile(xp, start + share * width, rest, wide), least), most)
+    return xp.minimum(xp.maximum(_quantile(xp, start + share * width, rest), least), most)
 
 
 @explainable

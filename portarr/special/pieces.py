@@ -57,3 +57,8 @@ def pi_cotangent(xp: Any, x: Array) -> Array:
     """`pi cot(pi x)`, which is exactly 0 half way between the integers."""
     r = x - xp.round(x)
     return (1 - 2 * r) * (1 + 2 * r) * fitted(COTANGENT, r * r) / r
+
+
+def flat_from(x: Array) -> float:
+    """The size from which a series in `1 / x` is only its first term, in the dtype of `x`."""
+    return by_dtype(x, 2.0**24, 2.0**53)

@@ -1,0 +1,143 @@
+"""Log odds, and products with a logarithm that are 0 where the factor is."""
+
+import math
+from typing import Any, TypeVar
+
+from portarr.dispatch.backend import Array
+from portarr.ops.fused_activations import log_sigmoid, sigmoid
+from portarr.special.function import Special, public
+from portarr.special.pieces import by_dtype
+
+A = TypeVar("A")
+
+
+@Special
+def _logit(xp: Any, p: Array) -> Array:
+    # Near a half, the odds are 1 + excess, and the rounding of that sum is made up for.
+    middle = xp.abs(p - 0.5) < 0.25
+    excess = xp.where(middle, 2 * p - 1, p) / (1 - p)
+    odds = xp.where(middle, 1 + excess, excess)
+    return xp.log(odds) + xp.where(middle, (excess - (odds - 1)) * (3 - 4 * p), 0.0)
+
+
+def _where_needed(xp: Any, x: Array, y: Array, least: float) -> Array:
+    """`y`, but 1 more than `least` where `x` is 0 and a logarithm would not be finite."""
+    return xp.where((x == 0) & ((y <= least) | (y == math.inf)), least + 1, y)
+
+
+@Special
+def _xlogy(xp: Any, x: Array, y: Array) -> Array:
+    return x * xp.log(_where_needed(xp, x, y, 0.0)) + 0.0
+
+
+@Special
+def _xlog1py(xp: Any, x: Array, y: Array) -> Array:
+    return x * xp.log1p(_where_needed(xp, x, y, -1.0)) + 0.0
+
+
+@Special
+def _entr(xp: Any, x: Array) -> Array:
+    return xp.where(x < 0, -math.inf, xp.where(x == 0, 0.0, -x * xp.log(x)))
+
+
+def _log_of_ratio(xp: Any, x: Array, y: Array) -> Array:
+    """`log(x / y)`, even where that ratio is near 1, or beyond the dtype's range."""
+    near = xp.abs(x - y) < 0.5 * y
+    part = xp.where(near, x - y, x) / y
+    ratio = xp.where(near, 1 + part, part)
+    lost = xp.where(near, (part - (ratio - 1)) * (1 - part), 0.0)
+    # Out of range, it is scaled by 4 ** shift.
+    most, shift = by_dtype(x, (2.0**120, 80), (2.0**1000, 600))
+    high, low = (ratio > most) & (x < math.inf), (ratio < 1 / most) & (y < math.inf)
+    scale = xp.where(high, xp.full((), 2.0**-shift), 2.0**shift)
+    ratio = xp.where(high | low, (x * scale) * (scale / y), ratio)
+    lost = xp.where(high, shift * math.log(4), xp.where(low, -shift * math.log(4), lost))
+    return xp.log(ratio) + lost
+
+
+@Special
+def _rel_entr(xp: Any, x: Array, y: Array) -> Array:
+    edge = xp.where((x == 0) & (y >= 0), 0.0, xp.abs(x) + xp.abs(y) + math.inf)  # or NaN
+    return xp.where((x > 0) & (y > 0), x * _log_of_ratio(xp, x, y), edge)
+
+
+def _at_the_origin_one(xp: Any, x: Array, y: Array) -> Array:
+    return xp.where((x == 0) & (y == 0), 1.0, y)
+
+
+_logit.slopes(lambda xp, y, p: 1 / (p * (1 - p)))
+_entr.slopes(lambda xp, y, x: -1 - xp.log(x))
+_rel_entr.slopes(
+    lambda xp, result, x, y: 1 + xp.log(x) - xp.log(_at_the_origin_one(xp, x, y)),
+    lambda xp, result, x, y: -x / _at_the_origin_one(xp, x, y),
+)
+
+
+@public
+def expit(x: A) -> A:
+    """`1 / (1 + exp(-x))`, which is `portarr.sigmoid`.
+
+    >>> expit(0.0)
+    0.5
+    """
+    return sigmoid(x)
+
+
+@public
+def log_expit(x: A) -> A:
+    """The logarithm of `expit`, which is `portarr.log_sigmoid`.
+
+    >>> log_expit(-1000.0)
+    -1000.0
+    """
+    return log_sigmoid(x)
+
+
+@public
+def logit(p: A) -> A:
+    """`log(p / (1 - p))`, the inverse of `expit`.
+
+    >>> logit([0, 0.5, 0.75]).round(4)
+    array([  -inf, 0.    , 1.0986])
+    """
+    return _logit(p)
+
+
+@public
+def xlogy(x: A | float, y: A | float) -> A:
+    """`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN.
+
+    >>> xlogy([0, 2], [0, 10]).round(4)
+    array([0.    , 4.6052])
+    """
+    return _xlogy(x, y)
+
+
+@public
+def xlog1py(x: A | float, y: A | float) -> A:
+    """`x * log1p(y)`, but 0 where `x` is 0 and `y` is not NaN.
+
+    >>> xlog1py([0, 2], [-1, 9]).round(4)
+    array([0.    , 4.6052])
+    """
+    return _xlog1py(x, y)
+
+
+@public
+def entr(x: A) -> A:
+    """`-x * log(x)`, which is 0 at 0 and `-inf` below.
+
+    >>> entr([0, 0.5]).round(4)
+    array([0.    , 0.3466])
+    """
+    return _entr(x)
+
+
+@public
+def rel_entr(x: A | float, y: A | float) -> A:
+    """`x * log(x / y)` for positive arguments, 0 where `x` is 0 and `y` at least 0, and else `inf`.
+
+    >>> rel_entr([0, 0.5, 0.5], [0, 0.25, 0]).round(4)
+    array([0.    , 0.3466,    inf])
+    """
+    return _rel_entr(x, y)

@@ -1,0 +1,215 @@
+"""The error function and the normal distribution, with their tails and their inverses."""
+
+import math
+from typing import Any, TypeVar
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.op import checks_for
+from portarr.special.coefficients import ERF, ERF_FAR, ERFCX, ERFCX_DECAY, ERFINV
+from portarr.special.function import Special, public
+from portarr.special.pieces import at_most, by_dtype, exp_of_sum, fitted, flat_from, on_grid
+
+A = TypeVar("A")
+
+_ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
+_GONE = 40.0
+"""From here on, the normal density is 0 in every dtype."""
+
+
+def _exp_of_square(xp: Any, x: Array, factor: Any) -> Array:
+    """`exp(factor * x * x)`, for a power of 2. To round the square would lose 700 last places."""
+    size = at_most(xp, xp.abs(x), _GONE)
+    short = on_grid(xp, size, 8)
+    large, small = factor * (short * short), factor * ((size - short) * (size + short))
+    power, lost = exp_of_sum(xp, large, small)
+    return xp.where(power == math.inf, power, power + power * lost)
+
+
+def _scaled_tail(xp: Any, size: Array) -> Array:
+    """`erfcx`, from 0 up."""
+    x = at_most(xp, size, flat_from(size))
+    return (0.5 + fitted(ERFCX, x) * x) / (size + 0.5)
+
+
+def _decay(xp: Any, x: Array) -> Array:
+    """`1 / (sqrt(pi) erfcx(x)) - x` from 0 up, whose terms nearly cancel. Below 0, any number."""
+    t = 2 / (2 + xp.where(x < 0, 0.0, x))
+    return t * fitted(ERFCX_DECAY, t)
+
+
+def _bounded(xp: Any, x: Array) -> Array:
+    return at_most(xp, xp.where(x < -_GONE, -_GONE, x), _GONE)
+
+
+@Special
+def _erf(xp: Any, x: Array) -> Array:
+    size = at_most(xp, xp.abs(x), by_dtype(x, 4.0, 6.0))
+    square = size * size
+    far = 1 - xp.exp(fitted(ERF_FAR, size - 1) - square)
+    return xp.where(size < 1, x + x * fitted(ERF, square), xp.where(x < 0, -far, far))
+
+
+@Special
+def _erfc(xp: Any, x: Array) -> Array:
+    tail = _scaled_tail(xp, xp.abs(x)) * _exp_of_square(xp, x, -1.0)
+    return xp.where(x < 0, 2 - tail, tail)
+
+
+@Special
+def _erfcx(xp: Any, x: Array) -> Array:
+    tail = _scaled_tail(xp, xp.abs(x))
+    return xp.where(x < 0, 2 * _exp_of_square(xp, x, 1.0) - tail, tail)
+
+
+@Special
+def _ndtr(xp: Any, x: Array) -> Array:
+    tail = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF) * _exp_of_square(xp, x, -0.5)
+    return xp.where(x < 0, tail, 1 - tail)
+
+
+@Special
+def _log_ndtr(xp: Any, x: Array) -> Array:
+    scaled = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF)
+    tail = scaled * _exp_of_square(xp, x, -0.5)
+    rest = 1 - tail
+    lost = ((1 - rest) - tail) * (1 + tail)  # to the rounding of `rest`
+    return xp.log(xp.where(x < 0, scaled, rest)) + xp.where(x < 0, -0.5 * x * x, lost)
+
+
+@Special
+def _bell(xp: Any, x: Array) -> Array:
+    return _exp_of_square(xp, x, -1.0) * (2 / _ROOT_PI)
+
+
+@Special
+def _normal_density(xp: Any, x: Array) -> Array:
+    return _exp_of_square(xp, x, -0.5) * (_ROOT_HALF / _ROOT_PI)
+
+
+def _erfcx_slope(xp: Any, y: Array, x: Array) -> Array:
+    left = 2 * xp.where(x < 0, x, 0.0) * y - 2 / _ROOT_PI
+    return xp.where(x < 0, left, -2 * _decay(xp, x) * xp.where(x < 0, 0.0, y))
+
+
+def _log_ndtr_slope(xp: Any, y: Array, x: Array) -> Array:
+    right = xp.where(x > 0, x, 0.0)
+    left = math.sqrt(2) * _decay(xp, x * -_ROOT_HALF) - x
+    return xp.where(x > 0, _normal_density(right) / _ndtr(right), left)
+
+
+def inverse_erf(xp: Any, u: Array, rest: Array) -> Array:
+    """`erfinv(u)`, where `rest` is `1 - u * u` to full precision.
+
+    `erfinv(u) / u` is a smooth function of `log(rest)` (Giles, "Approximating the erfinv
+    function", 2011).
+    """
+    s = xp.sqrt(1 - xp.log(rest))
+    return u * (s + fitted(ERFINV, at_most(xp, s - 2, by_dtype(s, 8.3, 25.5))))
+
+
+@Special
+def _erfinv(xp: Any, x: Array) -> Array:
+    return inverse_erf(xp, x, (1 - x) * (1 + x))
+
+
+@Special
+def _erfcinv(xp: Any, x: Array) -> Array:
+    return inverse_erf(xp, 1 - x, x * (2 - x))
+
+
+@Special
+def _ndtri(xp: Any, x: Array) -> Array:
+    return inverse_erf(xp, 2 * x - 1, 4 * x * (1 - x)) * math.sqrt(2)
+
+
+_bell.slopes(lambda xp, y, x: -2 * _bounded(xp, x) * y)
+_normal_density.slopes(lambda xp, y, x: -_bounded(xp, x) * y)
+_erf.slopes(lambda xp, y, x: _bell(x))
+_erfc.slopes(lambda xp, y, x: -_bell(x))
+_erfcx.slopes(_erfcx_slope)
+_ndtr.slopes(lambda xp, y, x: _normal_density(x))
+_log_ndtr.slopes(_log_ndtr_slope)
+_erfinv.slopes(lambda xp, y, x: 1 / _bell(y))
+_erfcinv.slopes(lambda xp, y, x: -1 / _bell(y))
+_ndtri.slopes(lambda xp, y, x: 1 / _normal_density(y))
+
+
+@checks_for(_erf)
+@public
+def erf(x: A) -> A:
+    """The error function.
+
+    >>> erf([0.0, 1.0]).round(4)
+    array([0.    , 0.8427])
+    """
+    return _erf(x)
+
+
+@public
+def erfc(x: A) -> A:
+    """`1 - erf(x)`, which keeps its digits for a large `x`.
+
+    >>> f"{erfc(10.0):.4e}"
+    '2.0885e-45'
+    """
+    return _erfc(x)
+
+
+@public
+def erfcx(x: A) -> A:
+    """`exp(x * x) * erfc(x)`, which does not underflow.
+
+    >>> erfcx([0.0, 100.0]).round(4)
+    array([1.    , 0.0056])
+    """
+    return _erfcx(x)
+
+
+@public
+def erfinv(y: A) -> A:
+    """The inverse of `erf`, from -1 to 1.
+
+    >>> erfinv([0.5, 1.0]).round(4)
+    array([0.4769,    inf])
+    """
+    return _erfinv(y)
+
+
+@public
+def erfcinv(y: A) -> A:
+    """The inverse of `erfc`, from 0 to 2.
+
+    >>> round(erfcinv(1e-300), 4)
+    26.2095
+    """
+    return _erfcinv(y)
+
+
+@public
+def ndtr(x: A) -> A:
+    """The probability that a standard normal variable is below `x`.
+
+    >>> ndtr([0.0, 1.96]).round(4)
+    array([0.5  , 0.975])
+    """
+    return _ndtr(x)
+
+
+@public
+def log_ndtr(x: A) -> A:
+    """The logarithm of `ndtr`, which keeps its digits in both tails.
+
+    >>> round(log_ndtr(-40.0), 4)
+    -804.6084
+    """
+    return _log_ndtr(x)
+
+
+@public
+def ndtri(p: A) -> A:
+    """The inverse of `ndtr`: the standard normal distribution's quantile.
+
+    >>> ndtri([0.5, 0.975]).round(2)
+    array([0.  , 1.96])
+    """
+    return _ndtri(p)
