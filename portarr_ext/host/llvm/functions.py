@@ -1,9 +1,12 @@
 """The standard's elementwise functions, on vectors."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from portarr_ext.host.llvm.code import BITS, Lanes
 
@@ -136,6 +139,16 @@ def _exp(x: Lanes) -> Lanes:
     return gone.select(0, q.times_plus(a, a) * b)
 
 
+@functools.cache
+def _economised(count: int) -> list[float]:
+    """So many coefficients for `expm1(r) / r` within ±log(2) / 2, where Taylor's need one more."""
+    reach = math.log(2) / 2
+    taylor = [1 / math.factorial(k + 1) for k in range(count + 1)]
+    chebyshev = np.polynomial.Chebyshev.basis(count, (-reach, reach))
+    ripple = chebyshev.convert(kind=np.polynomial.Polynomial).coef
+    return (taylor - ripple * (taylor[-1] / ripple[-1]))[:-1].tolist()
+
+
 def loose_exp(x: Lanes) -> Lanes:
     """`exp`, in fewer steps: it is 0 for a result that is subnormal or nearly so."""
     integer, mantissa, bias, terms, _ = _FORMATS[x.dtype]
@@ -144,7 +157,7 @@ def loose_exp(x: Lanes) -> Lanes:
     rounded = x.times_plus(math.log2(math.e), rounder)  # its low bits are half the power of 2
     n = rounded - rounder
     r = n.times_plus(-_LOG_2_LOW, n.times_plus(-_LOG_2_HIGH, x))
-    twice = _series(r, [2 / math.factorial(k) for k in range(terms)])
+    twice = _series(r, [2.0, *(2 * c for c in _economised(terms - 1))])
     return gone.select(0, twice * (rounded.view(integer) << mantissa).view(x.dtype))
 
 
@@ -167,8 +180,11 @@ def _log(x: Lanes) -> Lanes:
     count = (bits - x.lift(0.5**0.5).view(integer)) >> mantissa  # the rest is from √½ to √2
     rest = (bits - (count << mantissa)).view(x.dtype)
     n = tiny.select(count - mantissa, count).astype("int32").astype(x.dtype)
-    s = (rest - 1) / (rest + 1)
-    finite = n.times_plus(math.log(2), s * _series(s * s, [2 / (2 * k + 1) for k in range(terms)]))
+    # log(rest) is 2 atanh(s), and 2 s is excess − s × excess, whose first term has no rounding.
+    excess = rest - 1
+    s = excess / (rest + 1)
+    series = _series(s * s, [2 / (2 * k + 1) for k in range(1, terms)])
+    finite = n.times_plus(math.log(2), s.times_plus((s * s).times_plus(series, -excess), excess))
     return (x > 0).select(
         (x < math.inf).select(finite, x), (x == 0).select(-math.inf, x.lift(math.nan))
     )
