@@ -26,6 +26,7 @@ from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.registry import backend_of, find_backend
+from portarr.dispatch.watching import has_users_code, run_watched, tracing
 from portarr.errors import GradientError, PortarrError
 from portarr.grad.backward import Backward, Node
 from portarr.primitives import elementwise, shapes
@@ -86,6 +87,11 @@ class Tape(Interpreter):
         return self.wrap(self.keep(x), made, Node((), None, made)).borrowed()
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
+        if tracing.function is None:
+            return self._applied(primitive, args)
+        return run_watched(has_users_code(primitive), self._applied, primitive, args)
+
+    def _applied(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if primitive.pullbacks is None and not primitive.linearises:
             if isinstance(primitive, Op):
                 return self._without_a_rule(primitive, args)
@@ -104,6 +110,8 @@ class Tape(Interpreter):
             elif type(x) not in ATOMS:
                 values[i] = self.keep(self.lowered(x, primitive))
         y, pull = primitive.linearise(values, wanted)
+        if pull and has_users_code(primitive):
+            pull = _watched(pull)
         return self._results(primitive, y, tuple(parents), pull)
 
     def _without_a_rule(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
@@ -178,7 +186,7 @@ class Tape(Interpreter):
         if any(backend_of(x).revision(x) != was for x, was in self._uncopied.values()):
             raise GradientError(_CHANGED)
         with scope_of(seeds[0][1]):
-            done = Backward(seeds, again)
+            done = run_watched(False, Backward, seeds, again)
         seen: set[int] = set()
         return [_own(done.grads.get(node), node in done.owned, seen) for node in inputs]
 
@@ -224,6 +232,19 @@ class Tape(Interpreter):
 def _unshared(x: Any) -> Any:
     """`x`, as an object that no write of the function's can reach."""
     return x.twin() if isinstance(x, Traced) else x
+
+
+def _watched(pull: Pull) -> Pull:
+    """`pull`, which runs under the watch of a capture, though the backward pass does not."""
+    if type(pull) is Partly:
+        return Partly(_watched(pull.pull), pull.constants)
+
+    def watched(gradient: Any) -> Iterable[Any]:
+        if tracing.function is None:
+            return pull(gradient)
+        return run_watched(True, lambda: [*pull(gradient)])
+
+    return watched
 
 
 def _labelling(i: int) -> Pull:
