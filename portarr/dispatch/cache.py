@@ -1,6 +1,5 @@
 """The one cache from a call's signature to what was worked out for it, and cached attributes."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -34,7 +33,8 @@ class Plans(Generic[P]):
     def __init__(self, signatures: int, size: Callable[[P], int] | None = None) -> None:
         """If a plan's `size` in bytes is known, it keeps fewer of those that are large."""
         self._signatures, self._size = signatures, size
-        self._plans: OrderedDict[Hashable, list[P]] = OrderedDict()
+        self._plans: dict[Hashable, list[P]] = {}
+        """Those that were used longest ago come first."""
 
     def get(self, signature: Hashable) -> list[P]:
         """The plans for this signature, the newest first."""
@@ -49,7 +49,7 @@ class Plans(Generic[P]):
         with _shared.lock:
             self._plans[signature] = [plan, *self._plans.pop(signature, [])][:_PLANS_PER_SIGNATURE]
             while len(self._plans) > self._signatures or self._holds_too_much():
-                self._plans.popitem(last=False)
+                del self._plans[next(iter(self._plans))]
         return plan
 
     def _holds_too_much(self) -> bool:

@@ -136,11 +136,13 @@ def _packed(homes: Iterable[_Home]) -> tuple[dict[Buffer, int], int]:
     """Each in the lowest gap that is free for its life, which keeps few cache lines in use."""
     offsets: dict[Buffer, int] = {}
     taken: list[tuple[int, int, int]] = []  # start, end, and the last step
-    total = 0
+    total, now = 0, -1
     for home in sorted(homes, key=lambda home: home.lives[0].first):
         first = home.lives[0]
         size = aligned(first.buffer.count * first.buffer.itemsize)
-        taken, start = [own for own in taken if own[2] >= first.first], 0
+        if first.first > now:
+            taken, now = [own for own in taken if own[2] >= first.first], first.first
+        start = 0
         for low, high, _ in taken:
             if low - start >= size:
                 break
