@@ -94,7 +94,8 @@ Changes: TypeAlias = dict[int, Collection[str] | None]
 def changes_so_far() -> Changes | None:
     """What the Python that dynamo has traced so far will change, but only once the graph has run.
 
-    It is None if dynamo is not tracing, or cannot be asked.
+    A tensor that it writes to is there as its fake one. The result is None if dynamo is not
+    tracing, or cannot be asked.
     """
     found: Changes = {}
     try:
@@ -112,6 +113,9 @@ def changes_so_far() -> Changes | None:
                 found[identity] = None if has_items or not names else {*names}
                 if names and hasattr(x, "__dict__") and not isinstance(x, type):
                     found[id(vars(x))] = {*names}
+        for node in tracer.output.graph.find_nodes(op="placeholder"):
+            if is_written(fake := node.meta["example_value"]):
+                found[id(fake)] = None
     except (AttributeError, KeyError):
         return None
     return found

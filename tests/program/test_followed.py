@@ -6,6 +6,7 @@ import itertools
 import jax
 import mlx.core as mx
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -25,7 +26,7 @@ def energy_on(device, dtype="float32"):
 
     def energy(w, x):
         xp = pa.namespace(w, x)
-        x, _ = pa.scan(lambda x, _: (xp.tanh(x @ w.mT + shift), None), x, length=4)
+        x, _ = pa.scan(lambda x, _: (xp.tanh(x @ w.mT + xp.asarray(shift)), None), x, length=4)
         x = pa.cond(xp.sum(x) > 0, lambda: x * x, lambda: xp.sin(x))
         return xp.sum(x) + xp.max(x * 3 + x * x)
 
@@ -169,33 +170,86 @@ def looping_on(device):
     return f
 
 
-def exported(f, *args):
+def looped(w, x):
+    """What `looping_on` computes, in float64."""
+    y = PLAIN(w, x)
+    for _ in range(3):
+        y = y * y if y < 100 else y
+    return y
+
+
+def exported(f, *args, **options):
     class Module(torch.nn.Module):
         def forward(self, w, x):
             return f(w, x)
 
-    return torch.export.export(Module(), args, strict=False).module()(*args)
+    return torch.export.export(Module().eval(), args, **options)
+
+
+def in_onnx_runtime(f, *args):
+    model = torch.onnx.export(exported(f, *args), verbose=False).model_proto
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    return lambda w, x: session.run(None, {"w": w.numpy(), "x": x.numpy()})[0]
 
 
 CALLERS = {
-    "torch.func.grad": lambda f, *args: torch.func.grad_and_value(f)(*args)[1],
-    "torch.vmap": lambda f, w, x: torch.vmap(f, (None, 0))(w, x[None])[0],
-    "torch.export": exported,
-    "mlx.compile": lambda f, *args: mx.compile(lambda w, x: f(w, x))(*args),
-    "mlx.vmap": lambda f, w, x: mx.vmap(lambda x: f(w, x))(x[None])[0],
-    "jax.export": lambda f, *args: jax.export.export(jax.jit(f))(*args).call(*args),
+    "torch.func.grad": lambda f, *_: lambda *args: torch.func.grad_and_value(f)(*args)[1],
+    "torch.vmap": lambda f, *_: lambda w, x: torch.vmap(f, (None, 0))(w, x[None])[0],
+    "torch.export": lambda f, *args: exported(f, *args, strict=False).module(),
+    "torch.export, strict": lambda f, *args: exported(f, *args, strict=True).module(),
+    "torch.onnx": in_onnx_runtime,
+    "mlx.compile": lambda f, *_: mx.compile(lambda w, x: f(w, x)),
+    "mlx.vmap": lambda f, *_: lambda w, x: mx.vmap(lambda x: f(w, x))(x[None])[0],
+    "jax.export": lambda f, *args: jax.export.export(jax.jit(f))(*args).call,
 }
+# These take different branches, and different numbers of steps.
+WEIGHTS = W, -2 * W.T
 
 
 @pytest.mark.parametrize("caller", CALLERS)
 def test_its_first_call_may_be_under_the_callers_compiler(caller):
     device = caller.partition(".")[0]
-    f, args = looping_on(device), pa.to_device((W, X), device, dtype="float32")
-    expected = PLAIN(*tensors(W, X)).item()
-    while expected < 100:
-        expected *= expected
-    assert_close(CALLERS[caller](f, *args), expected, rtol=1e-4)
-    assert_close(f(*args), expected, rtol=1e-4)
+    f, (ws, x) = looping_on(device), pa.to_device((WEIGHTS, X), device, dtype="float32")
+    theirs, expected = (
+        CALLERS[caller](f, ws[0], x),
+        [looped(*tensors(w, X)).item() for w in WEIGHTS],
+    )
+    assert_close([theirs(w, x) for w in ws], expected, rtol=1e-4)
+    assert_close(f(ws[0], x), expected[0], rtol=1e-4)
+
+
+def sharded(f, w, x):
+    explicit = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.make_mesh((2,), ("data",), explicit, devices=jax.devices()[:2])
+    w = jax.device_put(w, jax.NamedSharding(mesh, jax.P()))
+    x = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    return pa.compile(pa.value_and_grad(f))(w, x)[1]
+
+
+GRADIENTS = {
+    "torch.vmap": lambda f, w, x: torch.vmap(torch.func.grad(f), (None, 0))(w, x[None])[0],
+    "mlx.compile": lambda f, *args: mx.compile(mx.grad(f))(*args),
+    "jax.grad": lambda f, *args: jax.grad(f)(*args),
+    "jax.export": lambda f, *args: jax.export.export(jax.jit(jax.grad(f)))(*args).call(*args),
+    "jax.make_mesh": sharded,
+}
+
+
+@pytest.mark.parametrize("caller", GRADIENTS)
+def test_its_first_call_may_be_for_a_gradient_under_the_callers_compiler(caller):
+    device = caller.partition(".")[0]
+    f = looping_on("numpy")  # whose outer array goes with any device
+    found = GRADIENTS[caller](f, *pa.to_device((W, X), device, dtype="float32"))
+    assert_close(found, torch.func.grad(looped)(torch.tensor(W), torch.tensor(X)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_has_only_torchs_operators_and_fixed_shapes(strict):
+    f, args = pa.compile(lambda w, x: (x @ w)[::-1]), (torch.tensor(W), torch.tensor(X))
+    calls = [x for x in exported(f, *args, strict=strict).graph.nodes if x.op == "call_function"]
+    assert {node.target.namespace for node in calls} == {"aten"}
+    with pytest.raises(Exception, match="specialized it to be a constant"):
+        exported(f, *args, strict=strict, dynamic_shapes=(None, {0: torch.export.Dim("n")}))
 
 
 def test_a_branch_that_is_only_selected_away_gives_no_nan():

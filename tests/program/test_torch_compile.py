@@ -216,23 +216,33 @@ def changers():
 
 
 @pytest.mark.parametrize("name", changers())
-@pytest.mark.parametrize("first", ["change", "call"])
-def test_the_caller_itself_changes_what_it_reads(name, first, monkeypatch):
+def test_the_caller_first_changes_what_it_reads(name, monkeypatch):
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     factor, change = changers()[name]
     f = pa.compile(lambda x: x * factor())
+    model = torch.compile(lambda x: (change(), f(x + 1))[1], backend="aot_eager")
+    assert [model(torch.zeros(2))[0].item() for _ in range(2)] == [3, 4]
 
-    @torch.compile(backend="aot_eager", fullgraph=first == "call" and name != "class")
-    def model(x):
-        if first == "change":
-            change()
-        y = f(x + 1)
-        if first == "call":
-            change()
-        return y
 
-    found = [model(torch.zeros(2))[0].item() for _ in range(2)]
-    assert found == ([3, 4] if first == "change" else [2, 3])
+@pytest.mark.parametrize("name", ["attribute", "tensor"])
+def test_the_caller_changes_something_else_first_and_what_it_reads_afterwards(name):
+    (factor, change), (_, unrelated) = changers()[name], changers()[name]
+    f = pa.compile(lambda x: x * factor())
+    model = whole(lambda x: (unrelated(), f(x + 1), change())[1])
+    assert [model(torch.zeros(2))[0].item() for _ in range(2)] == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["attribute", "tensor"])
+def test_the_caller_changes_what_a_rule_or_a_callback_reads(name):
+    factor, change = changers()[name]
+    passed = pa.op(lambda x: x + 0)
+    passed.gradient(lambda dy, y, x: (dy * factor(),))
+    ruled, x = pa.compile(lambda x: passed(x)), torch.ones(2, requires_grad=True)
+    y = torch.compile(lambda x: (change(), ruled(x))[1], backend="aot_eager")(x)
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [3, 3]
+    calls_back = pa.compile(lambda x: pa.callback(lambda y: y * factor(), x, like=x))
+    model = torch.compile(lambda x: (change(), calls_back(x))[1], backend="aot_eager")
+    assert model(x.detach()).tolist() == [4, 4]
 
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -337,6 +347,34 @@ def test_under_checkpoint_and_no_grad():
 
     y = torch.softmax(x * x, 0)[0]
     assert_close(with_gradients(whole(model)(x), x), with_gradients(y.detach() * (y + 1), x))
+
+
+def test_portarrs_own_gradient_and_batch_of_it():
+    f = pa.compile(
+        lambda x: pa.while_loop(lambda y: y < 1e9, lambda y: y * y, x.sum(), max_steps=2)
+    )
+    gradient, batch, x = pa.value_and_grad(f), pa.vmap(f), torch.tensor([1.0, 2.0])
+    expected = (81, [108, 108]), [1, 16]
+    assert_close(whole(lambda x: (gradient(x), batch(x)))(x), expected)
+    inside = torch.compile(lambda x: (pa.value_and_grad(f)(x), pa.vmap(f)(x)), backend="eager")
+    assert_close(inside(x), expected)
+
+
+def test_watchers_reach_into_the_graph():
+    @pa.compile
+    def norm(x):
+        xp = pa.namespace(x)
+        return xp.sqrt(xp.sum(x * x * x))
+
+    model = whole(lambda x: norm(x))
+    with pa.record() as taken:
+        assert model(torch.ones(4)) == 2
+    assert [route.op for route in taken].count("norm") == 1
+    with pa.trap_nans(), pytest.raises(pa.NanError, match="sqrt"):
+        model(-torch.ones(4))
+    with pa.trap_nans(), pytest.raises(pa.NanError, match="gradient"):
+        model(torch.zeros(4, requires_grad=True)).backward()
+    assert model(-torch.ones(4)).isnan()
 
 
 def breakers():

@@ -72,7 +72,7 @@ def _forward(
         outputs, _ways_back[number] = _keeping_residuals(ready, site.wanted)
         weakref.finalize(ticket.untyped_storage(), _ways_back.pop, number)
     else:
-        outputs = ready.run(*ready.inputs)
+        outputs = ready.run()
     return [ticket, *map(_packed, outputs)]
 
 
@@ -95,7 +95,7 @@ def _keeping_residuals(
     subprogram, order, count = ready.subprogram, ready.order, len(ready.subprogram.made)
     positions, others = pick(order, wanted), replaced_at(ready.inputs, order, [None] * len(order))
     pullback = subprogram.pullback(positions)
-    made = pullback.split.forward.of(ready.inputs) if pullback else ready.run(*ready.inputs)
+    made = pullback.split.forward.of(ready.inputs) if pullback else ready.run()
     residuals = made[count:]
 
     def way_back(tensors: Arrays, dys: Gradients) -> Arrays:

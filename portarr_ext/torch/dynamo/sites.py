@@ -1,20 +1,25 @@
 """One call of a compiled function in a graph: what the graph expects of it, and keeping to that."""
 
+import functools
 import itertools
 import types
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from portarr import TraceError
 from portarr.compiler.captures import Captures
 from portarr.compiler.compiled import Compiled
 from portarr.compiler.signature import Call
+from portarr.compiler.trap import launch_checked
+from portarr.dispatch import routes
+from portarr.guards.reads import Reads
 from portarr.plugin import Array, Arrays, Subprogram
+from portarr.tree.flat import pick
 from portarr_ext.torch import private
+from portarr_ext.torch.dynamo import outer
 from portarr_ext.torch.dynamo.arguments import Arguments
 from portarr_ext.torch.dynamo.sizes import Shapes, shapes_now, sizes_of_results
 from portarr_ext.torch.dynamo.trees import Parts, Skeleton
@@ -48,7 +53,7 @@ class Ready(NamedTuple):
     """A call whose program is known to give what the graph expects."""
 
     subprogram: Subprogram
-    run: Callable[..., Arrays]
+    run: Callable[[], Arrays]
     inputs: list[Array]
     order: list[int]
     """The position among those of each of the graph's tensors."""
@@ -91,13 +96,13 @@ class CallSite:
         floats = [private.value_now(x) * 1.0 for x in symbols]  # each is an object of its own
 
         call, order, compiled = self._captured(tensors, shapes_now(tensors), floats)
-        self._check_fit(compiled)
+        self.wanted, self.constants = self._gradients(compiled, order)
+        reads = self._checked_reads(compiled, pick(order, self.wanted))
+        self.outer_arrays = outer.writable_arrays(reads)
         if autocast_changes(compiled.program, self.device.type):
             raise Refused("autocast would change its dtypes")
         _guard_floats(call, compiled, dict(zip(map(id, floats), symbols, strict=True)))
         self.result = _result_of(compiled, compiled.numbers.values)
-        self.wanted, self.constants = self._gradients(compiled, order)
-        self.outer_arrays = [*filter(_can_be_input, compiled.surroundings.reads.arrays)]
 
         def shapes_for(shapes: Shapes) -> Shapes | None:
             try:
@@ -136,24 +141,22 @@ class CallSite:
         run, inputs, *_ = compiled.launch(call, values)
         return self.result.filled(run(*inputs))
 
-    def _check_fit(self, compiled: Compiled) -> None:
+    def _checked_reads(self, compiled: Compiled, wanted: list[int]) -> list[Reads]:
+        """What it and its rules read, if it is fit for a graph. `wanted` are among its inputs."""
+        program, reads = compiled.program, compiled.surroundings.reads
         if compiled.writes or compiled.overwrites:
             raise Refused("it updates an argument in place")
-        if compiled.program.acts:
+        if program.acts:
             raise Refused("it has a callback for its effect, which a graph might drop or move")
-        if any(map(self._is_changed, compiled.surroundings.reads.places)):
-            raise Refused("it reads a variable or an object that the compiled caller changes")
-        self._check_nothing_outer_learns(compiled)
-
-    def _is_changed(self, place: Any) -> bool:
-        holder, part = place[:2] if type(place) is tuple and place[1:] else (place, None)
-        parts = self._changed.get(holder, ())
-        return holder in self._changed and (part is None or parts is None or part in parts)
-
-    def _check_nothing_outer_learns(self, compiled: Compiled) -> None:
-        arrays = compiled.surroundings.reads.arrays if self._grad_mode else ()
-        if any(isinstance(x, torch.Tensor) and x.requires_grad for x in arrays):
+        if self._grad_mode and any(getattr(x, "requires_grad", False) for x in reads.arrays):
             raise Refused("it closes over a tensor that requires grad; pass that as an argument")
+        of_rules = outer.reads_of_rules(program, wanted)
+        if self._changed and (of_rules is None or outer.has_callback(program)):
+            raise Refused("its callback or rule may read what the compiled caller changes")
+        found = [reads, *(of_rules or ())]
+        if any(outer.meets(each, self._changed) for each in found):
+            raise Refused("it reads a variable or an object that the compiled caller changes")
+        return found
 
     def _gradients(self, compiled: Compiled, order: list[int]) -> tuple[list[int], list[int]]:
         """The tensors that get a gradient, and the outputs that depend on none of them."""
@@ -166,10 +169,21 @@ class CallSite:
     def ready(self, tensors: Arrays, floats: list[float], sizes: list[int]) -> Ready:
         """The call for the graph's real tensors. `sizes` are those that its results must have."""
         tensors = self.arguments.restored(tensors)
+        call = self.arguments.filled(tensors, floats)
         with torch.set_grad_enabled(self._grad_mode):  # which the function may ask about
-            found = self._captures.launch(*self.arguments.filled(tensors, floats))
-        compiled, (run, inputs, values, *_) = found
-        order = _positions(tensors, inputs)
+            # A transformation's captures may decline, to have it follow the function itself.
+            found: Any = self._captures.launch(*call) or Captures.launch(self._captures, *call)
+            compiled, (run, inputs, values, _, taken) = found
+            self._check(compiled, values, _positions(tensors, inputs), sizes)
+            outputs = functools.partial(run, *inputs)
+            if routes.watchers:
+                routes.tell(taken)
+                if routes.trap():  # which leaves the calls inside a subprogram alone
+                    compiled, (_, inputs, *_) = launch_checked(compiled, *call)
+                    outputs = functools.partial(compiled.subprogram.of, inputs)
+        return Ready(compiled.subprogram, outputs, inputs, _positions(tensors, inputs))
+
+    def _check(self, compiled: Compiled, values: Any, order: list[int], sizes: list[int]) -> None:
         try:
             if compiled not in self._checked or compiled.late:
                 self._check_as_planned(compiled, values, order)
@@ -181,10 +195,9 @@ class CallSite:
                 f"{self.name} no longer does what torch.compile traced, as {refusal}; call "
                 "torch.compiler.reset(), and if shapes vary, compile with dynamic=False"
             ) from None
-        return Ready(compiled.subprogram, run, inputs, order)
 
     def _check_as_planned(self, compiled: Compiled, values: Any, order: list[int]) -> None:
-        self._check_fit(compiled)
+        self._checked_reads(compiled, pick(order, self.wanted) if self._changed else [])
         if _result_of(compiled, values) != self.result:
             raise Refused("its result has another structure, dtype or number")
         wanted, constants = self._gradients(compiled, order)
@@ -230,10 +243,3 @@ def _shapes(compiled: Compiled) -> Shapes:
 def _positions(tensors: Arrays, among: Arrays) -> list[int]:
     positions = {id(x): n for n, x in enumerate(among)}
     return [positions[id(x)] for x in tensors]
-
-
-def _can_be_input(x: Array) -> bool:
-    """Whether it is an array that a graph may write to."""
-    if type(x) is np.ndarray:
-        return x.flags.writeable and x.flags.c_contiguous and x.dtype.isbuiltin == 1
-    return isinstance(x, torch.Tensor)

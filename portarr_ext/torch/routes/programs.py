@@ -54,6 +54,8 @@ class TorchRunner(HostRunner):
         return opaque(*tensors)
 
     def followed(self, subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
+        if torch.compiler.is_compiling():  # an exporter would record the switch below
+            return None
         with torch.no_grad():
             if self.declines(subprogram.bodies[0], inputs) or any_distributed(inputs):
                 return None
