@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.resolve()
-PLUGIN = "examples/portarr-toygpu"
+PACKAGES = "examples/portarr-toygpu", "examples/entropic-transport"
 KIT = "conformance/portarr_conformance"
 PYTEST = "-m", "pytest", "-n", "auto", "--dist", "worksteal"
 INSTALL = "-m", "pip", "install", "--quiet", "--no-compile"
@@ -38,10 +38,10 @@ def python_in(folder: str) -> Path:
 def install() -> Path:
     """The interpreter that has all that the tests need."""
     python, stamp = python_in(".venv"), ROOT / ".venv/installed"
-    wanted = b"".join((ROOT / folder / "pyproject.toml").read_bytes() for folder in (".", PLUGIN))
+    wanted = b"".join((ROOT / at / "pyproject.toml").read_bytes() for at in (".", *PACKAGES))
     if not stamp.exists() or stamp.read_bytes() != wanted:
         run(python, *INSTALL, "-e", ".[dev]")
-        run(python, *INSTALL, "--no-deps", "-e", PLUGIN)
+        run(python, *INSTALL, "--no-deps", *(f"--editable={folder}" for folder in PACKAGES))
         stamp.write_bytes(wanted)
     return python
 

@@ -12,6 +12,7 @@ import numpy as np
 
 import portarr as pa
 from benchmarks.harness import Work
+from entropic_transport import distances, sweep
 from examples import digits, sinkhorn, transformer
 from portarr import optim
 
@@ -151,9 +152,9 @@ def sinkhorn_sweeps(device: str, steps: int = 50, size: int = 512) -> Workload:
     def sweeps(scores: Any) -> Any:
         xp = pa.namespace(scores)
         start = xp.zeros_like(scores[:, :1]), xp.zeros_like(scores[:1, :])
-        return pa.scan(lambda c, _: (sinkhorn.sweep(scores, c[1]), None), start, length=steps)[0]
+        return pa.scan(lambda c, _: (sweep(scores, c[1]), None), start, length=steps)[0]
 
-    scores = (-sinkhorn.distances(*sinkhorn.clouds(size, size)) / 0.05).astype(np.float32)
+    scores = (-distances(*sinkhorn.clouds(size, size)) / 0.05).astype(np.float32)
     return Workload(
         f"{steps} Sinkhorn iterations on {size} × {size}",
         called(sweeps, device, scores),

@@ -1,10 +1,9 @@
 """Optimal transport between two point clouds, and its gradient, on any backend.
 
+pip install examples/entropic-transport
 python examples/sinkhorn.py --device jax:cpu:0 --plot transport.png
 
-Sinkhorn's iteration runs in the log domain until it converges. The gradient does not go back
-through that loop: at the fixed point, the cost's derivative by the distances is the plan itself
-(Peyré and Cuturi, "Computational Optimal Transport", section 9.1).
+It calls that library's compiled function under `vmap` and `value_and_grad`.
 """
 
 import argparse
@@ -14,55 +13,14 @@ from typing import Any
 import numpy as np
 
 import portarr as pa
+from entropic_transport import transport
 
 STRENGTHS = 0.05, 0.2, 1.0
-TOLERANCE, MOST_STEPS = 1e-5, 1000
-
-
-def sweep(scores: Any, columns: Any) -> tuple[Any, Any]:
-    """The logarithms of the scales that give each row, and then each column, its share of mass."""
-    n, m = scores.shape
-    rows = -math.log(n) - pa.logsumexp(scores + columns, axis=1, keepdims=True)
-    return rows, -math.log(m) - pa.logsumexp(scores + rows, axis=0, keepdims=True)
-
-
-def scales(scores: Any) -> tuple[Any, Any]:
-    """`sweep`, until nothing moves."""
-    xp = pa.namespace(scores)
-
-    def step(carry: Any) -> Any:
-        rows, columns = sweep(scores, carry[1])
-        return rows, columns, xp.max(xp.abs(columns - carry[1]))
-
-    start = *sweep(scores, xp.zeros_like(scores[:1, :])), math.inf
-    return pa.while_loop(lambda carry: carry[2] > TOLERANCE, step, start, max_steps=MOST_STEPS)[:2]
-
-
-def cost_of(rows: Any, columns: Any) -> Any:
-    """The plan's cost plus its relative entropy, in units of the strength."""
-    xp = pa.namespace(rows)
-    return xp.mean(rows) + xp.mean(columns) + math.log(rows.shape[0] * columns.shape[1])
-
-
-@pa.op
-def transport(scores: Any) -> tuple[Any, Any]:
-    """The cost, and the plan as a constant, for these distances over minus the strength."""
-    rows, columns = scales(scores)
-    return cost_of(rows, columns), pa.namespace(scores).exp(scores + rows + columns)
-
-
-@transport.gradient
-def _(gradients: Any, results: Any, scores: Any) -> tuple[Any]:
-    return (-gradients[0] * results[1],)
-
-
-def distances(x: Any, y: Any) -> Any:
-    return pa.namespace(x).sum((x[:, None, :] - y[None, :, :]) ** 2, axis=-1)
 
 
 def loss(x: Any, y: Any, strength: Any) -> tuple[Any, Any]:
-    cost, plan = transport(-distances(x, y) / strength)
-    return strength * cost, plan
+    cost, plan, _ = transport(x, y, strength)
+    return cost, plan
 
 
 solve = pa.compile(pa.vmap(pa.value_and_grad(loss, has_aux=True), in_axes=(None, None, 0)))
