@@ -81,6 +81,12 @@ class Autodiff:
         """
         return None
 
+    def with_linear_rule(
+        self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]
+    ) -> Any:
+        """`with_rule`, for a rule that is known to be linear in the results' gradients."""
+        return self.with_rule(f, rule, arrays)
+
     def noting_escapes(self) -> AbstractContextManager[Any]:
         """A context in which the library's silent ways out of a gradient call `note_escape`."""
         return nullcontext()

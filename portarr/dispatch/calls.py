@@ -205,6 +205,8 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
 
     if not any(type_of(x).dtype in INEXACT for x in arrays):
         outputs = None
+    elif getattr(op, "ours", False) and op.elementwise:
+        outputs = autodiff.with_linear_rule(forward, rule, arrays)
     elif getattr(op, "ours", True):
         outputs = autodiff.with_rule(forward, rule, arrays)
     else:

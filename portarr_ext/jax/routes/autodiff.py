@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
@@ -48,6 +49,13 @@ class JaxAutodiff(Autodiff):
                 "was not its argument; pass the array as an argument"
             ) from error
 
+    def with_linear_rule(
+        self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]
+    ) -> Any:
+        """With no trial, which would never end if each derivative has such a rule in turn."""
+        traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
+        return _both_ways(f, rule)(*arrays) if traced else None
+
     def stop_gradient(self, x: Array) -> Array:
         return jax.lax.stop_gradient(x)
 
@@ -61,36 +69,46 @@ def _tangent(x: Array, g: Array) -> Array:
     return jnp.conj(g) if _inexact(x) else np.zeros(x.shape, jax.dtypes.float0)
 
 
-def _ruled(f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Callable[..., Any]:
-    """`f` with that gradient. If the rule is linear in `dy`, forward mode follows it too."""
-    wanted = [i for i, x in enumerate(arrays) if _inexact(x)]
+def _pulled(rule: Rule, xs: Any, ys: list[Array], dys: Any, wanted: list[int]) -> list[Array]:
+    pairs = zip(ys, dys, strict=True)
+    uphill = [jnp.conj(dy) if _inexact(y) else jnp.zeros_like(y) for y, dy in pairs]
+    return [*map(jnp.conj, rule(uphill, ys, list(xs), wanted))]
 
-    def pull(xs: Any, ys: list[Array], dys: list[Array]) -> list[Array]:
-        pairs = zip(ys, dys, strict=True)
-        uphill = [jnp.conj(dy) if _inexact(y) else jnp.zeros_like(y) for y, dy in pairs]
-        return [*map(jnp.conj, rule(uphill, ys, list(xs), wanted))]
+
+def _both_ways(f: Callable[..., list[Array]], rule: Rule) -> "jax.custom_jvp[Any]":
+    """`f` with a gradient that is linear in `dy`, which forward mode follows too."""
 
     def push(xs: Any, dxs: Any) -> tuple[list[Array], list[Array]]:
-        ys = both_ways(*xs)
+        ys = ruled(*xs)
         smooth = [i for i, y in enumerate(ys) if _inexact(y)]
+        wanted = [i for i, x in enumerate(xs) if _inexact(x) and type(dxs[i]) is not SymbolicZero]
 
         def of_smooth(*dys: Array) -> list[Array]:
             given = dict(zip(smooth, dys, strict=True))
-            return pull(xs, ys, [given.get(i, y) for i, y in enumerate(ys)])
+            return _pulled(rule, xs, ys, [given.get(i, y) for i, y in enumerate(ys)], wanted)
 
         transposed = jax.linear_transpose(of_smooth, *(ys[i] for i in smooth))
         found = dict(zip(smooth, transposed([dxs[i] for i in wanted]), strict=True))
         return ys, [found[i] if i in found else _tangent(y, y) for i, y in enumerate(ys)]
 
+    ruled = jax.custom_jvp(f)
+    ruled.defjvp(push, symbolic_zeros=True)
+    return ruled
+
+
+def _ruled(f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]) -> Callable[..., Any]:
+    """`f` with that gradient: both ways if a trial shows that it can be, and else backwards."""
+    wanted = [i for i, x in enumerate(arrays) if _inexact(x)]
+
     def backward(saved: Any, dys: list[Array]) -> tuple[Array, ...]:
-        found = dict(zip(wanted, pull(saved[0], saved[1], dys), strict=True))
+        xs, ys = saved
+        found = dict(zip(wanted, _pulled(rule, xs, ys, dys, wanted), strict=True))
         return tuple(map(found.get, range(len(arrays))))
 
-    both_ways, backwards = jax.custom_jvp(f), jax.custom_vjp(f)
-    both_ways.defjvp(push)
+    both_ways, backwards = _both_ways(f, rule), jax.custom_vjp(f)
     backwards.defvjp(lambda *xs: (ys := backwards(*xs), (xs, ys)), backward)
     try:
-        jax.eval_shape(push, arrays, arrays)
+        jax.eval_shape(both_ways.jvp, arrays, arrays)
     except Exception:  # as for a rule that clips; a fault of its own comes again when it runs
         return backwards
     return both_ways
