@@ -2,13 +2,26 @@
 
 from portarr.special.bessel import i0, i0e, i1, i1e
 from portarr.special.betas import beta, betaln
+from portarr.special.distributions import (
+    betainc,
+    chdtr,
+    chdtrc,
+    fdtr,
+    fdtrc,
+    gammainc,
+    gammaincc,
+    stdtr,
+)
 from portarr.special.gammas import digamma, gamma, gammaln, polygamma, psi
 from portarr.special.logarithms import entr, expit, log_expit, logit, rel_entr, xlog1py, xlogy
 from portarr.special.normal import erf, erfc, erfcinv, erfcx, erfinv, log_ndtr, ndtr, ndtri
 
 __all__ = [
     "beta",
+    "betainc",
     "betaln",
+    "chdtr",
+    "chdtrc",
     "digamma",
     "entr",
     "erf",
@@ -17,7 +30,11 @@ __all__ = [
     "erfcx",
     "erfinv",
     "expit",
+    "fdtr",
+    "fdtrc",
     "gamma",
+    "gammainc",
+    "gammaincc",
     "gammaln",
     "i0",
     "i0e",
@@ -31,6 +48,7 @@ __all__ = [
     "polygamma",
     "psi",
     "rel_entr",
+    "stdtr",
     "xlog1py",
     "xlogy",
 ]
