@@ -67,7 +67,12 @@ def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = N
 
 
 def astype(x: Array, dtype: Any, /, *, copy: Any = True, device: Any = None) -> Array:
-    return x if x.dtype == dtype and not copy else mx.array(x).astype(dtype)
+    if x.dtype == dtype and not copy:
+        return x
+    y = mx.array(x).astype(dtype)
+    # MLX would pass a gradient back through integers, and round it on the way.
+    rounds = mx.issubdtype(x.dtype, mx.inexact) and not mx.issubdtype(dtype, mx.inexact)
+    return mx.stop_gradient(y) if rounds else y
 
 
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
