@@ -34,12 +34,16 @@ from portarr.flow.remat import remat
 from portarr.grad.derivatives import jacobian, jvp, vjp
 from portarr.grad.gradients import grads_of, stop_gradient, value_and_grad
 from portarr.ops.activations import gelu, relu
+from portarr.ops.associative_scan import associative_scan
 from portarr.ops.attention import attention
 from portarr.ops.binary_cross_entropy import binary_cross_entropy
+from portarr.ops.bincount import bincount
 from portarr.ops.channel_norms import batch_norm, batch_norm_train, group_norm
 from portarr.ops.conv import conv, conv_grad
 from portarr.ops.conv_transpose import conv_transpose
 from portarr.ops.cross_entropy import cross_entropy
+from portarr.ops.cumulative import cumulative_logsumexp, cumulative_max, cumulative_min
+from portarr.ops.dynamic_slice import dynamic_slice, dynamic_update_slice
 from portarr.ops.einsum import einsum
 from portarr.ops.fused_activations import (
     elu,
@@ -51,6 +55,8 @@ from portarr.ops.fused_activations import (
     silu,
     softplus,
 )
+from portarr.ops.grid_sample import grid_sample
+from portarr.ops.interp import interp
 from portarr.ops.logsumexp import logsumexp
 from portarr.ops.lookup import embedding
 from portarr.ops.normalise import layer_norm, log_softmax, rms_norm, softmax
@@ -69,6 +75,7 @@ from portarr.ops.pool import (
     max_pool_grad,
 )
 from portarr.ops.products import batched_matmul, linear, matmul
+from portarr.ops.quantile import median, quantile
 from portarr.ops.resize import resize
 from portarr.ops.scatter import scatter
 from portarr.ops.top_k import top_k
@@ -106,6 +113,7 @@ __all__ = [
     "adaptive_avg_pool_grad",
     "adaptive_max_pool",
     "adaptive_max_pool_grad",
+    "associative_scan",
     "attention",
     "avg_pool",
     "avg_pool_grad",
@@ -114,6 +122,7 @@ __all__ = [
     "batched_matmul",
     "best_device",
     "binary_cross_entropy",
+    "bincount",
     "callback",
     "compile",
     "cond",
@@ -121,9 +130,14 @@ __all__ = [
     "conv_grad",
     "conv_transpose",
     "cross_entropy",
+    "cumulative_logsumexp",
+    "cumulative_max",
+    "cumulative_min",
     "device_of",
     "devices",
     "dropout",
+    "dynamic_slice",
+    "dynamic_update_slice",
     "einsum",
     "elu",
     "embedding",
@@ -135,8 +149,10 @@ __all__ = [
     "fuse",
     "gelu",
     "grads_of",
+    "grid_sample",
     "group_norm",
     "hardswish",
+    "interp",
     "jacobian",
     "jvp",
     "layer_norm",
@@ -152,11 +168,13 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_pool_grad",
+    "median",
     "mish",
     "namespace",
     "op",
     "optim",
     "pad",
+    "quantile",
     "random",
     "ravel",
     "record",

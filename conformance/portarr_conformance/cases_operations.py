@@ -53,6 +53,21 @@ def _padded_loss(xp: Any, x: Array, weight: Array) -> Array:
     return pa.cross_entropy(x, target, ignore_index=-100, label_smoothing=0.25, weight=weight)
 
 
+def _by_order(xp: Any, x: Array, q: Array) -> list[Array]:
+    knots = xp.cumulative_sum(x[0, :]) / 2
+    return [pa.quantile(x, q, 1), pa.interp(q, knots, x[1, :])]
+
+
+def _running(xp: Any, x: Array) -> Array:
+    functions = pa.cumulative_max, pa.cumulative_min, pa.cumulative_logsumexp
+    return xp.stack([f(x, axis=1) for f in functions])
+
+
+def _by_place(xp: Any, x: Array, values: Array) -> list[Array]:
+    moved = pa.dynamic_slice(pa.dynamic_update_slice(x, values, ids(x, 1)), ids(x, -3), 3)
+    return [pa.bincount(ids(x, [2, 0, 2]), moved, length=3)]
+
+
 OPERATIONS: dict[str, Case] = {
     "matmul": (_on(pa.matmul), [(2, 2, 3), (3, 2)]),
     "batched_matmul": (
@@ -87,6 +102,10 @@ OPERATIONS: dict[str, Case] = {
     "scatter": (_scatters, [(4, 3), (4, 3)]),
     "top_k": (_on(pa.top_k, 2, axis=0), [(4, 3)]),
     "logsumexp": (_on(pa.logsumexp, 0), [(4, 3)]),
+    "quantile,interp": (_by_order, [(2, 3), (2,)]),
+    "cumulative_max,cumulative_min,cumulative_logsumexp": (_running, [(2, 3)]),
+    "dynamic_slice,dynamic_update_slice,bincount": (_by_place, [(4,), (2,)]),
+    "grid_sample": (lambda xp, x, at: pa.grid_sample(x, 2 * at - 0.9), [(1, 2, 3), (1, 3, 1)]),
     "binary_cross_entropy": (lambda xp, x, p: pa.binary_cross_entropy(x - 0.5, p), [(6,), (6,)]),
     "cross_entropy with its options": (_padded_loss, [(2, 2, 3), (3,)]),
     "einsum": (

@@ -9,8 +9,7 @@ from portarr.dispatch.batches import along_the_next
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for, op
 from portarr.dispatch.registry import backend_of
-from portarr.errors import ArgumentError
-from portarr.ops.operands import checked_axis, checked_dtype, flag, narrowed, reshaped, widened
+from portarr.ops.operands import checked_axes, checked_dtype, flag, narrowed, reshaped, widened
 
 A = TypeVar("A")
 
@@ -56,11 +55,7 @@ def logsumexp(x: A, axis: Any = None, *, keepdims: bool = False) -> A:
     scores: Array = x
     checked_dtype(name, "x", x, FLOATING)
     shape, keepdims = tuple(scores.shape), flag(name, "keepdims", keepdims)
-    given = [*range(len(shape))] if axis is None else axis
-    listed = given if isinstance(given, tuple | list) else [given]
-    axes = sorted({checked_axis(name, x, one) for one in listed})
-    if len(axes) < len(listed):
-        raise ArgumentError(f"{name}: axis={axis} names an axis twice")
+    axes = checked_axes(name, x, axis)
     result = [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes]
     if 0 in shape:
         return backend_of(x).full(x, tuple(result), dtype_of(x), -math.inf)

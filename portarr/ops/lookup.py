@@ -17,6 +17,7 @@ from portarr.ops.operands import (
     checked_dtype,
     misfit,
     narrowed,
+    readable,
     reshaped,
     widened,
 )
@@ -30,12 +31,7 @@ class OutOfRange(ArgumentError, IndexError):
 
 
 def _check_range(xp: Any, ids: Array, allowed: range, what: str) -> Array:
-    backend = backend_of(ids)
-    if not backend.concrete(ids):
-        return ids
-    try:
-        host = backend.to_host(ids)
-    except ValueError:  # a lazy backend finds that an array is traced only by trying to read it
+    if (host := readable(ids)) is None:
         return ids
     for found in (int(host.min()), int(host.max())) if host.size else ():
         if found not in allowed:
@@ -65,7 +61,11 @@ def into_one_table(ids: Array, count: int) -> Array:
 
 def checked_ids(name: str, what: str, ids: Array, count: int) -> Array:
     """`ids` as int32 or int64. If they can be read, one that is not below `count` raises."""
-    ids = in_range(ids, range(count), f"{name}: {what} holds the id")
+    return as_index(in_range(ids, range(count), f"{name}: {what} holds the id"))
+
+
+def as_index(ids: Array) -> Array:
+    """Integers of any dtype as int32 or int64."""
     dtype = dtype_of(ids)
     if dtype in ("int32", "int64"):
         return ids

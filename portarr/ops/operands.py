@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.device import array_device
 from portarr.dispatch.dtypes import FLOATING, HALF, INEXACT, INTEGER, promote
 from portarr.dispatch.registry import backend_of, find_backend
@@ -119,6 +119,46 @@ def checked_axis(op: str, x: Array, axis: Any, least: int = 0) -> int:
     if not -rank <= int(axis) < rank:
         raise misfit(op, f"x has no axis {axis}", x=x)
     return int(axis) % rank
+
+
+def checked_axes(op: str, x: Array, axis: Any) -> list[int]:
+    """The axes of `x` that an int, several or None (for all) name, from 0 up and in order."""
+    given = [*range(x.ndim)] if axis is None else axis
+    listed = given if isinstance(given, tuple | list) else [given]
+    axes = sorted({checked_axis(op, x, one) for one in listed})
+    if len(axes) < len(listed):
+        raise ArgumentError(f"{op}: axis={axis} names an axis twice")
+    return axes
+
+
+def readable(x: Array) -> Host | None:
+    """The values of `x`, or None if they cannot be read now, as under a jit."""
+    backend = backend_of(x)
+    if not backend.concrete(x):
+        return None
+    try:
+        return backend.to_host(x)
+    except ValueError:  # a lazy backend finds that an array is traced only by trying to read it
+        return None
+
+
+def require(holds: Array, message: str) -> None:
+    """Raise if these booleans can be read, and one is false."""
+    if (host := readable(holds)) is not None and not host.all():
+        raise ArgumentError(message)
+
+
+def kept_or(keep: Array, x: Array, fill: float) -> Array:
+    """`x` where `keep` holds, and `fill` elsewhere."""
+    return namespace(keep, x).where(keep, x, backend_of(x).full(x, (), dtype_of(x), fill))
+
+
+def as_float(x: Array) -> Array:
+    """`x`, cast to its library's default float if it holds integers."""
+    if dtype_of(x) in INEXACT:
+        return x
+    backend = backend_of(x)
+    return astype(x, dtype_of(backend.xp.zeros((), device=backend.device_argument(x))))
 
 
 def reshaped(x: Array, shape: Sequence[int]) -> Array:

@@ -156,6 +156,13 @@ def _kind(dtype: str) -> int:
     return (dtype != "bool") + (dtype in INEXACT) + (dtype in COMPLEX)
 
 
+def cast_to_fit(name: str, values: Array, dtype: str) -> Array:
+    """`values` in the dtype of the array `x` that they go into, which must be able to hold them."""
+    if _kind(given := checked_dtype(name, "values", values, DTYPES)) > _kind(dtype):
+        raise ArgumentTypeError(f"{name}: x is {dtype} and cannot hold values of {given}; cast one")
+    return astype(values, dtype)
+
+
 @checks_for(_scatter)
 def scatter(
     x: A,
@@ -180,11 +187,10 @@ def scatter(
     places: Array = index
     dtype = checked_dtype(name, "x", x, _TAKES[one_of(name, "reduce", reduce, _TAKES)])
     checked_dtype(name, "index", index, INTEGER)
-    if _kind(given := checked_dtype(name, "values", values, DTYPES)) > _kind(dtype):
-        raise ArgumentTypeError(f"{name}: x is {dtype} and cannot hold values of {given}; cast one")
+    new = cast_to_fit(name, values, dtype)
     backend = common_backend(name, (x, index, values))
     axis, inplace = checked_axis(name, x, axis), flag(name, "inplace", inplace)
-    new, shape = astype(values, dtype), (*old.shape[:axis], *places.shape, *old.shape[axis + 1 :])
+    shape = (*old.shape[:axis], *places.shape, *old.shape[axis + 1 :])
     if places.ndim != 1 or broadcast(shape, new.shape) != shape:
         rule = f"index must have one axis, and values must broadcast to what it takes, {shape}"
         raise misfit(name, rule, x=x, index=index, values=values)
