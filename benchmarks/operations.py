@@ -159,8 +159,43 @@ def _contractions(batch: int) -> Iterator[Case]:
         yield Case(f"einsum `{equation}`", *both, shapes)
 
 
+def _samples(batch: int) -> Iterator[Case]:
+    rows = 8 * batch, 4096
+    yield Case("median", lambda x: pa.median(x, 1), lambda x: x.quantile(0.5, 1), [rows])
+    yield Case(
+        "cumulative_max", partial(pa.cumulative_max, axis=1), lambda x: x.cummax(1)[0], [rows]
+    )
+    yield Case(
+        "cumulative_logsumexp",
+        partial(pa.cumulative_logsumexp, axis=1),
+        lambda x: x.logcumsumexp(1),
+        [rows],
+    )
+    yield Case(
+        "grid_sample",
+        pa.grid_sample,
+        partial(F.grid_sample, align_corners=False),
+        [(batch, 16, 56, 56), (batch, 56, 56, 2)],
+    )
+
+
+def _beside_numpy() -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    x, ids = rng.standard_normal(1_000_000), rng.integers(0, 1000, 1_000_000)
+    xs, ys = np.sort(rng.standard_normal(1000)), rng.standard_normal(1000)
+    pairs: dict[str, tuple[Function, Function, tuple[Any, ...]]] = {
+        "median": (pa.median, np.median, (x,)),
+        "interp among 1,000 knots": (pa.interp, np.interp, (x, xs, ys)),
+        "bincount": (partial(pa.bincount, length=1000), np.bincount, (ids, x)),
+    }
+    for work, (ours, theirs, arrays) in pairs.items():
+        np.testing.assert_allclose(ours(*arrays), theirs(*arrays), atol=1e-9)
+        peers = {"NumPy": partial(theirs, *arrays)}
+        yield compare(f"{work}, a million values", partial(ours, *arrays), peers, 1.25, rounds=3)
+
+
 def cases(batch: int) -> Iterator[Case]:
-    for family in _elementwise, _rows, _images, _segments, _contractions:
+    for family in _elementwise, _rows, _images, _segments, _contractions, _samples:
         yield from family(batch)
 
 
@@ -205,6 +240,7 @@ def _held(case: Case) -> Iterator[Row]:
 def rows() -> Iterator[Row]:
     for case in cases(32):
         yield from _timed(case)
+    yield from _beside_numpy()
     for case in cases(320):
         yield from _held(case)
 

@@ -31,16 +31,19 @@ def _running(f: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
 
 
 def _larger(a: Array, b: Array) -> Array:
-    return namespace(a).where((b >= a) | (b != b), b, a)
+    xp = namespace(a)
+    return xp.where(xp.logical_or(b >= a, b != b), b, a)
 
 
 def _smaller(a: Array, b: Array) -> Array:
-    return namespace(a).where((b <= a) | (b != b), b, a)
+    xp = namespace(a)
+    return xp.where(xp.logical_or(b <= a, b != b), b, a)
 
 
 def _log_of_sum(a: Array, b: Array) -> Array:
     """`logaddexp`, whose gradient is never NaN for infinities."""
-    xp, later = namespace(a), (b >= a) | (b != b)
+    xp = namespace(a)
+    later = xp.logical_or(b >= a, b != b)
     high, low = xp.where(later, b, a), xp.where(later, a, b)
     finite = xp.isfinite(high)
     return high + xp.log1p(xp.exp(kept_or(finite, low, 0) - kept_or(finite, high, 0)))

@@ -3,12 +3,12 @@
 import numbers
 from typing import TypeVar
 
-from portarr.dispatch.arrays import common_backend, constant, namespace
+from portarr.dispatch.arrays import common_backend, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import DTYPES, INTEGER
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import checks_for
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentTypeError
 from portarr.ops.composite import Composite
 from portarr.ops.lookup import OutOfRange, as_index, in_range, positions_of
@@ -29,7 +29,8 @@ def _indices(name: str, x: Array, start: Array, size: int, axis: int) -> Array:
         first = int(start) + length if int(start) < 0 else int(start)
         if not 0 <= first <= length - size:
             raise OutOfRange(f"{name}: {size} slices from start={start} leave an axis of {length}")
-        return positions_of(size, constant(0, x, site_of(x).integer)) + first
+        origin = backend_of(x).full(x, (1,), site_of(x).integer, first)
+        return origin + positions_of(size, origin)
     if not find_backend(start):
         raise ArgumentTypeError(f"{name}: start must be an int or a 0-d array, not {start!r}")
     signed = not checked_dtype(name, "start", start, INTEGER).startswith("u")

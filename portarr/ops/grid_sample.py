@@ -16,6 +16,7 @@ from portarr.dispatch.registry import backend_of
 from portarr.ops.composite import Composite
 from portarr.ops.lookup import embedding, positions_of
 from portarr.ops.operands import (
+    all_of,
     flag,
     kept_or,
     misfit,
@@ -117,14 +118,15 @@ def _grid_sample(x: Array, grid: Array, mode: str, padding: str, corners: bool) 
         index = positions_of(batch, corner[0].index)[:, None]
         for tap, length in zip(corner, space, strict=True):
             index = index * length + tap.index
-        inside = functools.reduce(operator.and_, [tap.inside for tap in corner])
+        inside = all_of(*[tap.inside for tap in corner])
         values = operation_of(embedding)(table, kept_or(inside, index, count))
         if mode == "nearest":
             return values
-        return values * functools.reduce(operator.mul, [tap.weight for tap in corner])[:, :, None]
+        weight: Array = functools.reduce(operator.mul, [tap.weight for tap in corner])
+        return values * weight[:, :, None]
 
     y = functools.reduce(operator.add, map(term, itertools.product(*taps)))
-    y = kept_or(functools.reduce(operator.and_, known)[:, :, None], y, math.nan)
+    y = kept_or(all_of(*known)[:, :, None], y, math.nan)
     return xp.permute_dims(y, (0, 2, 1))
 
 

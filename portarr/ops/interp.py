@@ -4,16 +4,17 @@ import math
 import numbers
 from typing import TypeVar
 
-from portarr.dispatch.arrays import as_array, astype, common_backend, constant, dtype_of, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import FLOATING, promote, wide_dtype
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import checks_for
-from portarr.dispatch.registry import find_backend
+from portarr.dispatch.registry import backend_of, find_backend
 from portarr.ops.composite import Composite
 from portarr.ops.operands import (
     REAL,
+    all_of,
     as_float,
     checked_dtype,
     kept_or,
@@ -35,7 +36,7 @@ def between(low: Array, high: Array, share: Array) -> Array:
     may be infinite or NaN.
     """
     xp = namespace(low, high, share)
-    finite = xp.isfinite(low) & xp.isfinite(high)
+    finite = all_of(xp.isfinite(low), xp.isfinite(high))
     start, end = kept_or(finite, low, 0), kept_or(finite, high, 0)
     early = share < 0.5
     from_nearer = xp.where(early, share, share - 1)
@@ -48,10 +49,10 @@ def _share(x: Array, left: Array, right: Array) -> Array:
     """How far `x` is on the way between two knots, from 0 to 1. They may be equal or infinite."""
     xp = namespace(x)
     start, end = left * 0.5, right * 0.5  # halves, whose differences cannot overflow
-    sloped = (left <= x) & (x <= right) & (start < end) & xp.isfinite(start) & xp.isfinite(end)
+    sloped = all_of(left <= x, x <= right, start < end, xp.isfinite(start), xp.isfinite(end))
     start, end = kept_or(sloped, start, 0), kept_or(sloped, end, 1)
     share = (kept_or(sloped, x, 0) * 0.5 - start) / (end - start)
-    past = (x >= right) | ((left == -math.inf) & (x > left))
+    past = xp.logical_or(x >= right, all_of(left == -math.inf, x > left))
     return xp.where(sloped, share, narrowed(past, x))
 
 
@@ -68,7 +69,7 @@ def _interp(x: Array, xs: Array, ys: Array) -> Array:
     right = left + 1
     share = narrowed(_share(x, xp.take(xs, left), xp.take(xs, right)), ys)
     y = between(xp.take(ys, left), xp.take(ys, right), share)
-    return kept_or(ordered & (x == x), y, math.nan)
+    return kept_or(all_of(ordered, x == x), y, math.nan)
 
 
 @checks_for(_interp)
@@ -94,6 +95,9 @@ def interp(x: A | float, xs: A, ys: A) -> A:
     # Integer places, such as timestamps, may need more digits than the values do.
     whole = FLOATING.isdisjoint(of_places) and "float64" in site_of(xs).dtypes
     exact = "float64" if whole else wide_dtype(dtype)
-    at = astype(x, exact) if "x" in given else constant(real_number(name, "x", x), xs, exact)
+    if "x" in given:
+        at = astype(x, exact)
+    else:
+        at = backend_of(xs).full(xs, (), exact, real_number(name, "x", x))
     places, values = reshaped(at, (math.prod(at.shape),)), widened(astype(values, dtype))
     return reshaped(astype(_interp(places, astype(knots, exact), values), dtype), at.shape)

@@ -1,5 +1,6 @@
 """Checking an operation's arguments, and bringing its arrays to one dtype."""
 
+import functools
 import numbers
 import operator
 from collections.abc import Collection, Mapping, Sequence
@@ -146,6 +147,11 @@ def require(holds: Array, message: str) -> None:
     """Raise if these booleans can be read, and one is false."""
     if (host := readable(holds)) is not None and not host.all():
         raise ArgumentError(message)
+
+
+def all_of(*conditions: Array) -> Array:
+    """Where all of these hold. Under `mx.vmap`, `&` is wrong if only some operands are mapped."""
+    return functools.reduce(namespace(*conditions).logical_and, conditions)
 
 
 def kept_or(keep: Array, x: Array, fill: float) -> Array:

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Sequence
 from typing import TypeAlias, TypeVar
 
-from portarr.dispatch.arrays import as_array, astype, common_backend, constant, dtype_of, namespace
+from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import promote
@@ -18,6 +18,7 @@ from portarr.ops.composite import Composite
 from portarr.ops.interp import between
 from portarr.ops.operands import (
     REAL,
+    all_of,
     as_float,
     checked_axes,
     checked_dtype,
@@ -45,7 +46,7 @@ def _quantile(rows: Array, ranks: Array, shares: Array) -> Array:
     following = kept_or(ranks < last, ranks + 1, last)
     y = between(xp.take(ordered, ranks, axis=1), xp.take(ordered, following, axis=1), shares)
     top = ordered[:, last:]  # NaN sorts last
-    return kept_or((top == top) & (shares == shares), y, math.nan)
+    return kept_or(all_of(top == top, shares == shares), y, math.nan)
 
 
 def _places_of_numbers(q: list[float], rows: Array) -> tuple[Array, Array]:
@@ -53,8 +54,11 @@ def _places_of_numbers(q: list[float], rows: Array) -> tuple[Array, Array]:
     if wrong := [one for one in q if not 0 <= one <= 1]:
         raise ArgumentError(f"{_RANGE}; got {wrong[0]}")
     places = [one * max(rows.shape[1] - 1, 0) for one in q]
-    ranks = constant([int(place) for place in places], rows, site_of(rows).integer)
-    return ranks, constant([place % 1 for place in places], rows, dtype_of(rows))
+    backend = backend_of(rows)
+    xp, device = backend.xp, backend.device_argument(rows)
+    index = backend.dtype(site_of(rows).integer)
+    ranks = xp.asarray([int(place) for place in places], dtype=index, device=device)
+    return ranks, xp.asarray([place % 1 for place in places], dtype=rows.dtype, device=device)
 
 
 def _places_of_array(q: Array, rows: Array) -> tuple[Array, Array]:
@@ -76,7 +80,7 @@ def _quantiles(name: str, x: Array, q: Array, axis: Axes, keepdims: bool) -> Arr
     others = [i for i in range(len(shape)) if i not in axes]
     kept = [1 if i in axes else n for i, n in enumerate(shape) if keepdims or i in others]
     turned = namespace(x).permute_dims(x, (*others, *axes)) if shape else x
-    rows = reshaped(widened(turned), (math.prod(kept), math.prod(shape[i] for i in axes)))
+    rows = reshaped(widened(turned), (math.prod(kept), math.prod([shape[i] for i in axes])))
     if isinstance(q, numbers.Real) or not find_backend(q):
         listed = isinstance(q, list | tuple)
         result = (len(q), *kept) if listed else (*kept,)

@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import jax
+import mlx.core as mx
 import numpy as np
 import pytest
 import torch
@@ -256,3 +257,11 @@ X, IDS = np.zeros((2, 3)), np.array([0, 2])
 def test_bad_arguments(call, message):
     with pytest.raises((pa.ArgumentError, pa.ArgumentTypeError), match=message):
         call()
+
+
+def test_only_some_arguments_may_be_mapped_by_mlx():
+    x, q = np.float32(normal(3, 4)), np.float32([0.2, 0.5])
+    found = mx.vmap(lambda row: pa.quantile(row, mx.array(q)))(mx.array(x))
+    assert_close(found, np.quantile(x, q, 1).T)
+    found = mx.vmap(lambda row: pa.interp(row, mx.array(q), mx.array(-q)))(mx.array(x))
+    assert_close(found, np.interp(x, q, -q))

@@ -294,6 +294,47 @@ def running(draft: Draft) -> None:
     draft.add(f"xp.cumulative_{name}({x}, axis={draft.axis(x)})")
 
 
+@kind(1.5)
+def scanned_in_pairs(draft: Draft) -> None:
+    x = draft.floating(1)
+    forms = [f"cumulative_{name}({x}" for name in ("max", "min", "logsumexp")]
+    forms.append(f"associative_scan(lambda a, b: a + b, {x}, reverse={draft.chance(0.5)}")
+    draft.add(f"pa.{draft.choice(forms)}, axis={draft.axis(x)})")
+
+
+@kind(1.5)
+def interpolated(draft: Draft) -> None:
+    x, form = draft.floating(1), draft.between(0, 2)
+    if form == 0:
+        q = draft.choice([0, 0.3, 0.5, 1, draft.input((), x.dtype, (0.0, 1.0))])
+        draft.add(f"pa.quantile({x}, {q}, {draft.axis(x)})")
+    elif form == 1:
+        steps, ys = (draft.array((4,), x.dtype) for _ in range(2))
+        xs = draft.add(f"xp.cumulative_sum({draft.positive(steps)}, axis=0) - 2.125")
+        draft.add(f"pa.interp({x}, {xs}, {ys})")
+    else:
+        x = draft.floating(4, 4)
+        grid = draft.array((x.shape[0], 2, 3, 2), x.dtype)
+        padding = draft.choice(["zeros", "border", "reflection"])
+        draft.add(f"pa.grid_sample({x}, {grid}, padding={padding!r})")
+
+
+@kind(1.5)
+def placed(draft: Draft) -> None:
+    x, form = draft.floating(1), draft.between(0, 2)
+    if form == 0:
+        weights, length = draft.floating(1, 1), draft.size()
+        draft.add(f"pa.bincount({draft.index(length, weights.shape)}, {weights}, length={length})")
+        return
+    size = draft.between(1, x.shape[axis := draft.axis(x)])
+    start = draft.index(x.shape[axis] - size + 1, ())
+    if form == 1:
+        draft.add(f"pa.dynamic_slice({x}, {start}, {size}, axis={axis})")
+    else:
+        values = draft.array(with_length(x, axis, size), x.dtype)
+        draft.add(f"pa.dynamic_update_slice({x}, {values}, {start}, axis={axis})")
+
+
 @kind(5)
 def normalised(draft: Draft) -> None:
     x = draft.floating(1)

@@ -1,5 +1,6 @@
 """portarr's operations and control flow, under their own names, by torch's functions."""
 
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -107,6 +108,53 @@ def scatter(x, index, values, axis, reduce, inplace=False):
 def top_k(x, k, axis):
     values, indices = torch.sort(x, dim=axis, descending=True, stable=True)
     return values.narrow(axis, 0, k), indices.narrow(axis, 0, k)
+
+
+def cumulative_max(x, axis):
+    return x.cummax(axis)[0]
+
+
+def cumulative_min(x, axis):
+    return x.cummin(axis)[0]
+
+
+def cumulative_logsumexp(x, axis):
+    return x.logcumsumexp(axis)
+
+
+def associative_scan(f, xs, reverse, axis):
+    rows = [*itertools.accumulate(xs.unbind(axis)[:: -1 if reverse else 1], f)]
+    return torch.stack(rows[:: -1 if reverse else 1], axis)
+
+
+def quantile(x, q, axis):
+    """torch's own does not keep the order of equal elements."""
+    ordered, last = x.sort(dim=axis, stable=True)[0], x.shape[axis] - 1
+    rank = max(0, min(int(q * last), last))
+    low, high = ordered.select(axis, rank), ordered.select(axis, min(rank + 1, last))
+    return low + (high - low) * (q * last - rank)
+
+
+def interp(x, xs, ys):
+    left = (x[..., None] >= xs[1:-1]).sum(-1)
+    share = (x - xs[left]) / (xs[left + 1] - xs[left])
+    return torch.lerp(ys[left], ys[left + 1], share.clamp(0, 1))
+
+
+def grid_sample(x, grid, padding):
+    return F.grid_sample(x, grid, padding_mode=padding, align_corners=False)
+
+
+def bincount(ids, weights, length):
+    return weights.new_zeros(length).index_add(0, ids.long(), weights)
+
+
+def dynamic_slice(x, start, size, axis):
+    return x.narrow(axis, int(start), size)
+
+
+def dynamic_update_slice(x, values, start, axis):
+    return x.slice_scatter(values, axis, int(start), int(start) + values.shape[axis])
 
 
 def pad(x, widths, mode):
