@@ -32,8 +32,9 @@ def _f_point(xp: Any, dfn: Array, dfd: Array, x: Array) -> Point:
 
 
 def _f_is_defined(dfn: Array, dfd: Array, x: Array) -> Array:
-    finite = (dfn < math.inf) & (dfd < math.inf)
-    return (dfn > 0) & (dfd > 0) & (x >= 0) & (finite | (x == math.inf))
+    tiny = lengths_for(x).tiny
+    comparable = (dfn / dfd >= tiny) & (dfd / dfn >= tiny)  # and so finite
+    return (dfn > 0) & (dfd > 0) & (x >= 0) & (comparable | (x == math.inf))
 
 
 def f_tail(xp: Any, dfn: Array, dfd: Array, x: Array, upper: bool) -> Array:
