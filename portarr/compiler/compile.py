@@ -45,8 +45,9 @@ class CompiledFunction(Transformable, Generic[P, R]):
     def __get__(self, instance: Any, owner: type | None = None) -> "CompiledFunction[P, R]":
         if instance is None or not isinstance(self.__wrapped__, types.FunctionType):
             return self
-        method = self.__wrapped__.__get__(instance)  # torch.compile cannot follow `MethodType`
-        return CompiledFunction(method, self._captures)
+        # A compiler that traces Python cannot follow the making of a method.
+        bind: Any = types.MethodType if tracing_backend() is None else functools.partial
+        return CompiledFunction(bind(self.__wrapped__, instance), self._captures)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         if (backend := tracing_backend()) is not None:

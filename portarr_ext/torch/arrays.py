@@ -13,6 +13,7 @@ from portarr.compiler.compile import CompiledFunction
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
 from portarr_ext.cuda import exchange
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
+from portarr_ext.floors import older
 from portarr_ext.torch import namespace, nodes, private
 from portarr_ext.torch.distributed import is_distributed, replicating
 from portarr_ext.torch.opaque import has_open_shape, with_fixed_shape
@@ -23,7 +24,7 @@ _AS_INTEGERS = {"bfloat16": "int16"} | {name: "int8" for name in FLOAT8 if hasat
 _DTYPES = DTYPES.union(_AS_INTEGERS)
 _AUTOCAST = "cpu", "cuda", "mps"
 _PLAIN = {torch.Tensor, torch.nn.Parameter}
-_TAKES_OPERATORS = torch.__version__ >= "2.13"
+_TAKES_OPERATORS = not older(torch, "2.13")
 """Whether a compiled function can stay in dynamo's graph. An earlier dynamo follows less Python."""
 
 derivative_depth = ContextVar("portarr_torch_gradient", default=0)

@@ -86,6 +86,22 @@ def test_kernels_decline_if_torch_cannot_say_who_is_watching(changed, name):
     assert pa.explain(pa.fuse(lambda xp, x: x * x), x).kind == "generic"
 
 
+def test_a_compiled_method_runs_under_torch_compile():
+    """In its graph or, with an older torch, between two."""
+
+    class Reversing(torch.nn.Module):
+        @pa.compile
+        def reversed(self, x):
+            return x[::-1] * x
+
+        def forward(self, x):
+            return self.reversed(x + 1)[0]
+
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    (y := torch.compile(Reversing(), backend="aot_eager")(x)).backward()
+    assert y == 6 and x.grad.tolist() == [3, 2]
+
+
 def test_each_tensor_is_asked_for_its_tangent_if_torch_cannot_be(changed):
     changed(forward_ad, "_current_level")
     assert private.may_have_tangents()
