@@ -1,6 +1,5 @@
 """Programs on MLX, each as one `mx.compile` where that can take it and repays its time."""
 
-import contextlib
 import functools
 import math
 import os
@@ -15,6 +14,7 @@ from portarr import TraceError
 from portarr.plugin import Array, Arrays, Executable, Program, Rows, Runner, Scan, register_runner
 from portarr_ext.mlx import backend, linalg, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
+from portarr_ext.mlx.evaluation import start
 
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
 _LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
@@ -102,8 +102,7 @@ def _evaluating(run: Callable[..., Arrays], donations: Mapping[int, int]) -> Cal
         for i, at in donations.items():
             arrays[at][...] = outputs[i]
             outputs[i] = arrays[at]
-        with contextlib.suppress(ValueError):  # inside the user's own mx.compile
-            mx.async_eval(outputs)
+        start(outputs)
         return outputs
 
     return evaluated
