@@ -5,13 +5,15 @@ While any tracing function is set, all Python is two or three times slower.
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import PRIMITIVES, Primitive
 
 R = TypeVar("R")
+_QUICK_TO_PAUSE = sys.version_info < (3, 12)
+"""Later, a pause has all code instrumented again, which only a whole backward pass repays."""
 
 
 class _Tracing(threading.local):
@@ -33,6 +35,13 @@ def run_watched(watched: bool, f: Callable[..., R], *args: Any) -> R:
     finally:
         if sys.gettrace() is during:
             sys.settrace(before)
+
+
+def run_for(primitive: Primitive, apply: Callable[..., R], args: Sequence[Any]) -> R:
+    """`apply(primitive, args)`, under the watch if that needs it."""
+    if (watched := has_users_code(primitive)) or _QUICK_TO_PAUSE:
+        return run_watched(watched, apply, primitive, args)
+    return apply(primitive, args)
 
 
 def has_users_code(primitive: Primitive) -> bool:

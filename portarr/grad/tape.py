@@ -26,7 +26,7 @@ from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.dispatch.watching import has_users_code, run_watched, tracing
+from portarr.dispatch.watching import has_users_code, run_for, run_watched, tracing
 from portarr.errors import GradientError, PortarrError
 from portarr.grad.backward import Backward, Node
 from portarr.primitives import elementwise, shapes
@@ -89,7 +89,7 @@ class Tape(Interpreter):
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if tracing.function is None:
             return self._applied(primitive, args)
-        return run_watched(has_users_code(primitive), self._applied, primitive, args)
+        return run_for(primitive, self._applied, args)
 
     def _applied(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         if primitive.pullbacks is None and not primitive.linearises:

@@ -22,8 +22,6 @@ from portarr.guards.reads import Guard, Reads
 
 R = TypeVar("R")
 _watching = ContextVar["Surroundings | None"]("portarr_surroundings", default=None)
-_CAN_PAUSE = sys.version_info < (3, 12)
-"""Later, each change of the tracing function instruments all code again."""
 
 
 class Surroundings:
@@ -64,7 +62,7 @@ class Surroundings:
         on_call, outer_function = self._on_call, tracing.function
         try:
             _watching.set(self)
-            tracing.function = on_call if _CAN_PAUSE and self._previous is None else None
+            tracing.function = on_call if self._previous is None else None
             sys.settrace(on_call)
             return f()
         finally:

@@ -25,7 +25,7 @@ from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.dispatch.watching import has_users_code, run_watched
+from portarr.dispatch.watching import run_for
 from portarr.errors import DeviceError
 from portarr.primitives import elementwise, shapes
 from portarr.program.program import Nested, Node, Program, Value
@@ -133,7 +133,7 @@ class Capture(Interpreter):
         return pruned(Program(self.site, inputs, nodes, values, self.closed))
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
-        return run_watched(has_users_code(primitive), self._applied, primitive, args)
+        return run_for(primitive, self._applied, args)
 
     def _applied(self, primitive: Primitive, args: Sequence[Any]) -> Any:
         infer: Any = primitive.infer

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -98,6 +99,23 @@ def test_a_pullback_from_outside_is_watched_inside():
     f = pa.compile(lambda dy: pull(dy))
     for settings["slope"] in 5.0, 7.0:
         assert_close(pa.leaves([f(X)])[0], X * settings["slope"])
+
+
+def test_the_watch_goes_on_after_a_backward_pass_in_each_of_some_threads():
+    def scales_found(_):
+        settings = {"scale": 0.0}
+
+        def descent(x):
+            return pa.value_and_grad(lambda x: (x * x).sum())(x)[1] * settings["scale"]
+
+        f = pa.compile(lambda x: descent(descent(x)) + settings["shift"])
+        found = []
+        for settings["scale"], settings["shift"] in (1.0, 0.0), (2.0, 0.0), (2.0, 1.0), (2.0, 1.0):
+            found.append(f(X)[1])
+        return found, f._captures.count
+
+    with ThreadPoolExecutor(4) as pool:
+        assert [*pool.map(scales_found, range(8))] == [([4, 16, 17, 17], 3)] * 8
 
 
 def test_the_watch_goes_on_after_an_error_in_portarrs_own_work():
