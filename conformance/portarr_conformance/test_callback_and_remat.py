@@ -59,6 +59,19 @@ def test_effects_keep_their_order_and_a_gradient_repeats_none(device, run):
 
 
 @each_way
+def test_reading_values_between_two_gradients_changes_neither(device, run):
+    def total(slopes):
+        pa.callback(lambda values: None, slopes)
+        y = pa.namespace(slopes).sum(slopes)
+        return pa.while_loop(lambda y: y > 0, lambda y: -y, y, max_steps=2)
+
+    def f(x):
+        return run(total)(pa.value_and_grad(lambda x: pa.namespace(x).sum(x**3))(x)[1])
+
+    assert_close(pa.value_and_grad(f)(pa.to_device(X, device))[1], -6 * X)
+
+
+@each_way
 def test_a_callbacks_faults_reach_the_caller(device, run):
     def failing(x):
         raise KeyError("its own")

@@ -103,6 +103,18 @@ def test_a_gradient_names_its_forward_line(device, way):
         gradient(floats(device, 0, 3))
 
 
+@each_way
+def test_checks_change_no_second_derivative(device, run):
+    def cubes(x):
+        return pa.namespace(x).sum(x**3)
+
+    def slopes(x):
+        return run(lambda x: pa.namespace(x).sum(x))(pa.value_and_grad(cubes)(x)[1])
+
+    with pa.trap_nans():
+        assert_close(pa.value_and_grad(slopes)(floats(device, 1, 2)), (15, [6, 12]))
+
+
 FLOWS = {
     "scan": lambda f, x: pa.scan(lambda y, _: (y + f(x), None), 0 * x[1], length=2)[0] / 2,
     "cond": lambda f, x: pa.cond(x[1] > 0, f, lambda x: x[1], x),
