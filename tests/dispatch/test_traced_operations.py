@@ -1,4 +1,4 @@
-"""A user's operation under `torch.compile(fullgraph=True)`, which cannot follow a walk of a tree."""
+"""A user's operation under `torch.compile(fullgraph=True)`, which cannot follow a tree's walk."""
 
 import dataclasses
 
