@@ -69,6 +69,11 @@ def is_below_autograd() -> bool:
         return False
 
 
+def forward_mode() -> contextlib.AbstractContextManager[Any]:
+    """A context in which tangents are followed. Without it, a rule's forward mode raises."""
+    return _needed("autograd.forward_ad._set_fwd_grad_enabled")(True)
+
+
 def may_have_tangents() -> bool:
     """False if forward-mode autodiff is known to be off."""
     return getattr(forward_ad, "_current_level", 0) >= 0

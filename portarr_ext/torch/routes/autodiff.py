@@ -1,10 +1,11 @@
 """Gradients by torch's autograd."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_zeros
@@ -12,6 +13,7 @@ from portarr.dispatch.escapes import noting
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.patches import Patch
+from portarr_ext.torch import private
 from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.namespace import OVERRULED
 from portarr_ext.torch.opaque import opaque
@@ -58,6 +60,7 @@ class _Ruled(torch.autograd.Function):
     @staticmethod
     def setup_context(context: Any, inputs: Any, outputs: Any) -> None:
         context.rule, context.count = inputs[1], len(outputs)
+        context.set_materialize_grads(False)  # a constant's zeros times an infinite slope are NaN
         context.save_for_backward(*outputs, *inputs[2:])
         context.save_for_forward(*outputs, *inputs[2:])
 
@@ -65,7 +68,7 @@ class _Ruled(torch.autograd.Function):
     def backward(context: Any, *dys: Array) -> tuple[Array, ...]:
         needs, saved = context.needs_input_grad[2:], list(context.saved_tensors)
         wanted, ys = [i for i, need in enumerate(needs) if need], saved[: context.count]
-        grads = iter(context.rule(list(dys), ys, saved[context.count :], wanted))
+        grads = iter(context.rule(or_zeros(dys, ys), ys, saved[context.count :], wanted))
         return None, None, *(next(grads) if need else None for need in needs)
 
 
@@ -74,18 +77,27 @@ class _RuledBothWays(_Ruled):
 
     @staticmethod
     def jvp(context: Any, *tangents: Array) -> tuple[Array, ...]:
-        # The rule is linear in the results' gradients, so its own gradient runs it forwards.
-        saved, dxs = list(context.saved_tensors), tangents[2:]
-        ys, xs = saved[: context.count], saved[context.count :]
-        wanted = [i for i, dx in enumerate(dxs) if dx is not None and inexact(xs[i])]
-        zeros = [*map(torch.zeros_like, ys)]
+        # torch turns forward mode off here, so an outer one would take the tangents for constants.
+        with private.forward_mode():
+            # Without this level's tangents, or each operation in the rule would come here in turn.
+            saved = [forward_ad.unpack_dual(x).primal for x in context.saved_tensors]
+            count = context.count
+            return _pushed(context.rule, saved[:count], saved[count:], tangents[2:])
 
-        def pull(*dys: Array) -> list[Array]:
-            given = iter(dys)
-            return context.rule([next(given) if inexact(z) else z for z in zeros], ys, xs, wanted)
 
-        found = iter(torch.func.vjp(pull, *filter(inexact, zeros))[1]([dxs[i] for i in wanted]))
-        return tuple(next(found) if inexact(y) else None for y in ys)
+def _pushed(
+    rule: Rule, ys: list[Array], xs: list[Array], dxs: Sequence[Array]
+) -> tuple[Array, ...]:
+    """A rule is linear in the results' gradients, so its own gradient runs it forwards."""
+    wanted = [i for i, dx in enumerate(dxs) if dx is not None and inexact(xs[i])]
+    zeros = [*map(torch.zeros_like, ys)]
+
+    def pull(*dys: Array) -> list[Array]:
+        given = iter(dys)
+        return rule([next(given) if inexact(z) else z for z in zeros], ys, xs, wanted)
+
+    found = iter(torch.func.vjp(pull, *filter(inexact, zeros))[1]([dxs[i] for i in wanted]))
+    return tuple(next(found) if inexact(y) else None for y in ys)
 
 
 def _is_constant(x: Array) -> bool:
