@@ -1,9 +1,10 @@
 """The modified Bessel functions of the first kind, of orders 0 and 1."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.coefficients import I0, I1
 from portarr.special.function import Special, public
@@ -17,21 +18,21 @@ _I1_SLOPE_SERIES = [
 
 
 @Special
-def _i0e(xp: Any, x: Array) -> Array:
+def _i0e(xp: Namespace[Array], x: Array) -> Array:
     size = xp.abs(x)
     z = at_most(xp, size, flat_from(x))
     return (0.5 + fitted(I0, z) * z) / xp.sqrt(size + 0.25)
 
 
 @Special
-def _i1e(xp: Any, x: Array) -> Array:
+def _i1e(xp: Namespace[Array], x: Array) -> Array:
     size = xp.abs(x)
     z = at_most(xp, size, flat_from(x))
     y = z * (0.5 + fitted(I1, z) * z) / ((z + 1) * xp.sqrt(size + 1))
     return xp.where(x == 0, x, xp.where(x < 0, -y, y))
 
 
-def _unscaled(xp: Any, scaled: Array, x: Array) -> Array:
+def _unscaled(xp: Namespace[Array], scaled: Array, x: Array) -> Array:
     """`scaled * exp(abs(x))`, which overflows only where the product does."""
     size = xp.abs(x)
     large = size > 64
@@ -40,28 +41,28 @@ def _unscaled(xp: Any, scaled: Array, x: Array) -> Array:
 
 
 @Special
-def _i0(xp: Any, x: Array) -> Array:
+def _i0(xp: Namespace[Array], x: Array) -> Array:
     return _unscaled(xp, _i0e(x), x)
 
 
 @Special
-def _i1(xp: Any, x: Array) -> Array:
+def _i1(xp: Namespace[Array], x: Array) -> Array:
     return _unscaled(xp, _i1e(x), x)
 
 
-def _by_parts(xp: Any, x: Array) -> tuple[Array, Array, Array]:
+def _near_zero(xp: Namespace[Array], x: Array) -> tuple[Array, Array, Array]:
     """Where `x` is near 0, the slope of `i1` there, and a divisor that is `x` elsewhere."""
     near = xp.abs(x) < 1
     z = xp.where(near, x, 0.0)
     return near, polynomial(_I1_SLOPE_SERIES, z * z), xp.where(near, 1.0, x)
 
 
-def _i1_slope(xp: Any, y: Array, x: Array) -> Array:
-    near, series, divisor = _by_parts(xp, x)
+def _i1_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
+    near, series, divisor = _near_zero(xp, x)
     return xp.where(near, series, _i0(x) - y / divisor)
 
 
-def _far_out(xp: Any, order: int, x: Array, nearer: Array) -> Array:
+def _far_out(xp: Namespace[Array], order: int, x: Array, nearer: Array) -> Array:
     """The slope of `i0e` or `i1e`. Far out the terms of `nearer` cancel, and a series serves."""
     start, count = by_dtype(x, (12.0, 10), (30.0, 17))
     terms, term = [], (2 * math.pi) ** -0.5
@@ -74,8 +75,8 @@ def _far_out(xp: Any, order: int, x: Array, nearer: Array) -> Array:
     return xp.where(far, slope if order else xp.sign(x) * slope, nearer)
 
 
-def _i1e_slope(xp: Any, y: Array, x: Array) -> Array:
-    near, series, divisor = _by_parts(xp, x)
+def _i1e_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
+    near, series, divisor = _near_zero(xp, x)
     scaled = xp.where(near, series * xp.exp(-xp.abs(x)), _i0e(x) - y / divisor)
     return _far_out(xp, 1, x, scaled - xp.sign(x) * y)
 

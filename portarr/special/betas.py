@@ -1,9 +1,10 @@
 """The beta function and its logarithm."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.protocol import Namespace
 from portarr.special.function import Special, public
 from portarr.special.gammas import (
     FAR,
@@ -18,7 +19,7 @@ from portarr.special.pieces import sine_over_pi
 A = TypeVar("A")
 
 
-def _of_positive(xp: Any, a: Array, b: Array) -> Array:
+def _of_positive(xp: Namespace[Array], a: Array, b: Array) -> Array:
     """`betaln` of positive numbers, by Stirling's formula with its large terms cancelled."""
     p, q = xp.where(a < b, a, b), xp.where(a < b, b, a)
     # An argument below 1 is raised by 1, as beta(p, q) is beta(p + 1, q) (p + q) / p.
@@ -34,7 +35,7 @@ def _of_positive(xp: Any, a: Array, b: Array) -> Array:
     return xp.where(q == math.inf, -q + 0 * xp.sign(p), y)
 
 
-def _log_size_and_sign(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+def _log_size_and_sign(xp: Namespace[Array], a: Array, b: Array) -> tuple[Array, Array]:
     """`betaln`, and a number with the sign of `beta`. Negative arguments are reflected."""
     p, q = xp.where(a < b, a, b), xp.where(a < b, b, a)
     total = p + q
@@ -58,25 +59,25 @@ def _log_size_and_sign(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
     return xp.where(infinite, math.inf, y), xp.where(grows, of_p, factor)
 
 
-def _parity(xp: Any, n: Array) -> Array:
+def _parity(xp: Namespace[Array], n: Array) -> Array:
     """`(-1) ** n`, for a whole number."""
     return 1 - 2 * xp.abs(n - 2 * xp.round(n * 0.5))
 
 
 @Special
-def _betaln(xp: Any, a: Array, b: Array) -> Array:
+def _betaln(xp: Namespace[Array], a: Array, b: Array) -> Array:
     return _log_size_and_sign(xp, a, b)[0]
 
 
 @Special
-def _beta(xp: Any, a: Array, b: Array) -> Array:
+def _beta(xp: Namespace[Array], a: Array, b: Array) -> Array:
     log_size, sign = _log_size_and_sign(xp, a, b)
     size = xp.exp(log_size)
     return xp.where(sign < 0, -size, size)
 
 
 @Special
-def _digamma_drop(xp: Any, a: Array, b: Array) -> Array:
+def _digamma_drop(xp: Namespace[Array], a: Array, b: Array) -> Array:
     """`digamma(a) - digamma(a + b)`, which keeps its digits where `a` is much the larger."""
     far = (digamma_less_log(a) - digamma_less_log(a + b)) - xp.log1p(b / a)
     return xp.where((a >= FAR) & (a + b >= FAR), far, _digamma(a) - _digamma(a + b))

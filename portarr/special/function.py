@@ -17,6 +17,7 @@ from portarr.dispatch.calls import with_rule
 from portarr.dispatch.interpreter import Type, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.namespace import SPECIAL
+from portarr.dispatch.protocol import Namespace
 from portarr.dispatch.registry import find_backend
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentTypeError
@@ -69,7 +70,7 @@ class Special(Composite):
 
 
 def _times_gradient(name: str, slope: Callable[..., Array]) -> Callable[..., Array]:
-    def pull(xp: Any, dy: Array, y: Array, *arrays: Array) -> Array:
+    def pull(xp: Namespace[Array], dy: Array, y: Array, *arrays: Array) -> Array:
         return dy * slope(xp, y, *arrays)
 
     return _fused(name, pull)
@@ -78,7 +79,7 @@ def _times_gradient(name: str, slope: Callable[..., Array]) -> Callable[..., Arr
 def _fused(name: str, f: Callable[..., Array]) -> Callable[..., Array]:
     """`fuse(f)`, in which no value is one of the scalars that NumPy makes of 0-d arrays."""
 
-    def formula(xp: Any, *arrays: Array) -> Array:
+    def formula(xp: Namespace[Array], *arrays: Array) -> Array:
         if not any(isinstance(x, np.ndarray) and not x.ndim for x in arrays):
             return f(xp, *arrays)
         y = f(xp, *[x if x.ndim else reshaped(x, (1,)) for x in arrays])

@@ -9,6 +9,7 @@ import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.namespace import SPECIAL
+from portarr.dispatch.protocol import Namespace
 from portarr.errors import ArgumentError
 from portarr.ops.activations import polynomial
 from portarr.special.coefficients import DIGAMMA, DIGAMMA_FAR, LOG_GAMMA, STIRLING, STIRLING_FAR
@@ -28,6 +29,7 @@ A = TypeVar("A")
 FAR = 8.0
 """From here on, series in `1 / x` serve."""
 LOG_ROOT_TWO_PI = 0.9189385332046728
+_LOG_ROOT_PARTS = 235 / 256, 0.0009697832046727417  # a short part of that, and the rest
 _LOG_2 = 0.693359375, -2.1219444005469057e-4  # a short part, and the rest
 _DIGAMMA_ZERO = 1.4616321325302124, 1.2438149938918909e-08  # a float32, and the rest
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510
@@ -48,7 +50,7 @@ def digamma_less_log(x: Array) -> Array:
 
 
 @Special
-def _gammaln(xp: Any, x: Array) -> Array:
+def _gammaln(xp: Namespace[Array], x: Array) -> Array:
     size = xp.abs(x)
     small, reflected = size < 0.5, x <= -0.5
     z = xp.where(small, x + 1, size)
@@ -63,13 +65,13 @@ def _gammaln(xp: Any, x: Array) -> Array:
     return xp.where(size == math.inf, x, y)
 
 
-def _log_in_two_parts(xp: Any, x: Array, short: Array) -> tuple[Array, Array]:
+def _log_in_two_parts(xp: Namespace[Array], x: Array, short: Array) -> tuple[Array, Array]:
     """`log(x)` from 1 to 200, as a number of few digits and the rest. `short` is `x` on a grid."""
-    power, count = 1.0, 0.0
+    power, count = xp.ones(()), xp.zeros(())
     for bits in (4, 2, 1):
         beyond = x > power * 2 ** (bits - 0.5)
-        power = power * xp.where(beyond, xp.full((), 2.0**bits), 1.0)
-        count = count + xp.where(beyond, xp.full((), bits), 0.0)
+        power = xp.where(beyond, power * 2.0**bits, power)
+        count = xp.where(beyond, count + bits, count)
     # log(x / power) is 2 atanh(s).
     r = 1 / (x + power)
     high = on_grid(xp, (x - power) * r, by_dtype(x, 10, 20))
@@ -81,7 +83,7 @@ def _log_in_two_parts(xp: Any, x: Array, short: Array) -> tuple[Array, Array]:
 
 
 @Special
-def _gamma(xp: Any, x: Array) -> Array:
+def _gamma(xp: Namespace[Array], x: Array) -> Array:
     # Stirling's formula. Its exponent is in the hundreds, and so is computed in two parts.
     size = at_most(xp, xp.abs(x), by_dtype(x, 50.0, 200.0))
     small = size < 1
@@ -89,8 +91,8 @@ def _gamma(xp: Any, x: Array) -> Array:
     short = on_grid(xp, z, by_dtype(x, 5, 16))
     high, low = _log_in_two_parts(xp, z, short)
     held_back = xp.where(z > 30, xp.full((), 32), 0.0)  # from the exponent, lest it overflow
-    large = (short - 0.5) * high - (short + held_back - 235 / 256)
-    rest = (z - short) * (high - 1) + (stirling_remainder(z) + 0.0009697832046727417)
+    large = (short - 0.5) * high - (short + held_back - _LOG_ROOT_PARTS[0])
+    rest = (z - short) * (high - 1) + (stirling_remainder(z) + _LOG_ROOT_PARTS[1])
     power, lost = exp_of_sum(xp, large, (z - 0.5) * low + rest)
     scaled, scale = power + power * lost, xp.where(z > 30, xp.full((), math.exp(32)), 1.0)
     scaled = xp.where(power == math.inf, power, scaled)
@@ -101,7 +103,7 @@ def _gamma(xp: Any, x: Array) -> Array:
 
 
 @Special
-def _digamma(xp: Any, x: Array) -> Array:
+def _digamma(xp: Namespace[Array], x: Array) -> Array:
     z = xp.where(x < 0, 1 - x, x)
     line = ((z - _DIGAMMA_ZERO[0]) - _DIGAMMA_ZERO[1]) / z
     y = xp.where(z < FAR, line * (1 + fitted(DIGAMMA, z)), xp.log(z) + digamma_less_log(z))
@@ -150,7 +152,7 @@ def _polygamma_of_order(n: int) -> Special:
         return scale * _power(scale / x, n) if times_x else _power(scale / x, n + 1)
 
     @Special
-    def _polygamma(xp: Any, x: Array) -> Array:
+    def _polygamma(xp: Namespace[Array], x: Array) -> Array:
         y = factor * _zeta(n, xp.where(x < 0, 1 - x, xp.abs(x)), term)
         cotangent = pi_cotangent(xp, x)
         poles = polynomial(terms, cotangent * cotangent) * (1.0 if n % 2 else cotangent)
@@ -161,12 +163,12 @@ def _polygamma_of_order(n: int) -> Special:
     return _polygamma
 
 
-def _of_any_order(xp: Any, n: int, x: Array) -> Array:
+def _of_any_order(xp: Namespace[Array], n: int, x: Array) -> Array:
     return _polygamma_of_order(n)(x) if n <= _MOST_WRITTEN_OUT else _polygamma(xp.full((), n), x)
 
 
 @Special
-def _polygamma(xp: Any, n: Array, x: Array) -> Array:
+def _polygamma(xp: Namespace[Array], n: Array, x: Array) -> Array:
     order = xp.where(n == 0, 1.0, n)
     scale = xp.exp(_gammaln(order + 1) / (order + 1))
 

@@ -1,9 +1,10 @@
 """Log odds, and products with a logarithm that are 0 where the factor is."""
 
 import math
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from portarr.dispatch.backend import Array
+from portarr.dispatch.protocol import Namespace
 from portarr.ops.fused_activations import log_sigmoid, sigmoid
 from portarr.special.function import Special, public
 from portarr.special.pieces import by_dtype
@@ -12,7 +13,7 @@ A = TypeVar("A")
 
 
 @Special
-def _logit(xp: Any, p: Array) -> Array:
+def _logit(xp: Namespace[Array], p: Array) -> Array:
     # Near a half, the odds are 1 + excess, and the rounding of that sum is made up for.
     middle = xp.abs(p - 0.5) < 0.25
     excess = xp.where(middle, 2 * p - 1, p) / (1 - p)
@@ -20,27 +21,27 @@ def _logit(xp: Any, p: Array) -> Array:
     return xp.log(odds) + xp.where(middle, (excess - (odds - 1)) * (3 - 4 * p), 0.0)
 
 
-def _where_needed(xp: Any, x: Array, y: Array, least: float) -> Array:
+def _where_needed(xp: Namespace[Array], x: Array, y: Array, least: float) -> Array:
     """`y`, but 1 more than `least` where `x` is 0 and a logarithm would not be finite."""
     return xp.where((x == 0) & ((y <= least) | (y == math.inf)), least + 1, y)
 
 
 @Special
-def _xlogy(xp: Any, x: Array, y: Array) -> Array:
+def _xlogy(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return x * xp.log(_where_needed(xp, x, y, 0.0)) + 0.0
 
 
 @Special
-def _xlog1py(xp: Any, x: Array, y: Array) -> Array:
+def _xlog1py(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return x * xp.log1p(_where_needed(xp, x, y, -1.0)) + 0.0
 
 
 @Special
-def _entr(xp: Any, x: Array) -> Array:
+def _entr(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(x < 0, -math.inf, xp.where(x == 0, 0.0, -x * xp.log(x)))
 
 
-def _log_of_ratio(xp: Any, x: Array, y: Array) -> Array:
+def _log_of_ratio(xp: Namespace[Array], x: Array, y: Array) -> Array:
     """`log(x / y)`, even where that ratio is near 1, or beyond the dtype's range."""
     near = xp.abs(x - y) < 0.5 * y
     part = xp.where(near, x - y, x) / y
@@ -56,12 +57,12 @@ def _log_of_ratio(xp: Any, x: Array, y: Array) -> Array:
 
 
 @Special
-def _rel_entr(xp: Any, x: Array, y: Array) -> Array:
+def _rel_entr(xp: Namespace[Array], x: Array, y: Array) -> Array:
     edge = xp.where((x == 0) & (y >= 0), 0.0, xp.abs(x) + xp.abs(y) + math.inf)  # or NaN
     return xp.where((x > 0) & (y > 0), x * _log_of_ratio(xp, x, y), edge)
 
 
-def _at_the_origin_one(xp: Any, x: Array, y: Array) -> Array:
+def _at_the_origin_one(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return xp.where((x == 0) & (y == 0), 1.0, y)
 
 

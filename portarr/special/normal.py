@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.op import checks_for
+from portarr.dispatch.protocol import Namespace
 from portarr.special.coefficients import ERF, ERF_FAR, ERFCX, ERFCX_DECAY, ERFINV
 from portarr.special.function import Special, public
 from portarr.special.pieces import at_most, by_dtype, exp_of_sum, fitted, flat_from, on_grid
@@ -16,7 +17,7 @@ _GONE = 40.0
 """From here on, the normal density is 0 in every dtype."""
 
 
-def _exp_of_square(xp: Any, x: Array, factor: Any) -> Array:
+def _exp_of_square(xp: Namespace[Array], x: Array, factor: Any) -> Array:
     """`exp(factor * x * x)`, for a power of 2. To round the square would lose 700 last places."""
     size = at_most(xp, xp.abs(x), _GONE)
     short = on_grid(xp, size, 8)
@@ -25,24 +26,24 @@ def _exp_of_square(xp: Any, x: Array, factor: Any) -> Array:
     return xp.where(power == math.inf, power, power + power * lost)
 
 
-def _scaled_tail(xp: Any, size: Array) -> Array:
+def _scaled_tail(xp: Namespace[Array], size: Array) -> Array:
     """`erfcx`, from 0 up."""
     x = at_most(xp, size, flat_from(size))
     return (0.5 + fitted(ERFCX, x) * x) / (size + 0.5)
 
 
-def _decay(xp: Any, x: Array) -> Array:
+def _decay(xp: Namespace[Array], x: Array) -> Array:
     """`1 / (sqrt(pi) erfcx(x)) - x` from 0 up, whose terms nearly cancel. Below 0, any number."""
     t = 2 / (2 + xp.where(x < 0, 0.0, x))
     return t * fitted(ERFCX_DECAY, t)
 
 
-def _bounded(xp: Any, x: Array) -> Array:
+def _bounded(xp: Namespace[Array], x: Array) -> Array:
     return at_most(xp, xp.where(x < -_GONE, -_GONE, x), _GONE)
 
 
 @Special
-def _erf(xp: Any, x: Array) -> Array:
+def _erf(xp: Namespace[Array], x: Array) -> Array:
     size = at_most(xp, xp.abs(x), by_dtype(x, 4.0, 6.0))
     square = size * size
     far = 1 - xp.exp(fitted(ERF_FAR, size - 1) - square)
@@ -50,25 +51,25 @@ def _erf(xp: Any, x: Array) -> Array:
 
 
 @Special
-def _erfc(xp: Any, x: Array) -> Array:
+def _erfc(xp: Namespace[Array], x: Array) -> Array:
     tail = _scaled_tail(xp, xp.abs(x)) * _exp_of_square(xp, x, -1.0)
     return xp.where(x < 0, 2 - tail, tail)
 
 
 @Special
-def _erfcx(xp: Any, x: Array) -> Array:
+def _erfcx(xp: Namespace[Array], x: Array) -> Array:
     tail = _scaled_tail(xp, xp.abs(x))
     return xp.where(x < 0, 2 * _exp_of_square(xp, x, 1.0) - tail, tail)
 
 
 @Special
-def _ndtr(xp: Any, x: Array) -> Array:
+def _ndtr(xp: Namespace[Array], x: Array) -> Array:
     tail = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF) * _exp_of_square(xp, x, -0.5)
     return xp.where(x < 0, tail, 1 - tail)
 
 
 @Special
-def _log_ndtr(xp: Any, x: Array) -> Array:
+def _log_ndtr(xp: Namespace[Array], x: Array) -> Array:
     scaled = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF)
     tail = scaled * _exp_of_square(xp, x, -0.5)
     rest = 1 - tail
@@ -77,27 +78,27 @@ def _log_ndtr(xp: Any, x: Array) -> Array:
 
 
 @Special
-def _bell(xp: Any, x: Array) -> Array:
+def _bell(xp: Namespace[Array], x: Array) -> Array:
     return _exp_of_square(xp, x, -1.0) * (2 / _ROOT_PI)
 
 
 @Special
-def _normal_density(xp: Any, x: Array) -> Array:
+def _normal_density(xp: Namespace[Array], x: Array) -> Array:
     return _exp_of_square(xp, x, -0.5) * (_ROOT_HALF / _ROOT_PI)
 
 
-def _erfcx_slope(xp: Any, y: Array, x: Array) -> Array:
+def _erfcx_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
     left = 2 * xp.where(x < 0, x, 0.0) * y - 2 / _ROOT_PI
     return xp.where(x < 0, left, -2 * _decay(xp, x) * xp.where(x < 0, 0.0, y))
 
 
-def _log_ndtr_slope(xp: Any, y: Array, x: Array) -> Array:
+def _log_ndtr_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
     right = xp.where(x > 0, x, 0.0)
     left = math.sqrt(2) * _decay(xp, x * -_ROOT_HALF) - x
     return xp.where(x > 0, _normal_density(right) / _ndtr(right), left)
 
 
-def inverse_erf(xp: Any, u: Array, rest: Array) -> Array:
+def inverse_erf(xp: Namespace[Array], u: Array, rest: Array) -> Array:
     """`erfinv(u)`, where `rest` is `1 - u * u` to full precision.
 
     `erfinv(u) / u` is a smooth function of `log(rest)` (Giles, "Approximating the erfinv
@@ -108,17 +109,17 @@ def inverse_erf(xp: Any, u: Array, rest: Array) -> Array:
 
 
 @Special
-def _erfinv(xp: Any, x: Array) -> Array:
+def _erfinv(xp: Namespace[Array], x: Array) -> Array:
     return inverse_erf(xp, x, (1 - x) * (1 + x))
 
 
 @Special
-def _erfcinv(xp: Any, x: Array) -> Array:
+def _erfcinv(xp: Namespace[Array], x: Array) -> Array:
     return inverse_erf(xp, 1 - x, x * (2 - x))
 
 
 @Special
-def _ndtri(xp: Any, x: Array) -> Array:
+def _ndtri(xp: Namespace[Array], x: Array) -> Array:
     return inverse_erf(xp, 2 * x - 1, 4 * x * (1 - x)) * math.sqrt(2)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
+from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.coefficients import COTANGENT, SINE
 
@@ -28,23 +29,23 @@ def by_dtype(x: Array, float32: Any, float64: Any) -> Any:
     return float64 if dtype_of(x) == "float64" else float32
 
 
-def at_most(xp: Any, x: Array, bound: float) -> Array:
+def at_most(xp: Namespace[Array], x: Array, bound: float) -> Array:
     """The lesser of the two. NaN stays, and at the bound `x` keeps its whole gradient."""
     return xp.where(x > bound, bound, x)
 
 
-def on_grid(xp: Any, x: Array, bits: int) -> Array:
+def on_grid(xp: Namespace[Array], x: Array, bits: int) -> Array:
     """`x`, rounded to so many binary places."""
     return xp.round(x * 2.0**bits) * 2.0**-bits
 
 
-def exp_of_sum(xp: Any, large: Array, small: Array) -> tuple[Array, Array]:
+def exp_of_sum(xp: Namespace[Array], large: Array, small: Array) -> tuple[Array, Array]:
     """`exp(large + small)` as `power * (1 + lost)`, which makes up for the rounding of the sum."""
     total = large + small
     return xp.exp(total), (large - total) + small
 
 
-def sine_over_pi(xp: Any, x: Array) -> Array:
+def sine_over_pi(xp: Namespace[Array], x: Array) -> Array:
     """`sin(pi x) / pi`, which is exactly 0 at the integers."""
     nearest = xp.round(x)
     r = x - nearest
@@ -53,7 +54,7 @@ def sine_over_pi(xp: Any, x: Array) -> Array:
     return xp.where(xp.round(nearest * 0.5) * 2 == nearest, size, -size)
 
 
-def pi_cotangent(xp: Any, x: Array) -> Array:
+def pi_cotangent(xp: Namespace[Array], x: Array) -> Array:
     """`pi cot(pi x)`, which is exactly 0 half way between the integers."""
     r = x - xp.round(x)
     return (1 - 2 * r) * (1 + 2 * r) * fitted(COTANGENT, r * r) / r

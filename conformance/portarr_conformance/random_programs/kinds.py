@@ -102,6 +102,24 @@ def activation(draft: Draft) -> None:
     draft.add(f"pa.{name}({draft.floating()}{', True' * (name == 'gelu' and draft.chance(0.5))})")
 
 
+@kind(1.5)
+def special_function(draft: Draft) -> None:
+    x, form = draft.floating(), draft.between(0, 3)
+    if form == 0:
+        name = draft.choice(["erfc", "erfcx", "ndtr", "log_ndtr", "i0", "i0e", "i1", "i1e"])
+        draft.add(f"pa.special.{name}({x})")
+    elif form == 1:
+        name = draft.choice(["gammaln", "gamma", "digamma", "entr"])
+        draft.add(f"pa.special.{name}({draft.positive(x)})")
+    elif form == 2:
+        name = draft.choice(["erfinv", "erfcinv", "ndtri", "logit"])
+        draft.add(f"pa.special.{name}({draft.small(x)} / 2 + 0.5)")
+    else:
+        name = draft.choice(["betaln", "beta", "xlogy", "xlog1py", "rel_entr"])
+        y = draft.positive(draft.beside(x.shape, x.dtype)) if draft.chance(0.7) else 2.5
+        draft.add(f"pa.special.{name}({draft.positive(x)}, {y})")
+
+
 def mask(draft: Draft, shape: tuple[int, ...]) -> Value:
     """Booleans that broadcast to that shape."""
     if draft.chance(0.35):

@@ -16,6 +16,22 @@ softmax, log_softmax = torch.softmax, torch.log_softmax
 stop_gradient = torch.Tensor.detach
 
 
+def _betaln(a, b):
+    b = torch.as_tensor(b, dtype=a.dtype)
+    return a.lgamma() + b.lgamma() - (a + b).lgamma()
+
+
+def _digamma(x):
+    """The slope of torch's own has only nine digits, but for large arguments."""
+    return (x + 50).digamma() - sum(1 / (x + k) for k in range(50))
+
+
+special = SimpleNamespace(**vars(torch.special) | {"digamma": _digamma})
+special.betaln, special.beta = _betaln, lambda a, b: _betaln(a, b).exp()
+special.gamma, special.erfcinv = lambda x: x.lgamma().exp(), lambda y: (1 - y).erfinv()
+special.rel_entr = lambda x, y: x * (x / y).log()
+
+
 def hypot(a, b):
     """torch's own has no gradient at 0, where its norms have 0."""
     return torch.linalg.vector_norm(torch.stack(torch.broadcast_tensors(a, b)), dim=0)
