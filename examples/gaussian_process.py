@@ -27,7 +27,7 @@ def log_likelihood(params: Any, x: Any, y: Any) -> Any:
     k = covariance(params, x)
     xp = pa.namespace(k)
     factor = xp.linalg.cholesky(k)
-    white = xp.linalg.solve(factor, y)
+    white = pa.linalg.solve_triangular(factor, y, lower=True)
     volume = xp.sum(xp.log(xp.linalg.diagonal(factor)))
     return -xp.vecdot(white, white) / 2 - volume - y.shape[0] * math.log(2 * math.pi) / 2
 

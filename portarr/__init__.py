@@ -1,6 +1,6 @@
 """Write array code once; run it on NumPy, PyTorch, MLX, CuPy, JAX and Dask."""
 
-from portarr import optim, random, special
+from portarr import linalg, optim, random, special
 from portarr.batching.vmap import vmap
 from portarr.checkpoint.load import load
 from portarr.checkpoint.save import save
@@ -158,6 +158,7 @@ __all__ = [
     "layer_norm",
     "leaky_relu",
     "leaves",
+    "linalg",
     "linear",
     "load",
     "log_sigmoid",

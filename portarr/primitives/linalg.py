@@ -1,21 +1,25 @@
 """Factorisations and the Fourier transform, over any leading axes.
 
-The gradients follow Giles (2008), Townsend (2016) for the SVD, and Liao et al. (2019) for QR.
+The gradients follow Giles (2008), Townsend (2016) for the SVD, Liao et al. (2019) for QR, and
+Golub and Pereyra (1973) for least squares.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import numpy as np
 
 from portarr.dispatch.arrays import dtype_of
 from portarr.dispatch.backend import Array
-from portarr.dispatch.batches import leading
+from portarr.dispatch.batches import leading, merged, parted
 from portarr.dispatch.dtypes import COMPLEX, complex_of, real_part
 from portarr.dispatch.interpreter import Type, site_of, type_of
 from portarr.dispatch.primitive import Primitive, Pullbacks, entry
-from portarr.errors import GradientError
+from portarr.dispatch.registry import backend_of
+from portarr.errors import ArgumentError, GradientError
 from portarr.ops.products import matmul
 from portarr.primitives import elementwise as each
-from portarr.primitives import reductions
+from portarr.primitives import elimination, reductions
 from portarr.primitives.shapes import (
     along,
     arange,
@@ -26,6 +30,35 @@ from portarr.primitives.shapes import (
     permute_dims,
     reshape,
 )
+
+
+class LinAlgError(ArgumentError, np.linalg.LinAlgError):
+    """A matrix is singular or not positive definite, or is otherwise beyond an algorithm."""
+
+
+def _refuse(xp: Any, failed: Array, message: str) -> Array:
+    backend = backend_of(failed)
+    if backend.concrete(failed) and not backend.recorder([failed]) and bool(xp.any(failed)):
+        raise LinAlgError(message)
+    return failed
+
+
+refuse: Primitive = entry(
+    Primitive(
+        "refuse",
+        run=_refuse,
+        infer=lambda failed, message: type_of(failed),
+        batch=lambda size, mapped, *args: refuse(*args),
+    )
+)
+"""`refuse(failed, message)` is `failed`. If that can be read, it raises for any true element."""
+refuse.raises = refuse.may_pass_on = True
+
+
+def nan_where(failed: Array, x: Array) -> Array:
+    """`x`, with NaN for the matrices that `failed`, and for their gradients."""
+    one = full_on_device_of(x, Type((), dtype_of(x)), 1)
+    return x * _scalar(each.where(failed, np.nan, one))
 
 
 def _entry(name: str, infer: Any, pullbacks: Any, run: Any = None) -> Primitive:
@@ -44,7 +77,8 @@ def _sized(a: Array, *sizes: int, dtype: Callable[[str], str] = str) -> Type:
     return Type((*a.shape[:-2], *sizes), dtype(dtype_of(a)))
 
 
-def _adjoint(a: Array) -> Array:
+def adjoint(a: Array) -> Array:
+    """The conjugate transpose of each matrix."""
     return each.conjugate(permute_dims(a, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)))
 
 
@@ -81,13 +115,49 @@ def identity(a: Array) -> Array:
 
 def _hermitian(a: Array) -> Array:
     """The Hermitian matrix that has the lower triangle of `a`."""
-    mirrored = each.where(_compared(each.equal, a), (a + _adjoint(a)) / 2, _adjoint(a))
+    mirrored = each.where(_compared(each.equal, a), (a + adjoint(a)) / 2, adjoint(a))
     return each.where(_compared(each.greater, a), a, mirrored)
 
 
-def _from_the_right(b: Array, a: Array) -> Array:
-    """`b` times the inverse of `a`."""
-    return _adjoint(solve(_adjoint(a), _adjoint(b)))
+def _triangle(a: Array, lower: bool, strict: bool) -> Array:
+    """One triangle of square matrices, without the diagonal if `strict`."""
+    if strict:
+        return each.where(_compared(each.greater if lower else each.less, a), a, 0)
+    return each.where(_compared(each.less if lower else each.greater, a), 0, a)
+
+
+def _diagonal(a: Array) -> Array:
+    size = a.shape[-1]
+    line = reshape(a, (*a.shape[:-2], size * size))
+    return part(line, along(tuple(line.shape), line.ndim - 1, range(0, size * size, size + 1)))
+
+
+def has_zero_pivot(a: Array) -> Array:
+    """For each triangular matrix, whether it is singular."""
+    return reductions.any(each.equal(_diagonal(a), 0), (a.ndim - 2,))
+
+
+def has_failed(factor: Array) -> Array:
+    """For each result of `cholesky`, whether it is no factor."""
+    finite = each.less(each.abs(_diagonal(each.stop_gradient(factor))), np.inf)
+    return reductions.any(each.logical_not(finite), (factor.ndim - 2,))
+
+
+def _from_the_right(b: Array, a: Array, lower: bool) -> Array:
+    """`b` times the inverse of the triangular `a`."""
+    return adjoint(solve_triangular(adjoint(a), adjoint(b), not lower, False))
+
+
+def _with_more_columns(primitive: Primitive) -> Callable[..., Array]:
+    """The batching rule of a solver, to which a batch of right-hand sides alone is one wide one."""
+
+    def rule(size: int, mapped: Sequence[bool], a: Array, b: Array, *rest: Any) -> Array:
+        if mapped[0] or any(mapped[2:]):
+            return leading(primitive)(size, mapped, a, b, *rest)
+        last = a.ndim - 1
+        return parted(primitive(a, merged(b, last), *rest), size, b.shape[-1], last)
+
+    return rule
 
 
 def _or_zeros(g: Array | None, y: Array) -> Array:
@@ -103,24 +173,42 @@ def _over(numerator: Array, gaps: Array, g: Array) -> Array:
 
 def _solve(x: Array, a: Array, b: Array) -> Pullbacks:
     def of_b(g: Array) -> Array:
-        return solve(_adjoint(a), g)
+        return solve(adjoint(a), g)
 
-    return (lambda g: -matmul(of_b(g), _adjoint(x))), of_b
+    return (lambda g: -matmul(of_b(g), adjoint(x))), of_b
 
 
 solve: Primitive = _entry("solve", lambda a, b: type_of(b), _solve)
 """`solve(a, b)`, for matrices with the same leading axes."""
 
 
-def _cholesky(lower: Array, a: Array) -> Pullbacks:
+def _solve_triangular(x: Array, a: Array, b: Array, lower: bool, unit: bool) -> Pullbacks:
+    def of_b(g: Array) -> Array:
+        return solve_triangular(adjoint(a), g, not lower, unit)
+
+    return (lambda g: _triangle(matmul(-of_b(g), adjoint(x)), lower, strict=unit)), of_b
+
+
+solve_triangular: Primitive = _entry(
+    "solve_triangular", lambda a, b, *how: type_of(b), _solve_triangular, elimination.substituted
+)
+"""`solve_triangular(a, b, lower, unit)`, for matrices with the same leading axes. It reads one
+triangle, and no diagonal if `unit`. For a singular one it raises, or is not finite."""
+solve_triangular.batch = _with_more_columns(solve_triangular)
+
+
+def _cholesky(y: Array, a: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
-        inner = _hermitian(matmul(_adjoint(lower), g)) / 2
-        return _from_the_right(solve(_adjoint(lower), inner), lower)
+        # So that a failure which the caller has discarded puts no NaN in the gradient.
+        lower = each.where(_scalar(has_failed(y)), identity(y), y)
+        inner = _hermitian(matmul(adjoint(lower), g)) / 2
+        return _from_the_right(solve_triangular(adjoint(lower), inner, False, False), lower, True)
 
     return (pull,)
 
 
-cholesky = _entry("cholesky", type_of, _cholesky)
+cholesky = _entry("cholesky", type_of, _cholesky, elimination.cholesky_or_nan)
+"""The lower factor, from the lower triangle. A failure leaves NaN or infinity on its diagonal."""
 
 
 def _slogdet(y: tuple[Array, Array], a: Array) -> Pullbacks:
@@ -128,7 +216,7 @@ def _slogdet(y: tuple[Array, Array], a: Array) -> Pullbacks:
         g = _as(_or_zeros(gs[1], y[1]), a)
         if gs[0] is not None and dtype_of(a) in COMPLEX:
             g = g + _as(each.imag(each.conj(y[0]) * gs[0]), a) * 1j
-        return _scalar(g) * solve(_adjoint(a), identity(a))
+        return _scalar(g) * solve(adjoint(a), identity(a))
 
     return (pull,)
 
@@ -139,7 +227,7 @@ slogdet = _entry("slogdet", lambda a: (_sized(a), _sized(a, dtype=real_part)), _
 def _det(y: Array, a: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
         singular, one = _scalar(each.equal(y, 0)), identity(a)
-        regular = each.conjugate(_scalar(y)) * solve(_adjoint(each.where(singular, one, a)), one)
+        regular = each.conjugate(_scalar(y)) * solve(adjoint(each.where(singular, one, a)), one)
         # A singular matrix has no inverse, and its cofactors come from its singular values.
         u, s, vh = svd(each.where(singular, a, one), False)
         others = reductions.prod(each.where(_compared(each.equal, a), 1, _row(s)), (s.ndim,))
@@ -159,9 +247,9 @@ def _eigh(y: tuple[Array, Array], a: Array) -> Pullbacks:
     def pull(gs: Any) -> Array:
         inner = identity(a) * _row(_as(_or_zeros(gs[0], values), a))
         if gs[1] is not None:
-            turned, gaps = matmul(_adjoint(vectors), gs[1]), _row(values) - _column(values)
-            inner = inner + _over((turned - _adjoint(turned)) / 2, _as(gaps, a), gs[1])
-        return _product(vectors, inner, _adjoint(vectors))
+            turned, gaps = matmul(adjoint(vectors), gs[1]), _row(values) - _column(values)
+            inner = inner + _over((turned - adjoint(turned)) / 2, _as(gaps, a), gs[1])
+        return _product(vectors, inner, adjoint(vectors))
 
     return (pull,)
 
@@ -169,7 +257,7 @@ def _eigh(y: tuple[Array, Array], a: Array) -> Pullbacks:
 def _eigvalsh(y: Array, a: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
         vectors = eigh(a)[1]
-        return matmul(vectors * _row(_as(g, a)), _adjoint(vectors))
+        return matmul(vectors * _row(_as(g, a)), adjoint(vectors))
 
     return (pull,)
 
@@ -182,7 +270,7 @@ def _eig(y: tuple[Array, Array], a: Array) -> Pullbacks:
     values, vectors = y
 
     def pull(gs: Any) -> Array:
-        one, back = identity(vectors), _adjoint(vectors)
+        one, back = identity(vectors), adjoint(vectors)
         inner = one * _row(_or_zeros(gs[0], values))
         if gs[1] is not None:
             turned = matmul(back, gs[1])
@@ -217,15 +305,15 @@ def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
     def pull(gs: Any) -> Array:
         # The columns that only complete a basis are arbitrary, and have no gradient.
         k = values.shape[-1]
-        u, v = _leading(whole_u, -1, k), _adjoint(_leading(whole_vh, -2, k))
+        u, v = _leading(whole_u, -1, k), adjoint(_leading(whole_vh, -2, k))
         s = _as(values, a)
         diagonal = _row(_as(_or_zeros(gs[1], values), a))
         if gs[0] is None and gs[2] is None:
-            return matmul(u * diagonal, _adjoint(v))
+            return matmul(u * diagonal, adjoint(v))
         gu = _leading(_or_zeros(gs[0], whole_u), -1, k)
-        gv = _adjoint(_leading(_or_zeros(gs[2], whole_vh), -2, k))
-        left, right = matmul(_adjoint(u), gu), matmul(_adjoint(v), gv)
-        turn_u, turn_v = left - _adjoint(left), right - _adjoint(right)
+        gv = adjoint(_leading(_or_zeros(gs[2], whole_vh), -2, k))
+        left, right = matmul(adjoint(u), gu), matmul(adjoint(v), gv)
+        turn_u, turn_v = left - adjoint(left), right - adjoint(right)
         both = concat(gu.ndim - 2, gu, gv)
         gaps = _row(s * s) - _column(s * s)
         inner = _over(turn_u * _row(s) + _column(s) * turn_v, gaps, both)
@@ -233,11 +321,11 @@ def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
         divisor = _row(each.where(used, s, 1))
         if dtype_of(a) in COMPLEX:
             diagonal = diagonal + turn_u / (2 * divisor)
-        total = _product(u, inner + identity(inner) * diagonal, _adjoint(v))
+        total = _product(u, inner + identity(inner) * diagonal, adjoint(v))
         if a.shape[-2] > k:
-            total = total + matmul((gu - matmul(u, left)) / divisor, _adjoint(v))
+            total = total + matmul((gu - matmul(u, left)) / divisor, adjoint(v))
         if a.shape[-1] > k:
-            total = total + matmul(u, _adjoint((gv - matmul(v, right)) / divisor))
+            total = total + matmul(u, adjoint((gv - matmul(v, right)) / divisor))
         return total
 
     return (pull,)
@@ -269,8 +357,10 @@ def _qr(y: tuple[Array, Array], a: Array, mode: str) -> Pullbacks:
     rows, columns = a.shape[-2:]
 
     def of_tall(gq: Array, gr: Array, r: Array) -> Array:
-        inner = matmul(r, _adjoint(gr)) - matmul(_adjoint(gq), q)
-        return _from_the_right(gq + matmul(q, _hermitian(inner)), _adjoint(r))
+        inner = matmul(r, adjoint(gr)) - matmul(adjoint(gq), q)
+        singular = refuse(has_zero_pivot(r), "qr has no gradient for a matrix of deficient rank")
+        pulled = nan_where(singular, gq + matmul(q, _hermitian(inner)))
+        return _from_the_right(pulled, adjoint(r), True)
 
     def pull(gs: Any) -> Array:
         if mode == "complete" and rows > columns:
@@ -282,7 +372,7 @@ def _qr(y: tuple[Array, Array], a: Array, mode: str) -> Pullbacks:
         if rows >= columns:
             return of_tall(gq, gr, r)
         rest = along(tuple(a.shape), a.ndim - 1, range(rows, columns))
-        gq = gq + matmul(part(a, rest), _adjoint(part(gr, rest)))
+        gq = gq + matmul(part(a, rest), adjoint(part(gr, rest)))
         square = of_tall(gq, _leading(gr, -1, rows), _leading(r, -1, rows))
         return concat(a.ndim - 1, square, matmul(q, part(gr, rest)))
 
@@ -298,17 +388,77 @@ def _qr_types(a: Array, mode: str) -> tuple[Type, Type]:
 qr = _entry("qr", _qr_types, _qr, lambda xp, a, mode: tuple(xp.linalg.qr(a, mode=mode)))
 
 
+def _lu(y: tuple[Array, Array, Array], a: Array) -> Pullbacks:
+    p, lower, upper = y
+    rows, columns = a.shape[-2:]
+    size = min(rows, columns)
+
+    def pull(gs: Any) -> Array:
+        gl, gu = map(_or_zeros, gs[1:], y[1:])
+        back, u = adjoint(_leading(lower, -2, size)), _leading(upper, -1, size)
+        if rows <= columns:  # nothing is divided by the last pivot, which may then be 0
+            last = each.equal(arange(site_of(a), size, "int32"), size - 1)
+            u = each.where(each.logical_and(last, _column(last)), 1, u)
+        # What lies beyond the square is a triangular solve by one of the square's factors.
+        if rows < columns:
+            rest = along(tuple(upper.shape), a.ndim - 1, range(size, columns))
+            beyond = solve_triangular(back, part(gu, rest), False, True)
+            gl, gu = gl - matmul(beyond, adjoint(part(upper, rest))), _leading(gu, -1, size)
+        elif rows > columns:
+            rest = along(tuple(lower.shape), a.ndim - 2, range(size, rows))
+            beyond = _from_the_right(part(gl, rest), adjoint(u), True)
+            gl, gu = _leading(gl, -2, size), gu - matmul(adjoint(part(lower, rest)), beyond)
+        inner = each.where(_compared(each.greater, u), matmul(back, gl), matmul(gu, adjoint(u)))
+        total = _from_the_right(solve_triangular(back, inner, False, True), adjoint(u), True)
+        if rows != columns:
+            total = concat(a.ndim - 1 - (rows > columns), total, beyond)
+        return matmul(each.stop_gradient(p), total)
+
+    return (pull,)
+
+
+def _lu_types(a: Array) -> tuple[Type, Type, Type]:
+    return _sized(a, a.shape[-2], a.shape[-2]), *_qr_types(a, "reduced")
+
+
+lu = _entry("lu", _lu_types, _lu, elimination.pivoted_lu)
+"""`p`, `l` and `u`, of matrices that are not empty."""
+
+
+def _lstsq(x: Array, a: Array, b: Array, left: Array, right: Array) -> Pullbacks:
+    def of_b(g: Array) -> Array:
+        return lstsq(adjoint(a), g, adjoint(right), adjoint(left))
+
+    def of_a(g: Array) -> Array:
+        gb = of_b(g)
+        by_residual = matmul(b - matmul(a, x), adjoint(lstsq(a, gb, left, right)))
+        by_null_space = matmul(of_b(x), adjoint(g - matmul(adjoint(a), gb)))
+        return by_residual + by_null_space - matmul(gb, adjoint(x))
+
+    return of_a, of_b, (lambda g: each.zeros(left)), (lambda g: each.zeros(right))
+
+
+lstsq: Primitive = _entry(
+    "lstsq",
+    lambda a, b, left, right: _sized(a, a.shape[-1], b.shape[-1]),
+    _lstsq,
+    lambda xp, a, b, left, right: matmul(left, matmul(right, b)),
+)
+"""`lstsq(a, b, left, right)`, where the constant `left @ right` is the pseudo-inverse of `a`."""
+lstsq.batch = _with_more_columns(lstsq)
+
+
 def _run_pinv(xp: Any, a: Array, rtol: Array) -> Array:
     u, s, vh = svd(a, False)
     kept = each.greater(s, _column(rtol) * _leading(s, -1, 1))
     inverted = each.where(kept, 1 / each.where(kept, s, 1), 0)
-    return matmul(_adjoint(vh) * _row(_as(inverted, a)), _adjoint(u))
+    return matmul(adjoint(vh) * _row(_as(inverted, a)), adjoint(u))
 
 
 def _pinv(p: Array, a: Array, rtol: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
-        back = _adjoint(p)
-        left, right = _product(_adjoint(g), p, back), _product(back, p, _adjoint(g))
+        back = adjoint(p)
+        left, right = _product(adjoint(g), p, back), _product(back, p, adjoint(g))
         beyond = left - _product(a, p, left) + right - _product(right, p, a)
         return beyond - _product(back, g, back)
 

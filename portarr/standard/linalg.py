@@ -80,12 +80,28 @@ def _factorised(name: str, f: Callable[[Array], Any], x: Array, square: bool = T
     return each_array(lambda y: cast(y, dtype) if type_of(y).dtype == "float32" else y, result)
 
 
+def cholesky_factor(x: Array, upper: bool, check: bool) -> Array:
+    """`cholesky`. Without the `check`, a failure is a constant NaN."""
+
+    def factorise(a: Array) -> Array:
+        if 0 in a.shape:
+            return copy(a)
+        factor = linalg.cholesky(linalg.adjoint(a) if upper else a)
+        failed, factor = linalg.has_failed(factor), linalg.adjoint(factor) if upper else factor
+        if not check:
+            return each.where(expand_dims(failed, (-2, -1)), math.nan, factor)
+        message = (
+            "cholesky: a matrix is not positive definite; add to its diagonal, or get NaN for it "
+            "from portarr.linalg.cholesky(a, check=False)"
+        )
+        return linalg.nan_where(linalg.refuse(failed, message), factor)
+
+    return _factorised("cholesky", factorise, x)
+
+
 @standard
 def cholesky(x: Array, /, *, upper: bool = False) -> Array:
-    def adjoint(a: Array) -> Array:
-        return each.conjugate(matrix_transpose(a)) if upper else a
-
-    return _factorised("cholesky", lambda a: adjoint(linalg.cholesky(adjoint(a))), x)
+    return cholesky_factor(x, upper, check=True)
 
 
 @standard

@@ -16,7 +16,8 @@ from portarr.plugin import Array
 from portarr_ext.mlx.evaluation import evaluate
 
 
-def _values(arrays: list[Array]) -> list[Any] | None:
+def values_of(arrays: list[Array]) -> list[Any] | None:
+    """The arrays as NumPy's, unless they cannot be read."""
     try:
         evaluate(arrays)
     except ValueError:  # inside `mx.compile` or `mx.vmap`
@@ -26,17 +27,18 @@ def _values(arrays: list[Array]) -> list[Any] | None:
 
 def _factorisation(name: str, traced: Callable[..., Any] | None = None) -> Callable[..., Any]:
     def function(*args: Any, **options: Any) -> Any:
-        values = _values([x for x in args if isinstance(x, mx.array)])
+        values = values_of([x for x in args if isinstance(x, mx.array)])
         if values is None or len(values) < len(args) or options.keys() - {"mode", "full_matrices"}:
             with mx.stream(mx.cpu):
                 return (traced or getattr(mx.linalg, name))(*args, **options)
         result = getattr(host.linalg, name)(*values, **options)
-        return tuple(map(_adopted, result)) if isinstance(result, tuple) else _adopted(result)
+        return tuple(map(adopted, result)) if isinstance(result, tuple) else adopted(result)
 
     return function
 
 
-def _adopted(y: Any) -> Array:
+def adopted(y: Any) -> Array:
+    """A result of NumPy's as an array of MLX's."""
     dtype = "complex64" if y.dtype.kind == "c" else y.dtype.name
     return mx.array(np.asarray(y, dtype), getattr(mx, dtype))
 
@@ -69,6 +71,6 @@ _TRACED = {
     "svd": _svd,
     "svdvals": lambda a: mx.linalg.svd(a, compute_uv=False),
 }
-PRIMITIVES = (*_TRACED, "pinv")
+PRIMITIVES = (*_TRACED, "lstsq", "lu", "pinv", "solve_triangular")
 
 linalg = amended(mx.linalg, {name: _factorisation(name, way) for name, way in _TRACED.items()})

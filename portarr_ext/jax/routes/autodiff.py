@@ -13,10 +13,11 @@ from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.jax import namespace
+from portarr_ext.standard import FACTORISED_BY_RULE
 
 
 class JaxAutodiff(Autodiff):
-    overruled = namespace.OVERRULED
+    overruled = (*namespace.OVERRULED, *FACTORISED_BY_RULE)
     sees_closures = True
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:

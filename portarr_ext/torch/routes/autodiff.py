@@ -13,6 +13,7 @@ from portarr.dispatch.escapes import noting
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.patches import Patch
+from portarr_ext.standard import FACTORISED_BY_RULE
 from portarr_ext.torch import private
 from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.namespace import OVERRULED
@@ -115,7 +116,7 @@ _WATCH = Patch(
 
 
 class TorchAutodiff(Autodiff):
-    overruled = frozenset(OVERRULED)
+    overruled = frozenset({*OVERRULED, *FACTORISED_BY_RULE})
 
     def value_and_grad(self, f: Differentiable, arrays: list[Array]) -> Differentiated:
         with _recording() as nested:

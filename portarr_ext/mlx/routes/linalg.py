@@ -1,0 +1,35 @@
+"""Triangular solves, Cholesky and LU on MLX: by NumPy, unless the values cannot be had."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+import portarr as pa
+from portarr.plugin import PRIMITIVES, Array
+from portarr.primitives.elimination import pivoted_lu, substituted
+from portarr_ext.mlx import backend
+from portarr_ext.mlx.linalg import adopted, linalg, values_of
+
+
+def _spell(name: str, traced: Callable[..., Any]) -> None:
+    @PRIMITIVES[name].spelt("mlx")
+    def run(*args: Any) -> Any:
+        values = values_of([x for x in args if isinstance(x, mx.array)])
+        if values is None:
+            with mx.stream(mx.cpu):
+                return traced(*args)
+        with np.errstate(all="ignore"):
+            result = PRIMITIVES[name].compute(*values, *args[len(values) :])
+        return tuple(map(adopted, result)) if isinstance(result, tuple) else adopted(result)
+
+
+def _solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
+    # MLX's own inverts the matrix, which is slower and loses digits.
+    return substituted(backend.xp, a, b, lower, unit, block=1)
+
+
+_spell("solve_triangular", _solve_triangular)
+_spell("cholesky", linalg.cholesky)
+_spell("lu", lambda a: pivoted_lu(pa.namespace(a), a, block=1))
