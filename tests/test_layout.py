@@ -16,7 +16,7 @@ LAYERS = [
     *("ops", "primitives", "standard"),  # what a function means
     *("guards", "program"),  # its capture
     *("batching", "grad", "flow"),  # its transformations
-    *("compiler", "special", "random", "optim"),
+    *("compiler", "linalg", "special", "random", "optim"),
 ]
 UPWARDS = {
     ("portarr/ops/channel_norms.py", "portarr.primitives.elementwise"),
@@ -138,6 +138,7 @@ SHARED = {
     "optim.step": "advance",
     "primitives": "elementwise shapes",
     "primitives.elementwise": "POWERS",
+    "primitives.elimination": "pivoted_lu substituted",
     "program.capture": "Captured captured_apart of_generic",
     "program.program": "in_slots",
     "program.simplify": "pruned",

@@ -40,7 +40,8 @@ def _by_solve(xp: Any, a: Array, b: Array, lower: bool, unit: bool) -> Array:
     # Elimination finds nothing to exchange in an upper triangle, so this is back substitution.
     if lower:
         a, b = xp.flip(a, axis=(-2, -1)), xp.flip(b, axis=-2)
-        return xp.flip(_by_solve(xp, a, b, False, unit), axis=-2)
+        x = xp.flip(_by_solve(xp, a, b, False, unit), axis=-2)
+        return xp.astype(x, x.dtype, copy=True)  # since few libraries take negative strides
     if not unit:
         return xp.linalg.solve(xp.triu(a), b)
     positions = _positions(xp, a.shape[-1], a)

@@ -37,7 +37,7 @@ def _of_matrices(name: str, signature: str) -> Callable[..., Any]:
             whole,
             signature,
             *(y.rechunk({-2: -1, -1: -1}) for y in (x, *others)),
-            output_dtypes=[y.dtype for y in sample] if several else sample.dtype,
+            meta=tuple(map(np.asarray, sample)) if several else np.asarray(sample),
             output_sizes={
                 "k": least,
                 "u": rows if full else least,

@@ -8,8 +8,8 @@ import numpy as np
 from portarr.plugin import PRIMITIVES, Array, Host
 
 
-def _on_the_host(*arrays: Host, name: str, options: tuple[bool, ...]) -> Any:
-    return PRIMITIVES[name].compute(*arrays, *options)
+def _on_the_host(*arrays: Host, primitive: str, options: tuple[bool, ...]) -> Any:
+    return PRIMITIVES[primitive].compute(*arrays, *options)
 
 
 def _of_whole(name: str, signature: str, arrays: list[Array], *options: bool) -> Any:
@@ -21,7 +21,7 @@ def _of_whole(name: str, signature: str, arrays: list[Array], *options: bool) ->
         output_dtypes=[a.dtype] * results if results > 1 else a.dtype,
         output_sizes={"k": min(a.shape[-2:])},
         allow_rechunk=True,
-        name=name,
+        primitive=name,
         options=options,
     )
 
