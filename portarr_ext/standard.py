@@ -24,7 +24,7 @@ FACTORISATIONS = tuple(
         *("matrix_rank", "pinv", "qr", "slogdet", "solve", "svd", "svdvals"),
     )
 )
-FACTORISED_BY_RULE = ("cholesky", "lstsq", "lu")
+FACTORISED_BY_RULE = ("cholesky", "lu", "pinv")
 """The primitives whose gradient a library would make NaN at a pivot of 0, or not see at all."""
 WITH_NUMPYS_HALVES = (*ACCUMULATING, *_PRODUCTS, *FACTORISATIONS, "clip")
 """What a library gets wrong in half precision if its dtypes are NumPy's."""

@@ -36,7 +36,7 @@ from portarr.tree.flat import pick, replaced_at
 _COSTLY = {
     *("exp", "expm1", "log", "log1p", "log2", "log10", "pow", "sin", "cos", "tan", "tanh"),
     *("sinh", "cosh", "sum", "prod", "solve", "cholesky", "eigh", "svd", "qr", "fft"),
-    *("solve_triangular", "lu", "lstsq"),
+    *("solve_triangular", "lu"),
 }
 """The primitives whose results a scan keeps for its gradient, as it does any operation's."""
 

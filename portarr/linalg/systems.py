@@ -10,11 +10,12 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.interpreter import Type
 from portarr.linalg.operands import finite_or_zero, narrowed, solved, working
 from portarr.ops.operands import flag
+from portarr.ops.products import matmul
 from portarr.primitives import elementwise as each
 from portarr.primitives import linalg, shapes
 from portarr.standard.linalg import cholesky_factor
-from portarr.standard.manipulation import expand_dims, matrix_transpose, span
-from portarr.standard.operands import cast, copy
+from portarr.standard.manipulation import matrix_transpose, span
+from portarr.standard.operands import copy
 
 A = TypeVar("A")
 
@@ -99,14 +100,14 @@ def _empty_lu(a: Array) -> tuple[Array, Array, Array]:
 
 def _least_squares(a: Array, b: Array) -> Array:
     a, broken = finite_or_zero(a)
-    u, s, vh = linalg.svd(each.stop_gradient(a), False)
-    # Rounding leaves less than this of a zero singular value. The standard's `pinv` grows its
-    # cutoff as the rows, and so would drop a tenth of the range of a million in float32.
-    cutoff = 2 * math.sqrt(sum(a.shape[-2:])) * float(np.finfo(dtype_of(s)).eps)
-    kept = each.greater(s, cutoff * span(s, s.ndim - 1, 1))
-    divisors = expand_dims(cast(each.where(kept, s, 1), dtype_of(a)), -2)
-    left = each.where(expand_dims(kept, -2), linalg.adjoint(vh) / divisors, 0)
-    return linalg.nan_where(broken, linalg.lstsq(a, b, left, linalg.adjoint(u)))
+    # Rounding leaves less than this of a zero singular value. The default of `pinv` grows as the
+    # rows do, and in float32 would be above 0.1 for a million of them.
+    cutoff = 2 * math.sqrt(sum(a.shape[-2:])) * float(np.finfo(dtype_of(a)).eps)
+    left, right = linalg.pinv_factors(a, cutoff)
+    # A factor at a time leaves a small residual, as their product does not. That has the gradient.
+    x = matmul(left, matmul(right, each.stop_gradient(b)))
+    followed = matmul(linalg.pinv(a, left, right), b)
+    return linalg.nan_where(broken, x + (followed - each.stop_gradient(followed)))
 
 
 def lstsq(a: A, b: A) -> A:

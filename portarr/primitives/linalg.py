@@ -1,7 +1,7 @@
 """Factorisations and the Fourier transform, over any leading axes.
 
 The gradients follow Giles (2008), Townsend (2016) for the SVD, Liao et al. (2019) for QR, and
-Golub and Pereyra (1973) for least squares.
+Golub and Pereyra (1973) for the pseudo-inverse.
 """
 
 from collections.abc import Callable, Sequence
@@ -148,18 +148,6 @@ def _from_the_right(b: Array, a: Array, lower: bool) -> Array:
     return adjoint(solve_triangular(adjoint(a), adjoint(b), not lower, False))
 
 
-def _with_more_columns(primitive: Primitive) -> Callable[..., Array]:
-    """The batching rule of a solver, to which a batch of right-hand sides alone is one wide one."""
-
-    def rule(size: int, mapped: Sequence[bool], a: Array, b: Array, *rest: Any) -> Array:
-        if mapped[0] or any(mapped[2:]):
-            return leading(primitive)(size, mapped, a, b, *rest)
-        last = a.ndim - 1
-        return parted(primitive(a, merged(b, last), *rest), size, b.shape[-1], last)
-
-    return rule
-
-
 def _or_zeros(g: Array | None, y: Array) -> Array:
     return full_on_device_of(y, type_of(y), 0) if g is None else g
 
@@ -194,7 +182,17 @@ solve_triangular: Primitive = _entry(
 )
 """`solve_triangular(a, b, lower, unit)`, for matrices with the same leading axes. It reads one
 triangle, and no diagonal if `unit`. For a singular one it raises, or is not finite."""
-solve_triangular.batch = _with_more_columns(solve_triangular)
+
+
+def _solve_triangular_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
+    a, b, *how = args
+    if mapped[0]:
+        return leading(solve_triangular)(size, mapped, *args)
+    last = a.ndim - 1  # a batch of right-hand sides alone is one with more columns
+    return parted(solve_triangular(a, merged(b, last), *how), size, b.shape[-1], last)
+
+
+solve_triangular.batch = _solve_triangular_batch
 
 
 def _cholesky(y: Array, a: Array) -> Pullbacks:
@@ -425,48 +423,36 @@ lu = _entry("lu", _lu_types, _lu, elimination.pivoted_lu)
 """`p`, `l` and `u`, of matrices that are not empty."""
 
 
-def _lstsq(x: Array, a: Array, b: Array, left: Array, right: Array) -> Pullbacks:
-    def of_b(g: Array) -> Array:
-        return lstsq(adjoint(a), g, adjoint(right), adjoint(left))
-
-    def of_a(g: Array) -> Array:
-        gb = of_b(g)
-        by_residual = matmul(b - matmul(a, x), adjoint(lstsq(a, gb, left, right)))
-        by_null_space = matmul(of_b(x), adjoint(g - matmul(adjoint(a), gb)))
-        return by_residual + by_null_space - matmul(gb, adjoint(x))
-
-    return of_a, of_b, (lambda g: each.zeros(left)), (lambda g: each.zeros(right))
-
-
-lstsq: Primitive = _entry(
-    "lstsq",
-    lambda a, b, left, right: _sized(a, a.shape[-1], b.shape[-1]),
-    _lstsq,
-    lambda xp, a, b, left, right: matmul(left, matmul(right, b)),
-)
-"""`lstsq(a, b, left, right)`, where the constant `left @ right` is the pseudo-inverse of `a`."""
-lstsq.batch = _with_more_columns(lstsq)
-
-
-def _run_pinv(xp: Any, a: Array, rtol: Array) -> Array:
-    u, s, vh = svd(a, False)
-    kept = each.greater(s, _column(rtol) * _leading(s, -1, 1))
+def pinv_factors(a: Array, rtol: Any) -> tuple[Array, Array]:
+    """Two constants whose product is the pseudo-inverse. `rtol` is a number, or columns."""
+    u, s, vh = svd(each.stop_gradient(a), False)
+    kept = each.greater(s, rtol * _leading(s, -1, 1))
     inverted = each.where(kept, 1 / each.where(kept, s, 1), 0)
-    return matmul(adjoint(vh) * _row(_as(inverted, a)), adjoint(u))
+    return adjoint(vh) * _row(_as(inverted, a)), adjoint(u)
 
 
-def _pinv(p: Array, a: Array, rtol: Array) -> Pullbacks:
-    def pull(g: Array) -> Array:
+def _pinv(p: Array, a: Array, *factors: Array) -> Pullbacks:
+    def of_tall(a: Array, p: Array, g: Array) -> Array:
         back = adjoint(p)
         left, right = _product(adjoint(g), p, back), _product(back, p, adjoint(g))
         beyond = left - _product(a, p, left) + right - _product(right, p, a)
         return beyond - _product(back, g, back)
 
-    return pull, lambda g: full_on_device_of(rtol, type_of(rtol), 0)
+    def pull(g: Array) -> Array:
+        if a.shape[-2] >= a.shape[-1]:
+            return of_tall(a, p, g)
+        return adjoint(of_tall(*map(adjoint, (a, p, g))))  # which makes no square of the long side
+
+    return pull, *(lambda g, x=x: each.zeros(x) for x in factors)
 
 
-pinv = _entry("pinv", lambda a, rtol: _sized(a, a.shape[-1], a.shape[-2]), _pinv, _run_pinv)
-"""`pinv(a, rtol)`, with a tolerance for each matrix."""
+pinv = _entry(
+    "pinv",
+    lambda a, *factors: _sized(a, a.shape[-1], a.shape[-2]),
+    _pinv,
+    lambda xp, a, left, right: matmul(left, right),
+)
+"""`pinv(a, *pinv_factors(a, rtol))` is their product, with its gradient at a constant rank."""
 
 fft: Primitive = _entry(
     "fft",

@@ -180,7 +180,11 @@ def _tolerance(x: Array, rtol: Any) -> Array:
 def pinv(x: Array, /, *, rtol: Any = None) -> Array:
     if 0 in x.shape:
         return copy(matrix_transpose(inexact(x)))
-    return _factorised("pinv", lambda a: linalg.pinv(a, _tolerance(a, rtol)), x, square=False)
+
+    def invert(a: Array) -> Array:
+        return linalg.pinv(a, *linalg.pinv_factors(a, expand_dims(_tolerance(a, rtol), -1)))
+
+    return _factorised("pinv", invert, x, square=False)
 
 
 @standard

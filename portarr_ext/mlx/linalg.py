@@ -71,6 +71,6 @@ _TRACED = {
     "svd": _svd,
     "svdvals": lambda a: mx.linalg.svd(a, compute_uv=False),
 }
-PRIMITIVES = (*_TRACED, "lstsq", "lu", "pinv", "solve_triangular")
+PRIMITIVES = (*_TRACED, "lu", "pinv", "solve_triangular")
 
 linalg = amended(mx.linalg, {name: _factorisation(name, way) for name, way in _TRACED.items()})

@@ -531,6 +531,12 @@ _FACTORISED = [
     "xp.linalg.qr({a})[1] ** 2",
     "xp.linalg.pinv({a})",
     "xp.sum(xp.real(xp.linalg.eig({a})[0]) ** 2)",
+    "pa.linalg.solve_triangular({a}, {x}, transpose=True)",
+    "pa.linalg.cho_solve(pa.linalg.cholesky({a}, check=False), {x})",
+    "pa.linalg.lu({a} + {x} / 8)[2]",
+    "pa.linalg.lstsq({a}[:, 1:], {x})",
+    "pa.linalg.expm({x} - {a})",
+    "pa.linalg.eigh_apply(xp.log, {a})",
 ]
 
 

@@ -231,6 +231,26 @@ def _bernoulli(key, shape):
 random = SimpleNamespace(bernoulli=_bernoulli)
 
 
+def _solve_triangular(a, b, transpose):
+    return torch.linalg.solve(a.triu().mT if transpose else a.triu(), b)
+
+
+def _eigh_apply(f, a):
+    values, vectors = torch.linalg.eigh((a + a.mT) / 2)
+    return vectors * f(values) @ vectors.mT
+
+
+linalg = SimpleNamespace(
+    solve_triangular=_solve_triangular,
+    cho_solve=lambda factor, b: torch.cholesky_solve(b, factor),
+    cholesky=lambda a, check: torch.linalg.cholesky(a),
+    lu=torch.linalg.lu,
+    lstsq=lambda a, b: torch.linalg.pinv(a) @ b,
+    expm=torch.linalg.matrix_exp,
+    eigh_apply=_eigh_apply,
+)
+
+
 def scan(f, carry, xs, reverse):
     rows = []
     for x in xs.flip(0) if reverse else xs:
