@@ -191,6 +191,36 @@ def _pair(x1: Any, x2: Any) -> tuple[Array, Array]:
     return asarray(x1, dtype=dtype), asarray(x2, dtype=dtype)
 
 
+def not_equal(x1: Any, x2: Any, /, **options: Any) -> Array:
+    # Under `mx.vmap`, MLX's own misplaces the mapped axis unless `x1` has it.
+    return mx.logical_not(mx.equal(x1, x2, **options), **options)
+
+
+def logical_xor(x1: Any, x2: Any, /, **options: Any) -> Array:
+    return not_equal(mx.logical_not(x1), mx.logical_not(x2), **options)
+
+
+def _is_bool(x: Any) -> builtins.bool:
+    return x.dtype == mx.bool_ if isinstance(x, mx.array) else type(x) is builtins.bool
+
+
+def _logical_for_bools(name: str, logical: Callable[..., Array]) -> Callable[..., Array]:
+    """Under `mx.vmap`, MLX's bitwise functions are wrong if only one operand is mapped."""
+    native = getattr(mx, name)
+
+    @functools.wraps(native)
+    def bitwise(x1: Any, x2: Any, /, **options: Any) -> Array:
+        bools = _is_bool(x1) and _is_bool(x2)
+        return (logical if bools else native)(x1, x2, **options)
+
+    return bitwise
+
+
+bitwise_and = _logical_for_bools("bitwise_and", mx.logical_and)
+bitwise_or = _logical_for_bools("bitwise_or", mx.logical_or)
+bitwise_xor = _logical_for_bools("bitwise_xor", not_equal)
+
+
 def copysign(x1: Any, x2: Any, /) -> Array:
     x1, x2 = _pair(x1, x2)
     return mx.where(_signbit(x1) == _signbit(x2), x1, -x1)
@@ -200,7 +230,8 @@ def hypot(x1: Any, x2: Any, /) -> Array:
     a, b = map(mx.abs, _pair(x1, x2))
     large, small = mx.maximum(a, b), mx.minimum(a, b)
     ratio = small / mx.where(large == 0, 1, large)  # squaring the sides could overflow
-    return mx.where(mx.isinf(a) | mx.isinf(b), math.inf, large * mx.sqrt(1 + ratio * ratio))
+    infinite = mx.logical_or(mx.isinf(a), mx.isinf(b))
+    return mx.where(infinite, math.inf, large * mx.sqrt(1 + ratio * ratio))
 
 
 def nextafter(x1: Any, x2: Any, /) -> Array:
@@ -208,7 +239,8 @@ def nextafter(x1: Any, x2: Any, /) -> Array:
     start = mx.where(x1 == 0, copysign(x1, x2), x1)
     bits = start.view(getattr(mx, f"int{8 * x1.itemsize}"))
     stepped = mx.where((x2 > x1) != _signbit(start), bits + 1, bits - 1).view(x1.dtype)
-    return mx.where(mx.isnan(x1) | mx.isnan(x2), math.nan, mx.where(x1 == x2, x2, stepped))
+    unordered = mx.logical_or(mx.isnan(x1), mx.isnan(x2))
+    return mx.where(unordered, math.nan, mx.where(x1 == x2, x2, stepped))
 
 
 def matmul(x1: Array, x2: Array, /) -> Array:
@@ -236,8 +268,9 @@ def floor_divide(x1: Any, x2: Any, /, **options: Any) -> Array:
         return y
     # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
     whole = mx.round((x1 - mx.remainder(x1, x2)) / x2)
-    beyond = mx.isinf(x2) & mx.isfinite(x1) & (x1 != 0) & ((x1 < 0) != (x2 < 0))
-    y = mx.where(mx.isinf(x1) & (x2 != 0), mx.nan, mx.where(beyond, -1, y))  # as in Python
+    opposed = mx.logical_and(mx.isfinite(x1) & (x1 != 0), not_equal(x1 < 0, x2 < 0))
+    y = mx.where(mx.logical_and(mx.isinf(x2), opposed), -1, y)  # as in Python
+    y = mx.where(mx.logical_and(mx.isinf(x1), x2 != 0), mx.nan, y)
     return mx.where(whole < y, whole, y)
 
 

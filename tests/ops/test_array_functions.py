@@ -265,3 +265,24 @@ def test_only_some_arguments_may_be_mapped_by_mlx():
     assert_close(found, np.quantile(x, q, 1).T)
     found = mx.vmap(lambda row: pa.interp(row, mx.array(q), mx.array(-q)))(mx.array(x))
     assert_close(found, np.interp(x, q, -q))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bitwise_and",
+        "bitwise_or",
+        "bitwise_xor",
+        "logical_xor",
+        "not_equal",
+        "hypot",
+        "nextafter",
+        "floor_divide",
+    ],
+)
+def test_mlx_may_map_either_operand_alone(name):
+    a, b = (np.float32(normal(*shape)) for shape in [(4, 3), (3,)])
+    a, b = (a > 0, b > 0) if name.startswith(("bitwise", "logical")) else (a, b)
+    ours, theirs = getattr(pa.namespace(mx.array(a)), name), getattr(np, name)
+    assert_close(mx.vmap(ours, (0, None))(mx.array(a), mx.array(b)), theirs(a, b))
+    assert_close(mx.vmap(ours, (None, 0))(mx.array(b), mx.array(a)), theirs(b, a))
