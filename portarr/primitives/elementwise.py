@@ -51,7 +51,8 @@ def on_numbers(name: str, *args: Any) -> Any:
 
 def rounded(number: Any, dtype: str) -> Any:
     """A number as `dtype` would hold it, since some libraries refuse one that overflows."""
-    if dtype in HALF or (dtype == "float32" and not -1e38 < number < 1e38):
+    large = dtype == "float32" and (1e38 <= number < math.inf or -math.inf < number <= -1e38)
+    if large or dtype in HALF:
         with np.errstate(over="ignore"):
             return float(np.array(float(number), host_dtype(dtype)))
     return number

@@ -258,7 +258,8 @@ def axes_of(axis: Any, ndim: int) -> tuple[int, ...]:
 
 def as_tuple(sizes: Any) -> tuple[int, ...]:
     """An integer, or a sequence of them, as a tuple of Python's."""
-    return tuple(map(operator.index, sizes if np.iterable(sizes) else (sizes,)))
+    listed = type(sizes) is tuple or np.iterable(sizes)  # torch.compile cannot follow the second
+    return tuple(map(operator.index, sizes if listed else (sizes,)))
 
 
 def shape_of(shape: Any) -> tuple[int, ...]:

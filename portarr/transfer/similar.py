@@ -38,7 +38,7 @@ def similar(
 def sizes_of(name: str, shape: Any) -> tuple[int, ...]:
     """The `shape` argument of the function `name`, as a tuple of ints."""
     try:
-        listed = isinstance(shape, tuple | list) or np.iterable(shape)
+        listed = isinstance(shape, tuple | list) or (type(shape) is not int and np.iterable(shape))
         sizes = tuple(map(operator.index, shape if listed else (shape,)))
     except TypeError:
         raise ArgumentTypeError(
