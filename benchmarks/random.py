@@ -42,9 +42,39 @@ def _case(shape: tuple[int, ...]) -> Iterator[Row]:
     )
 
 
+def _distributions(count: int) -> Iterator[Row]:
+    key, rng, random = pa.random.key(0), np.random.default_rng(0), pa.random
+    each, weights = rng.uniform(0.1, 50, count).astype("f4"), rng.dirichlet(np.ones(1000))
+    pairs = {
+        "gamma, a = 2.5": (
+            lambda: random.gamma(key, count, a=2.5),
+            lambda: rng.standard_gamma(2.5, count, "f4"),
+        ),
+        "beta, a = 2, b = 5": (
+            lambda: random.beta(key, count, a=2, b=5),
+            lambda: rng.beta(2, 5, count),
+        ),
+        "poisson, a rate for each": (
+            lambda: random.poisson(key, count, rate=each),
+            lambda: rng.poisson(each),
+        ),
+        "binomial, n = 100, p = 0.3": (
+            lambda: random.binomial(key, count, n=100, p=0.3),
+            lambda: rng.binomial(100, 0.3, count),
+        ),
+        "choice by 1000 weights": (
+            lambda: random.choice(key, 1000, count, p=weights),
+            lambda: rng.choice(1000, count, p=weights),
+        ),
+    }
+    for name, (ours, theirs) in pairs.items():
+        yield compare(f"{name} ({count},)", ours, {"NumPy": theirs})
+
+
 def rows() -> Iterator[Row]:
     for shape in SHAPES:
         yield from _case(shape)
+    yield from _distributions(1_000_000)
     key, shape = pa.random.key(0), (10 * SHAPES[0][0], *SHAPES[0][1:])
     yield memory(f"dropout {shape}", lambda x: pa.dropout(x, RATE, key), np.ones(shape, np.float32))
     yield memory(f"normal {shape}", lambda: pa.random.normal(key, shape))

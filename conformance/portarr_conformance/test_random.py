@@ -104,3 +104,48 @@ def test_draws_of_no_axes_and_of_no_elements(device):
     assert_close(random.bernoulli(key, (), p=0.6), np.array(True), **EXACTLY)
     empty = random.bernoulli(key, (0, 2))
     assert (tuple(empty.shape), dtype_of(empty)) == ((0, 2), "bool")
+
+
+def _with_parameters(key):
+    a, cov = constant([0.3, 2, 50], key, "float32"), constant([[2, 1], [1, 3]], key, "float32")
+    return {
+        "exponential": random.exponential(key, 3),
+        "gamma": random.gamma(key, 3, a=a),
+        "beta": random.beta(key, 3, a=a, b=4),
+        "student_t": random.student_t(key, 3, df=a),
+        "dirichlet": random.dirichlet(key, (), alpha=a),
+        "multivariate_normal": random.multivariate_normal(key, (), mean=a[:2], cov=cov),
+        "poisson": random.poisson(key, 3, rate=a),
+        "binomial": random.binomial(key, 3, n=2 * 10**9, p=a * 2.0**-26),
+        "choice": random.choice(key, 3, 6, p=a % 7),
+        "choice without replacement": random.choice(key, 3, 3, p=a, replace=False),
+    }
+
+
+def test_streams_with_parameters(device):
+    expected = {
+        "exponential": np.float32([0.07254717, 0.12295325, 1.8864995]),
+        "gamma": np.float32([0.09609034, 1.6600038, 49.507904]),
+        "beta": np.float32([0.029789034, 0.20359805, 0.93574035]),
+        "student_t": np.float32([-7.046412, 2.2032166, 0.94453615]),
+        "dirichlet": np.float32([0.0018744221, 0.032381475, 0.965744]),
+        "multivariate_normal": np.float32([-1.7873137, -0.935941]),
+        "poisson": np.int32([0, 2, 55]),
+        "binomial": np.int32([7, 62, 1516]),
+        "choice": np.int32([1, 2, 1, 1, 2, 0]),
+        "choice without replacement": np.int32([2, 1, 0]),
+    }
+    found = pa.compile(_with_parameters)(random.key(SEED, device))
+    for name, values in expected.items():
+        rtol = 1e-5 if values.dtype == np.float32 else 0
+        assert_close(found[name], values, **EXACTLY | {"rtol": rtol}, note=name)
+
+
+def test_a_gamma_draws_gradient_is_its_slope(device):
+    def total(a, key):
+        return pa.namespace(a).sum(random.gamma(key, 3, a=a))
+
+    a, key = np.float32([0.3, 2, 50]), random.key(SEED)
+    above, below = (random.gamma(key, 3, a=a * factor) for factor in (1.005, 0.995))
+    found = pa.value_and_grad(total)(*pa.to_device((a, key), device))[1]
+    assert_close(found, (above - below) / (a / 100), rtol=1e-3)

@@ -35,6 +35,8 @@ def _check_range(xp: Any, ids: Array, allowed: range, what: str) -> Array:
         return ids
     for found in (int(host.min()), int(host.max())) if host.size else ():
         if found not in allowed:
+            if what.endswith("."):
+                raise OutOfRange(what[:-1])
             noun = what.rpartition(" ")[2]
             raise OutOfRange(f"{what} {found}, outside {allowed.start} <= {noun} < {allowed.stop}")
     return ids
@@ -48,7 +50,10 @@ in_range: Primitive = entry(
         batch=lambda size, mapped, *args: in_range(*args),
     )
 )
-"""`in_range(ids, allowed, what)` is `ids`. If they can be read, it raises for a wrong one."""
+"""`in_range(ids, allowed, what)` is `ids`. If they can be read, it raises for a wrong one.
+
+The message is `what` and the wrong id, or `what` alone if that is a sentence with a full stop.
+"""
 in_range.raises = in_range.effect = in_range.may_pass_on = True
 
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.arrays import as_array, astype, common_backend
+from portarr.dispatch.arrays import as_array, astype, common_backend, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import FLOATING, parse_dtype
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.registry import find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.lookup import in_range
 from portarr.ops.operands import broadcast, checked_dtype
 from portarr.random.threefry import Words
 from portarr.transfer.similar import sizes_of
@@ -96,3 +97,9 @@ def parameter(
             f"{name}: {what} has shape {tuple(x.shape)}, which does not broadcast to shape {shape}"
         )
     return as_array(x)
+
+
+def require(valid: Array, demand: str) -> None:
+    """Raise unless all of `valid` is true, if it can be read. Callers mark the wrong elements."""
+    every = as_array(namespace(valid).all(valid))
+    in_range(astype(every, "int32"), range(1, 2), f"{demand}.")

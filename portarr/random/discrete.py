@@ -63,7 +63,7 @@ def bernoulli(key: A, shape: Any, *, p: Any = 0.5) -> A:
     return _BERNOULLI.draw(shape, *words, p)[0]
 
 
-def _upper_word(a: Array, b: Array) -> Array:
+def upper_word(a: Array, b: Array) -> Array:
     """The upper word of the 64-bit product of two words, from their halves."""
     a_high, a_low, b_high, b_low = top(a, 16), a & 0xFFFF, top(b, 16), b & 0xFFFF
     first = a_high * b_low + top(a_low * b_low, 16)
@@ -75,8 +75,8 @@ def _randint(xp: RuleNamespace, words: Words, low: Array, last: Array) -> Array:
     """`low`, plus the number of choices times a fraction of 64 bits, rounded down."""
     (upper, lower), count = words, last - low + 1
     middle = upper * count
-    carried = ((middle + _upper_word(lower, count)) ^ TOP_BIT) < (middle ^ TOP_BIT)
-    offset = _upper_word(upper, count) + xp.astype(carried, xp.int32)
+    carried = ((middle + upper_word(lower, count)) ^ TOP_BIT) < (middle ^ TOP_BIT)
+    offset = upper_word(upper, count) + xp.astype(carried, xp.int32)
     return low + xp.where(count == 0, upper, offset)  # a count of 2**32 wraps to 0
 
 

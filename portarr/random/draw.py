@@ -29,6 +29,8 @@ class Recipe(NamedTuple):
     options: tuple[Hashable, ...] = ()
     counted: bool = False
     """Whether the last array holds the counters, which are otherwise the elements' positions."""
+    blocks: int = 1
+    """How many pairs of words each element gets."""
 
     @property
     def wide(self) -> str:
@@ -48,7 +50,8 @@ class Recipe(NamedTuple):
     def _results(self, arrays: Sequence[Array], positions: Array) -> tuple[Array, ...]:
         wide = [astype(x, self.wide) if dtype_of(x) in FLOATING else x for x in arrays]
         counter = wide.pop() if self.counted else positions
-        words = threefry((wide[0], wide[1]), counter)
+        pairs = [threefry((wide[0], wide[1]), counter, block) for block in range(self.blocks)]
+        words = tuple([word for pair in pairs for word in pair])
         made = self.formula(RuleNamespace(counter, self.wide), words, *wide[2:], *self.options)
         return tuple(astype(y, self.dtype) for y in (made if isinstance(made, tuple) else (made,)))
 

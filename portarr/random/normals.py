@@ -25,7 +25,7 @@ _FARTHEST = 10.0
 """How far out a truncated range may begin, for float32 to hold its probabilities."""
 
 
-def _quantile(xp: Any, u: Array, rest: Array) -> Array:
+def quantile(xp: Any, u: Array, rest: Array) -> Array:
     """√2 erfinv(u), where `rest` is 1 − u² to full precision."""
     return inverse_erf(xp, u, rest) * math.sqrt(2)
 
@@ -33,7 +33,7 @@ def _quantile(xp: Any, u: Array, rest: Array) -> Array:
 def _normal(xp: RuleNamespace, words: Words, dtype: str) -> Array:
     nearly_one = 1 - 2.0 ** -(MANTISSA[dtype] + 1)
     u = 2 * unit(xp, words, dtype) - nearly_one
-    return _quantile(xp, u, (1 - u) * (1 + u))
+    return quantile(xp, u, (1 - u) * (1 + u))
 
 
 @explainable
@@ -82,7 +82,7 @@ def _truncated(xp: RuleNamespace, words: Words, *parameters: Any) -> Array:
     start, width, before, after, least, most, wide = parameters
     share = unit(xp, words, wide) + 2.0 ** -(MANTISSA[wide] + 1)  # never 0 or 1
     rest = (before + share * width) * (after + (1 - share) * width)
-    return xp.minimum(xp.maximum(_quantile(xp, start + share * width, rest), least), most)
+    return xp.minimum(xp.maximum(quantile(xp, start + share * width, rest), least), most)
 
 
 @explainable

@@ -32,14 +32,14 @@ from portarr.standard.rule_namespace import RuleNamespace
 A = TypeVar("A")
 
 
-def _without(bits: int, x: Array) -> Array:
+def without_bits(bits: int, x: Array) -> Array:
     """`x` rounded to so many bits fewer, with ties to even: Veltkamp's splitting."""
     spread = x * 2.0**bits + x
     return spread - (spread - x)
 
 
 def _as_half(xp: RuleNamespace, x: Array, dtype: str) -> Array:
-    y = _without(MANTISSA["float32"] - MANTISSA[dtype], x)
+    y = without_bits(MANTISSA["float32"] - MANTISSA[dtype], x)
     if dtype == "float16":  # whose subnormal numbers are within float32's normal ones
         return xp.where(xp.abs(x) < 2.0**-14, xp.round(x * 2.0**24) * 2.0**-24, y)
     return y
@@ -48,7 +48,7 @@ def _as_half(xp: RuleNamespace, x: Array, dtype: str) -> Array:
 def _multiply_add(a: Array, b: Array, c: Array, dtype: str) -> Array:
     """`a * b + c` with the product not rounded, by Dekker's exact product and Knuth's exact sum."""
     bits = MANTISSA[dtype] // 2 + 1
-    a_high, b_high = _without(bits, a), _without(bits, b)
+    a_high, b_high = without_bits(bits, a), without_bits(bits, b)
     a_low, b_low = a - a_high, b - b_high
     first, cross = a_high * b_high, a_high * b_low + a_low * b_high
     product = first + cross
