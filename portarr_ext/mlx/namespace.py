@@ -200,25 +200,24 @@ def logical_xor(x1: Any, x2: Any, /, **options: Any) -> Array:
     return not_equal(mx.logical_not(x1), mx.logical_not(x2), **options)
 
 
-def _is_bool(x: Any) -> builtins.bool:
-    return x.dtype == mx.bool_ if isinstance(x, mx.array) else type(x) is builtins.bool
+def _mapped_alike(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A bitwise function that is right under `mx.vmap`, where MLX's own fail to broadcast an
+    operand that is not mapped. Each operand is made to depend on both, so both are mapped.
+    """
 
-
-def _logical_for_bools(name: str, logical: Callable[..., Array]) -> Callable[..., Array]:
-    """Under `mx.vmap`, MLX's bitwise functions are wrong if only one operand is mapped."""
-    native = getattr(mx, name)
-
-    @functools.wraps(native)
+    @functools.wraps(function)
     def bitwise(x1: Any, x2: Any, /, **options: Any) -> Array:
-        bools = _is_bool(x1) and _is_bool(x2)
-        return (logical if bools else native)(x1, x2, **options)
+        if isinstance(x2, mx.array):
+            x1, x2 = _pair(x1, x2)
+            x1, x2 = mx.where(True, x1, x2), mx.where(True, x2, x1)
+        return function(x1, x2, **options)
 
     return bitwise
 
 
-bitwise_and = _logical_for_bools("bitwise_and", mx.logical_and)
-bitwise_or = _logical_for_bools("bitwise_or", mx.logical_or)
-bitwise_xor = _logical_for_bools("bitwise_xor", not_equal)
+bitwise_and, bitwise_or, bitwise_xor, bitwise_left_shift, bitwise_right_shift = map(
+    _mapped_alike, (mx.bitwise_and, mx.bitwise_or, mx.bitwise_xor, mx.left_shift, mx.right_shift)
+)
 
 
 def copysign(x1: Any, x2: Any, /) -> Array:

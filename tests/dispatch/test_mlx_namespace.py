@@ -1,5 +1,6 @@
 """The functions of the standard that MLX lacks, and that the conformance kit does not ask for."""
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
@@ -41,3 +42,17 @@ def test_a_transform_of_float64_warns_that_it_narrows(name):
     with pytest.warns(pa.PrecisionWarning, match="complex64"):
         found = getattr(pa.namespace(x).fft, name)(x)
     assert_close(found, getattr(np.fft, name)(host))
+
+
+@pytest.mark.parametrize("name", ["and", "or", "xor", "left_shift", "right_shift"])
+def test_integer_bitwise_functions_under_vmap_of_one_operand(name):
+    rows = np.arange(12, dtype=np.int32).reshape(4, 3)
+    ours, numpys = (
+        getattr(pa.namespace(x), f"bitwise_{name}") for x in (mx.array(rows), np.zeros(1))
+    )
+    for other in (np.int32([1, 2, 3]), 2):
+        given = other if type(other) is int else mx.array(other)
+        first = mx.vmap(lambda x, y=given: ours(x, y))(mx.array(rows))
+        second = mx.vmap(lambda x, y=given: ours(y, x))(mx.array(rows))
+        assert first.tolist() == numpys(rows, other).tolist()
+        assert second.tolist() == numpys(other, rows).tolist()
