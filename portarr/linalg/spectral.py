@@ -80,7 +80,8 @@ def _curvature(f: Elementwise, w: Array, values: Array) -> Array:
     steps = (at + ladder * maximum(largest, 1)) - at
     above, below = (each.stop_gradient(f(x)) for x in (at + steps, at - steps))
     squares = steps * steps
-    found = (above + below - 2 * middle) / cast(squares, dtype_of(middle))
+    far = each.stop_gradient(f(at + 2 * steps) + f(at - 2 * steps))
+    found = (16 * (above + below) - far - 30 * middle) / cast(12 * squares, dtype_of(middle))
     noise = each.abs(above) + each.abs(below) + each.abs(at) * each.abs(above - below) / steps
     long, short = _pairs(found)
     agree = each.less_equal(each.abs(long - short), expand_dims(8 * eps * noise / squares, -2))
