@@ -11,7 +11,17 @@ from pathlib import Path
 import mlx.core as mx
 
 from portarr import TraceError
-from portarr.plugin import Array, Arrays, Executable, Program, Rows, Runner, Scan, register_runner
+from portarr.plugin import (
+    Array,
+    Arrays,
+    Executable,
+    Primitive,
+    Program,
+    Rows,
+    Runner,
+    Scan,
+    register_runner,
+)
 from portarr_ext.mlx import backend, linalg, metal, namespace
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.evaluation import start
@@ -19,6 +29,7 @@ from portarr_ext.mlx.evaluation import start
 # On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
 _LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
 _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
+_MOST_STEPS = 350  # of a formula, which mx.compile cuts into kernels of about ten
 _READ_VALUES = {"while_loop", "cond", "callback", *linalg.PRIMITIVES}
 
 
@@ -50,6 +61,11 @@ def _work(program: Program) -> tuple[int, int]:
     return calls, elements
 
 
+def _is_lengthy(primitive: Primitive) -> bool:
+    steps = len(primitive.bodies[0].nodes) if isinstance(primitive, Rows) else 0
+    return primitive.lengthy or steps > _MOST_STEPS
+
+
 def _not_compiled(program: Program) -> str | None:
     calls, elements = _work(program)
     for node in program.everywhere():
@@ -57,6 +73,8 @@ def _not_compiled(program: Program) -> str | None:
             return f"mx.compile cannot read values, as {node.primitive.name} must"
     if not on_gpu() and calls < _LEAST_CALLS and elements < _LEAST_ELEMENTS:
         return "so little work would never repay mx.compile's time on a CPU"
+    if not on_gpu() and any(_is_lengthy(node.primitive) for node in program.everywhere()):
+        return "mx.compile would take minutes over so long a formula on a CPU"
     if calls > _MOST_CALLS:
         return "mx.compile would unroll too long a loop"
     return None if on_gpu() else cannot_build()
