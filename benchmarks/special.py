@@ -18,6 +18,10 @@ RANGES: dict[str, list[tuple[float, float]]] = {
     "erf erfc erfcx ndtr log_ndtr expit log_expit": [(-5, 5)],
     "erfinv erfcinv ndtri logit": [(0, 1)],
     "betaln beta xlogy xlog1py rel_entr": [(0.1, 20), (0.1, 20)],
+    "gammainc gammaincc chdtrc": [(0.1, 20), (0.1, 20)],
+    "betainc": [(0.1, 20), (0.1, 20), (0, 1)],
+    "stdtr": [(1, 50), (-5, 5)],
+    "fdtrc": [(1, 20), (1, 50), (0, 5)],
 }
 """For some functions, the range of each argument."""
 

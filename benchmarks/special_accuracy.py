@@ -11,6 +11,7 @@ import numpy as np
 import scipy.special
 
 import portarr as pa
+from benchmarks import incomplete_exact
 
 PAGE = Path(__file__).parents[1] / "docs" / "special.md"
 DEVICES = {"NumPy": "numpy", "torch": "torch:cpu", "JAX": "jax:cpu:0", "MLX": "mlx"}
@@ -92,6 +93,16 @@ _TAILS = [(TINY, 1), (-2, 2), (-14, 14), (-38, 38)]
 _UNIT = [(TINY, 1), (0, 1), (0.999, 1)]
 _BESSEL = [(TINY, 1), (-4, 4), (4, 92), (92, 714)]
 _PAIRS = [(0, 3, 0, 3), (1e-9, 1e15, 1e-9, 1e15), (TINY, HUGE, TINY, HUGE)]
+_GAMMAS = [(1e-6, 1e3, 1e-9, 1e3), (0, 12, 0, 12), (0, 300, 0, 300), (1e8, 1.002e8) * 2]
+_BETAS = [
+    (1e-6, 1e8, 1e-6, 1e8, 1e-9, 1),
+    (0, 20, 0, 20, 0, 1),
+    (10, 3000, 1e-6, 20, 0.95, 1),
+    (1e8, 1.001e8, 1e8, 1.001e8, 0.4995, 0.5005),
+]
+_TS = [(1e-6, 1e8, -1e20, -1e-9), (0.1, 1e8, -14, 4), (0, 30, -5, 5)]
+_FS = [(1e-6, 1e8) * 3, (0, 40, 0, 40, 0, 5), (1e7, 1e8, 1e7, 1e8, 0.997, 1.003)]
+_INCOMPLETE = {"gammainc gammaincc": _GAMMAS, "betainc": _BETAS, "stdtr": _TS, "fdtr fdtrc": _FS}
 
 CASES = [
     Case("gammaln", "x > 0", gammaln, _POSITIVE),
@@ -125,6 +136,11 @@ CASES = [
     Case("i0e", "", bessel(0, True), [*_BESSEL, (700, HUGE)]),
     Case("i1", "", bessel(1, False), _BESSEL, 7),
     Case("i1e", "", bessel(1, True), [*_BESSEL, (700, HUGE)]),
+    *(
+        Case(name, "parameters from 1e-6 to 1e8", getattr(incomplete_exact, name), ranges, 9000)
+        for names, ranges in _INCOMPLETE.items()
+        for name in names.split()
+    ),
 ]
 
 
