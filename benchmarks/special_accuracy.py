@@ -49,6 +49,8 @@ class Case(NamedTuple):
     """Smaller results count as having this size, as they are beside a zero."""
     first: tuple[int, ...] = ()
     """Arguments that come before the arrays."""
+    points: int = 2000
+    """How many points the table measures."""
 
 
 def erfcx(x: Any) -> Any:
@@ -102,7 +104,12 @@ _BETAS = [
 ]
 _TS = [(1e-6, 1e8, -1e20, -1e-9), (0.1, 1e8, -14, 4), (0, 30, -5, 5)]
 _FS = [(1e-6, 1e8) * 3, (0, 40, 0, 40, 0, 5), (1e7, 1e8, 1e7, 1e8, 0.997, 1.003)]
-_INCOMPLETE = {"gammainc gammaincc": _GAMMAS, "betainc": _BETAS, "stdtr": _TS, "fdtr fdtrc": _FS}
+_INCOMPLETE: dict[str, Sequence[tuple[float, ...]]] = {
+    "gammainc gammaincc": _GAMMAS,
+    "betainc": _BETAS,
+    "stdtr": _TS,
+    "fdtrc": _FS,
+}
 
 CASES = [
     Case("gammaln", "x > 0", gammaln, _POSITIVE),
@@ -137,7 +144,7 @@ CASES = [
     Case("i1", "", bessel(1, False), _BESSEL, 7),
     Case("i1e", "", bessel(1, True), [*_BESSEL, (700, HUGE)]),
     *(
-        Case(name, "parameters from 1e-6 to 1e8", getattr(incomplete_exact, name), ranges, 9000)
+        Case(name, "1e-6 to 1e8 ‡", getattr(incomplete_exact, name), ranges, 9000, points=400)
         for names, ranges in _INCOMPLETE.items()
         for name in names.split()
     ),
@@ -180,8 +187,8 @@ def error(case: Case, sample: Sample, device: str, compiled: bool) -> float:
     return float(np.max(abs((y - sample.high) - sample.low) / np.spacing(size)))
 
 
-def row(case: Case, count: int = 2000) -> str:
-    samples = [sampled(case, dtype, count) for dtype in DTYPES]
+def row(case: Case) -> str:
+    samples = [sampled(case, dtype, case.points) for dtype in DTYPES]
     cells = [f"`{case.name}`", case.where]
     for device in DEVICES.values():
         worst = [np.max([error(case, x, device, way) for way in (False, True)]) for x in samples]

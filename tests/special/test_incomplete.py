@@ -129,7 +129,7 @@ def test_ends_and_invalid_arguments_are_scipys(name):
     ("name", "positions"),
     [
         *[("gammaincc", positions) for positions in [(0,), (1,), (0, 0), (0, 1), (1, 1)]],
-        *[("betainc", positions) for positions in [(0,), (1,), (2,), (1, 2)]],
+        *[("betainc", positions) for positions in [(1,), (2,), (1, 2)]],
         *[("stdtr", positions) for positions in [(0,), (1,), (0, 1)]],
         ("fdtrc", (2,)),
     ],

@@ -108,6 +108,8 @@ def special_function(draft: Draft) -> None:
     if form == 0:
         name = draft.choice(["erfc", "erfcx", "ndtr", "log_ndtr", "i0", "i0e", "i1", "i1e"])
         draft.add(f"pa.special.{name}({x})")
+    elif form == 1 and draft.chance(0.2):
+        draft.add(f"pa.special.gammaincc({draft.choice([0.5, 3.0, 9.0])}, {draft.positive(x)})")
     elif form == 1:
         name = draft.choice(["gammaln", "gamma", "digamma", "entr"])
         draft.add(f"pa.special.{name}({draft.positive(x)})")

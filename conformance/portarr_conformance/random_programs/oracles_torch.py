@@ -29,6 +29,7 @@ def _digamma(x):
 special = SimpleNamespace(**vars(torch.special) | {"digamma": _digamma})
 special.betaln, special.beta = _betaln, lambda a, b: _betaln(a, b).exp()
 special.gamma, special.erfcinv = lambda x: x.lgamma().exp(), lambda y: (1 - y).erfinv()
+special.gammaincc = lambda a, x: torch.igammac(torch.full_like(x, a), x)
 special.rel_entr = lambda x, y: x * (x / y).log()
 
 
