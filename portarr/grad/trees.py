@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from portarr.dispatch.late import Late
 from portarr.tree.flat import Flat, is_floating_scalar
 from portarr.tree.kinds import DictKind, WeakKind
 from portarr.tree.structure import Node, rebuild
@@ -11,9 +12,9 @@ from portarr.tree.structure import Node, rebuild
 def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
     """The same tree with each leaf's gradient at its first path, and None at its others."""
     # A float that passed through would look like its own gradient.
-    classes = set(map(type, flat.objects))
-    floats = {c for c in classes if issubclass(c, float) or is_floating_scalar(c)}
-    plain = [None if type(x) in floats else x for x in flat.objects]
+    classes = [x.kind if type(x) is Late else type(x) for x in flat.objects]
+    floats = {c for c in {*classes} if issubclass(c, float) or is_floating_scalar(c)}
+    plain = [None if c in floats else x for c, x in zip(classes, flat.objects, strict=True)]
     values = plain.copy()
     for slot, grad in zip(flat.leaf_slots, grads, strict=True):
         values[slot] = grad

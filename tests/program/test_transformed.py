@@ -67,6 +67,15 @@ def test_torchs_parameters_give_results_outside_its_graph():
         assert (value.numpy(), grad.numpy().tolist()) == (410, (2 * X.T @ X @ W).tolist())
 
 
+def test_a_float_among_the_parameters_has_no_gradient():
+    def f(params):
+        return loss(params["w"], X, params["scale"])
+
+    for gradient in (pa.value_and_grad(pa.compile(f)), pa.compile(pa.value_and_grad(f))):
+        grads = gradient({"w": W, "scale": 2.0, "count": 3})[1]
+        assert (grads["scale"], grads["count"]) == (None, 3)
+
+
 def test_errors_and_the_signature_are_the_transformations_own():
     f = pa.compile(lambda w, x: x @ w)
     with pytest.raises(pa.GradientError, match="scalar loss"):
