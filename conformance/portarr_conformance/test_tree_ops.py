@@ -156,3 +156,12 @@ def test_a_wrong_gradient_is_named_by_its_path(device, entry, message):
     tree = pa.to_device({"b": B, "a": W}, device)
     with pytest.raises(pa.GradientError, match=message):
         pa.value_and_grad(lambda tree: pa.namespace(tree["a"]).sum(product(tree)))(tree)
+
+
+@each_way
+def test_a_rule_holds_for_an_operation_made_of_one_of_portarrs(device, run):
+    spike, slope = pa.op(pa.sigmoid), [2.0]
+    spike.gradient(lambda dy, y, x: (dy * slope[0],))
+    gradient = run(pa.value_and_grad(lambda x: pa.namespace(x).sum(spike(x))))
+    for slope[0] in (2.0, 3.0):
+        assert_close(gradient(pa.to_device(W, device))[1], np.full_like(W, slope[0]))

@@ -58,6 +58,7 @@ class TreeOp(Op[P, R]):
     def __init__(self, generic: Callable[P, R]) -> None:
         super().__init__(generic)
         self.generic = self._on_packed(generic)
+        self.ours = False  # even if its body is one of portarr's functions
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         values = [*args, *kwargs.values()]
