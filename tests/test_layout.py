@@ -101,6 +101,7 @@ SHARED = {
     "compiler.compile": "CompiledFunction",
     "compiler.compiled": "Compiled",
     "compiler.signature": "Call",
+    "compiler.transformed": "Transformed",
     "compiler.trap": "launch_checked",
     "dispatch": "routes",
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",

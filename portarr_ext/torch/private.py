@@ -138,6 +138,29 @@ def is_from_outside(name: str) -> bool:
         return False
 
 
+def guard_aliases(mark: str) -> bool:
+    """For this trace, guard each later name of an object that is first reached by way of `mark`.
+
+    Dynamo gives both names one input. If just one of them is a global's, it does not guard that
+    they stay one object, and the graph goes on using the first. False if dynamo cannot be told.
+    """
+    try:
+        tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+        builder: Any = torch._dynamo.variables.builder
+        usual, same = builder.make_dupe_guard, builder.GuardBuilder.DUPLICATE_INPUT
+        tracer.output.add_cleanup_hook(lambda: setattr(builder, "make_dupe_guard", usual))
+    except AttributeError:
+        return False
+
+    def guard(later: Any, first: Any) -> Any:
+        if first and first != later and mark in first.name:
+            return functools.partial(same, source_b=first)
+        return usual(later, first)
+
+    builder.make_dupe_guard = guard
+    return True
+
+
 def never_start_at(function: Callable[..., Any]) -> None:
     """Let dynamo trace a function only as a part of its caller, and so nothing inside it after a
     graph break. If torch cannot, dynamo may trace pieces of portarr, which is slow."""

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -106,6 +107,12 @@ def test_a_result_whose_size_comes_of_the_arguments(part):
     model = whole(lambda x: f(x) / f(x).shape[0], "eager", dynamic=True)
     for x in map(torch.randn, (4, 7, 30, 300)):
         assert_close(model(x), 2 * x[part] / len(x[part]))
+
+
+def test_a_result_whose_size_is_rounded_to_a_multiple():
+    f = pa.compile(lambda x: 2 * x[: x.shape[0] // 2 * 2])
+    model = whole(lambda x: f(x).sum(), "eager", dynamic=True)
+    assert [model(torch.ones(size)).item() for size in (16, 17)] == [32, 32]
 
 
 def test_a_float_that_is_branched_on_read_or_returned():
@@ -245,6 +252,32 @@ def test_the_caller_changes_what_a_rule_or_a_callback_reads(name):
     assert model(x.detach()).tolist() == [4, 4]
 
 
+@pytest.mark.parametrize("array", [torch.tensor, np.float32], ids=["torch", "numpy"])
+def test_the_caller_uses_an_outer_array_too_and_then_another_in_its_place(array):
+    table, x = {"k": array([2.0])}, torch.ones(1)
+    f = pa.compile(lambda x: x * pa.namespace(x).asarray(table["k"]))
+    reads = whole(lambda x, y: f(x) + torch.as_tensor(y))
+    assert [reads(x, y).item() for y in (table["k"], array([10.0]))] == [4, 12]
+    writes = whole(lambda x: (f(x), torch.as_tensor(table["k"]).add_(1))[0])
+    for k in (2.0, 5.0):
+        table["k"] = array([k])
+        assert (writes(x).item(), table["k"].item()) == (k, k + 1)
+
+
+def test_an_object_whose_compiled_function_closes_over_it_is_freed():
+    class Model:
+        def __init__(self):
+            self.w = torch.ones(2)
+            self.f = pa.compile(lambda x: x * self.w)
+
+    model = Model()
+    assert whole(lambda x, f: f(x), "eager")(torch.ones(2), model.f).tolist() == [1, 1]
+    model = weakref.ref(model)
+    torch.compiler.reset()
+    gc.collect()
+    assert model() is None
+
+
 Pair = collections.namedtuple("Pair", "a b")
 
 
@@ -358,6 +391,16 @@ def test_portarrs_own_gradient_and_batch_of_it():
     assert_close(whole(lambda x: (gradient(x), batch(x)))(x), expected)
     inside = torch.compile(lambda x: (pa.value_and_grad(f)(x), pa.vmap(f)(x)), backend="eager")
     assert_close(inside(x), expected)
+
+
+def test_portarrs_own_gradient_is_in_torchs_graph_only_inside_another():
+    gradient = pa.value_and_grad(pa.compile(lambda x: (x * x * x).sum()))
+    model, x = whole(lambda x: (gradient(x)[1] * x).sum()), torch.tensor([2.0], requires_grad=True)
+    assert torch.autograd.grad(model(x), x)[0] == 12
+    with pytest.raises(pa.TraceError, match="a gradient passes where none did"):
+        pa.value_and_grad(model)(x)
+    torch.compiler.reset()
+    assert pa.value_and_grad(model)(x)[1] == 36
 
 
 def test_watchers_reach_into_the_graph():

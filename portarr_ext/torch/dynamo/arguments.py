@@ -1,18 +1,29 @@
 """The arguments of a call in a graph: what is fixed of them, and the rest put back at each run."""
 
-from collections.abc import Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
 from portarr.plugin import Array, Arrays
 from portarr_ext.torch.dynamo.trees import Skeleton, joined
 
+References: TypeAlias = Sequence[Callable[[], Any]]
+
+
+def weakly(x: object) -> Callable[[], Any]:
+    """A reference to `x`, which is weak if it can be. Dynamo runs a graph only while `x` lives."""
+    try:
+        return weakref.ref(x)
+    except TypeError:
+        return lambda: x
+
 
 class Arguments:
     """A function and its arguments, without the tensors and floats that are the graph's inputs."""
 
-    def __init__(self, skeleton: Skeleton, objects: Sequence[Any], leaves: Sequence[Any]) -> None:
+    def __init__(self, skeleton: Skeleton, objects: References, leaves: Sequence[Any]) -> None:
         """An int among the `leaves` is fixed here, as each new one is a new capture."""
         self._skeleton, self._objects = skeleton, objects
         self._fixed = [_fixed(x) for x in leaves]
@@ -55,7 +66,7 @@ class Arguments:
                 leaves[at] = x
         for at, number in zip(self._floats, floats, strict=True):
             leaves[at] = number
-        return joined(self._skeleton, leaves, self._objects)
+        return joined(self._skeleton, leaves, [get() for get in self._objects])
 
 
 def _fixed(x: Any) -> Any:

@@ -34,7 +34,11 @@ def in_graph(f: Any, captures: Any, args: Any, kwargs: Any) -> tuple[str | None,
 @torch.compiler.assume_constant_result
 def _new_site(skeleton: Skeleton, *objects: Any) -> str:
     changes = private.changes_so_far()
-    return "" if changes is None else CallSite(objects[-1], skeleton, objects[:-1], changes).key
+    if changes is None:
+        return ""
+    site = CallSite(objects[-1], skeleton, objects[:-1], changes)
+    # The caller may use one of the site's outer arrays too, and another in its place next time.
+    return site.key if private.guard_aliases(f".{site.key}.") else ""
 
 
 # Dynamo calls these two with fake tensors and does not look inside. So does AOTAutograd, which

@@ -9,18 +9,20 @@ from typing import Any, NamedTuple
 
 import torch
 
-from portarr import TraceError
+from portarr import TraceError, value_and_grad
 from portarr.compiler.captures import Captures
 from portarr.compiler.compiled import Compiled
 from portarr.compiler.signature import Call
+from portarr.compiler.transformed import Transformed
 from portarr.compiler.trap import launch_checked
 from portarr.dispatch import routes
+from portarr.dispatch.escapes import is_differentiating
 from portarr.guards.reads import Reads
 from portarr.plugin import Array, Arrays, Subprogram
 from portarr.tree.flat import pick
 from portarr_ext.torch import private
 from portarr_ext.torch.dynamo import outer
-from portarr_ext.torch.dynamo.arguments import Arguments
+from portarr_ext.torch.dynamo.arguments import Arguments, weakly
 from portarr_ext.torch.dynamo.sizes import Shapes, shapes_now, sizes_of_results
 from portarr_ext.torch.dynamo.trees import Parts, Skeleton
 from portarr_ext.torch.opaque import autocast_changes, with_fixed_shape
@@ -73,7 +75,8 @@ class CallSite:
         changes: private.Changes,
     ) -> None:
         self.key = f"site{next(_count)}"
-        self.name, self._tree = captures.name, (skeleton, objects)
+        # The function may reach its own captures, and would then keep them and the site for ever.
+        self.name, self._tree = captures.name, (skeleton, [*map(weakly, objects)])
         self._captures: Any = weakref.proxy(captures)
         self._changed, self.exporting = changes, torch.compiler.is_exporting()
         self.refusal: str | None = None
@@ -96,6 +99,10 @@ class CallSite:
         floats = [private.value_now(x) * 1.0 for x in symbols]  # each is an object of its own
 
         call, order, compiled = self._captured(tensors, shapes_now(tensors), floats)
+        self._cuts_off = bool(self._learns) and _is_outermost_gradient(call)
+        """Whether tensors require grad, and the results are to stay out of torch's graph."""
+        if self._cuts_off:
+            self._learns = []
         self.wanted, self.constants = self._gradients(compiled, order)
         reads = self._checked_reads(compiled, pick(order, self.wanted))
         self.outer_arrays = outer.writable_arrays(reads)
@@ -185,6 +192,8 @@ class CallSite:
 
     def _check(self, compiled: Compiled, values: Any, order: list[int], sizes: list[int]) -> None:
         try:
+            if self._cuts_off and is_differentiating(compiled.site.backend):
+                raise Refused("a gradient passes where none did")
             if compiled not in self._checked or compiled.late:
                 self._check_as_planned(compiled, values, order)
                 self._checked.add(compiled)
@@ -203,6 +212,13 @@ class CallSite:
         wanted, constants = self._gradients(compiled, order)
         if not ({*wanted} <= {*self.wanted} and {*constants} >= {*self.constants}):
             raise Refused("a gradient passes where none did")
+
+
+def _is_outermost_gradient(call: Call) -> bool:
+    """Whether it is a call of `value_and_grad` of a compiled function, inside no other."""
+    f = call.flat.objects[1]
+    is_gradient = isinstance(f, Transformed) and f.transformation is value_and_grad
+    return is_gradient and not is_differentiating(call.site().backend)
 
 
 def _check_plain(tensors: Arrays) -> None:

@@ -1,8 +1,9 @@
 """The sizes of a function's results, where dynamo leaves those of its arguments open.
 
-A capture is for one set of shapes. So each open size is tried at two other values, one on either
-side. If the results' sizes follow it in a straight line, the graph serves all that lie between, and
-otherwise only the present one. Each run checks the sizes that come of this.
+A capture is for one set of shapes. So each open size is tried at a far value on either side, and at
+the next one, which shows rounding to a multiple. If the results' sizes follow it in a straight
+line, the graph serves all that lie between, and otherwise only the present one. Each run checks the
+sizes that come of this.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +49,7 @@ def sizes_of_results(
         least, most = max(2, now // _REACH), now * _REACH  # dynamo itself fixes sizes 0 and 1
         slopes = {
             _slopes(present, shapes_for(_with_size(tensors, name, other)), other - now)
-            for other in {least, most} - {now}
+            for other in {least, now + 1, most} - {now}
         }
         if len(slopes) > 1 or (factors := slopes.pop()) is None:
             int(symbol)
