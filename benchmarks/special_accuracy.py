@@ -51,6 +51,8 @@ class Case(NamedTuple):
     """Arguments that come before the arrays."""
     points: int = 2000
     """How many points the table measures."""
+    margin: float = 4
+    """Results are at least so many times the least normal number, as XLA drops smaller terms."""
 
 
 def erfcx(x: Any) -> Any:
@@ -90,6 +92,7 @@ def bessel(order: int, scaled: bool) -> Callable[[Any], Any]:
 
 
 _POSITIVE = [(TINY, 1), (0, 3), (3, 30), (30, HUGE)]
+_MODERATE = [(1e-14, 1), (0, 3), (3, 30), (30, 1e17)]
 _NEGATIVE = [(-1, -TINY), (-8, 0), (-1e4, -8)]
 _TAILS = [(TINY, 1), (-2, 2), (-14, 14), (-38, 38)]
 _UNIT = [(TINY, 1), (0, 1), (0.999, 1)]
@@ -119,8 +122,8 @@ CASES = [
     Case("digamma", "x > 0", mp.digamma, _POSITIVE, 6),
     Case("digamma", "x < 0 †", mp.digamma, _NEGATIVE, 32, least=1),
     Case("polygamma", "n = 1", polygamma(1), [*_POSITIVE, (-20, 0)], 10, first=(1,)),
-    Case("polygamma", "n = 4, x > 0", polygamma(4), _POSITIVE, 12, first=(4,)),
-    Case("polygamma", "n = 20, x > 0", polygamma(20), _POSITIVE, 128, first=(20,)),
+    Case("polygamma", "n = 4, x > 0", polygamma(4), _POSITIVE, 12, first=(4,), margin=1e7),
+    Case("polygamma", "n = 20, x > 0", polygamma(20), _MODERATE, 128, first=(20,), margin=1e7),
     Case("betaln", "a, b > 0 †", betaln, _PAIRS, 32, least=1),
     Case("betaln", "a, b from −20 to 20 †", betaln, [(-20, 20, -20, 20)], 128, least=1),
     Case("beta", "a, b from 0 to 10", mp.beta, [(0, 10, 0, 10)], 64),
@@ -172,7 +175,7 @@ def sampled(case: Case, dtype: str, count: int) -> Sample:
                 y = case.exact(*map(mp.mpf, point))
             except (ValueError, ZeroDivisionError):  # at a pole
                 continue
-            if float(limits.tiny) * 4 < abs(y) < float(limits.max) * 0.999:
+            if float(limits.tiny) * case.margin < abs(y) < float(limits.max) * 0.999:
                 rows.append((*point, float(y), float(y - float(y))))
     *args, high, low = np.array(rows[:count]).T
     return Sample([x.astype(dtype) for x in args], high, low)

@@ -9,8 +9,8 @@ from portarr.special.function import Special, public
 from portarr.special.gammas import (
     FAR,
     LOG_ROOT_TWO_PI,
+    POLYGAMMAS,
     _digamma,
-    _polygamma_of_order,
     digamma_less_log,
     stirling_remainder,
 )
@@ -83,7 +83,7 @@ def _digamma_drop(xp: Namespace[Array], a: Array, b: Array) -> Array:
     return xp.where((a >= FAR) & (a + b >= FAR), far, _digamma(a) - _digamma(a + b))
 
 
-_trigamma = _polygamma_of_order(1)
+_trigamma = POLYGAMMAS[1]
 _digamma_drop.slopes(
     lambda xp, y, a, b: _trigamma(a) - _trigamma(a + b), lambda xp, y, a, b: -_trigamma(a + b)
 )

@@ -116,8 +116,10 @@ def taking_any_reals(name: str, function: Callable[..., Array]) -> Any:
                 args = signature.bind(*args, **kwargs).args
             except TypeError as error:
                 raise ArgumentTypeError(f"{name}({', '.join(names)}): {error}") from None
-        for argument, x in zip(names, args, strict=True):
-            _check(name, argument, x)
+        dtypes = {_checked_dtype(name, *pair) for pair in zip(names, args, strict=True)}
+        if len(dtypes) == 1 and not dtypes.isdisjoint(("float32", "float64")):
+            broadcast_shape(name, [tuple(x.shape) for x in args])
+            return function(*args)
         if all(_is_number(x) and not isinstance(x, np.generic) for x in args):
             return Late.apply(of_numbers, *args)
         arrays = together(_with_an_array(args), FLOAT_KIND)
@@ -131,14 +133,18 @@ def _is_number(x: Any) -> bool:
     return isinstance(x, int | float) or type(x) is Late
 
 
-def _check(name: str, argument: str, x: Any) -> None:
+def _checked_dtype(name: str, argument: str, x: Any) -> str | None:
+    """The dtype of an array, or None for a number or a list. Anything else raises."""
     if type(x) in (list, tuple):
         for item in x:
-            _check(name, argument, item)
+            _checked_dtype(name, argument, item)
     elif isinstance(x, complex):
         raise ArgumentTypeError(f"{name}: {argument} is complex; only real numbers are taken")
+    elif isinstance(x, np.generic):
+        checked_dtype(name, argument, np.asarray(x), _TAKEN)
     elif not _is_number(x):
-        checked_dtype(name, argument, np.asarray(x) if isinstance(x, np.generic) else x, _TAKEN)
+        return checked_dtype(name, argument, x, _TAKEN)
+    return None
 
 
 def _with_an_array(args: Sequence[Any]) -> Sequence[Any]:

@@ -1,6 +1,5 @@
 """The gamma function, its logarithm, and the derivatives of that."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,8 +32,6 @@ _LOG_ROOT_PARTS = 235 / 256, 0.0009697832046727417  # a short part of that, and 
 _LOG_2 = 0.693359375, -2.1219444005469057e-4  # a short part, and the rest
 _DIGAMMA_ZERO = 1.4616321325302124, 1.2438149938918909e-08  # a float32, and the rest
 _BERNOULLI = 1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510
-_MOST_WRITTEN_OUT = 16
-"""The highest order of `polygamma` that has a formula of its own."""
 
 
 def stirling_remainder(x: Array) -> Array:
@@ -135,18 +132,15 @@ def _power(x: Array, n: int) -> Array:
     return root * root * x if n % 2 else root * root
 
 
-@functools.cache
 def _polygamma_of_order(n: int) -> Special:
-    if n == 0:
-        return _digamma
-    # Each term has its share of n!, so that it underflows no sooner than the result.
+    # Each term has its share of n!, lest it underflow long before the result.
     scale = 2.0 ** math.floor(math.log2(math.factorial(n)) / (n + 1))
     factor = math.factorial(n) / scale ** (n + 1)
     # The nth derivative of pi cot(pi x) is a polynomial in that function.
-    derivative = np.polynomial.Polynomial([0.0, 1.0])
+    derivative = np.array([1.0, 0.0])
     for _ in range(n):
-        derivative = derivative.deriv() * np.polynomial.Polynomial([-(math.pi**2), 0.0, -1.0])
-    terms = derivative.coef[::-2].tolist()
+        derivative = np.convolve(np.polyder(derivative), [-1.0, 0.0, -(math.pi**2)])
+    terms = derivative[::2].tolist()
 
     def term(x: Array, times_x: bool) -> Array:
         return scale * _power(scale / x, n) if times_x else _power(scale / x, n + 1)
@@ -163,8 +157,12 @@ def _polygamma_of_order(n: int) -> Special:
     return _polygamma
 
 
+POLYGAMMAS = [_digamma, *map(_polygamma_of_order, range(1, 17))]
+"""By order, those that have a formula of their own, which needs no `pow`."""
+
+
 def _of_any_order(xp: Namespace[Array], n: int, x: Array) -> Array:
-    return _polygamma_of_order(n)(x) if n <= _MOST_WRITTEN_OUT else _polygamma(xp.full((), n), x)
+    return POLYGAMMAS[n](x) if n < len(POLYGAMMAS) else _polygamma(xp.full((), n), x)
 
 
 @Special
@@ -186,7 +184,7 @@ def _polygamma(xp: Namespace[Array], n: Array, x: Array) -> Array:
 
 _gammaln.slopes(lambda xp, y, x: _digamma(x))
 _gamma.slopes(lambda xp, y, x: y * _digamma(x))
-_digamma.slopes(lambda xp, y, x: _polygamma_of_order(1)(x))
+_digamma.slopes(lambda xp, y, x: POLYGAMMAS[1](x))
 _polygamma.slopes(lambda xp, y, n, x: xp.zeros_like(y), lambda xp, y, n, x: _polygamma(n + 1, x))
 
 
@@ -223,11 +221,12 @@ def digamma(x: A) -> A:
 psi = SPECIAL["psi"] = digamma
 
 
-@functools.cache
-def _checked_polygamma(order: int | None) -> Callable[..., Any]:
-    if order is None:
-        return taking_any_reals("polygamma", lambda n, x: _polygamma(n, x))
-    return taking_any_reals("polygamma", lambda x: _polygamma_of_order(order)(x))
+def _checked(operation: Special) -> Callable[..., Any]:
+    return taking_any_reals("polygamma", lambda x: operation(x))
+
+
+_OF_ONE_ORDER = [*map(_checked, POLYGAMMAS)]
+_OF_MANY_ORDERS = taking_any_reals("polygamma", lambda n, x: _polygamma(n, x))
 
 
 @listed
@@ -242,6 +241,6 @@ def polygamma(n: Any, x: A) -> A:
     if isinstance(n, int | float | np.integer):
         if not (n >= 0 and n % 1 == 0):
             raise ArgumentError(f"polygamma: n must be a whole number of at least 0, not {n}")
-        if n <= _MOST_WRITTEN_OUT:
-            return _checked_polygamma(int(n))(x)
-    return _checked_polygamma(None)(n, x)
+        if n < len(POLYGAMMAS):
+            return _OF_ONE_ORDER[int(n)](x)
+    return _OF_MANY_ORDERS(n, x)

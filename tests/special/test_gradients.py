@@ -91,6 +91,14 @@ def test_jax_and_torch_take_the_slopes_in_forward_mode_too():
         np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo detected a call")
+def test_torch_compile_takes_a_function_and_its_slope_in_one_graph():
+    x = torch.tensor([2.0, 9.0], requires_grad=True)
+    compiled = torch.compile(lambda x: pa.special.polygamma(1, x), backend="eager", fullgraph=True)
+    compiled(x).sum().backward()
+    np.testing.assert_allclose(x.grad, scipy.special.polygamma(2, [2, 9]), rtol=1e-6)
+
+
 def test_a_constant_with_an_infinite_slope_does_not_spoil_forward_mode():
     labels, y = jax.numpy.array([0.0, 1.0]), jax.numpy.array([0.5, 0.5])
     found = jax.jit(jax.jacfwd(lambda y: pa.special.rel_entr(labels, y).sum()))(y)
