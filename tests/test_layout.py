@@ -149,6 +149,7 @@ SHARED = {
     "tree.flat": "pick replaced_at",
     "tree.kinds": "DictKind Sealed TupleKind",
     "tree.objects": "RecordKind",
+    "tree.overlap": "overlaps",
     "tree.structure": "token",
 }
 

@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import CellType, FunctionType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -92,17 +92,19 @@ def unwatched() -> Iterator[None]:
 # What keeps a compiled function in dynamo's graph. Without any of it, the call breaks the graph.
 
 
-Changes: TypeAlias = dict[int, Collection[str] | None]
-"""By the `id` of each object, its attributes or variables that change; None for any part of it."""
+class Changes(NamedTuple):
+    parts: dict[int, Collection[str] | None]
+    """By the `id` of each object, its attributes or variables that change; None for any part."""
+    tensors: list[Callable[[], Array | None]]
+    """A weak reference to each real tensor that is written to."""
 
 
 def changes_so_far() -> Changes | None:
     """What the Python that dynamo has traced so far will change, but only once the graph has run.
 
-    A tensor that it writes to is there as its fake one. The result is None if dynamo is not
-    tracing, or cannot be asked.
+    The result is None if dynamo is not tracing, or cannot be asked.
     """
-    found: Changes = {}
+    found, written = changes = Changes({}, [])
     try:
         tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
         effects, of_global = tracer.output.side_effects, torch._dynamo.variables.NewGlobalVariable
@@ -118,12 +120,17 @@ def changes_so_far() -> Changes | None:
                 found[identity] = None if has_items or not names else {*names}
                 if names and hasattr(x, "__dict__") and not isinstance(x, type):
                     found[id(vars(x))] = {*names}
-        for node in tracer.output.graph.find_nodes(op="placeholder"):
-            if is_written(fake := node.meta["example_value"]):
-                found[id(fake)] = None
+        for x in objects.values():
+            # Such a class may keep its attributes elsewhere, as a module does its buffers.
+            held = getattr(x, "__dict__", {}) if hasattr(type(x), "__getattr__") else {}
+            if any(isinstance(table, dict) and id(table) in found for table in held.values()):
+                found[id(x)] = None
+        for node in tracer.output.root_tracer.graph.find_nodes(op="placeholder"):
+            if is_written(node.meta["example_value"]):
+                written.append(weakref.ref(node.meta["grapharg"].example))
     except (AttributeError, KeyError):
         return None
-    return found
+    return changes
 
 
 def is_from_outside(name: str) -> bool:

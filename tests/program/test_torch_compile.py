@@ -196,6 +196,8 @@ def changers():
 
     settings, module = Settings(), torch.nn.Module()
     settings.k = module.k = 2.0
+    module.register_buffer("buffer", torch.tensor(2.0))
+    hosted = tensor.numpy()
 
     def set_cell():
         nonlocal cell
@@ -214,6 +216,8 @@ def changers():
             lambda: setattr(Settings, "shared", Settings.shared + 1),
         ),
         "module": (lambda: module.k, lambda: setattr(module, "k", module.k + 1)),
+        "buffer": (lambda: module.buffer, lambda: setattr(module, "buffer", module.buffer + 1)),
+        "hosted": (lambda: float(hosted[0]), lambda: tensor.add_(1)),
         "dict": (lambda: table["k"], lambda: table.update(k=table["k"] + 1)),
         "list": (lambda: items[-1], lambda: items.append(items[-1] + 1)),
         "tensor": (lambda: tensor, lambda: tensor.add_(1)),
@@ -250,6 +254,21 @@ def test_the_caller_changes_what_a_rule_or_a_callback_reads(name):
     calls_back = pa.compile(lambda x: pa.callback(lambda y: y * factor(), x, like=x))
     model = torch.compile(lambda x: (change(), calls_back(x))[1], backend="aot_eager")
     assert model(x.detach()).tolist() == [4, 4]
+
+
+def test_a_write_that_shows_only_when_the_graph_runs_raises():
+    norm, x = torch.nn.BatchNorm1d(1), torch.tensor([[1.0], [3.0]])
+    f = pa.compile(lambda x: x * norm.running_mean)
+    with pytest.raises(pa.TraceError, match="pass that array as an argument"):
+        whole(lambda x: (norm(x), f(x)))(x)
+
+    now, written = types.SimpleNamespace(k=torch.ones(1)), torch.ones(1)
+    g = pa.compile(lambda x: x * now.k)
+    model = whole(lambda x: (written.add_(1), g(x))[1])
+    assert_close(model(x), x)
+    now.k = written
+    with pytest.raises(pa.TraceError, match="that the compiled caller changes"):
+        model(x)
 
 
 @pytest.mark.parametrize("array", [torch.tensor, np.float32], ids=["torch", "numpy"])

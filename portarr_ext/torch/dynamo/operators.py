@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portarr import GradientError
+from portarr import GradientError, TraceError
 from portarr.dispatch.autodiff import or_zeros
 from portarr.flow.nodes import pulled
 from portarr.plugin import Array, Arrays
 from portarr.tree.flat import pick, replaced_at
+from portarr_ext.torch.dynamo.outer import awaits_a_write
 from portarr_ext.torch.dynamo.sites import SITES, CallSite, Ready
 
 Gradients = Sequence[Array | None]
@@ -66,6 +67,11 @@ def _forward(
     label: str, tensors: list[Tensor], floats: list[Tensor], outer: list[Tensor], sizes: list[int]
 ) -> list[Tensor]:
     site = _site(label)
+    if any(map(awaits_a_write, site.outer_arrays, outer)):
+        raise TraceError(
+            f"{site.name} closes over an array that its caller under torch.compile has changed, "
+            "and would get the old values; pass that array as an argument"
+        )
     ready = site.ready(tensors, [*map(float, floats)], sizes)
     ticket = torch.tensor(number := next(_tickets), device="cpu")
     if site.wanted:

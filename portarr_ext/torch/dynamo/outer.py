@@ -15,6 +15,7 @@ from portarr.guards.reads import Reads
 from portarr.guards.watch import Surroundings
 from portarr.plugin import Array, Arrays, Callback, Program
 from portarr.program.capture import captured_apart
+from portarr.tree.overlap import overlaps
 from portarr_ext.torch import private
 
 
@@ -45,11 +46,24 @@ def meets(reads: Reads, changes: private.Changes) -> bool:
     """Whether any of those changes is to something that was read."""
     for place in reads.places:
         holder: Any = place[0] if type(place) is tuple else place
-        if holder in changes:
-            parts = changes[holder]
+        if holder in changes.parts:
+            parts = changes.parts[holder]
             if parts is None or type(place) is not tuple or not {*parts}.isdisjoint(place[1:]):
                 return True
-    return False
+    written = [x for get in changes.tensors if (x := get()) is not None]
+    pairs = overlaps([*written, *reads.arrays]) if written else ()
+    return any(i < len(written) <= j for i, j in pairs)
+
+
+def awaits_a_write(array: Array, in_graph: Array) -> bool:
+    """Whether a running graph has other values for an outer array than its memory has yet.
+
+    Only this shows a write of which torch keeps no count, as by `batch_norm` or through `.data`.
+    """
+    stored = torch.as_tensor(array)
+    if stored.data_ptr() == in_graph.data_ptr():
+        return False
+    return not torch.allclose(stored, in_graph, rtol=0, atol=0, equal_nan=True)
 
 
 def writable_arrays(reads: Sequence[Reads]) -> list[Array]:

@@ -158,7 +158,7 @@ class CallSite:
         if self._grad_mode and any(getattr(x, "requires_grad", False) for x in reads.arrays):
             raise Refused("it closes over a tensor that requires grad; pass that as an argument")
         of_rules = outer.reads_of_rules(program, wanted)
-        if self._changed and (of_rules is None or outer.has_callback(program)):
+        if any(self._changed) and (of_rules is None or outer.has_callback(program)):
             raise Refused("its callback or rule may read what the compiled caller changes")
         found = [reads, *(of_rules or ())]
         if any(outer.meets(each, self._changed) for each in found):
@@ -206,7 +206,7 @@ class CallSite:
             ) from None
 
     def _check_as_planned(self, compiled: Compiled, values: Any, order: list[int]) -> None:
-        self._checked_reads(compiled, pick(order, self.wanted) if self._changed else [])
+        self._checked_reads(compiled, pick(order, self.wanted) if any(self._changed) else [])
         if _result_of(compiled, values) != self.result:
             raise Refused("its result has another structure, dtype or number")
         wanted, constants = self._gradients(compiled, order)
