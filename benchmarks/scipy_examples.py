@@ -125,7 +125,10 @@ def _signal() -> None:
     add("filtfilt lfilter", b, a, X)
     add("bilinear lfilter_zi lp2bp lp2bs lp2hp lp2lp normalize tf2sos tf2zpk", b, a)
     add("freqs freqz lfiltic", b, a, P[:2])
-    add("lp2bp_zpk lp2bs_zpk lp2hp_zpk lp2lp_zpk zpk2sos zpk2tf", zeros, poles, 2.0)
+    add("lp2hp_zpk lp2lp_zpk zpk2sos zpk2tf", zeros, poles, 2.0)
+    # Scaled, so that no square root is taken on its branch cut.
+    add("lp2bp_zpk", 10 * zeros, 10 * poles, 2.0)
+    add("lp2bs_zpk", zeros / 10, poles / 10, 2.0)
     add("bilinear_zpk", zeros, poles, 2.0, 4.0)
     add("freqs_zpk freqz_zpk", zeros, poles, 2.0, P)
     add("freqz_sos sosfilt sosfiltfilt sosfreqz", sections, X)

@@ -1,11 +1,12 @@
 """The incomplete gamma and beta functions, and the distribution functions that they give."""
 
+import math
 from functools import partial
 from typing import Any, TypeVar
 
 from portarr.dispatch.backend import Array
 from portarr.primitives.elementwise import multiply
-from portarr.special.function import public
+from portarr.special.function import Special, public
 from portarr.special.incomplete_beta import betainc_density, betainc_value
 from portarr.special.incomplete_gamma import gamma_density, gamma_tail
 from portarr.special.incomplete_ratios import f_density, f_tail, t_density, t_value
@@ -26,6 +27,9 @@ _gammaincc = distribution_function(
     "gammaincc", partial(gamma_tail, upper=True), _negated(gamma_density), 2
 )
 _betainc = distribution_function("betainc", betainc_value, betainc_density, 3)
+_betaincc = distribution_function(
+    "betaincc", partial(betainc_value, upper=True), _negated(betainc_density), 3
+)
 _stdtr = distribution_function("stdtr", t_value, t_density, 2)
 _fdtr = distribution_function("fdtr", partial(f_tail, upper=False), f_density, 3)
 _fdtrc = distribution_function("fdtrc", partial(f_tail, upper=True), _negated(f_density), 3)
@@ -61,6 +65,41 @@ def betainc(a: A | float, b: A | float, x: A | float) -> A:
     array([0.   , 0.216, 1.   ])
     """
     return _betainc(a, b, x)
+
+
+@public
+def betaincc(a: A | float, b: A | float, x: A | float) -> A:
+    """`1 - betainc(a, b, x)`, which keeps its digits where it is small.
+
+    >>> print(f"{betaincc(1.0, 100.0, 0.5):.4g}")
+    7.889e-31
+    """
+    return _betaincc(a, b, x)
+
+
+@public
+def gdtr(a: A | float, b: A | float, x: A | float) -> A:
+    """The gamma distribution function, with the rate `a` and the shape `b`.
+
+    >>> round(gdtr(2.0, 1.0, 0.5), 4)
+    0.6321
+    """
+    return _gammainc(b, _scaled(a, x))
+
+
+@public
+def gdtrc(a: A | float, b: A | float, x: A | float) -> A:
+    """`1 - gdtr(a, b, x)`, which keeps its digits where it is small.
+
+    >>> round(gdtrc(2.0, 1.0, 0.5), 4)
+    0.3679
+    """
+    return _gammaincc(b, _scaled(a, x))
+
+
+@Special
+def _scaled(xp: Any, rate: Array, x: Array) -> Array:
+    return xp.where(x < 0, math.nan, rate * x)
 
 
 @public

@@ -11,6 +11,7 @@ from portarr.dispatch.namespace import SPECIAL
 from portarr.dispatch.protocol import Namespace
 from portarr.errors import ArgumentError
 from portarr.ops.activations import polynomial
+from portarr.primitives.elementwise import add, subtract
 from portarr.special.coefficients import DIGAMMA, DIGAMMA_FAR, LOG_GAMMA, STIRLING, STIRLING_FAR
 from portarr.special.function import Special, listed, public, taking_any_reals
 from portarr.special.pieces import (
@@ -188,6 +189,21 @@ _digamma.slopes(lambda xp, y, x: POLYGAMMAS[1](x))
 _polygamma.slopes(lambda xp, y, n, x: xp.zeros_like(y), lambda xp, y, n, x: _polygamma(n + 1, x))
 
 
+@Special
+def _gammasgn(xp: Namespace[Array], x: Array) -> Array:
+    sine = sine_over_pi(xp, x)
+    signed = xp.where(x < 0, xp.where(sine == 0, math.nan, sine), xp.where(x == 0, 1 / x, x))
+    return xp.where(signed > 0, 1.0, xp.where(signed < 0, -1.0, signed))
+
+
+@Special
+def _gammaln_of_positive(xp: Namespace[Array], x: Array) -> Array:
+    return xp.where(x < 0, math.nan, _gammaln(x))
+
+
+_gammasgn.slopes(lambda xp, y, x: xp.zeros_like(y))
+
+
 @public
 def gammaln(x: A) -> A:
     """The logarithm of the size of `gamma(x)`.
@@ -206,6 +222,43 @@ def gamma(x: A) -> A:
     array([24., inf, nan])
     """
     return _gamma(x)
+
+
+@public
+def gammasgn(x: A) -> A:
+    """The sign of `gamma(x)`.
+
+    >>> gammasgn([-1.5, -0.5, 2])
+    array([ 1., -1.,  1.])
+    """
+    return _gammasgn(x)
+
+
+@public
+def loggamma(x: A) -> A:
+    """`gammaln` of a real `x`, but NaN where `x` is negative.
+
+    >>> loggamma([-0.5, 3]).round(4)
+    array([   nan, 0.6931])
+    """
+    return _gammaln_of_positive(x)
+
+
+@listed
+def multigammaln(a: A, d: int) -> A:
+    """The logarithm of the gamma function of `d` dimensions. It is NaN for `a < (d - 1) / 2`.
+
+    >>> round(multigammaln(2.0, 2), 4)
+    0.4516
+    """
+    if not isinstance(d, int | np.integer) or d < 1:
+        raise ArgumentError(f"multigammaln: d must be an int of at least 1, not {d!r}")
+
+    def total(a: Array) -> Array:
+        terms = [_gammaln_of_positive(subtract(a, j / 2)) for j in range(d)]
+        return functools.reduce(add, terms, int(d * (d - 1)) / 4 * math.log(math.pi))
+
+    return taking_any_reals("multigammaln", total)(a)
 
 
 @public

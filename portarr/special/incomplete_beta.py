@@ -169,12 +169,12 @@ def _ends(a: Array, b: Array, x: Array) -> tuple[Array, Array, Array]:
     return at_zero, at_one, (a >= 0) & (b >= 0) & (x >= 0) & (x <= 1) & ~(at_zero & at_one)
 
 
-def betainc_value(xp: Any, a: Array, b: Array, x: Array) -> Array:
-    """`betainc(a, b, x)`."""
-    defined = _ends(a, b, x)[2]
-    y = beta_tail(xp, beta_point(xp, a, b, x))
-    y = xp.where(b == math.inf, 1.0, xp.where(a == math.inf, 0.0, y))
-    y = xp.where(x == 0, 0.0, xp.where(x == 1, 1.0, y))
+def betainc_value(xp: Any, a: Array, b: Array, x: Array, upper: bool = False) -> Array:
+    """`betaincc(a, b, x)` if `upper`, and else `betainc(a, b, x)`."""
+    defined, point = _ends(a, b, x)[2], beta_point(xp, a, b, x)
+    y, first, last = beta_tail(xp, point.mirrored() if upper else point), float(upper), 1.0 - upper
+    y = xp.where(b == math.inf, last, xp.where(a == math.inf, first, y))
+    y = xp.where(x == 0, first, xp.where(x == 1, last, y))
     return xp.where(defined, y, math.nan)
 
 

@@ -62,6 +62,11 @@ def _rel_entr(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return xp.where((x > 0) & (y > 0), x * _log_of_ratio(xp, x, y), edge)
 
 
+@Special
+def _kl_div(xp: Namespace[Array], x: Array, y: Array) -> Array:
+    return _rel_entr(x, y) + xp.where(((x > 0) & (y > 0)) | ((x == 0) & (y >= 0)), y - x, 0.0)
+
+
 def _at_the_origin_one(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return xp.where((x == 0) & (y == 0), 1.0, y)
 
@@ -142,3 +147,13 @@ def rel_entr(x: A | float, y: A | float) -> A:
     array([0.    , 0.3466,    inf])
     """
     return _rel_entr(x, y)
+
+
+@public
+def kl_div(x: A | float, y: A | float) -> A:
+    """`rel_entr(x, y) - x + y`, which is never negative.
+
+    >>> kl_div([0, 1], 2).round(4)
+    array([2.    , 0.3069])
+    """
+    return _kl_div(x, y)

@@ -66,7 +66,7 @@ def test_bad_arguments_are_named(call, message):
 
 def test_a_library_keeps_its_further_names():
     special = pa.namespace(torch.ones(1)).special
-    assert special.gammaln is gammaln and special.sinc is torch.special.sinc
+    assert special.gammaln is gammaln and special.airy_ai is torch.special.airy_ai
 
 
 def test_a_fused_function_may_call_them_and_stays_one_kernel():

@@ -1,0 +1,112 @@
+"""The Box-Cox power transformations and their inverses, which are smooth where `lmbda` is 0."""
+
+import math
+from typing import TypeVar
+
+from portarr.dispatch.backend import Array
+from portarr.dispatch.protocol import Namespace
+from portarr.ops.activations import polynomial
+from portarr.special.elementary import EXPREL_SERIES
+from portarr.special.function import Special, public
+
+A = TypeVar("A")
+
+_EXPREL_SLOPE_SERIES = [k / math.factorial(k + 1) for k in range(18, 0, -1)]
+_LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(20, -1, -1)]
+"""Of `log1p(u) / u`, for `u` of up to a tenth."""
+
+
+def _product(xp: Namespace[Array], lmbda: Array, x: Array) -> Array:
+    """`lmbda * x`, but 0 where `lmbda` is 0 and `x` is infinite."""
+    return lmbda * xp.where((lmbda == 0) & (xp.abs(x) == math.inf), 0.0, x)
+
+
+def _of_logarithm(xp: Namespace[Array], log: Array, lmbda: Array) -> Array:
+    t = _product(xp, lmbda, log)
+    return xp.where(xp.abs(t) < 0.5, log * polynomial(EXPREL_SERIES, t), xp.expm1(t) / lmbda)
+
+
+def _slope_in_lmbda(xp: Namespace[Array], log: Array, lmbda: Array) -> Array:
+    t = _product(xp, lmbda, log)
+    near = xp.abs(t) < 0.5
+    small = xp.where(near, log, 0.0)
+    series = small * small * polynomial(_EXPREL_SLOPE_SERIES, xp.where(near, t, 0.0))
+    t, divisor = xp.where(t < -1e4, -1e4, t), xp.where(near, 1.0, lmbda)
+    return xp.where(near, series, (xp.exp(t) * (t - 1) + 1) / (divisor * divisor))
+
+
+@Special
+def _boxcox(xp: Namespace[Array], x: Array, lmbda: Array) -> Array:
+    return _of_logarithm(xp, xp.log(x), lmbda)
+
+
+@Special
+def _boxcox1p(xp: Namespace[Array], x: Array, lmbda: Array) -> Array:
+    return _of_logarithm(xp, xp.log1p(x), lmbda)
+
+
+_boxcox.slopes(
+    lambda xp, y, x, lmbda: xp.pow(x, lmbda - 1),
+    lambda xp, y, x, lmbda: _slope_in_lmbda(xp, xp.log(x), lmbda),
+)
+_boxcox1p.slopes(
+    lambda xp, y, x, lmbda: xp.pow(1 + x, lmbda - 1),
+    lambda xp, y, x, lmbda: _slope_in_lmbda(xp, xp.log1p(x), lmbda),
+)
+
+
+def _logarithm_of_inverse(xp: Namespace[Array], y: Array, lmbda: Array) -> Array:
+    u = _product(xp, lmbda, y)
+    near = xp.abs(u) < 0.1
+    series = y * polynomial(_LOG1P_RATIO_SERIES, xp.where(near, u, 0.0))
+    return xp.where(near, series, xp.log1p(u) / xp.where(near, 1.0, lmbda))
+
+
+@Special
+def _inv_boxcox(xp: Namespace[Array], y: Array, lmbda: Array) -> Array:
+    return xp.exp(_logarithm_of_inverse(xp, y, lmbda))
+
+
+@Special
+def _inv_boxcox1p(xp: Namespace[Array], y: Array, lmbda: Array) -> Array:
+    return xp.expm1(_logarithm_of_inverse(xp, y, lmbda))
+
+
+@public
+def boxcox(x: A | float, lmbda: A | float) -> A:
+    """`(x**lmbda - 1) / lmbda`, which is `log(x)` where `lmbda` is 0.
+
+    >>> boxcox(4.0, [0, 0.5]).round(4)
+    array([1.3863, 2.    ])
+    """
+    return _boxcox(x, lmbda)
+
+
+@public
+def boxcox1p(x: A | float, lmbda: A | float) -> A:
+    """`boxcox(1 + x, lmbda)`, which keeps its digits for a small `x`.
+
+    >>> boxcox1p(1e-20, 2)
+    1e-20
+    """
+    return _boxcox1p(x, lmbda)
+
+
+@public
+def inv_boxcox(y: A | float, lmbda: A | float) -> A:
+    """The `x` for which `boxcox(x, lmbda)` is `y`.
+
+    >>> round(inv_boxcox(2.0, 0.5), 4)
+    4.0
+    """
+    return _inv_boxcox(y, lmbda)
+
+
+@public
+def inv_boxcox1p(y: A | float, lmbda: A | float) -> A:
+    """The `x` for which `boxcox1p(x, lmbda)` is `y`.
+
+    >>> round(inv_boxcox1p(2.0, 0.5), 4)
+    3.0
+    """
+    return _inv_boxcox1p(y, lmbda)
