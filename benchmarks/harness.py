@@ -44,6 +44,7 @@ def _amount(value: float, unit: str) -> str:
     scales = {
         "s": ((1, "s"), (1e-3, "ms"), (1e-6, "µs")),
         "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")),
+        "functions": ((1, "functions"),),
     }
     scale, name = next((s for s in scales[unit] if value >= s[0]), scales[unit][-1])
     return f"{value / scale:.3g} {name}"

@@ -28,9 +28,9 @@ from benchmarks.scipy_examples import EXAMPLES, Example
 
 MODULES = """cluster.hierarchy cluster.vq constants differentiate fft integrate interpolate linalg
     ndimage optimize optimize.elementwise signal signal.windows spatial.transform special stats"""
-DEVICES = {"numpy": "float64", "torch:cpu": "float64", "mlx": "float32"}
+DEVICES = ("numpy", "torch:cpu", "mlx")
 PEER = "jax"
-TOLERANCES = {"float64": 1e-5, "float32": 2e-3}
+TOLERANCE = 1e-5
 STEP = 1e-6
 
 
@@ -41,7 +41,7 @@ class Wrong(Exception):
 def capable() -> list[str]:
     """The public functions and methods that SciPy's table does not confine to NumPy."""
     table = xp_capabilities_table
-    public = {}
+    public: dict[str, Any] = {}
     for module_name in MODULES.split():
         module = importlib.import_module(f"scipy.{module_name}")
         public |= {f"{module_name}.{name}": getattr(module, name) for name in module.__all__}
@@ -68,12 +68,12 @@ def _on_host(x: Any) -> np.ndarray:
     return np.asarray(pa.to_device(x, "numpy"))
 
 
-def _check(ours: Any, theirs: Any, dtype: str) -> None:
+def _check(ours: Any, theirs: Any) -> None:
     ours, theirs = _on_host(ours) * 1.0, np.asarray(theirs) * 1.0
     if ours.shape != theirs.shape:
         raise Wrong(f"the shape is {ours.shape}, and SciPy's is {theirs.shape}")
     scale = np.max(np.abs(theirs), where=np.isfinite(theirs), initial=1e-3)
-    if not np.allclose(ours, theirs, rtol=0, atol=TOLERANCES[dtype] * scale, equal_nan=True):
+    if not np.allclose(ours, theirs, rtol=0, atol=TOLERANCE * scale, equal_nan=True):
         raise Wrong(f"{ours.ravel()[:3]} where SciPy gives {theirs.ravel()[:3]}")
 
 
@@ -124,28 +124,27 @@ def _slopes(name: str) -> list[tuple[np.ndarray, float]] | None:
     return slopes if any(abs(slope) > 1e-6 for _, slope in slopes) else None
 
 
-def _prepare(example: Example, device: str) -> tuple[list[Any], str, Any, Any]:
-    """The example's arrays on a device, their precision, and its `compile` and `value_and_grad`."""
+def _prepare(example: Example, device: str) -> tuple[list[Any], Any, Any]:
+    """The example's arrays on a device, and its `compile` and `value_and_grad`."""
     if device == PEER:
         jax = importlib.import_module("jax")
         jax.config.update("jax_enable_x64", True)
-        return pa.to_device(example.arrays, "jax:cpu:0"), "float64", jax.jit, jax.value_and_grad
-    dtype = DEVICES[device]
-    arrays = pa.to_device([x.copy() for x in example.arrays], device, dtype=dtype)
-    return arrays, dtype, pa.compile, pa.value_and_grad
+        return pa.to_device(example.arrays, "jax:cpu:0"), jax.jit, jax.value_and_grad
+    arrays = pa.to_device([x.copy() for x in example.arrays], device, dtype="float64")
+    return arrays, pa.compile, pa.value_and_grad
 
 
 def check_compiled(name: str, device: str) -> None:
     example = EXAMPLES[name]
-    arrays, dtype, compile, _ = _prepare(example, device)
+    arrays, compile, _ = _prepare(example, device)
     results = compile(lambda arrays: _arrays_of(example(arrays)))(arrays)
     for ours, theirs in zip(results, _arrays_of(example(example.arrays)), strict=True):
-        _check(ours, theirs, dtype)
+        _check(ours, theirs)
 
 
 def check_gradient(name: str, device: str) -> None:
     example = EXAMPLES[name]
-    arrays, dtype, compile, value_and_grad = _prepare(example, device)
+    arrays, compile, value_and_grad = _prepare(example, device)
     floats = [y for y, x in zip(arrays, example.arrays, strict=True) if x.dtype == float]
     differentiated = value_and_grad(lambda floats, arrays: _loss(example, floats, arrays))
     try:
@@ -157,7 +156,7 @@ def check_gradient(name: str, device: str) -> None:
         _, grads = compile(differentiated)(floats, arrays)
     for grad, (direction, slope) in zip(grads, _slopes(name) or (), strict=True):
         terms = 0 * direction if grad is None else _on_host(grad) * direction
-        if not abs(terms.sum() - slope) <= TOLERANCES[dtype] * (np.abs(terms).sum() + 1e-2):
+        if not abs(terms.sum() - slope) <= TOLERANCE * (np.abs(terms).sum() + 1e-2):
             raise Wrong(f"the slope is {terms.sum():.7g}, and by differences {slope:.7g}")
 
 
@@ -185,8 +184,8 @@ def rows() -> Iterator[Row]:
         peer = list(outcomes(check, PEER, names).values())
         for device in DEVICES:
             taken = list(outcomes(check, device, names).values()).count("")
-            work = f"of {len(peer)} functions, those that fail in {ours}, on {device}"
-            yield Row(work, len(peer) - taken, theirs, len(peer) - peer.count(""), 1, unit="")
+            work = f"{ours} on {device} takes {taken} of {len(peer)}, and JAX {peer.count('')}"
+            yield Row(work, len(peer) - taken, theirs, len(peer) - peer.count(""), 1, "functions")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The gamma function, its logarithm, and the derivatives of that."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
