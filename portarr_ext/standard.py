@@ -58,6 +58,37 @@ def knowing_bfloat16(xp: Any) -> dict[str, Callable[..., Any]]:
     return {"isdtype": isdtype, "finfo": finfo, "result_type": result_type}
 
 
+def _holds_numpy_scalar(value: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(map(_holds_numpy_scalar, value))
+    return isinstance(value, np.generic)
+
+
+def _with_python_numbers(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_with_python_numbers, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def taking_numpy_scalars(function: Callable[..., Array]) -> Callable[..., Array]:
+    """A function that needs Python's numbers, made to take NumPy's too, such as `np.prod(shape)`.
+
+    The arguments are searched only once the library has refused them, so other calls stay quick.
+    """
+
+    @functools.wraps(function)
+    def lenient(*args: Any, **options: Any) -> Array:
+        try:
+            return function(*args, **options)
+        except (TypeError, ValueError, RuntimeError):
+            if not _holds_numpy_scalar([*args, *options.values()]):
+                raise
+        options = {name: _with_python_numbers(value) for name, value in options.items()}
+        return function(*_with_python_numbers(args), **options)
+
+    return lenient
+
+
 def checking(take: Callable[..., Array], default_axis: int | None) -> Callable[..., Array]:
     """`take` or `take_along_axis`, which raises for a wrong index if the indices can be read."""
 

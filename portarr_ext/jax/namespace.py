@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
 from portarr_ext.floors import older
-from portarr_ext.standard import checking
+from portarr_ext.standard import checking, taking_numpy_scalars
 
 
 def _may_have_gradient(x: Any) -> bool:
@@ -151,6 +151,7 @@ def _unrounded(product: Callable[..., Array]) -> Callable[..., Array]:
 
 
 _PRODUCTS = {name: _unrounded(getattr(jnp, name)) for name in ("matmul", "tensordot", "vecdot")}
+_PRODUCTS["tensordot"] = taking_numpy_scalars(_PRODUCTS["tensordot"])
 
 xp = amended(
     jnp,

@@ -14,7 +14,7 @@ from portarr.dispatch.namespace import amended
 from portarr.errors import PrecisionWarning, warn
 from portarr.plugin import Array
 from portarr_ext.mlx.linalg import linalg  # noqa: F401
-from portarr_ext.standard import FACTORISATIONS, integer_matmul
+from portarr_ext.standard import FACTORISATIONS, integer_matmul, taking_numpy_scalars
 
 __array_api_version__ = "2024.12"
 bool = mx.bool_
@@ -29,6 +29,7 @@ def __getattr__(name: str) -> Any:
 def _ignoring_device(create: Callable[..., Array]) -> Callable[..., Array]:
     """`create` with the standard's `device=`. MLX's CPU and GPU share one memory."""
 
+    @taking_numpy_scalars
     @functools.wraps(create)
     def created(*args: Any, device: object = None, **options: Any) -> Array:
         return create(*args, **options)
@@ -60,6 +61,7 @@ def eye(n_rows: int, n_cols: Any = None, /, k: int = 0, dtype: Any = None, **opt
     return (mx.arange(shape[1]) - mx.arange(shape[0])[:, None] == k).astype(dtype, **options)
 
 
+@taking_numpy_scalars
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Array:
     if isinstance(obj, mx.array):
         return astype(obj, obj.dtype if dtype is None else dtype, copy=builtins.bool(copy))
@@ -75,6 +77,7 @@ def astype(x: Array, dtype: Any, /, *, copy: Any = True, device: Any = None) -> 
     return mx.stop_gradient(y) if rounds else y
 
 
+@taking_numpy_scalars
 def full(shape: Any, fill_value: Any, *, dtype: Any = None, device: Any = None) -> Array:
     if dtype is not None and dtype == mx.uint64:  # MLX takes no Python integer past int64
         fill_value = np.array(fill_value, np.uint64)

@@ -15,7 +15,7 @@ import torch
 from portarr.dispatch.namespace import amended
 from portarr.plugin import Array
 from portarr_ext.floors import older
-from portarr_ext.standard import checking, integer_matmul, with_positive_nans
+from portarr_ext.standard import checking, integer_matmul, taking_numpy_scalars, with_positive_nans
 from portarr_ext.torch.operands import SIGNED, inexact
 
 
@@ -166,6 +166,20 @@ xp = amended(
 )
 if older(torch, "2.13"):
     xp.asarray = asarray
+
+
+def _take_numpy_scalars(module: Any, path: str, names: str) -> None:
+    """Replace these functions of `xp` or `xp.linalg` by ones that take NumPy's scalars."""
+    for name in names.split():
+        function = taking_numpy_scalars(getattr(module, name))
+        function.__module__, function.__qualname__ = __name__, f"{path}.{name}"
+        setattr(module, name, function)
+
+
+_take_numpy_scalars(xp, "xp", "all any max mean min prod std sum var")
+_take_numpy_scalars(xp, "xp", "expand_dims full squeeze tensordot")
+_take_numpy_scalars(xp, "xp", "atan2 copysign hypot logaddexp maximum minimum nextafter")
+_take_numpy_scalars(xp.linalg, "xp.linalg", "tensordot vector_norm")
 
 # torch 2.6 has no gradient for `nextafter`, and makes that of `atan2` NaN at 0.
 OVERRULED: tuple[str, ...] = ("atan2", "nextafter") if older(torch, "2.13") else ()
