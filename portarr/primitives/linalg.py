@@ -297,6 +297,15 @@ def _leading(x: Array, axis: int, count: int) -> Array:
     return part(x, along(tuple(x.shape), x.ndim + axis, range(count)))
 
 
+def _cancelling(turn: Array, values: Array, g: Array) -> Array:
+    """The pairs of close singular values whose `turn` is only the rounding of products with `g`."""
+    eps = float(np.finfo(dtype_of(values)).eps)
+    sizes = reductions.sum(each.abs(g), (g.ndim - 2,))
+    gaps, totals = each.abs(_row(values) - _column(values)), _row(values) + _column(values)
+    rounding = (_row(sizes) + _column(sizes)) * (8 * eps)
+    return each.logical_and(each.less(gaps, totals * eps**0.5), each.less(each.abs(turn), rounding))
+
+
 def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
     whole_u, values, whole_vh = y
 
@@ -314,7 +323,14 @@ def _svd(y: tuple[Array, Array, Array], a: Array, whole: bool) -> Pullbacks:
         turn_u, turn_v = left - adjoint(left), right - adjoint(right)
         both = concat(gu.ndim - 2, gu, gv)
         gaps = _row(s * s) - _column(s * s)
-        inner = _over(turn_u * _row(s) + _column(s) * turn_v, gaps, both)
+        turns = turn_u * _row(s) + _column(s) * turn_v
+        if gs[1] is None:
+            # For a function such as u @ vh, the two turns cancel and so does the gap. Between
+            # close values, that must not be left to rounding.
+            cancels = _cancelling(turn_u + turn_v, values, both)
+            turns = each.where(cancels, (turn_u - turn_v) / 2, turns)
+            gaps = each.where(cancels, _row(s) + _column(s), gaps)
+        inner = _over(turns, gaps, both)
         used = reductions.any(each.not_equal(both, 0), (both.ndim - 2,))
         divisor = _row(each.where(used, s, 1))
         if dtype_of(a) in COMPLEX:
