@@ -1,6 +1,7 @@
-"""Changing a library's class for just as long as some thread needs that."""
+"""Changing a library's class or module for just as long as some thread needs that."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from portarr.dispatch.forks import ShortLock
@@ -11,7 +12,7 @@ _patching = ShortLock()
 class Patch:
     """A context, which threads may share, inside which some attributes of a class are replaced."""
 
-    def __init__(self, cls: type, wrappers: dict[str, Callable[[Any], Any]]) -> None:
+    def __init__(self, cls: type | ModuleType, wrappers: dict[str, Callable[[Any], Any]]) -> None:
         """Each wrapper makes the new attribute of the old."""
         self._cls, self._old = cls, {name: vars(cls).get(name) for name in wrappers}
         self._new = {name: wrap(getattr(cls, name, None)) for name, wrap in wrappers.items()}

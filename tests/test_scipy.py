@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
+from scipy.spatial.transform import RigidTransform, Rotation
 
 import portarr as pa
 from benchmarks import scipy_functions
@@ -35,3 +36,24 @@ def test_a_function_that_leaves_the_standard_raises():
     example = EXAMPLES["ndimage.sobel"]
     with pytest.raises(pa.TraceError, match="needs an array's values"):
         pa.compile(lambda arrays: example(arrays))(example.arrays)
+
+
+def test_a_function_that_torch_takes_for_a_constant_raises():
+    x = pa.to_device(X, "torch:cpu")
+    with pytest.raises(pa.GradientError, match="bessel_j0, which torch cannot differentiate"):
+        pa.value_and_grad(lambda x: (x + special.j0(x)).sum())(x)
+    assert pa.value_and_grad(lambda w: (w * special.j0(x)).sum())(x)[1].equal(special.j0(x))
+
+
+def test_rigid_transforms_differentiate_in_float32():
+    # SciPy projects each matrix by u @ vh, and its singular values differ only by rounding.
+    def height(q):
+        xp = pa.namespace(q)
+        ones = xp.ones((len(q), 3), dtype=q.dtype)
+        return xp.sum(RigidTransform.from_components(ones, Rotation.from_quat(q)).apply(ones)[:, 2])
+
+    q = np.random.default_rng(0).normal(size=(40, 4))
+    steps = 1e-6 * np.eye(q.size).reshape(-1, *q.shape)
+    differences = [(height(q + h) - height(q - h)) / 2e-6 for h in steps]
+    slopes = pa.compile(pa.value_and_grad(height))(q.astype("float32"))[1]
+    np.testing.assert_allclose(slopes.ravel(), differences, atol=1e-4)

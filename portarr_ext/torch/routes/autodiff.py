@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 from portarr import GradientError
 from portarr.dispatch.autodiff import Differentiable, Differentiated, Rule, or_zeros
-from portarr.dispatch.escapes import noting
+from portarr.dispatch.escapes import note_escape, noting
 from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.patches import Patch
@@ -113,6 +113,25 @@ _WATCH = Patch(
         "__complex__": noting("complex(x)", _is_constant),
     },
 )
+# These have no derivative, and return a constant where others would raise. SciPy calls them.
+_CONSTANT_FUNCTIONS = """airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 spherical_bessel_j0
+    modified_bessel_i0 modified_bessel_i1 modified_bessel_k0 modified_bessel_k1
+    scaled_modified_bessel_k0 scaled_modified_bessel_k1"""
+
+
+def _noting_its_argument(function: Callable[..., Array]) -> Callable[..., Array]:
+    def noted(*args: Any, **options: Any) -> Array:
+        for x in (*args, *options.values()):
+            if isinstance(x, torch.Tensor) and not _is_constant(x):
+                note_escape(x, f"{function.__name__}, which torch cannot differentiate,")
+        return function(*args, **options)
+
+    return noted
+
+
+_WATCH_SPECIAL = Patch(
+    torch.special, dict.fromkeys(_CONSTANT_FUNCTIONS.split(), _noting_its_argument)
+)
 
 
 class TorchAutodiff(Autodiff):
@@ -150,8 +169,10 @@ class TorchAutodiff(Autodiff):
         ruled = _Ruled if torch.compiler.is_compiling() else _RuledBothWays
         return ruled.apply(f, rule, *arrays) if opaque(*arrays) else None
 
-    def noting_escapes(self) -> Patch:
-        return _WATCH
+    @contextmanager
+    def noting_escapes(self) -> Iterator[None]:
+        with _WATCH, _WATCH_SPECIAL:
+            yield
 
     def stop_gradient(self, x: Array) -> Array:
         return x.detach()
