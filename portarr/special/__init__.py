@@ -32,6 +32,7 @@ from portarr.special.elementary import (
     sindg,
     tandg,
 )
+from portarr.special.elliptic import ellipk, ellipkm1
 from portarr.special.gammas import (
     digamma,
     gamma,
@@ -70,6 +71,8 @@ __all__ = [
     "cosm1",
     "cotdg",
     "digamma",
+    "ellipk",
+    "ellipkm1",
     "entr",
     "erf",
     "erfc",

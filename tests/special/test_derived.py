@@ -18,7 +18,8 @@ SMOOTH = {
     "exp2 exp10 exprel cosm1 sinc": [[-20, -0.5, 0, 1e-9, 0.49, 1, 3.3]],
     "sindg cosdg": [[-400, 0, 30, 90, 180, 1000]],
     "tandg cotdg": [[-400, 30, 135, 1000]],
-    "loggamma": [POSITIVE],
+    "loggamma ellipkm1": [POSITIVE],
+    "ellipk": [[-40, 0, 0.5, 0.99]],
     "kl_div": [POSITIVE, POSITIVE],
     "huber pseudo_huber": [POSITIVE, [-7, -0.1, 0, 2]],
     "boxcox boxcox1p": [POSITIVE, [-2, 0, 1e-9, 0.3, 2]],
@@ -65,6 +66,7 @@ def test_values_and_slopes(name):
     [
         ("cbrt exp2 exp10 exprel cosm1 sinc gammasgn loggamma", [ENDS]),
         ("sindg cosdg tandg cotdg", [[0, 90, -90, 180, -180, 270, 1e-3, 1e9, np.nan]]),
+        ("ellipk ellipkm1", [[*ENDS, 1e-307, 1e307, -1e307]]),
         ("kl_div huber", [ENDS, ENDS]),
         ("pseudo_huber", [[-1, 0, 2], [0, 1e-30, -3, 1e100]]),
         ("boxcox boxcox1p inv_boxcox inv_boxcox1p", [ENDS, [0, 1, -1, 0.5, np.nan]]),
