@@ -1,10 +1,12 @@
 """The incomplete gamma and beta functions, against torch in float64 and a closed form."""
 
 import numpy as np
-import torch
+import pytest
 
 import portarr as pa
 from portarr_conformance import assert_close
+
+torch = pytest.importorskip("torch", reason="the reference is torch, in float64")
 
 A = np.array([1e-3, 0.5, 3.0, 3.0, 12.0, 12.0], np.float32)
 X = np.array([0.5, 60.0, 1.0, 4.0, 12.0, 30.0], np.float32)

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 
 import portarr as pa
 from portarr_conformance import assert_close
+
+torch = pytest.importorskip("torch", reason="the reference is torch, in float64")
 
 X = np.array([0.1, 0.5, 1.0, 2.0, 9.0], np.float32)
 SOME = {

@@ -102,4 +102,5 @@ def test_the_cases_reach_every_rule_of_the_table():
         for name in STANDARD:
             TAPED.vjp(functools.partial(computed, name), inputs(STANDARD[name][1]))
     ruled = {name for name, primitive in PRIMITIVES.items() if primitive.pullbacks}
-    assert ruled - reached == {"materialise", "move", "replace"}  # which other tests reach
+    in_other_tests = {"lu", "materialise", "move", "replace", "solve_triangular"}
+    assert ruled - reached == in_other_tests
