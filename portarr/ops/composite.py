@@ -1,10 +1,11 @@
 """An operation whose parts take their own routes, and so bring their gradients and batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend
-from portarr.dispatch.backend import Wrapper
+from portarr.dispatch.backend import Backend, Wrapper
 from portarr.dispatch.op import Op
 
 
@@ -27,3 +28,8 @@ class Composite(Op[..., Any]):
             backend.load_routes()
             whole = bool(self.candidates.get(backend.name))
         return super().__call__(*args) if whole else self.take(self.generic, backend, args, {})
+
+    def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
+        backend.load_routes()
+        routed = self.candidates.get(backend.name)
+        return super().choose(backend, args, kwargs) if routed else self.generic

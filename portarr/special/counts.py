@@ -28,7 +28,7 @@ def _whole(xp: Namespace[Array], n: Array) -> Array:
 def _binomial_tail(xp: Namespace[Array], k: Array, n: Array, p: Array, upper: bool) -> Array:
     k, n = xp.floor(k), xp.floor(n)
     # No count lies below 0 or above n. SciPy gives only the upper tail of a negative one.
-    certain = (k == n) | (k < 0) if upper else k == n
+    certain = (k == n) | (k < 0) if upper else (k == n) & (k >= 0)
     a, b = xp.where(certain, 1.0, _successor(k)), xp.where(certain & (k <= n), 1.0, n - k)
     y = (_betainc if upper else _betaincc)(a, b, p)
     ends = xp.where(k < 0, xp.ones(()), float(not upper))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from portarr.dispatch.backend import Array
-from portarr.primitives.elementwise import multiply
+from portarr.primitives.elementwise import multiply, stop_gradient
 from portarr.special.function import Special, public
 from portarr.special.incomplete_beta import betainc_density, betainc_value
 from portarr.special.incomplete_gamma import gamma_density, gamma_tail
@@ -99,6 +99,8 @@ def gdtrc(a: A | float, b: A | float, x: A | float) -> A:
 
 @Special
 def _scaled(xp: Any, rate: Array, x: Array) -> Array:
+    # At either end the rate changes nothing, and its derivative would be 0 times infinity.
+    rate = xp.where((x == 0) | (x == math.inf), stop_gradient(rate), rate)
     return xp.where(x < 0, math.nan, rate * x)
 
 

@@ -106,8 +106,8 @@ def _radian(xp: Namespace[Array], d: Array, m: Array, s: Array) -> Array:
 @Special
 def _huber(xp: Namespace[Array], delta: Array, r: Array) -> Array:
     inside = xp.abs(r) <= delta
-    bound = xp.where(inside, 0.0, delta)
-    y = xp.where(inside, 0.5 * r * r, bound * (xp.abs(r) - 0.5 * bound))
+    bound, small = xp.where(inside, 0.0, delta), xp.where(inside, r, 0.0)
+    y = xp.where(inside, 0.5 * small * small, bound * (xp.abs(r) - 0.5 * bound))
     return xp.where(delta < 0, math.inf, y)
 
 

@@ -14,7 +14,8 @@ from portarr.dispatch.arrays import common_backend, dtype_of, holds_arrays, spre
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.batches import aligned
 from portarr.dispatch.calls import with_rule
-from portarr.dispatch.interpreter import Type, site_of, type_of
+from portarr.dispatch.dtypes import working_dtype
+from portarr.dispatch.interpreter import Traced, Type, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.namespace import SPECIAL
 from portarr.dispatch.protocol import Namespace
@@ -24,7 +25,14 @@ from portarr.errors import ArgumentTypeError
 from portarr.ops.composite import Composite
 from portarr.ops.operands import REAL, checked_dtype, reshaped
 from portarr.primitives.elementwise import broadcast_shape
-from portarr.standard.operands import FLOAT_KIND, as_operand, cast, together, widened
+from portarr.standard.operands import (
+    FLOAT_KIND,
+    as_operand,
+    cast,
+    common_dtype,
+    from_python,
+    together,
+)
 
 F = TypeVar("F", bound=Callable[..., Any])
 _TAKEN = REAL | {"bool"}
@@ -122,15 +130,19 @@ def taking_any_reals(name: str, function: Callable[..., Array]) -> Any:
             return function(*args)
         if all(_is_number(x) and not isinstance(x, np.generic) for x in args):
             return Late.apply(of_numbers, *args)
-        arrays = together(_with_an_array(args), FLOAT_KIND)
+        arrays, dtype = _in_working_dtype(_with_an_array(args))
         broadcast_shape(name, [tuple(x.shape) for x in arrays])
-        return cast(function(*map(widened, arrays)), dtype_of(arrays[0]))
+        return cast(function(*arrays), dtype)
 
     return checked
 
 
 def _is_number(x: Any) -> bool:
     return isinstance(x, int | float) or type(x) is Late
+
+
+def _is_array(x: Any) -> bool:
+    return find_backend(x) is not None and not isinstance(x, np.generic)
 
 
 def _checked_dtype(name: str, argument: str, x: Any) -> str | None:
@@ -149,7 +161,25 @@ def _checked_dtype(name: str, argument: str, x: Any) -> str | None:
 
 def _with_an_array(args: Sequence[Any]) -> Sequence[Any]:
     """The arguments, of which one at least is an array: NumPy's, if they held no other."""
-    arrays = [x for x in spread(args) if find_backend(x) and not isinstance(x, np.generic)]
+    arrays = [x for x in spread(args) if _is_array(x)]
     if not arrays:
         return [x if type(x) in (bool, int, float, Late) else np.asarray(x) for x in args]
     return [as_operand(x, site_of(arrays[0])) if holds_arrays(x) else x for x in args]
+
+
+def _in_working_dtype(args: Sequence[Any]) -> tuple[list[Array], str]:
+    """The arguments as float32 or float64 arrays, and the dtype of the result.
+
+    Numbers and lists have no say in that dtype, and are not rounded to a narrower one on the way.
+    """
+    arrays = [x for x in args if _is_array(x)]
+    like = next((x for x in arrays if isinstance(x, Traced)), arrays[0])
+    dtype = common_dtype([*map(dtype_of, arrays)], FLOAT_KIND, like)
+    wide = working_dtype(dtype)
+
+    def converted(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return from_python(site_of(like), x, wide)
+        return cast(x, wide) if _is_array(x) else x
+
+    return together([*map(converted, args)]), dtype

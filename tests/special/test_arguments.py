@@ -32,6 +32,7 @@ def test_numbers_alone_give_a_number_and_cause_no_capture():
         (np.float32([1, 2]), np.float64(3), "float32"),
         (np.float32([1, 2]), np.array([[3], [4]]), "float32"),
         (np.float32([1, 2]), [3, 4], "float32"),
+        (np.float32([1, 2]), [3.0, 4.0], "float32"),
         (np.float16([1, 2]), 3, "float16"),
         (np.float32(2), 3, "float32"),
         (np.array([1, 2]), 3, "float64"),
@@ -79,3 +80,18 @@ def test_a_fused_function_may_call_them_and_stays_one_kernel():
     np.testing.assert_allclose(log_poisson(k, 2.0), k * math.log(2) - 2 - np.log([1, 1, 2, 6]))
     slopes = pa.value_and_grad(lambda k: pa.namespace(k).sum(log_poisson(k, 2.0)))(k)[1]
     np.testing.assert_allclose(slopes, math.log(2) - scipy.special.psi(k + 1))
+
+
+def test_numbers_and_lists_keep_the_digits_that_the_result_needs():
+    found = xlogy([0.1, 0.7], torch.tensor([3.0, 3.0], dtype=torch.float64))
+    np.testing.assert_allclose(found, np.array([0.1, 0.7]) * math.log(3), rtol=1e-15)
+    x = np.float16([1.125])
+    for count in (100_000, [1e5], np.array([100_000])):  # which float16 cannot hold
+        assert xlogy(count, x) == np.float16(1e5 * math.log(1.125))
+
+
+def test_a_compiled_formula_is_no_fallback_on_mlx():
+    pytest.importorskip("mlx.core")
+    x = pa.to_device(np.float32([5]), "mlx")
+    with pa.strict():
+        assert float(pa.compile(gammaln)(x)[0]) == pytest.approx(math.log(24))

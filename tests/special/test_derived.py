@@ -71,7 +71,7 @@ def test_values_and_slopes(name):
         ("pseudo_huber", [[-1, 0, 2], [0, 1e-30, -3, 1e100]]),
         ("boxcox boxcox1p inv_boxcox inv_boxcox1p", [ENDS, [0, 1, -1, 0.5, np.nan]]),
         ("pdtr pdtrc", [[-1, 0, 2.5], [-1, 0, 3, np.inf, np.nan]]),
-        ("bdtr bdtrc", [[-1, 0, 2.5, 4, 5], [0, 4], [-1, 0, 0.3, 1, 2, np.nan]]),
+        ("bdtr bdtrc", [[-1, 0, 2.5, 4, 5], [-1, 0, 4], [-1, 0, 0.3, 1, 2, np.nan]]),
         ("nbdtr nbdtrc", [[-1, 0, 2.5], [1, 4], [-1, 0, 0.3, 1, 2, np.nan]]),
         ("gdtr gdtrc", [[-1, 0, 2], [-1, 3], [-1, 0, 2, np.inf, np.nan]]),
         ("betaincc", [[-1, 2, np.inf], [3, np.nan], [-1, 0, 0.3, 1, 2]]),
@@ -97,3 +97,13 @@ def test_multigammaln():
     assert np.isnan(pa.special.multigammaln(0.7, 3))
     with pytest.raises(pa.PortarrError, match="d must be an int"):
         pa.special.multigammaln(a, 0)
+
+
+def test_an_end_of_the_domain_spoils_no_gradient():
+    def total(rate):
+        return pa.namespace(rate).sum(pa.special.gdtr(rate, 0.5, [0, 1, np.inf]))
+
+    assert pa.value_and_grad(total)(np.array(2.0))[1] == pytest.approx(
+        np.exp(-2) / np.sqrt(2 * np.pi)
+    )
+    assert pa.value_and_grad(lambda r: pa.special.huber(1.5, r))(np.array(np.inf))[1] == 1.5
