@@ -4,6 +4,8 @@ import math
 import numbers
 from typing import TypeVar
 
+import numpy as np
+
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import lifted
@@ -56,6 +58,18 @@ def _share(x: Array, left: Array, right: Array) -> Array:
     return xp.where(sloped, share, narrowed(past, x))
 
 
+def _share_of_integers(x: Array, left: Array, right: Array) -> Array:
+    """`_share` in float32, for integers whose differences it holds better than their values."""
+    xp = namespace(x)
+
+    def from_left(at: Array) -> Array:
+        halves = astype(at // 2 - left // 2, "float32")  # which cannot overflow
+        return halves * 2 + (astype(at % 2, "float32") - astype(left % 2, "float32"))
+
+    share = from_left(xp.maximum(x, left)) / kept_or(left < right, from_left(right), 1)
+    return kept_or(x < right, share, 1)
+
+
 @Composite
 def _interp(x: Array, xs: Array, ys: Array) -> Array:
     """`x` has one axis, and the dtype of `xs`. Neither they nor `ys` are in half precision."""
@@ -67,9 +81,14 @@ def _interp(x: Array, xs: Array, ys: Array) -> Array:
     require(ordered, "interp: xs must not decrease or hold NaN; sort xs, and ys with it")
     left = xp.searchsorted(xs[1:-1], x, side="right")
     right = left + 1
-    share = narrowed(_share(x, xp.take(xs, left), xp.take(xs, right)), ys)
+    share_of = _share if dtype_of(x) in FLOATING else _share_of_integers
+    share = narrowed(share_of(x, xp.take(xs, left), xp.take(xs, right)), ys)
     y = between(xp.take(ys, left), xp.take(ys, right), share)
     return kept_or(all_of(ordered, x == x), y, math.nan)
+
+
+def _is_int_of(dtype: str, x: object) -> bool:
+    return type(x) is int and np.iinfo(dtype).min <= x <= np.iinfo(dtype).max
 
 
 @checks_for(_interp)
@@ -93,11 +112,16 @@ def interp(x: A | float, xs: A, ys: A) -> A:
         raise misfit(name, "xs and ys need one axis, and one length of at least 1", xs=xs, ys=ys)
     dtype = promote(*floats) if floats else dtype_of(as_float(ys))
     # Integer places, such as timestamps, may need more digits than the values do.
-    whole = FLOATING.isdisjoint(of_places) and "float64" in site_of(xs).dtypes
-    exact = "float64" if whole else wide_dtype(dtype)
+    whole, exact = FLOATING.isdisjoint(of_places), wide_dtype(dtype)
+    if whole and "float64" in site_of(xs).dtypes:
+        exact = "float64"
+    elif whole and (common := promote(*of_places)) in site_of(xs).dtypes & {"int32", "int64"}:
+        exact = common if "x" in given or _is_int_of(common, x) else exact
     if "x" in given:
         at = astype(x, exact)
     else:
-        at = backend_of(xs).full(xs, (), exact, real_number(name, "x", x))
+        at = backend_of(xs).full(
+            xs, (), exact, real_number(name, "x", x) if exact in FLOATING else x
+        )
     places, values = reshaped(at, (math.prod(at.shape),)), widened(astype(values, dtype))
     return reshaped(astype(_interp(places, astype(knots, exact), values), dtype), at.shape)

@@ -286,3 +286,16 @@ def test_mlx_may_map_either_operand_alone(name):
     ours, theirs = getattr(pa.namespace(mx.array(a)), name), getattr(np, name)
     assert_close(mx.vmap(ours, (0, None))(mx.array(a), mx.array(b)), theirs(a, b))
     assert_close(mx.vmap(ours, (None, 0))(mx.array(b), mx.array(a)), theirs(b, a))
+
+
+def test_interp_tells_timestamps_apart_without_float64():
+    jax = pytest.importorskip("jax")
+    now = 1_700_000_000
+    xs = np.int32([-(2**31), -(2**31), now, now + 4, now + 4, now + 7])
+    x = np.int32([-(2**31), -7, *range(now - 1, now + 9), 2**31 - 1])
+    ys = np.float32([9, 1, 0, 4, 5, 8])
+    with jax.enable_x64(False):
+        at, *points = pa.to_device((x, xs, ys), "jax:cpu:0")
+        found, one = jax.jit(lambda at: (pa.interp(at, *points), pa.interp(now + 1, *points)))(at)
+    np.testing.assert_allclose(found, np.interp(x, xs, ys), atol=1e-6)
+    assert one == 1
