@@ -65,16 +65,24 @@ def _sinc(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(whole == 0, series, series * share)
 
 
+def _half_turns(xp: Namespace[Array], x: Array) -> tuple[Array, Array]:
+    """The nearest whole number of half turns, but for whole turns, and the degrees beyond it."""
+    # The product by 180 is exact only for a moderate angle, and a remainder only for a large one.
+    x = xp.where(xp.abs(x) > 1e6, xp.remainder(x, 360.0), x)
+    count = xp.round(x / 180)
+    return count, x - 180 * count
+
+
 @Special
 def _sindg(xp: Namespace[Array], x: Array) -> Array:
-    half_turns = xp.round(x / 180)
-    return _parity(xp, half_turns) * xp.sin((x - 180 * half_turns) * _DEGREE) + 0.0
+    half_turns, rest = _half_turns(xp, x)
+    return _parity(xp, half_turns) * xp.sin(rest * _DEGREE) + 0.0
 
 
 @Special
 def _cosdg(xp: Namespace[Array], x: Array) -> Array:
-    half_turns = xp.round(x / 180)
-    return _parity(xp, half_turns) * xp.sin((90 - xp.abs(x - 180 * half_turns)) * _DEGREE) + 0.0
+    half_turns, rest = _half_turns(xp, x)
+    return _parity(xp, half_turns) * xp.sin((90 - xp.abs(rest)) * _DEGREE) + 0.0
 
 
 def _ratio(xp: Namespace[Array], above: Array, below: Array) -> Array:

@@ -107,3 +107,12 @@ def test_an_end_of_the_domain_spoils_no_gradient():
         np.exp(-2) / np.sqrt(2 * np.pi)
     )
     assert pa.value_and_grad(lambda r: pa.special.huber(1.5, r))(np.array(np.inf))[1] == 1.5
+
+
+@pytest.mark.parametrize("device", ["numpy", "jax:cpu:0"])
+@pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])
+def test_huge_angles_in_degrees(device, run):
+    x = np.float32([1e12, -3e9, 2e6 + 0.5, 7e30])
+    exact = np.radians([int(2 * float(angle)) % 720 / 2 for angle in x])
+    found = run(lambda x: (pa.special.sindg(x), pa.special.cosdg(x)))(pa.to_device(x, device))
+    assert np.allclose(found, [np.sin(exact), np.cos(exact)], atol=1e-6)
