@@ -330,3 +330,4 @@ def test_on_two_ranks(faults, name):
 
 if __name__ == "__main__":
     main(int(sys.argv[1]), Path(sys.argv[2]))
+    os._exit(0)  # a rank may abort as Python finalises, while gloo's threads are still alive
