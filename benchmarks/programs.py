@@ -68,8 +68,7 @@ def _numbers(result: Any) -> Any:
     return np.concatenate([x.ravel() for x in arrays])
 
 
-def timed(name: str, device: str, alone: bool = False) -> Iterator[Row]:
-    workload = PROGRAMS[name][0](device)
+def timed(workload: Workload, device: str, alone: bool = False) -> Iterator[Row]:
     work = f"{workload.name}, {device}"
     if alone:
         yield compare(work, workload.ours, {"itself": workload.ours}, rounds=3)
@@ -157,12 +156,14 @@ def rows(
 ) -> Iterator[Row]:
     for name in names or [*PROGRAMS, *OTHERS]:
         for device in devices or (PROGRAMS | OTHERS)[name][1]:
-            yield from OTHERS[name][0](device) if name in OTHERS else timed(name, device, alone)
+            if name in OTHERS:
+                yield from OTHERS[name][0](device)
+            else:
+                yield from timed(PROGRAMS[name][0](device), device, alone)
 
 
-def main() -> None:
-    known = [*PROGRAMS, *OTHERS]
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main(known: Sequence[str], rows: Callable[..., Iterator[Row]]) -> None:
+    parser = argparse.ArgumentParser(description="Time whole programs beside their peers.")
     parser.add_argument("names", nargs="*", help=f"any of {', '.join(known)}; all by default")
     parser.add_argument("--device", action="append", default=[], help="may be given again")
     parser.add_argument("--alone", action="store_true", help="time portarr, and no peer")
@@ -173,4 +174,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main([*PROGRAMS, *OTHERS], rows)
