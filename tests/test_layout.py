@@ -138,7 +138,7 @@ SHARED = {
     "optim.rule": "adjusted settings",
     "optim.step": "advance",
     "primitives": "elementwise shapes",
-    "primitives.elementwise": "POWERS",
+    "primitives.elementwise": "POWERS negative_power rounded",
     "primitives.elimination": "pivoted_lu substituted",
     "program.capture": "Captured captured_apart of_generic",
     "program.program": "in_slots",

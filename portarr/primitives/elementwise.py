@@ -231,7 +231,17 @@ def _pow(y: Array, a: Any, b: Any) -> Pullbacks:
     return (lambda g: g * b * pow(a, where(equal(b, 0) & equal(a, 0), b, b - 1))), of_b
 
 
+def negative_power() -> ArgumentError:
+    return ArgumentError("pow of integers needs a power of 0 or more; cast them to floats")
+
+
 class _Pow(Elementwise):
+    def _infer(self, *args: Any) -> Type:
+        made = super()._infer(*args)
+        if type(args[1]) is int and args[1] < 0 and made.dtype in INTEGER:
+            raise negative_power()
+        return made
+
     def compute(self, *args: Any) -> Any:
         x, power = args
         if type(power) is float and type(x) not in NUMBERS:
@@ -242,17 +252,16 @@ class _Pow(Elementwise):
             if power not in (0, -0.5) and dtype_of(x) in _WIDE and backend_of(x).scope is None:
                 return as_array(x**power)
         if type(power) is int and power < 0 and type(x) not in NUMBERS and dtype_of(x) in INTEGER:
-            raise ArgumentError("pow of integers needs a power of 0 or more; cast them to floats")
+            raise negative_power()
         return super().compute(x, power)
 
 
 pow: Elementwise = _Pow("pow", _pow)
 
 
-def _inverse_root(x: Array) -> Array:
-    """The power of -0 or of -inf is that of its size."""
-    y = divide(1.0, sqrt(where(equal(x, -math.inf), math.inf, x)))
-    return where(equal(y, -math.inf), math.inf, y)
+def _root(x: Array) -> Array:
+    """The root for a fractional power, which at -0 and at -inf is that of their size."""
+    return abs(sqrt(where(equal(x, -math.inf), math.inf, x)))
 
 
 POWERS: dict[float, Callable[[Array], Array]] = {
@@ -261,7 +270,9 @@ POWERS: dict[float, Callable[[Array], Array]] = {
     3: lambda x: multiply(multiply(x, x), x),
     4: lambda x: multiply(square := multiply(x, x), square),
     0.5: lambda x: sqrt(x),
-    -0.5: _inverse_root,
+    1.5: lambda x: multiply(abs(x), _root(x)),
+    -0.5: lambda x: divide(1.0, _root(x)),
+    -1.5: lambda x: divide(divide(1.0, abs(x)), _root(x)),
     -1: lambda x: divide(1.0, x),
     -2: lambda x: divide(1.0, multiply(x, x)),
 }

@@ -13,6 +13,7 @@ _FORMS = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _OPERATORS.items()} 
     "maximum": "larger({0}, {1})",
     "minimum": "smaller({0}, {1})",
     "remainder": "modulo({0}, {1})",
+    "floor_divide": "floor_quotient({0}, {1})",
     "logical_not": "!{0}",
     "where": "{0} ? {1} : {2}",
 }
@@ -23,13 +24,14 @@ _ON_INTEGERS = {
     "multiply": "{U}({0}) * {U}({1})",
     "negative": "{U}(0) - {U}({0})",
     "abs": "{0} < 0 ? {U}(0) - {U}({0}) : {U}({0})",
+    "remainder": "whole_modulo({0}, {1})",
+    "floor_divide": "whole_quotient({0}, {1})",
+    "pow": "whole_power({0}, {1})",
     "bitwise_invert": "~{0}",
     "bitwise_left_shift": "{U}({1}) < {bits} ? {U}({0}) << {1} : 0",
     "bitwise_right_shift": "{U}({1}) < {bits} ? {0} >> {1} : {0} < 0 ? -1 : 0",
 }
 _C_NAMES = {"abs": "fabs", "round": "rint"}
-LACKING = frozenset({"floor_divide", "remainder", "pow"})
-"""The functions that have no spelling in CUDA for some dtype."""
 
 
 def held(dtype: str) -> str:

@@ -6,7 +6,6 @@ from typing import Any
 from portarr.plugin import Array
 from portarr_ext.cuda.contract import contract
 from portarr_ext.cuda.driver import Driver
-from portarr_ext.cuda.functions import LACKING
 from portarr_ext.cuda.launches import Launches
 from portarr_ext.cuda.rules import RULES
 from portarr_ext.lowering.lower import Lowering, Target
@@ -21,9 +20,6 @@ class CudaTarget(Target):
     def __init__(self, driver: Driver, limit: str | None = None) -> None:
         super().__init__("CUDA kernels", RULES)
         self.driver, self.limit = driver, limit
-
-    def computes(self, function: str, dtype: str, size: int) -> bool:
-        return function not in LACKING or (function != "floor_divide" and "float" in dtype)
 
     def contract(self, lowering: Lowering, a: View, b: View) -> View:
         return contract(lowering, a, b)

@@ -7,7 +7,6 @@ from typing import Any
 from portarr.plugin import FLOATING, Array
 from portarr_ext.host.blocks import inlined, repeated
 from portarr_ext.host.contract import contract
-from portarr_ext.host.llvm.functions import VECTORED
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime.script import Script
 from portarr_ext.lowering.lower import Lowering, Target
@@ -17,8 +16,6 @@ from portarr_ext.lowering.steps import Nest
 from portarr_ext.lowering.table import Rules
 from portarr_ext.lowering.views import Buffer, View
 
-_FEW = 1 << 12
-"""The most elements for which a kernel calls the C library, and does not leave them to NumPy."""
 _LARGE = 1 << 24
 """From so many products, a library may do better off x86: Apple's has a matrix unit."""
 
@@ -30,9 +27,6 @@ def is_quickest(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 
 class HostTarget(Target):
-    def computes(self, function: str, dtype: str, size: int) -> bool:
-        return function in VECTORED or size <= _FEW
-
     def contract(self, lowering: Lowering, a: View, b: View) -> View:
         return contract(lowering, a, b)
 

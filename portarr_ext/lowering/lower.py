@@ -17,7 +17,6 @@ from portarr.ops.lookup import in_range
 from portarr.plugin import (
     COMPLEX,
     DTYPES,
-    HALF,
     Array,
     Backend,
     Nested,
@@ -42,7 +41,6 @@ from portarr_ext.lowering.views import Buffer, View
 
 HELD = DTYPES - COMPLEX
 """The dtypes that kernels have."""
-_NOT_ON_INTEGERS = frozenset({"pow", "floor", "ceil", "trunc", "round"})
 
 
 class Body(NamedTuple):
@@ -72,10 +70,6 @@ class Target:
     def __init__(self, name: str, rules: Rules) -> None:
         self.name, self.rules = name, rules
         self._bodies = Plans[Body](signatures=512)
-
-    def computes(self, function: str, dtype: str, size: int) -> bool:
-        """Whether a region should compute an elementwise function of so many elements."""
-        raise NotImplementedError
 
     def contract(self, lowering: "Lowering", a: View, b: View) -> View:
         """`Lowering.contract`, of operands that are stored and are not half precision."""
@@ -135,12 +129,8 @@ class Target:
         if not all(self._takes_all(body, backend) for body in node.programs):
             return False
         args = [x.type if type(x) is Value else x for x in node.args]
-        if primitive.elementwise and not self._has_kernels(primitive, args):
-            (shape, _), dtype = node.results[0].type, node.operands[-1].type.dtype
-            if primitive.name == "nextafter" and dtype in HALF:  # which a register holds as float32
-                return False
-            exact = "float" not in dtype and primitive.name in _NOT_ON_INTEGERS
-            return not exact and self.computes(primitive.name, dtype, math.prod(shape))
+        if primitive.elementwise and not isinstance(primitive, Op):
+            return True
         return type(primitive) is Captured or self._has_kernels(primitive, args)
 
     def lowers(self, primitive: Any, args: Sequence[Any]) -> bool:

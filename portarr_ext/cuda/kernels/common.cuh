@@ -34,6 +34,31 @@ template <class V> __device__ inline V modulo(V a, V b) {
   return rest == 0 ? copysign(V(0), b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
+// Python's floor division, which goes with that remainder.
+template <class V> __device__ inline V floor_quotient(V a, V b) {
+  const V rest = modulo(a, b), ratio = a / b, whole = copysign(rint((a - rest) / b), ratio);
+  if (fabs(whole) < INF) return whole;
+  return rest != rest && b != 0 ? rest : fabs(rest) == INF ? V(-1) : floor(ratio);
+}
+
+// Of integers. Over 0 both give 0, and the least one over -1 wraps.
+template <class V> __device__ inline V whole_modulo(V a, V b) {
+  const V rest = b == 0 || (b < 0 && b == V(-1)) ? 0 : a % b;
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+template <class V> __device__ inline V whole_quotient(V a, V b) {
+  if (b == 0 || (b < 0 && b == V(-1))) return u64(a) * u64(b);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// A negative power is rounded towards zero, as CuPy's and torch's are.
+template <class V> __device__ inline V whole_power(V x, V power) {
+  if (power < 0) return x == 1 || x == V(-1) ? (power & 1 ? x : 1) : 0;
+  u64 result = 1;
+  for (u64 square = x; power; power >>= 1, square *= square) result *= power & 1 ? square : 1;
+  return result;
+}
+
 // Generated code is never the body of a loop itself. NVRTC would take a time that is exponential in
 // the length of integer arithmetic on the loop's counter, and a random draw would never compile.
 template <int N, class Body> __device__ inline void each_turn(Body body) {

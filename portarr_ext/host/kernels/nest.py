@@ -17,7 +17,8 @@ from portarr.dispatch.cache import cached_property
 from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF, wide_dtype
 from portarr_ext.host.llvm.code import BITS, Lanes
-from portarr_ext.host.llvm.functions import compute, loose_exp
+from portarr_ext.host.llvm.exponentials import loose_exp
+from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
 from portarr_ext.host.runtime.frames import Task
 from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths, varying

@@ -6,7 +6,6 @@ Values have Python's operators. A scalar is a vector of one lane.
 import contextlib
 import itertools
 import struct
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -157,10 +156,10 @@ class Lanes:
         """The same bits, as a dtype of the same size."""
         return self._cast("bitcast", dtype)
 
-    def lane(self, i: int) -> "Lanes":
+    def lane(self, i: "int | Lanes") -> "Lanes":
         if self.width == 1:
             return self
-        return self.code.value(self.dtype, 1, f"extractelement {self}, i32 {i}")
+        return self.code.value(self.dtype, 1, f"extractelement {self}, {self.code.number(i)}")
 
     def shuffled(self, lanes: Sequence[int], other: "Lanes | None" = None) -> "Lanes":
         """These lanes of it, followed by `other`."""
@@ -194,14 +193,6 @@ class Lanes:
         """LLVM's function of that name."""
         args = self.meet(*others)
         return self.code.call(f"llvm.{name}.{args[0].suffix}", args, self.dtype, args[0].width)
-
-    def libm(self, name: str, *others: "Lanes") -> "Lanes":
-        """The C library's function of that name, on each lane in turn."""
-        if name == "hypot" and sys.platform == "win32":  # whose `hypotf` is only in a header
-            name = "_hypot"
-        name, args = name + "f" * (self.dtype == "float32"), self.meet(*others)
-        each = ([x.lane(i) for x in args] for i in range(args[0].width))
-        return joined([self.code.call(name, own, self.dtype) for own in each])
 
 
 def joined(scalars: Sequence[Lanes]) -> Lanes:
@@ -295,9 +286,10 @@ class Code:
         self._lines += [f"br label %{target}", f"{then}:"]
 
     @contextlib.contextmanager
-    def when(self, condition: Lanes) -> Iterator[None]:
+    def when(self, condition: Lanes, seldom: bool = False) -> Iterator[None]:
         inside, after = self._label(), self._label()
-        self._lines += [f"br {condition}, label %{inside}, label %{after}", f"{inside}:"]
+        odds = ', !prof !{!"branch_weights", i32 1, i32 100000}' * seldom
+        self._lines += [f"br {condition}, label %{inside}, label %{after}{odds}", f"{inside}:"]
         yield
         self._go(after, after)
 

@@ -40,6 +40,11 @@ class Cpu(NamedTuple):
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def fuses(self) -> bool:
+        """Whether it has an instruction that multiplies and adds with one rounding."""
+        return not self.x86 or "+fma" in self.features
+
+    @property
     def registers(self) -> int:
         return 16 if self.x86 and "+avx512f" not in self.features else 32
 

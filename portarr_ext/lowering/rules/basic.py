@@ -4,9 +4,12 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from ml_dtypes import finfo
+
+from portarr import namespace
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import wide_dtype
-from portarr.primitives.elementwise import POWERS
+from portarr.plugin import HALF, Array, host_dtype, wide_dtype
+from portarr.primitives.elementwise import POWERS, rounded
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.table import SHARED
@@ -47,19 +50,34 @@ def _part(lowering: Lowering, x: View, spans: Sequence[range]) -> View:
 # Arithmetic
 
 
-def _is_plain_power(a: Any, b: Any) -> bool:
-    whole = type(b) in (int, float) and b in range(5)
-    return whole or (type(b) in (int, float) and b in POWERS and "float" in a.dtype)
-
-
-@SHARED.add("pow", _is_plain_power)
-def _pow(lowering: Lowering, a: Any, b: Any) -> View:
-    if not _is_plain_power(a, b):
-        return lowering.each("pow", a, b)
-    if not b:
+@SHARED.add("pow")
+def power(lowering: Lowering, a: Any, b: Any) -> View:
+    if type(b) is not View and b == 0:
         return View.number(1, a.dtype, a.shape)
+    if type(b) is View or b not in POWERS:
+        return lowering.each("pow", a, b)
     y = lowering.traced(POWERS[b], _wide(lowering, a), loose=lowering.loose)
     return lowering.astype(y, a.dtype)
+
+
+def _near_next(a: Array, b: Array, dtype: str) -> Array:
+    """Return a float32 that rounds to the next number of a half dtype, from `a` towards `b`."""
+    xp, limits = namespace(a), finfo(host_dtype(dtype))
+    # This is between five eighths and five quarters of the gap on either side.
+    step = xp.maximum(xp.abs(a) * (0.625 * float(limits.eps)), float(limits.smallest_subnormal))
+    moved = xp.where(xp.isinf(a), float(limits.max), xp.where(a < b, a + step, a - step))
+    moved = xp.where(a == 0, moved, xp.copysign(moved, a))
+    return xp.where((a < b) | (a > b), moved, xp.where(a == b, b, a + b))
+
+
+@SHARED.add("nextafter")
+def _nextafter(lowering: Lowering, *args: Any) -> View:
+    dtype = next(x.dtype for x in args if type(x) is View)
+    if dtype not in HALF:
+        return lowering.each("nextafter", *args)
+    views = (x if type(x) is View else View.number(rounded(x, dtype), dtype) for x in args)
+    near = lowering.traced(_near_next, *(_wide(lowering, x) for x in views), dtype, loose=False)
+    return lowering.astype(near, dtype)
 
 
 def _wide(lowering: Lowering, x: View) -> View:
