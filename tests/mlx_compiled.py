@@ -1,7 +1,7 @@
-"""A pytest plugin: MLX compiles every program, as on Metal, however small."""
+"""A pytest plugin: MLX compiles every program, as on Metal."""
 
 from portarr_ext.mlx.routes import programs
 
 
 def pytest_configure():
-    programs._LEAST_CALLS = 0
+    programs.on_gpu = lambda: True

@@ -88,6 +88,7 @@ def test_examples_use_only_public_names():
     [
         *("runner.py", "routes/programs.py", "dask/rows.py", "jax/exact.py", "mlx/metal.py"),
         *("torch/shards.py", "torch/foreach.py", "torch/memory.py"),
+        *("mlx/memory.py", "mlx/subprograms.py"),
         *("torch/subprograms.py", "jax/callbacks.py", "jax/loops.py", "jax/meshes.py"),
     ],
 )

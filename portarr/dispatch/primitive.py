@@ -39,8 +39,6 @@ class Primitive:
     Rules call primitives, so interpreters nest with no more code.
     """
 
-    lengthy = False
-    """Whether it stands for a formula of many hundreds of steps."""
     elementwise = False
     linearises = False
     """Whether it has a gradient by a `linearise` of its own, in place of `pullbacks`."""

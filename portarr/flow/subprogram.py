@@ -61,8 +61,14 @@ class Pullback(NamedTuple):
         """The results that depend on none of the `wanted` inputs."""
         return {*range(len(self.subprogram.made))} - {*self.used}
 
-    def __call__(self, inputs: Arrays, residuals: Arrays | None, dys: Gradients) -> Gradients:
-        """The gradient of each wanted input, or None. Residuals that are None are computed anew."""
+    def __call__(
+        self, inputs: Arrays, residuals: Arrays | None, dys: Gradients, unseen: bool = False
+    ) -> Gradients:
+        """The gradient of each wanted input, or None. Residuals that are None are computed anew.
+
+        With `unseen`, no transformation follows the programs, which are simply executed.
+        """
+        call = Subprogram.execute if unseen else Subprogram.of
         used = tuple([i for i in self.used if dys[i] is not None])
         if not used:
             return [None] * len(self.wanted)
@@ -70,9 +76,9 @@ class Pullback(NamedTuple):
         if split is None:
             return [*pulled(self.subprogram.bodies[0], inputs, self.wanted, dys)]
         if residuals is None or split is not self.split:
-            residuals = split.forward.of(inputs)[len(dys) :]
+            residuals = call(split.forward, inputs)[len(dys) :]
         given = pick([*inputs, *residuals, *pick(dys, used)], split.reads)
-        found = dict(zip(split.reached, split.backward.of(given), strict=True))
+        found = dict(zip(split.reached, call(split.backward, given), strict=True))
         return [*map(found.get, self.wanted)]
 
 
@@ -102,6 +108,12 @@ class Subprogram(Flow):
                 return tuple(results)
             with site.backend.replaying([*arrays, *body.constants.values()]):
                 return tuple(body(*arrays))
+        return self.execute(arrays)
+
+    def execute(self, arrays: Arrays) -> Arrays:
+        """The results for real arrays by the runner's executable, whatever follows those arrays."""
+        (body,) = self.bodies
+        runner = runner_of(body.site.backend)
         if not (found := self._executables.get(key := (runner, *map(type, arrays)))):
             found = [self._executables.add(key, prepared(runner, body, arrays))]
         executable, taken = found[0]
@@ -110,6 +122,13 @@ class Subprogram(Flow):
         return tuple(executable.run(*arrays))
 
     # Gradients
+
+    @cached_property
+    def with_constants_as_inputs(self) -> "Subprogram":
+        """The same program, which takes its constants after its inputs."""
+        (body,) = self.bodies
+        inputs = [*body.inputs, *body.constants]
+        return Subprogram(dataclasses.replace(body, inputs=inputs, constants={}))
 
     @cached_property
     def sources(self) -> list[frozenset[int]]:

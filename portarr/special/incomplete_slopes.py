@@ -71,7 +71,6 @@ def distribution_function(name: str, value: Formula, density: Formula, count: in
 
         formula.__name__ = "_".join([name, *[f"slope{position}" for position in positions]])
         operation = Special(formula)
-        operation.lengthy = True
         operation.slopes(*[functools.partial(slope, position) for position in range(count)])
         return operation
 

@@ -213,7 +213,10 @@ class Lowering(Builder):
         for node in program.nodes:
             self.line = self.line if self.loose else node.line
             y = self.call(node.primitive, *[known[x] if type(x) is Value else x for x in node.args])
-            known.update(zip(node.results, in_slots(node.form, y), strict=True))
+            for value, view in zip(node.results, in_slots(node.form, y), strict=True):
+                # Rules give indices as int64, which is not every backend's choice.
+                is_index = view.dtype == "int64" != value.type.dtype
+                known[value] = self.astype(view, value.type.dtype) if is_index else view
         return [known[y] for y in program.outputs]
 
     def call(self, primitive: Any, *args: Any) -> Any:

@@ -25,6 +25,9 @@ Addresses: TypeAlias = "array[int]"
 class Memory:
     """How kernels reach one library's arrays."""
 
+    overwrites = True
+    """Whether a kernel may ever write to an array that it was given."""
+
     def addresses(self, arrays: Arrays, new: Arrays = ()) -> Addresses:
         """The address of each array, or 0 unless it is contiguous and aligned. `new` ones are."""
         raise NotImplementedError

@@ -163,7 +163,7 @@ def _segment(
     nodes = [_announced(node, target, program.site.backend.name) for node in nodes]
     inside = Program(program.site, inputs, nodes, outputs, constants)
     segment = _kernels(target, memory, inside, {})
-    if over := inside.donations():
+    if memory.overwrites and (over := inside.donations()):
         positions = [*map(over.get, range(len(outputs)))]
         segment.overwriting = _kernels(target, memory, inside, over), positions
     node = Node(segment, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), nodes[-1].line)

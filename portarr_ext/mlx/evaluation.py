@@ -4,35 +4,39 @@ After an inner gradient, MLX forgets that an outer one follows its arrays. `mx.e
 their graph, and the outer gradient is silently zero.
 """
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import mlx.core as mx
 
-from portarr.dispatch.escapes import is_differentiating
-from portarr.plugin import Array, backend_of
+from portarr.plugin import Array
+from portarr_ext.mlx.private import is_tracing
+
+T = TypeVar("T")
 
 
-def _is_differentiating(arrays: Sequence[Array]) -> bool:
-    return bool(arrays) and is_differentiating(backend_of(arrays[0]))
-
-
-def evaluate(arrays: Sequence[Array]) -> None:
-    """`mx.eval`. Under a derivative it is done inside a gradient rule, where MLX cuts nothing."""
-    if not _is_differentiating(arrays):
-        mx.eval(arrays)
-        return
+def retaining_graphs(work: Callable[[], T]) -> T:
+    """`work()`, done inside a gradient rule, where evaluating an array cuts no graph."""
+    results: list[T] = []
 
     def rule(x: Array, dy: Array, y: Array) -> Array:
-        mx.eval(arrays)
+        results.append(work())
         return dy
 
     (same := mx.custom_function(lambda x: x)).vjp(rule)
-    mx.vjp(same, [mx.zeros(())], [mx.zeros(())])
+    mx.vjp(same, [mx.array(0.0)], [mx.array(0.0)])
+    return results.pop()
+
+
+def evaluate(arrays: Sequence[Array]) -> None:
+    """`mx.eval`, which is safe under a derivative too."""
+    if is_tracing():
+        retaining_graphs(lambda: mx.eval(arrays))
+    else:
+        mx.eval(arrays)
 
 
 def start(arrays: Sequence[Array]) -> None:
-    """`mx.async_eval`, unless the arrays are being traced."""
-    if not _is_differentiating(arrays):
-        with contextlib.suppress(ValueError):
-            mx.async_eval(arrays)
+    """`mx.async_eval`, unless the arrays may be traced."""
+    if not is_tracing():
+        mx.async_eval(arrays)

@@ -1,13 +1,16 @@
-"""The uses of insides: two fields of the C types behind MLX's classes.
+"""The uses of insides: two fields of the C types behind MLX's classes, and one of its errors.
 
 NumPy asks for a buffer before it calls `__array__`, so only an empty slot shows that an array is
 leaving MLX. On Python 3.15 the classes are immutable, and portarr must wrap their operators. If a
-Python keeps either field elsewhere, a `DeviceError` says so.
+Python keeps either field elsewhere, or an MLX raises another error, a `DeviceError` says so.
 """
 
+import contextlib
 import ctypes
+import functools
 
 import mlx.core as mx
+from mlx.core import eval as evaluate
 
 from portarr import DeviceError
 from portarr.dispatch.forks import ShortLock
@@ -56,3 +59,45 @@ class BufferSlot:
                 return memoryview(x)
             finally:
                 self._slot.value = before
+
+
+buffer_slot = functools.cache(BufferSlot)
+
+
+def _is_traced(placeholder: mx.array) -> bool:
+    """MLX refuses to evaluate it with one error inside any transformation, and another outside."""
+    try:
+        evaluate(placeholder)  # see `eval_impl` in mlx/transforms.cpp
+    except ValueError:
+        return True
+    except RuntimeError:
+        pass
+    return False
+
+
+@functools.cache
+def _placeholder() -> mx.array:
+    """An array with no values, which is still marked as traced as its `mx.vmap` never ended."""
+    kept: list[mx.array] = []
+
+    def keep(x: mx.array) -> None:
+        kept.append(x)
+        raise StopIteration
+
+    def check(x: mx.array) -> mx.array:
+        if not _is_traced(kept[0]):
+            raise DeviceError(
+                "this MLX does not show when it is tracing, so a gradient could be lost in "
+                "silence; upgrade portarr"
+            )
+        return x
+
+    with contextlib.suppress(StopIteration):
+        mx.vmap(keep)(mx.zeros(1))
+    mx.vmap(check)(mx.zeros(1))
+    return kept[0]
+
+
+def is_tracing() -> bool:
+    """Whether this thread is inside any transformation of MLX's."""
+    return _is_traced(_placeholder())

@@ -155,19 +155,3 @@ with warnings.catch_warnings(record=True) as caught, pa.record() as calls:
 assert warning.category is pa.PortarrWarning and {remedy!r} in str(warning.message)
 """
     finish(start(script, tmp_path / "cache"))
-
-
-@pytest.mark.skipif(os.name == "nt", reason="portarr does not install MLX on Windows")
-@pytest.mark.parametrize(("setting", "remedy"), [("TMPDIR", "set TMPDIR"), ("PATH", "g++")])
-def test_mlx_steps_where_it_cannot_build_a_kernel(tmp_path, setting, remedy):
-    script = f"""
-import mlx.core as mx
-mx.set_default_device(mx.cpu)
-x = mx.ones(1 << 18)
-with pa.record() as calls:
-    assert mx.all(optim.update(optim.setup(optim.SGD(0.25), x), x, 2 * x)[1] == 0.5)
-assert calls[0].kind == "native" and {remedy!r} in calls[0].reason
-assert mx.all(pa.compile(lambda x: x * 3 + 1)(mx.ones(1 << 21)) == 4)
-"""
-    (file := tmp_path / "file").touch()
-    finish(start(script, tmp_path / "cache", **{setting: str(file)}))

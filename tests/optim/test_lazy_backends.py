@@ -149,7 +149,8 @@ def test_an_mlx_module_is_stepped_in_place():
     assert_close([net.weight, net.bias], [weight - 1, bias])
 
 
-def test_mlx_compiles_a_large_step_once_for_a_whole_schedule(monkeypatch):
+def test_mlx_compiles_a_step_for_its_gpu_once_for_a_whole_schedule(monkeypatch):
+    monkeypatch.setattr("portarr_ext.mlx.routes.programs.on_gpu", lambda: True)
     traces, compile_ = [], mx.compile
     monkeypatch.setattr(mx, "compile", lambda f: compile_(lambda *a: traces.append(1) or f(*a)))
     host = np.random.default_rng(0).standard_normal((4, 1 << 18), np.float32)

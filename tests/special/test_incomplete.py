@@ -159,14 +159,3 @@ def test_slopes_in_parameters_are_finite_unless_the_value_is_nan():
     rows = itertools.product([-1, *sizes], sizes, [0, 1e-300, 0.5, 1 - 1e-16, 1])
     a, b, x = np.array([*rows]).T.copy()
     assert np.array_equal(np.isfinite(derivative(pa.special.betainc, 1)(a, b, x)), a > 0)
-
-
-@pytest.mark.parametrize("run", [lambda f: f, pa.compile], ids=["plain", "compiled"])
-def test_mlx_builds_no_kernels_for_so_long_a_formula(run):
-    x = np.linspace(0, 9, 1 << 20, dtype=np.float32)
-    with pa.record() as taken:
-        y = run(pa.special.gammainc)(
-            pa.to_device(np.ones(1, np.float32), "mlx"), pa.to_device(x, "mlx")
-        )
-    assert {route.kind for route in taken} - {"generic"} == {"native"}
-    np.testing.assert_allclose(np.array(y), -np.expm1(-x), rtol=1e-5)

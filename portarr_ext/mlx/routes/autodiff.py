@@ -16,7 +16,7 @@ from portarr.grad import Autodiff, register_autodiff
 from portarr.plugin import Array
 from portarr_ext.mlx import backend, linalg, namespace
 from portarr_ext.mlx.evaluation import evaluate
-from portarr_ext.mlx.private import BufferSlot
+from portarr_ext.mlx.private import buffer_slot
 from portarr_ext.patches import Patch
 
 _READING = ("__bool__", "__int__", "__repr__", "item", "tolist")
@@ -26,7 +26,7 @@ def _for_numpy(x: Array, dtype: Any = None, copy: bool | None = None) -> Any:
     if not is_portarr(sys._getframe(1)):  # portarr's own reads are checks, or are noted apart
         note_escape(x, "a function or a number of NumPy's or SciPy's")
     evaluate([x])  # which raises properly where it is not allowed
-    return np.array(_watch().buffers.view(x), dtype, copy=copy)
+    return np.array(buffer_slot().view(x), dtype, copy=copy)
 
 
 def _evaluated_first(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,13 +52,12 @@ class _Watch(Patch):
                 "__array__": lambda absent: _for_numpy,
             },
         )
-        self.buffers = BufferSlot()
 
     def install(self, installed: bool) -> None:
         if not installed:  # so that another thread always finds one of the two ways
-            self.buffers.hide(False)
+            buffer_slot().hide(False)
         super().install(installed)
-        self.buffers.hide(installed)
+        buffer_slot().hide(installed)
 
 
 _watch = functools.cache(_Watch)

@@ -1,12 +1,7 @@
-"""Programs on MLX, each as one `mx.compile` where that can take it and repays its time."""
+"""Programs on MLX: as host kernels on a CPU, and as one `mx.compile` on a GPU."""
 
 import functools
-import math
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import mlx.core as mx
 
@@ -15,73 +10,64 @@ from portarr.plugin import (
     Array,
     Arrays,
     Executable,
-    Primitive,
+    Host,
     Program,
-    Rows,
-    Runner,
     Scan,
+    Site,
+    Subprogram,
     register_runner,
 )
-from portarr_ext.mlx import backend, linalg, metal, namespace
+from portarr_ext.host.runner import HostRunner
+from portarr_ext.lowering.lower import Target
+from portarr_ext.mlx import backend, linalg, metal, namespace, subprograms
 from portarr_ext.mlx.arrays import on_gpu
 from portarr_ext.mlx.evaluation import start
+from portarr_ext.mlx.memory import MlxMemory
+from portarr_ext.mlx.private import is_tracing
 
-# On the CPU, mx.compile runs a C++ compiler for about a second for each kernel.
-_LEAST_ELEMENTS, _LEAST_CALLS = 1 << 20, 1000
 _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
-_MOST_STEPS = 350  # of a formula, which mx.compile cuts into kernels of about ten
 _READ_VALUES = {"while_loop", "cond", "callback", *linalg.PRIMITIVES}
 
 
-@functools.cache
-def cannot_build() -> str | None:
-    """What MLX lacks to build a kernel for the CPU. It would raise only as it evaluates."""
-    # As `compile` in mlx/backend/cpu/compiled.cpp names it.
-    folder = Path(os.environ.get("TMPDIR", "/tmp"), "mlx", mx.__version__, "cpu")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        return f"MLX cannot write its kernels to {folder}; set TMPDIR to a folder that it can"
-    return None if shutil.which("g++") else "MLX builds kernels for the CPU with g++; install it"
-
-
-def _work(program: Program) -> tuple[int, int]:
-    """How many calls a run makes, and how many elements they give."""
-    calls = elements = 0
+def _calls(program: Program) -> int:
+    """How many calls a run makes."""
+    calls = len(program.nodes)
     for node in program.nodes:
-        primitive, calls = node.primitive, calls + 1
-        if isinstance(primitive, Rows):  # whose kernel spares several passes over memory
-            elements += 4 * sum(map(math.prod, primitive.shapes))
-            continue
-        elements += sum(math.prod(y.type.shape) for y in node.results)
-        times = primitive.length if isinstance(primitive, Scan) else 1
-        for inner_calls, inner_elements in map(_work, node.programs):
-            calls, elements = calls + times * inner_calls, elements + times * inner_elements
-    return calls, elements
-
-
-def _is_lengthy(primitive: Primitive) -> bool:
-    steps = len(primitive.bodies[0].nodes) if isinstance(primitive, Rows) else 0
-    return primitive.lengthy or steps > _MOST_STEPS
+        times = node.primitive.length if isinstance(node.primitive, Scan) else 1
+        calls += times * sum(map(_calls, node.programs))
+    return calls
 
 
 def _not_compiled(program: Program) -> str | None:
-    calls, elements = _work(program)
     for node in program.everywhere():
         if node.primitive.name in _READ_VALUES:
             return f"mx.compile cannot read values, as {node.primitive.name} must"
-    if not on_gpu() and calls < _LEAST_CALLS and elements < _LEAST_ELEMENTS:
-        return "so little work would never repay mx.compile's time on a CPU"
-    if not on_gpu() and any(_is_lengthy(node.primitive) for node in program.everywhere()):
-        return "mx.compile would take minutes over so long a formula on a CPU"
-    if calls > _MOST_CALLS:
-        return "mx.compile would unroll too long a loop"
-    return None if on_gpu() else cannot_build()
+    return "mx.compile would unroll too long a loop" if _calls(program) > _MOST_CALLS else None
 
 
-class MlxRunner(Runner):
-    jit = "MLX"
+class MlxRunner(HostRunner):
+    @property
+    def jit(self) -> str | None:  # type: ignore[override]
+        return "MLX" if on_gpu() else None
+
+    def target(self, site: Site, inputs: Arrays = ()) -> Target | str:
+        return "MLX compiles for its GPU" if on_gpu() else super().target(site, inputs)
+
+    def declines(self, program: Program, inputs: Arrays) -> str | None:
+        hidden = not on_gpu() and is_tracing()
+        return "a transformation of MLX's cannot see into a kernel" if hidden else None
+
+    def followed(self, subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
+        return subprograms.followed(subprogram, inputs)
+
+    def guard(self, program: Program, arrays: Arrays) -> Callable[[list[Array]], bool]:
+        known = [*map(backend.signature, arrays)]
+        return lambda others: (
+            [*map(backend.signature, others)] == known and not self.declines(program, others)
+        )
+
+    def numbers(self, values: Host, like: Array) -> Array:
+        return super().numbers(values, like) if on_gpu() else backend.from_host(values, "")
 
     def can_branch(self, arrays: Arrays) -> bool:
         return not backend.recorder(arrays)
@@ -91,14 +77,18 @@ class MlxRunner(Runner):
         return mx.checkpoint(lambda *given: body(*given))(*arrays)
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
-        planned, run, _, _ = super().prepare(program, inputs)
+        executable = super().prepare(program, inputs)
+        executable = self._compiled(executable, inputs) if on_gpu() else executable
+        return executable._replace(run=_evaluating(executable.run, program.donations()))
+
+    def _compiled(self, executable: Executable, inputs: Arrays) -> Executable:
+        planned, run, _, _ = executable
         if not (reason := _not_compiled(planned)):
             jitted = namespace.compiled(run)
             blanks = (mx.zeros(x.shape, x.dtype) for x in inputs)  # with no graphs behind them
-            reason = metal.too_wide(jitted(*blanks)) if on_gpu() else None
+            reason = metal.too_wide(jitted(*blanks))
             run = run if reason else jitted
-        run = functools.partial(_untraced, run) if program.acts else run
-        run = _evaluating(run, program.donations())
+        run = functools.partial(_untraced, run) if planned.acts else run
         if reason:
             return Executable(planned, run, f"MLX's own operations; {reason}", "native")
         return Executable(planned, run, "mx.compile", "kernel")
@@ -126,4 +116,4 @@ def _evaluating(run: Callable[..., Arrays], donations: Mapping[int, int]) -> Cal
     return evaluated
 
 
-register_runner("mlx", MlxRunner())
+register_runner("mlx", MlxRunner(MlxMemory()))
