@@ -24,6 +24,7 @@ from portarr.dispatch.routes import Route
 from portarr.flow.nodes import Flow, recomputing
 from portarr.program.capture import captured_apart
 from portarr.program.elementwise import for_any_shape, passes
+from portarr.program.library_call import LibraryCall
 from portarr.program.program import Kernels, Node, Program, Value
 from portarr.program.runner import Arrays, Executable, Runner, runner_of
 from portarr.program.simplify import with_new_outputs
@@ -253,7 +254,11 @@ def _left_to_the_runner(program: Program) -> Iterator[Node]:
     for node in program.nodes:
         if isinstance(node.primitive, Rows):
             yield node
-        elif not isinstance(node.primitive, Kernels):
+        elif isinstance(node.primitive, Kernels):
+            for call in (x.primitive for x in node.primitive.inside.everywhere()):
+                if type(call) is LibraryCall:
+                    yield from _left_to_the_runner(call.inside)
+        else:
             for body in node.programs:
                 yield from _left_to_the_runner(body)
 

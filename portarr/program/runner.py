@@ -13,6 +13,7 @@ from portarr.dispatch.registry import ships
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentTypeError, TraceError
 from portarr.primitives import shapes
+from portarr.program.library_call import LibraryCall
 from portarr.program.plan import Plan
 from portarr.program.program import Kernels, Program
 from portarr.tree.ties import same_views
@@ -60,6 +61,7 @@ class Runner:
                 return function(*inputs)
 
         bare = all(isinstance(node.primitive, Kernels) for node in plan.program.nodes)
+        bare = bare and not any(type(x.primitive) is LibraryCall for x in plan.program.everywhere())
         how = "a plan of the backend's own calls and of kernels"
         return Executable(plan.program, function if bare else run, how)
 

@@ -19,6 +19,7 @@ from portarr.plugin import (
     DTYPES,
     Array,
     Backend,
+    Kernels,
     Nested,
     Node,
     Program,
@@ -169,7 +170,7 @@ def _is_ours(primitive: Any) -> bool:
 
 
 def _given(primitive: Any, args: Sequence[Any]) -> Sequence[Any]:
-    return [primitive, *args] if isinstance(primitive, Nested) else args
+    return [primitive, *args] if isinstance(primitive, Nested | Kernels) else args
 
 
 def _on_host() -> Site:

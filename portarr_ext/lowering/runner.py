@@ -24,9 +24,8 @@ class KernelRunner(Runner):
         return isinstance(target, Target) and not target.limit and target.lowers(op, args)
 
     def with_kernels(self, program: Program) -> Program:
-        if program.for_any_shape or not isinstance(target := self.target(program.site), Target):
-            return program
-        return segmented(program, target, self.memory)
+        target = self.target(program.site)
+        return segmented(program, target, self.memory) if isinstance(target, Target) else program
 
     def prepare(self, program: Program, inputs: Arrays) -> Executable:
         executable, target = super().prepare(program, inputs), self.target(program.site, inputs)

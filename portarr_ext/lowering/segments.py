@@ -1,6 +1,7 @@
 """Cutting a program into the longest runs of nodes that a target takes."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -23,6 +24,7 @@ from portarr.plugin import (
 from portarr.program.simplify import pruned
 from portarr.program.stepper import stepper_of
 from portarr.tree.flat import pick, replaced_at
+from portarr_ext.lowering.library import can_call_library, with_library_calls
 from portarr_ext.lowering.lower import Lowering, Target
 from portarr_ext.lowering.repeats import with_blocks
 from portarr_ext.lowering.routine import Memory, Routine
@@ -73,13 +75,21 @@ def _taken(program: Program, target: Target) -> Iterator[bool]:
         yield answer
 
 
+def _must_follow(node: Node, run: Sequence[Node]) -> bool:
+    """Whether a node that needs no result of the run must still come after it."""
+    writes = bool(node.primitive.overwriting)
+    if writes and not isinstance(node.primitive, Rows):
+        return True
+    return (writes or node.primitive.raises) and any(x.primitive.raises for x in run)
+
+
 def _runs(program: Program, taken: Sequence[bool]) -> Iterator[Node | list[Node]]:
     """A node that the target does not take goes before the open run, unless it needs that."""
     run: list[Node] = []
     pending: set[Value] = set()
     views: list[Node] = []
     for node, is_taken in zip(program.nodes, taken, strict=True):
-        depends, is_group = not pending.isdisjoint(node.operands), isinstance(node.primitive, Rows)
+        depends = not pending.isdisjoint(node.operands)
         if is_taken and _is_free(node):
             if depends:
                 views.append(node)
@@ -90,7 +100,7 @@ def _runs(program: Program, taken: Sequence[bool]) -> Iterator[Node | list[Node]
             run.append(node)
             pending.update(node.results)
         else:
-            if run and (depends or (node.primitive.overwriting and not is_group)):
+            if run and (depends or _must_follow(node, run)):
                 yield run
                 yield from views
                 run, pending, views = [], set(), []
@@ -118,7 +128,14 @@ def _routed(node: Node, backend: str, reason: str) -> Node:
 
 def segmented(program: Program, target: Target, memory: Memory) -> Program:
     """The program with one node for each run."""
-    taken = [*_taken(program, target)]
+    if program.for_any_shape:
+        return program
+    taken, planned = [*_taken(program, target)], [*program.nodes]
+    with_kernels = functools.partial(segmented, target=target, memory=memory)
+    for i, node in enumerate(program.nodes):
+        if not taken[i] and node.results and can_call_library(node, target):
+            taken[i], planned[i] = True, with_library_calls(node, target, with_kernels)
+    program = dataclasses.replace(program, nodes=planned)
     items = [*_runs(program, taken)]
     order = {node.results[0]: i for i, node in enumerate(program.nodes) if node.results}
     free = {x.results[0]: x for x in itertools.compress(program.nodes, taken) if _is_free(x)}

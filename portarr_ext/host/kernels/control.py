@@ -1,16 +1,17 @@
-"""The kernels that copy, check, jump, and run other kernels."""
+"""The kernels that copy, pause, jump, and run other kernels."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from portarr_ext.host.kernels.nest import Loop
+from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.runtime.driver import FAILED
+from portarr_ext.host.runtime.driver import PAUSED
 from portarr_ext.host.runtime.frames import Call, Task
 from portarr_ext.lowering.steps import Slice, Turn
 from portarr_ext.lowering.views import View
 
-ZERO, ARENA, FOUND, FIRST = range(4)
+ZERO, ARENA, FIRST = range(3)
 """The slots: then come the inputs and the results, and last the buffers that move."""
 
 
@@ -25,19 +26,15 @@ def copy(x: View, y: View) -> Call:
     return Call(_copy, (x, y), (1, size), (1, 1 << 18), size / 8)
 
 
-class Check(NamedTuple):
-    least: Any
-    most: Any
-    start: Any
-    stop: Any
+def pause(task: Task, frame: None) -> None:
+    task.code.leave(PAUSED)
 
 
-def check(task: Task, frame: Check) -> None:
-    """Fail, with what was found, unless two int64s are in a range."""
-    for found in (frame.least.load(), frame.most.load()):
-        with task.code.when((found < frame.start) | (found >= frame.stop)):
-            task.slots[FOUND] = found
-            task.code.leave(FAILED)
+def pause_if_any(task: Task, frame: tuple[Pointer, Lanes]) -> None:
+    flags, count = frame
+    for i in task.code.range(0, count):
+        with task.code.when(flags[i]):
+            task.code.leave(PAUSED)
 
 
 class Branch(NamedTuple):

@@ -1,14 +1,10 @@
-"""`while_loop`, branches and checks of indices, as jumps in the list of kernels."""
+"""`while_loop` and branches, as jumps in the list of kernels."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from portarr.ops.lookup import in_range
 from portarr_ext.host.kernels import control
-from portarr_ext.host.runtime.frames import Call, Failing, Kernel
+from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules.scan import Carry
@@ -63,23 +59,3 @@ def _cond(lowering: Lowering, cond: Any, site: Any, chosen: View, *arrays: View)
     marks[0].call = Call(control.branch, control.Branch(chosen, marks[2]))
     marks[1].call = Call(control.branch, control.Branch(None, marks[4]))
     return tuple(results)
-
-
-def _raise(dtype: str, allowed: range, what: str, line: Any, found: int) -> None:
-    try:
-        in_range(np.array(found).astype(dtype), allowed, what)
-    except IndexError as error:
-        error.add_note(f"in the compiled in_range from {line}")
-        raise
-
-
-@HOST.rules.add("in_range")
-def _in_range(lowering: Lowering, ids: View, allowed: range, what: str) -> View:
-    ids, along = lowering.stored(ids), range(len(ids.axes))
-    wide = lowering.astype(ids, "int64")
-    ends = [lowering.reduce(op, wide, along) for op in ("min", "max")]
-    ends = [*map(lowering.stored, ends)]
-    call = Call(control.check, control.Check(ends[0], ends[1], allowed.start, allowed.stop))
-    error = functools.partial(_raise, ids.dtype, allowed, what, lowering.line)
-    lowering.add(Failing(ends, (), call, error))
-    return ids

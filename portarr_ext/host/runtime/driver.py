@@ -1,6 +1,6 @@
 """The native code that goes through a list of kernels, and that helps with them on other threads.
 
-A kernel's result is 0 to go on to the next, a distance to jump, or `FAILED`.
+A kernel's result is 0 to go on to the next, a distance to jump, or `PAUSED` to return to Python.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from portarr_ext.host.llvm.code import Code, Lanes
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.runtime.frames import Task
 
-FAILED = 1 << 40
+PAUSED = 1 << 40
 _BETWEEN_SIGNALS = 1 << 28
 """After so many cycles a loop returns to Python, which may have a Ctrl-C to raise."""
 _SPINS, _YIELDS = 64, 256
@@ -131,7 +131,7 @@ def _wait(code: Code, waiting: Callable[[Lanes], Lanes]) -> None:
 
 
 def _drive(code: Code, *parameters: Lanes) -> None:
-    """It returns where to go on from, or -1 less the position of an entry that failed."""
+    """It returns where to go on from, or -1 less the position of an entry that paused."""
     entries, first, end, slots, scratch, scratch_size, shared, allowed = parameters
     board, at, spent = Board(shared), code.variable(first), code.variable(0)
     with code.when(shared != 0):
@@ -149,9 +149,9 @@ def _drive(code: Code, *parameters: Lanes) -> None:
         for task in code.range(0, together.select(0, entry.tasks)):
             jump.value = entry.run(task, Pointer.at(slots, "int64"), Pointer.at(scratch, "uint8"))
         spent.value += entry.cycles
-        failed = jump.value == FAILED
-        at.value = failed.select(-1 - at.value, at.value + (jump.value == 0).select(1, jump.value))
-        going.value = ~failed & ((jump.value >= 0) | (spent.value < _BETWEEN_SIGNALS))
+        paused = jump.value == PAUSED
+        at.value = paused.select(-1 - at.value, at.value + (jump.value == 0).select(1, jump.value))
+        going.value = ~paused & ((jump.value >= 0) | (spent.value < _BETWEEN_SIGNALS))
     with code.when(shared != 0):
         board.driving.release(0)
     code.leave(at.value)

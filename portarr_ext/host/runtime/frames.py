@@ -80,13 +80,6 @@ class Kernel(Step):
     call: Call
 
 
-@dataclass(eq=False)
-class Failing(Kernel):
-    """A kernel that may fail, and the function that raises for the number that it found."""
-
-    error: Callable[[int], None]
-
-
 class Places:
     """Where the things lie that frames name."""
 
@@ -111,7 +104,8 @@ def linked(call: Call, places: Places) -> tuple[int, int]:
     return int(kernel), frame.ctypes.data
 
 
-def _place(x: View, places: Places) -> tuple[int, int]:
+def place_of(x: View, places: Places) -> tuple[int, int]:
+    """A slot, and the bytes from its address to the view's first element."""
     slot, start = places.of(x.source)
     return slot, start + x.offset * x.source.itemsize if x.offset else start
 
@@ -121,10 +115,10 @@ def _flattened(x: Any, words: list[int], places: Places) -> Any:
     if kind is int:
         words.append(x)
     elif kind is View:
-        words += _place(x, places)
+        words += place_of(x, places)
         return View, x.source.dtype
     elif kind is Located:
-        return _flattened(np.array([_place(view, places) for view in x], np.int64), words, places)
+        return _flattened(np.array([place_of(view, places) for view in x], np.int64), words, places)
     elif kind is np.ndarray:
         places.kept.append(x)
         words += 0, x.ctypes.data

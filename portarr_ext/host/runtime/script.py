@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from portarr_ext.host.kernels import control, loops, table
-from portarr_ext.host.kernels.control import ARENA, FIRST, FOUND, ZERO
+from portarr_ext.host.kernels.control import ARENA, FIRST, ZERO
 from portarr_ext.host.runtime import cores, driver, threads
-from portarr_ext.host.runtime.frames import Call, Failing, Kernel, Places, linked
+from portarr_ext.host.runtime.frames import Call, Kernel, Places, linked
+from portarr_ext.host.runtime.pauses import Pause
 from portarr_ext.lowering.memory import LINE, Placed, aligned
 from portarr_ext.lowering.steps import Nest, Step, Table, Turn
 from portarr_ext.lowering.views import Buffer
@@ -62,6 +63,8 @@ class Script(Places):
             self.at = self.positions[step]
             linked_once[step] = entry(call, self)
         entries = [linked_once[step] for step in placed.steps]
+        pauses = {step: step.linked(self) for step in calls if isinstance(step, Pause)}
+        self._pauses = {i: pauses[step] for i, step in enumerate(placed.steps) if step in pauses}
         self.scratch = aligned(max((call.scratch for call in calls.values()), default=0))
         self.cycles = sum(calls[step].cycles for step in placed.steps)
         self.entries, self.slots = np.array(entries, np.int64), FIRST + len(self._slots)
@@ -71,7 +74,6 @@ class Script(Places):
             _small if placed.eager or size <= _MOST_KEPT else _large.setdefault(None, Spare())
         )
         self._start = self.entries.ctypes.data
-        self._errors = {i: x.error for i, x in enumerate(placed.steps) if type(x) is Failing}
         self._first, self._last = (
             array("q", [0] * FIRST),
             array("q", [0] * len(self._slots))[len(given) :],
@@ -95,23 +97,31 @@ class Script(Places):
         sharing = min(self._threads, cores.allowed()) if self._threads > 1 else 1
         arena, scratch, spare = self.arena, self.scratch, self._spare
         space = _workspace(arena + scratch * sharing, spare)
-        slots[ARENA], board = space[1], 0
-        where = slots.buffer_info()[0], space[1] + arena
-        team = threads.team(os.getpid()) if sharing > 1 else None
-        helped = team is not None and team.lock.acquire(blocking=False)
-        try:
-            if team and helped:
-                team.grow(sharing)
-                board = team.board
-            while 0 <= at < count:
-                at = self._drive(self._start, at, count, *where, scratch, board, sharing)
-        finally:
-            if team and helped:
-                team.lock.release()
+        slots[ARENA] = space[1]
+        where = slots.buffer_info()[0], space[1] + arena, scratch
+        while at < count:
+            if sharing > 1:
+                at = self._drive_with_team(at, count, where, sharing)
+            else:
+                at = self._drive(self._start, at, count, *where, 0, 1)
+            if at < 0:
+                self._pauses[-1 - at](slots, like)
+                at = -at
+        # Not after an error, whose traceback may hold arrays on this memory.
         if (spare is not _small or space[2] <= _MOST_KEPT) and not spare:
             spare.append(space)
-        if at < 0:
-            self._errors[-1 - at](slots[FOUND])
+
+    def _drive_with_team(self, at: int, count: int, where: tuple[int, ...], sharing: int) -> int:
+        """Go on from an entry with the helper threads, unless another call has them."""
+        team = threads.team(os.getpid())
+        helped = team.lock.acquire(blocking=False)
+        try:
+            if helped:
+                team.grow(sharing)
+            return self._drive(self._start, at, count, *where, team.board * helped, sharing)
+        finally:
+            if helped:
+                team.lock.release()
 
 
 def release() -> None:
