@@ -15,6 +15,7 @@ from portarr.dispatch.interpreter import Type
 from portarr.dispatch.known_routes import KnownRoutes
 from portarr.dispatch.op import checks_for, op
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.folding import with_fewest_matrices
 from portarr.ops.operands import (
     NUMERIC,
     broadcast,
@@ -64,7 +65,7 @@ def _of_factors(product: Callable[..., Array], dy: Array, a: Array, b: Array) ->
 _matmul.gradient(lambda dy, y, a, b: _of_factors(_matmul, dy, a, b))
 # On stand-ins the generic body is this operation again, so it has every rule of its own.
 _matmul.infer = lambda a, b: Type(_product_shape(a, b) or (), dtype_of(a))
-_matmul.batch = lambda size, mapped, a, b: _matmul(*aligned(mapped, (a, b)))
+_matmul.batch = lambda size, mapped, a, b: with_fewest_matrices(_matmul, *aligned(mapped, (a, b)))
 _known = KnownRoutes(_matmul)
 
 
@@ -227,10 +228,15 @@ def linear(x: A, w: A, bias: A | None = None) -> A:
 
 
 def _batched_matmul_batch(size: int, mapped: Sequence[bool], *args: Any) -> Array:
-    a, b, c = aligned(mapped[:3], args[:3])
-    if not any(mapped[:2]):  # `c` never widens the product
-        a = namespace(a).broadcast_to(a, (size, *(1,) * (c.ndim - 1 - a.ndim), *a.shape))
-    return _batched_matmul(a, b, c, *args[3:])
+    (a, b, c), (alpha, beta) = aligned(mapped[:3], args[:3]), args[3:5]
+    if not any(mapped[:2]):
+        y = _batched_matmul(widened(a), widened(b), None, alpha, 0, None)
+        return narrowed(y + widened(c) * beta, a)
+
+    def product(a: Array, b: Array, c: Array | None = None) -> Array:
+        return _batched_matmul(a, b, c, alpha, beta, None)
+
+    return with_fewest_matrices(product, a, b, *[c] * (c is not None))
 
 
 def _linear_batch(size: int, mapped: Sequence[bool], x: Array, w: Array, bias: Array) -> Array:
