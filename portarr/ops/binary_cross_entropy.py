@@ -1,6 +1,6 @@
 """`binary_cross_entropy`. A route gives each element's loss, in the dtype in which it is summed."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from portarr.dispatch.arrays import astype
 from portarr.dispatch.backend import Array
@@ -17,6 +17,19 @@ A = TypeVar("A")
 @formula
 def _binary_cross_entropy(xp: Namespace[Array], logits: Array, target: Array) -> Array:
     return logits * xp.where(logits < 0, -target, 1 - target) + xp.log1p(decay(xp, logits))
+
+
+@formula
+def binary_cross_entropy_grad(xp: Namespace[Array], dy: Array, x: Array, target: Array) -> Array:
+    """The gradient with respect to the logits `x`."""
+    small = decay(xp, x)
+    unlikely = small / (1 + small)
+    return dy * xp.where(x < 0, unlikely - target, (1 - target) - unlikely)
+
+
+@_binary_cross_entropy.gradient
+def _rule(dy: Array, y: Array, logits: Array, target: Array) -> tuple[Any, ...]:
+    return lambda: binary_cross_entropy_grad(dy, logits, target), lambda: -(dy * logits)
 
 
 @checks_for(_binary_cross_entropy)

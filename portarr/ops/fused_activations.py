@@ -1,6 +1,7 @@
 """Activations that are one formula each, which `fuse` makes a kernel of.
 
-Every autodiff follows the formulas, so neither side of a `where` may overflow.
+A library's autodiff follows the formulas, so neither side of a `where` may overflow. The tape takes
+a slope instead, where that is shorter.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,20 @@ def formula(f: Callable[..., Array]) -> Composite:
     return Composite(fuse(f))
 
 
+def slope_of(operation: Composite) -> Callable[[Callable[..., Array]], None]:
+    """Give a `formula` of one array its derivative, as a function `slope(xp, x)`."""
+
+    def add(slope: Callable[..., Array]) -> None:
+        def pull(xp: Namespace[Array], dy: Array, x: Array) -> Array:
+            return dy * slope(xp, x)
+
+        pull.__name__ = f"{operation.name}_grad"
+        fused = fuse(pull)
+        operation.gradient(lambda dy, y, x: (fused(dy, x),))
+
+    return add
+
+
 def _applied(operation: Composite, x: Array, **numbers: Any) -> Array:
     checked_dtype(operation.name, "x", x, FLOATING)
     return operation(x, *[real_number(operation.name, *item) for item in numbers.items()])
@@ -43,6 +58,14 @@ def _sigmoid(xp: Namespace[Array], x: Array) -> Array:
     return _logistic(xp, x)
 
 
+def _logistic_slope(xp: Namespace[Array], x: Array) -> Array:
+    small = decay(xp, x)
+    return small / ((1 + small) * (1 + small))
+
+
+slope_of(_sigmoid)(_logistic_slope)
+
+
 @checks_for(_sigmoid)
 def sigmoid(x: A) -> A:
     """`1 / (1 + exp(-x))`.
@@ -57,6 +80,12 @@ def sigmoid(x: A) -> A:
 @formula
 def _log_sigmoid(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(x < 0, x, 0.0) - xp.log1p(decay(xp, x))
+
+
+@slope_of(_log_sigmoid)
+def _log_sigmoid_slope(xp: Namespace[Array], x: Array) -> Array:
+    small = decay(xp, x)
+    return xp.where(x < 0, 1.0, small) / (1 + small)
 
 
 @checks_for(_log_sigmoid)
@@ -75,6 +104,11 @@ def _silu(xp: Namespace[Array], x: Array) -> Array:
     return x * _logistic(xp, x)
 
 
+@slope_of(_silu)
+def _silu_slope(xp: Namespace[Array], x: Array) -> Array:
+    return _logistic(xp, x) + x * _logistic_slope(xp, x)
+
+
 @checks_for(_silu)
 def silu(x: A) -> A:
     """`x * sigmoid(x)`.
@@ -91,6 +125,9 @@ def _softplus(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(x < 0, 0.0, x) + xp.log1p(decay(xp, x))
 
 
+slope_of(_softplus)(_logistic)
+
+
 @checks_for(_softplus)
 def softplus(x: A) -> A:
     """`log(1 + exp(x))`, without overflow.
@@ -102,12 +139,24 @@ def softplus(x: A) -> A:
     return _applied(_softplus, x)
 
 
-@formula
-def _mish(xp: Namespace[Array], x: Array) -> Array:
+def _mish_gate(xp: Namespace[Array], x: Array) -> tuple[Array, Array]:
+    """`tanh(softplus(x))`, and 1 less that."""
     # tanh(log(1 + e)) = n / (n + 2) for n = e (e + 2). Above 0, both are divided by e squared.
     small = decay(xp, x)
     top = xp.where(x < 0, small * (small + 2), 1 + 2 * small)
-    return x * (top / (top + xp.where(x < 0, 2.0, 2 * small * small)))
+    rest = xp.where(x < 0, 2.0, 2 * small * small)
+    return top / (top + rest), rest / (top + rest)
+
+
+@formula
+def _mish(xp: Namespace[Array], x: Array) -> Array:
+    return x * _mish_gate(xp, x)[0]
+
+
+@slope_of(_mish)
+def _mish_slope(xp: Namespace[Array], x: Array) -> Array:
+    gate, rest = _mish_gate(xp, x)
+    return gate + x * (rest * (1 + gate) * _logistic(xp, x))
 
 
 @checks_for(_mish)

@@ -12,6 +12,7 @@ from portarr.dispatch.interpreter import Traced, site_of, type_of
 from portarr.dispatch.late import Late
 from portarr.dispatch.primitive import bind
 from portarr.errors import ArgumentError, ArgumentTypeError
+from portarr.ops.composite import Composite
 from portarr.primitives import elementwise as each
 from portarr.primitives.elementwise import NUMBERS, Elementwise, on_numbers
 from portarr.standard.operands import (
@@ -253,17 +254,37 @@ def signbit(x: Array) -> Array:
     return less(copysign(1.0, x), 0.0)
 
 
-@_composite
-def logaddexp(x1: Any, x2: Any) -> Array:
-    x1, x2 = together(_checked("logaddexp", [x1, x2], FLOAT_KIND, FLOAT_KIND)[0])
-    a, b = widened(x1), widened(x2)
+def _ratio_of_powers(a: Array, b: Array) -> tuple[Array, Array, Array]:
+    """Where `a` is the larger, the larger, and `exp(smaller - larger)`, which is 1 if they tie."""
     # Not by maximum and abs, whose kinks would spoil the second derivative where the two are equal.
     first = each.greater(a, b)
     larger, smaller = each.where(first, a, b), each.where(first, b, a)
-    gap = each.subtract(smaller, each.where(infinite := isinf(larger), 0.0, larger))
-    lost = each.logical_and(infinite, each.equal(gap, gap))  # unless it is NaN
-    rest = each.log1p(each.exp(each.where(lost, -math.inf, gap)))
-    return cast(each.add(larger, rest), type_of(x1).dtype)
+    endless = each.logical_and(each.equal(a, b), isinf(larger))
+    gap = each.subtract(smaller, each.where(endless, 0.0, larger))
+    return first, larger, each.exp(each.where(endless, 0.0, gap))
+
+
+@Composite
+def _logaddexp(a: Array, b: Array) -> Array:
+    _, larger, ratio = _ratio_of_powers(a, b)
+    return each.add(larger, each.log1p(ratio))
+
+
+@_logaddexp.gradient
+def _logaddexp_rule(dy: Array, y: Array, a: Array, b: Array) -> tuple[Any, ...]:
+    first, _, ratio = _ratio_of_powers(a, b)
+    of_larger = each.divide(dy, each.add(ratio, 1.0))
+    of_smaller = each.multiply(of_larger, ratio)
+    return (
+        lambda: each.where(first, of_larger, of_smaller),
+        lambda: each.where(first, of_smaller, of_larger),
+    )
+
+
+@_composite
+def logaddexp(x1: Any, x2: Any) -> Array:
+    x1, x2 = together(_checked("logaddexp", [x1, x2], FLOAT_KIND, FLOAT_KIND)[0])
+    return cast(_logaddexp(widened(x1), widened(x2)), type_of(x1).dtype)
 
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Any:
