@@ -1,12 +1,10 @@
 """Powers on the host: whole ones as products, and a check for negative ones of integers."""
 
-import functools
 from typing import Any, NoReturn
 
-from portarr.plugin import Rows, Value
+from portarr.plugin import Array, Rows, Value
 from portarr.primitives.elementwise import POWERS, negative_power
-from portarr_ext.host.kernels import control
-from portarr_ext.host.runtime.frames import Call, Failing
+from portarr_ext.host.rules.library import pause_if_any
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules import basic
@@ -16,17 +14,14 @@ _MULTIPLIED = range(-32, 33)
 """The whole powers that are products in float64, whose spare digits absorb the roundings."""
 
 
-def _raise(line: Any, found: int) -> NoReturn:
-    error = negative_power()
-    error.add_note(f"in the compiled pow from {line}")
-    raise error
+def _raise(like: Array) -> NoReturn:
+    raise negative_power()
 
 
 def _check(lowering: Lowering, powers: View) -> None:
-    wide = lowering.astype(lowering.stored(powers), "int64")
-    least = lowering.stored(lowering.reduce("min", wide, range(len(wide.axes))))
-    call = Call(control.check, control.Check(least, least, 0, 2**63 - 1))
-    lowering.add(Failing([least], (), call, functools.partial(_raise, lowering.line)))
+    negative = lowering.each("less", lowering.stored(powers), 0, gives="bool")
+    found = lowering.reduce("max", negative, range(len(negative.axes)))
+    pause_if_any(lowering, found, "pow", _raise, ())
 
 
 def _multiplied(lowering: Lowering, x: View, power: int) -> View:
