@@ -109,7 +109,7 @@ SHARED = {
     "dispatch.autodiff": "Differentiable Differentiated Rule or_zeros",
     "dispatch.backend": "ACCUMULATING LONG_PRODUCT LONG_SUM",
     "dispatch.cache": "Plans cached_property",
-    "dispatch.dtypes": "spell working_dtype",
+    "dispatch.dtypes": "complex_of real_part spell working_dtype",
     "dispatch.escapes": "is_differentiating note_escape noting",
     "dispatch.forks": "ShortLock lock_that_forks_await",
     "dispatch.interpreter": "refilled site_of",

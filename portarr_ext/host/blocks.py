@@ -8,7 +8,6 @@ from portarr_ext.host.kernels import control
 from portarr_ext.host.runtime.frames import Call, Kernel, Located
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.memory import Placed
-from portarr_ext.lowering.region import Pending
 from portarr_ext.lowering.repeats import Block
 from portarr_ext.lowering.steps import Copy, Step
 from portarr_ext.lowering.views import Buffer, Number, View
@@ -58,10 +57,6 @@ def _like(buffer: Buffer) -> Buffer:
     return Buffer(buffer.dtype, buffer.count)
 
 
-def _in_memory(lowering: Lowering, x: View) -> View:
-    return lowering.stored(x) if type(x.source) is Pending else x
-
-
 def _moved(x: View, buffers: dict[Buffer, Buffer]) -> View:
     return View(buffers[x.source], *x[1:]) if _varies(x) else x
 
@@ -72,7 +67,7 @@ def _lowered(outer: Lowering, block: Block, views: Sequence[View]) -> _Body:
     inputs, taken = [*twins.values()], {*twins.values()}
     outputs = lowering.program(block.bodies[0], [_moved(x, twins) for x in views])
     results = [
-        lowering.apart(y, None, taken) if in_c_order else _in_memory(lowering, y)
+        lowering.apart(y, None, taken) if in_c_order else lowering.movable(y)
         for y, in_c_order in zip(outputs, block.in_c_order, strict=True)
     ]
     sources = dict.fromkeys(y.source for y in results if _varies(y))
@@ -85,7 +80,7 @@ def _lowered(outer: Lowering, block: Block, views: Sequence[View]) -> _Body:
 
 
 def repeated(lowering: Lowering, block: Block, *operands: View) -> Sequence[View]:
-    views = [_in_memory(lowering, x) for x in operands]
+    views = [*map(lowering.movable, operands)]
     given = [*dict.fromkeys(x.source for x in views if _varies(x))]
     described = {x: (i, x.dtype, x.count) for i, x in enumerate(given)}
     key = tuple([(described[x.source] if _varies(x) else _fixed(x), *x[1:]) for x in views])

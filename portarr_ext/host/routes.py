@@ -7,11 +7,11 @@ from typing import Any
 import portarr as pa
 from portarr.dispatch.cache import Plans
 from portarr.dispatch.known_routes import by_signature
-from portarr.plugin import Array, Backend, Type, dtype_of, operation_of, route
+from portarr.plugin import COMPLEX, DTYPES, Array, Backend, Type, dtype_of, operation_of, route
 from portarr.tree.structure import token
 from portarr_ext.host.llvm import jit
 from portarr_ext.host.rules import HOST
-from portarr_ext.lowering.lower import HELD, Lowering
+from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.views import View
 from portarr_ext.pools import GRADIENTS
@@ -76,7 +76,7 @@ class HostRoutes:
             if reason := self.declines(*args) or (declines(*args) if declines else None):
                 return reason
             arrays = [x for x in args if isinstance(x, self.array_type)]
-            if odd := [name for name in map(dtype_of, arrays) if name not in HELD]:
+            if odd := [name for name in map(dtype_of, arrays) if name not in DTYPES - COMPLEX]:
                 return f"kernels have no {odd[0]}"
             return jit.declines(math.prod(x.shape) for x in arrays)
 

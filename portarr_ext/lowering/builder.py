@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from portarr.plugin import HALF
+from portarr.dispatch.dtypes import complex_of, real_part
+from portarr.plugin import COMPLEX, HALF
 from portarr_ext.lowering import axes
 from portarr_ext.lowering.axes import Axis, Misfit, merged, reach, reach_of_all
 from portarr_ext.lowering.region import MOST_TERMS, Pending, Region
 from portarr_ext.lowering.steps import Copy, Step
 from portarr_ext.lowering.terms import Store
-from portarr_ext.lowering.views import Buffer, Counting, Number, View
+from portarr_ext.lowering.views import Buffer, Counting, Number, Parts, View
 
 _SHARED = 1 << 16
 """The size from which a reduction to a few numbers is done in parts, for threads to share."""
@@ -79,13 +80,13 @@ class Builder:
 
     def packed(self, x: View, like: Sequence[int] = ()) -> View:
         """`tidy`, for a step that only reads it: `x` itself, if that is laid out so."""
-        fits = _in_memory(x) and x.source.dtype == x.dtype
+        fits = _in_memory(x) and x.source.dtype == real_part(x.dtype)
         return x if fits and x.axes == View.new(x.dtype, x.shape, like).axes else self.tidy(x, like)
 
     def apart(self, x: View, like: View | None, taken: set[Buffer]) -> View:
         """`x` as the whole of a buffer that is not `taken`, laid out as `like` or in C order."""
         fresh = x.whole and x.source not in taken and x.source.constant is None
-        if not fresh or x.axes != (like or View.of(None, "", x.shape)).axes:
+        if not fresh or x.axes != (like or View.new(x.dtype, x.shape)).axes:
             x = self.tidy(x, like.strides if like else ())
         taken.add(x.source)
         return x
@@ -96,6 +97,8 @@ class Builder:
 
     def order(self, x: View) -> list[int]:
         """The strides that `x` has in memory, or would have."""
+        if type(x.source) is Parts:
+            return self.order(self.parts(x)[0])
         if type(x.source) is Pending:
             layout = x.source.region.layout(x.source.by_row)
             with contextlib.suppress(Misfit):
@@ -115,7 +118,18 @@ class Builder:
 
     def movable(self, x: View) -> View:
         """`x`, fit to be sliced or flipped."""
-        return self.stored(x) if type(x.source) is Pending else x
+        return self.stored(x) if type(x.source) in (Pending, Parts) else x
+
+    def parts(self, z: View) -> list[View]:
+        """The real and the imaginary part of a complex view."""
+        dtype, source = real_part(z.dtype), z.source
+        if type(source) is Buffer:
+            return [z._replace(dtype=dtype, offset=z.offset + i) for i in range(2)]
+        if type(source) is Number:
+            return [View.number(x, dtype, z.shape) for x in (source.value.real, source.value.imag)]
+        if z.axes == paired(*source).axes:
+            return [*source]
+        return [self.tidy(x)._replace(axes=z.axes) for x in source]
 
     # Work
 
@@ -162,6 +176,20 @@ class Builder:
 
         return self._joining(add, [x])
 
+    def alongside(self, views: Sequence[View]) -> list[View]:
+        """The views, broadcast together, as terms of a region that one of them is already in."""
+        shape, found = _common_shape(*[x.shape for x in views]), list[View]()
+
+        def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
+            terms = [_view(region, positions, self._term(region, positions, x)) for x in operands]
+            found[:] = [y._replace(dtype=x.dtype) for x, y in zip(views, terms, strict=True)]
+            return found[0]
+
+        views = [x.broadcast(shape) for x in views]
+        if not self._joining(add, views).source.region.has_room:
+            self._in_new_region(add, views, views[0])
+        return found
+
     def together(self, views: Sequence[View]) -> list[View]:
         """Those of the first one's shape as terms of one region, which all their work will join."""
         found = [*map(self.stored, views)]
@@ -191,6 +219,11 @@ class Builder:
 
     def store(self, x: View, target: View, over: bool = False) -> None:
         """Write `x` to part of a buffer; `over` what earlier steps wrote there, if they did."""
+        if x.dtype in COMPLEX:
+            parts = self.alongside([part.broadcast(target.shape) for part in self.parts(x)])
+            for part, place in zip(parts, self.parts(target), strict=True):
+                self.store(part, place, over)
+            return
         x = x.broadcast(target.shape)
         if type(x.source) is Pending and x.source.region in self._block:
             region, term, _ = x.source
@@ -263,6 +296,14 @@ class Builder:
             x = self.stored(x)
         leaf = _operand(region, positions, x)
         return region.add("position" if x.source is Counting else "load", leaf.dtype, (), leaf)
+
+
+def paired(re: View, im: View) -> View:
+    """The complex view that has these parts."""
+    dtype = complex_of(re.dtype)
+    if _in_memory(re) and re.source.dtype == re.dtype and im == re._replace(offset=re.offset + 1):
+        return re._replace(dtype=dtype)
+    return View.of(Parts(re, im), dtype, re.shape)
 
 
 def _in_memory(x: View) -> bool:

@@ -15,7 +15,6 @@ from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.op import Op, Packed
 from portarr.ops.lookup import in_range
 from portarr.plugin import (
-    COMPLEX,
     DTYPES,
     Array,
     Backend,
@@ -34,14 +33,12 @@ from portarr.primitives import elementwise
 from portarr.program.capture import Captured, of_generic
 from portarr.program.program import in_slots
 from portarr.tree.structure import token
-from portarr_ext.lowering.builder import Builder
+from portarr_ext.lowering.builder import Builder, paired
+from portarr_ext.lowering.complex import HELD_WHOLE, Formula, is_complex
 from portarr_ext.lowering.memory import Placed, placed
 from portarr_ext.lowering.steps import Nest, Step
 from portarr_ext.lowering.table import Rules
 from portarr_ext.lowering.views import Buffer, View
-
-HELD = DTYPES - COMPLEX
-"""The dtypes that kernels have."""
 
 
 class Body(NamedTuple):
@@ -130,7 +127,8 @@ class Target:
         if not all(self._takes_all(body, backend) for body in node.programs):
             return False
         args = [x.type if type(x) is Value else x for x in node.args]
-        if primitive.elementwise and not isinstance(primitive, Op):
+        is_term = primitive.elementwise and not isinstance(primitive, Op)
+        if is_term and not _needs_parts(primitive, args):
             return True
         return type(primitive) is Captured or self._has_kernels(primitive, args)
 
@@ -139,6 +137,11 @@ class Target:
         return all(fits(x) for x in args if type(x) is Type) and self._has_kernels(primitive, args)
 
     def _has_kernels(self, primitive: Any, args: Sequence[Any]) -> bool:
+        if _needs_parts(primitive, args):
+            if formula := Formula.of(primitive, args):
+                return self._takes_body(formula, formula.types(args))
+            has_body = isinstance(primitive, Op) and primitive.infer is None
+            return has_body and self._takes_body(primitive.generic, args)
         limit = self.rules.limits.get(primitive.name) if _is_ours(primitive) else None
         if limit and not limit(*_given(primitive, args)):
             return False
@@ -146,7 +149,10 @@ class Target:
             return True
         if not (isinstance(primitive, Op) and primitive.ours):
             return False
-        return self._takes_all(self.body(primitive.generic, args).program, _on_host().backend)
+        return self._takes_body(primitive.generic, args)
+
+    def _takes_body(self, f: Callable[..., Any], args: Sequence[Any]) -> bool:
+        return self._takes_all(self.body(f, args).program, _on_host().backend)
 
     def _takes_all(self, program: Program, backend: Backend) -> bool:
         held = all(fits(x.type) for x in (*program.inputs, *program.outputs))
@@ -169,6 +175,11 @@ def _is_ours(primitive: Any) -> bool:
     return not isinstance(primitive, Op) or (primitive.ours and type(primitive) is not Packed)
 
 
+def _needs_parts(primitive: Any, args: Sequence[Any]) -> bool:
+    """Whether it has complex arrays, which its rule does not take."""
+    return any(map(is_complex, args)) and _is_ours(primitive) and primitive.name not in HELD_WHOLE
+
+
 def _given(primitive: Any, args: Sequence[Any]) -> Sequence[Any]:
     return [primitive, *args] if isinstance(primitive, Nested | Kernels) else args
 
@@ -184,7 +195,7 @@ def _constant(x: Array) -> View:
 
 def fits(made: Type) -> bool:
     """Whether a kernel can hold such an array."""
-    return made.dtype in HELD and 0 not in made.shape
+    return made.dtype in DTYPES and 0 not in made.shape
 
 
 def typed(x: Any) -> Any:
@@ -221,6 +232,8 @@ class Lowering(Builder):
         return [known[y] for y in program.outputs]
 
     def call(self, primitive: Any, *args: Any) -> Any:
+        if _needs_parts(primitive, args):
+            return self._by_parts(primitive, args)
         if rule := self.target.rule_of(primitive):
             return rule(self, *_given(primitive, args))
         if type(primitive) is Captured:
@@ -232,6 +245,19 @@ class Lowering(Builder):
         dtype = next(x.dtype for x in reversed(args) if type(x) is View)
         made = primitive.gives(dtype) if primitive.gives else dtype
         return self.each(primitive.name, *args, gives=made)
+
+    def _by_parts(self, primitive: Any, args: Sequence[Any]) -> Any:
+        """A primitive that has complex arrays, as its formula or else as its generic body."""
+        if (formula := Formula.of(primitive, args)) is None:
+            return self.traced(primitive.generic, *args)
+        given = formula.split(
+            args, lambda x, dtype: self.parts(x if type(x) is View else View.number(x, dtype))
+        )
+        if formula.computes:
+            terms = iter(self.alongside([x for x in given if type(x) is View]))
+            given = [next(terms) if type(x) is View else x for x in given]
+        y = self.traced(formula, *given, loose=False)
+        return y if type(y) is View else paired(*y)
 
     def each(self, function: str, *args: Any, gives: str | None = None) -> View:
         """An elementwise function of views and numbers, which take the last view's dtype."""

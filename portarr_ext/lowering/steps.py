@@ -116,7 +116,8 @@ def as_nest(step: Step) -> Nest:
     """A nest as it is, and a `Copy` as one."""
     if type(step) is Nest:
         return step
-    return copying(*(View.of(x.source, x.dtype, [x.size]) for x in (*step.reads, *step.writes)))
+    buffers = step.reads[0].source, step.writes[0].source
+    return copying(*(View.of(x, x.dtype, [x.count]) for x in buffers))
 
 
 @dataclass(eq=False)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from portarr.plugin import Host, host_dtype
+from portarr.dispatch.dtypes import real_part
+from portarr.plugin import COMPLEX, Host, host_dtype
 from portarr_ext.lowering.axes import Axis, cut, dense, flat, length, merged, parted
 
 _SMALL = 1 << 16
@@ -16,7 +17,10 @@ _SMALL = 1 << 16
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that gets its values once. Buffers whose lives do not meet may share a place."""
+    """Memory that gets its values once. Buffers whose lives do not meet may share a place.
+
+    One for complex numbers holds twice as many real ones: each real part, then the imaginary part.
+    """
 
     dtype: str
     count: int
@@ -24,6 +28,10 @@ class Buffer:
     """The array on whose memory it is, if that never changes."""
     within: "Buffer | None" = None
     """The buffer through which it moves, as a loop goes from slice to slice."""
+
+    def __post_init__(self) -> None:
+        if self.dtype in COMPLEX:
+            self.dtype, self.count = real_part(self.dtype), 2 * self.count
 
     @property
     def itemsize(self) -> int:
@@ -34,6 +42,13 @@ class Number(NamedTuple):
     """The same value at every offset."""
 
     value: Any
+
+
+class Parts(NamedTuple):
+    """A complex array as two real ones, which may lie anywhere. An offset counts in C order."""
+
+    re: "View"
+    im: "View"
 
 
 class Counting:
@@ -68,15 +83,18 @@ def _count_if_dense(axes: tuple[Axis, ...]) -> int | None:
 
 class View(NamedTuple):
     source: Any
-    """A `Buffer`, a `Number`, `Counting`, or what a region will compute."""
+    """A `Buffer`, a `Number`, `Counting`, `Parts`, or what a region will compute."""
     dtype: str
-    """It may be float32 where the source holds half precision."""
+    """It may be float32 where the source holds half precision. If it is complex and in a buffer,
+    the strides and the offset count real numbers."""
     axes: tuple[Axis, ...]
     offset: int = 0
 
     @classmethod
     def of(cls, source: Any, dtype: str, shape: Sequence[int], steps: Sequence[int] = ()) -> "View":
         """With these strides, or else in C order."""
+        if dtype in COMPLEX and type(source) is Buffer:
+            steps = [2 * step for step in steps or dense(shape, ())]
         return cls(source, dtype, _axes(tuple(shape), tuple(steps)))
 
     @classmethod
@@ -91,7 +109,8 @@ class View(NamedTuple):
         own = np.require(once, host_dtype(dtype := x.dtype.name), ["C", "A"])
         if own.size <= _SMALL and own.tobytes() == own.flat[:1].tobytes() * own.size:
             return cls.number(own.flat[0].item(), dtype, x.shape)
-        return cls.of(Buffer(dtype, own.size, constant=own), dtype, own.shape).broadcast(x.shape)
+        held = own.reshape(-1).view(own.real.dtype) if dtype in COMPLEX else own
+        return cls.of(Buffer(dtype, own.size, constant=held), dtype, own.shape).broadcast(x.shape)
 
     @classmethod
     def number(cls, value: Any, dtype: str, shape: Sequence[int] = ()) -> "View":
@@ -119,13 +138,15 @@ class View(NamedTuple):
     def whole(self) -> bool:
         """Whether it holds each element of a buffer once."""
         source = self.source
+        if self.dtype in COMPLEX:
+            return View(source, real_part(self.dtype), (*self.axes, ((2, 1),)), self.offset).whole
         if type(source) is not Buffer or source.within or self.offset or source.dtype != self.dtype:
             return False
         return _count_if_dense(self.axes) == source.count
 
     def twin(self) -> "View":
         """The same view of a new buffer. It is `whole`."""
-        return self._replace(source=Buffer(self.dtype, self.source.count))
+        return self._replace(source=Buffer(self.source.dtype, self.source.count))
 
     def reshaped(self, shape: Sequence[int]) -> "View":
         """It raises `Misfit` if that takes a copy."""

@@ -17,9 +17,11 @@ class TensorMemory(Memory):
         found = array("q", [*map(torch.Tensor.data_ptr, (*arrays, *new))])
         packed = all(map(torch.Tensor.is_contiguous, arrays))
         may_be_misaligned = math.gcd(*found) % 8
-        if not packed or may_be_misaligned or any(map(torch.Tensor.is_neg, arrays)):
+        lazy = any(map(torch.Tensor.is_neg, arrays)) or any(map(torch.Tensor.is_conj, arrays))
+        if not packed or may_be_misaligned or lazy:
             for i, x in enumerate(arrays):
-                found[i] *= x.is_contiguous() and not (x.is_neg() or found[i] % x.itemsize)
+                unfit = x.is_neg() or x.is_conj() or found[i] % x.itemsize
+                found[i] *= x.is_contiguous() and not unfit
         return found
 
     def allocator(self, made: Sequence[Type]) -> Callable[[Array], list[Array]]:

@@ -14,6 +14,7 @@ from portarr_conformance import assert_close
 from portarr_ext.cuda import driver
 from tests.cuda.conftest import GPUS
 from tests.cuda.emulator import Emulator
+from tests.host.test_complex import drawn, in_kernels
 from tests.host.test_programs import PAD_MODES, check_pads, inputs, program
 
 pytestmark = pytest.mark.parametrize("target", ["numpy", "torch:cpu", *GPUS], indirect=True)
@@ -32,6 +33,14 @@ def test_a_region_is_one_kernel_for_any_float_and_any_layout(target):
             assert_close(f(given, bias, a), np.tanh(X * a + BIAS) * (X > 0) - X, atol=1e-6)
         assert len(kernels(calls)) == 1, calls
     assert_close(x, X)
+
+
+def test_complex_arrays(target):
+    def f(z, w):
+        return pa.scan(lambda z, w: (z * w / (z + 2j), pa.namespace(z).sum(z)), z, w)
+
+    args = drawn(40, dtype=np.complex64), drawn(2, 40, dtype=np.complex64)
+    assert_close(in_kernels(f, *pa.to_device(args, target)), f(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_the_gradient_of_a_scan(target):
