@@ -133,7 +133,7 @@ SHARED = {
     "ops.normalise": "rms_norm_grad",
     "ops.operands": "narrowed widened",
     "ops.pad": "Widths",
-    "ops.pool_generic": "divided lowest",
+    "ops.pool_generic": "lowest",
     "ops.resize": "Stretch resize_grad sources",
     "ops.scatter": "COMBINE along",
     "optim.foreign": "ForeignSteps parts",

@@ -42,6 +42,13 @@ def test_random_geometries(device, name, case):
     check(device, name, case, lengths, axes, case == 1, **options)
 
 
+@pytest.mark.parametrize(("window", "stride"), [(70, 3), (81, 1)])
+@pytest.mark.parametrize("name", ["max", "avg"])
+def test_long_windows_that_overlap(device, name, window, stride):
+    options = {"window": window, "stride": stride, "padding": [(75, 4)], "ceil_mode": True}
+    check(device, name, 0, (90,), oracle.sliding((90,), **options), False, **options)
+
+
 def test_lp_pool(device):
     options = {"window": 3, "stride": 2, "padding": "same"}
     check(device, "lp", 0, (6,), oracle.sliding((6,), **options), False, p=3, **options)

@@ -16,6 +16,7 @@ from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.op import Op, op
 from portarr.ops.composite import Composite
 from portarr.ops.operands import widened
+from portarr.ops.pad import _pad
 from portarr.ops.taps import constant_along, keep, matched, pick, pick_runs, readers, runs_of_taps
 from portarr.ops.window import Axis, Window
 
@@ -29,6 +30,19 @@ def lowest(dtype: str) -> float:
 
 def _total(terms: Iterable[Array]) -> Array:
     return functools.reduce(operator.add, terms)
+
+
+def _padded(x: Array, position: int, axis: Axis, mode: str) -> Array:
+    """`x` with all the padding that windows read along one axis. Each tap is then a slice."""
+    widths = [(0, 0)] * x.ndim
+    widths[position] = axis.before, max(axis.reach, 0)
+    return _pad.generic(x, tuple(widths), mode, 0)
+
+
+def _block(axis: Axis) -> int:
+    """For long windows that mostly overlap, the length of the blocks that they share; else 0."""
+    overlap = axis.size > 64 and axis.stride <= 8 and axis.dilation == 1 and not axis.uneven
+    return math.isqrt(axis.size) if overlap and axis.out > 8 else 0
 
 
 def _best_of_run(arrays: list[Array], position: int, index: Host) -> list[Array]:
@@ -63,13 +77,21 @@ def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
     first keeps that order over the whole window.
     """
     xp, dtype = namespace(x), dtype_of(x)
+    arrays, has_elements = [x, *riders], axis.extents()[1] > 0
+    if axis.overruns and axis.dilation == 1:  # a window that reaches past an edge holds that edge
+        arrays, axis = [_padded(a, position, axis, "edge") for a in arrays], axis.in_padded
+    if block := _block(axis):  # each is long enough for the last to end where its window does
+        size = block + axis.size % block
+        count = axis.length - size + 1
+        arrays = _scan(arrays[0], position, Axis(axis.length, count, size), *arrays[1:])
+        axis = Axis(count, axis.out, axis.size // block, axis.stride, block)
     first, held = axis.extents()
     # A short window reads its last element again.
     indices = (
         first[:, None] + np.clip(held[:, None] - 1, 0, run) * axis.dilation
         for run in runs_of_taps(axis)
     )
-    runs = (_best_of_run([x, *riders], position, index) for index in indices)
+    runs = (_best_of_run(arrays, position, index) for index in indices)
     chosen = next(runs)
     for taps in runs if axis.size > 1 else [chosen]:  # a round, so that no view is returned
         new, best = taps[0], chosen[0]
@@ -78,7 +100,7 @@ def _scan(x: Array, position: int, axis: Axis, *riders: Array) -> list[Array]:
             better = better | xp.isnan(new)
         chosen = [xp.where(better, tap, old) for tap, old in zip(taps, chosen, strict=True)]
     fills = [lowest(dtype), *[0] * len(riders)]
-    return [keep(a, position, held > 0, fill) for a, fill in zip(chosen, fills, strict=True)]
+    return [keep(a, position, has_elements, fill) for a, fill in zip(chosen, fills, strict=True)]
 
 
 def _at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
@@ -110,7 +132,7 @@ def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     return astype(dx, dtype_of(x))
 
 
-def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
+def _divided(y: Array, window: Window, count_include_pad: bool) -> Array:
     """Each window's sum in `y`, divided by the number of elements that count towards it."""
     factors = [(at, axis.divisors(count_include_pad)) for at, axis in window.placed()]
     if all((factor == factor[0]).all() for _, factor in factors):
@@ -119,19 +141,32 @@ def divided(y: Array, window: Window, count_include_pad: bool) -> Array:
     return y / functools.reduce(operator.mul, parts)
 
 
+def _sums(x: Array, position: int, axis: Axis) -> Array:
+    """The sum of each window along one axis."""
+    if axis.overruns:
+        x, axis = _padded(x, position, axis, "constant"), axis.in_padded
+    if block := _block(axis):
+        (whole, rest), count = divmod(axis.size, block), axis.length - block + 1
+        blocks = _sums(x, position, Axis(axis.length, count, block))
+        y = _sums(blocks, position, Axis(count, axis.out, whole, axis.stride, block))
+        tail = axis._replace(size=rest, before=-whole * block)
+        return y + _sums(x, position, tail) if rest else y
+    first, held = (column[:, None] for column in axis.extents())
+    indices = (np.where(k < held, first + k * axis.dilation, -1) for k in runs_of_taps(axis))
+    return _total(_sum_of_run(x, position, index) for index in indices)
+
+
 @op
 def avg_pool(x: Array, window: Window, count_include_pad: bool) -> Array:
     y = widened(x)
     for position, axis in window.placed():
-        first, held = (column[:, None] for column in axis.extents())
-        indices = (np.where(k < held, first + k * axis.dilation, -1) for k in runs_of_taps(axis))
-        y = _total(_sum_of_run(y, position, index) for index in indices)
-    return astype(divided(y, window, count_include_pad), dtype_of(x))
+        y = _sums(y, position, axis)
+    return astype(_divided(y, window, count_include_pad), dtype_of(x))
 
 
 @op
 def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) -> Array:
-    dx = divided(matched(dy, x), window, count_include_pad)
+    dx = _divided(matched(dy, x), window, count_include_pad)
     for position, axis in reversed(window.placed()):
         dx = _total(pick(dx, position, index) for index in readers(axis))
     return astype(dx, dtype_of(x))

@@ -36,6 +36,17 @@ class Axis(NamedTuple):
         """How far the last window extends past the input; negative if it ends short of the end."""
         return (self.out - 1) * self.stride + self.span - self.before - self.length
 
+    @property
+    def overruns(self) -> bool:
+        """Whether a window reaches beyond the input."""
+        return not self.uneven and (self.before > 0 or self.reach > 0)
+
+    @property
+    def in_padded(self) -> "Axis":
+        """The same windows, in an input that has been padded as far as they reach."""
+        length = self.before + self.length + max(self.reach, 0)
+        return self._replace(length=length, before=0, after=0)
+
     def extents(self) -> tuple[Host, Host]:
         """For each window, its first element of the input and how many it holds, perhaps none."""
         o = np.arange(self.out)

@@ -59,16 +59,13 @@ def materialise(x: Array) -> Array:
     return jax.lax.cond(jax.lax.optimization_barrier(True), lambda x: x, jnp.zeros_like, x)
 
 
-def has_nan(x: Array, axis: Any = None, keepdims: bool = False) -> Array:
-    """Whether `x` holds a NaN. It is found by a sum, which XLA makes far quicker than `any`."""
-    return jnp.isnan(jnp.sum(jnp.abs(x), axis, keepdims=keepdims))
-
-
 def _keeping_nan(extreme: Callable[..., Array]) -> Callable[..., Array]:
     """`max` or `min`, made to keep the NaN that XLA loses on a CPU in a few thousand elements."""
 
     def plain(x: Array, axis: Any, keepdims: bool) -> Array:
-        return jnp.where(has_nan(x, axis, keepdims), jnp.nan, extreme(x, axis, keepdims=keepdims))
+        # A sum finds a NaN far more quickly in XLA than `any` does.
+        has_nan = jnp.isnan(jnp.sum(jnp.abs(x), axis, keepdims=keepdims))
+        return jnp.where(has_nan, jnp.nan, extreme(x, axis, keepdims=keepdims))
 
     def tangents(axis: Any, keepdims: bool, xs: Any, dxs: Any) -> Any:
         # The winners are found by comparing, so both sides must have one rounding of `x`.

@@ -1,4 +1,7 @@
-"""Normalisation, `scatter`, `top_k` and the like on JAX. Each is one launch of a jit."""
+"""Normalisation, pools, `scatter`, `top_k` and the like on JAX. Each is one launch of a jit.
+
+JAX's own gradient of a pool's maximum fails with dilation, and misplaces that of NaN and of -inf.
+"""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +13,8 @@ import jax.numpy as jnp
 import portarr as pa
 from portarr.ops.channels import channel_affine, channel_moments, channel_sums
 from portarr.ops.operands import widened
-from portarr.plugin import Array, operation_of, route
+from portarr.plugin import Array, Window, operation_of, route
+from portarr_ext.jax.namespace import materialise
 
 
 def _jit_generic(function: Callable[..., Any], *static: int) -> None:
@@ -31,6 +35,8 @@ _jit_generic(pa.batch_norm, 6)
 _jit_generic(pa.batch_norm_train, 7)
 _jit_generic(pa.logsumexp, 1)
 _jit_generic(pa.cross_entropy, 2)
+_jit_generic(pa.avg_pool, 1, 2)
+_jit_generic(pa.adaptive_avg_pool, 1)
 _jit_generic(pa.max_pool_grad, 2)
 _jit_generic(pa.avg_pool_grad, 2, 3)
 _jit_generic(pa.adaptive_max_pool_grad, 2)
@@ -42,6 +48,18 @@ _jit_generic(pa.pad, 1, 2, 3)
 _jit_generic(channel_moments, 1)
 _jit_generic(channel_affine, 4)
 _jit_generic(channel_sums, 3)
+
+
+# A gradient finds the winners by comparing, so each comparison must see one rounding of `x`.
+_rounded_once = jax.custom_jvp(lambda x: x)
+_rounded_once.defjvp(lambda xs, dxs: (materialise(*xs), *dxs))
+
+
+@route(pa.max_pool, "jax", kind="kernel")
+@route(pa.adaptive_max_pool, "jax", kind="kernel")
+@functools.partial(jax.jit, static_argnums=1)
+def max_pool(x: Array, window: Window) -> Array:
+    return operation_of(pa.max_pool).generic(_rounded_once(x), window)
 
 
 @route(pa.erf, "jax")
