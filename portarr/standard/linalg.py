@@ -4,13 +4,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import HALF, real_part
 from portarr.dispatch.interpreter import each_array, type_of
+from portarr.dispatch.protocol import QR, SVD, Eigen, Slogdet
 from portarr.errors import ArgumentError
 from portarr.primitives import elementwise as each
 from portarr.primitives import linalg, shapes
@@ -41,27 +42,6 @@ from portarr.standard.products import matmul, tensordot, vecdot
 
 for _function in (matmul, matrix_transpose, tensordot, vecdot):
     FUNCTIONS[f"linalg.{_function.__name__}"] = _function
-
-
-class Eigen(NamedTuple):
-    eigenvalues: Array
-    eigenvectors: Array
-
-
-class QR(NamedTuple):
-    Q: Array
-    R: Array
-
-
-class Slogdet(NamedTuple):
-    sign: Array
-    logabsdet: Array
-
-
-class SVD(NamedTuple):
-    U: Array
-    S: Array
-    Vh: Array
 
 
 def _matrices(name: str, x: Array, square: bool = False) -> Array:
@@ -110,12 +90,12 @@ def det(x: Array, /) -> Array:
 
 
 @standard
-def slogdet(x: Array, /) -> Slogdet:
+def slogdet(x: Array, /) -> Slogdet[Array]:
     return Slogdet(*_factorised("slogdet", linalg.slogdet, x))
 
 
 @standard
-def eigh(x: Array, /) -> Eigen:
+def eigh(x: Array, /) -> Eigen[Array]:
     return Eigen(*_factorised("eigh", linalg.eigh, x))
 
 
@@ -125,7 +105,7 @@ def eigvalsh(x: Array, /) -> Array:
 
 
 @standard
-def eig(x: Array, /) -> Eigen:
+def eig(x: Array, /) -> Eigen[Array]:
     return Eigen(*_factorised("eig", linalg.eig, x))
 
 
@@ -135,14 +115,14 @@ def eigvals(x: Array, /) -> Array:
 
 
 @standard
-def qr(x: Array, /, *, mode: str = "reduced") -> QR:
+def qr(x: Array, /, *, mode: str = "reduced") -> QR[Array]:
     if mode not in ("reduced", "complete"):
         raise ArgumentError(f"qr: mode must be 'reduced' or 'complete', not {mode!r}")
     return QR(*_factorised("qr", lambda a: linalg.qr(a, mode), x, square=False))
 
 
 @standard
-def svd(x: Array, /, *, full_matrices: bool = True) -> SVD:
+def svd(x: Array, /, *, full_matrices: bool = True) -> SVD[Array]:
     return SVD(*_factorised("svd", lambda a: linalg.svd(a, bool(full_matrices)), x, square=False))
 
 

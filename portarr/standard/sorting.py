@@ -1,10 +1,11 @@
 """The standard's functions that sort and search. NaN sorts last."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.interpreter import site_of, type_of
+from portarr.dispatch.protocol import UniqueAll, UniqueCounts, UniqueInverse
 from portarr.errors import ArgumentError
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, reductions, shapes
@@ -109,25 +110,8 @@ def repeat(x: Array, repeats: Any, /, axis: int | None = None) -> Array:
     return take(x, each.subtract(searchsorted(ends, places, "right"), 1), axis)
 
 
-class UniqueAll(NamedTuple):
-    values: Array
-    indices: Array
-    inverse_indices: Array
-    counts: Array
-
-
-class UniqueCounts(NamedTuple):
-    values: Array
-    counts: Array
-
-
-class UniqueInverse(NamedTuple):
-    values: Array
-    inverse_indices: Array
-
-
 @standard
-def unique_all(x: Array, /) -> UniqueAll:
+def unique_all(x: Array, /) -> UniqueAll[Array]:
     line = flat(x)
     order, size = _order(line, 0), line.shape[0]
     ordered = take(line, order)
@@ -142,13 +126,13 @@ def unique_all(x: Array, /) -> UniqueAll:
 
 
 @standard
-def unique_counts(x: Array, /) -> UniqueCounts:
+def unique_counts(x: Array, /) -> UniqueCounts[Array]:
     found = unique_all(x)
     return UniqueCounts(found.values, found.counts)
 
 
 @standard
-def unique_inverse(x: Array, /) -> UniqueInverse:
+def unique_inverse(x: Array, /) -> UniqueInverse[Array]:
     found = unique_all(x)
     return UniqueInverse(found.values, found.inverse_indices)
 

@@ -4,6 +4,7 @@ MLX has them only on the CPU, for few complex types, and without a check that th
 NumPy computes them, reading MLX's memory where it is, unless the values cannot be had.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,28 +17,30 @@ from portarr.plugin import Array
 from portarr_ext.mlx.evaluation import evaluate
 
 
-def values_of(arrays: list[Array]) -> list[Any] | None:
-    """The arrays as NumPy's, unless they cannot be read."""
+def by_numpy(of_values: Callable[..., Any], traced: Callable[..., Any], *args: Any) -> Any:
+    """`of_values(*args)` with NumPy's arrays for MLX's; `traced(*args)` if those cannot be read."""
     try:
-        evaluate(arrays)
+        evaluate([x for x in args if isinstance(x, mx.array)])
     except ValueError:  # inside `mx.compile` or `mx.vmap`
-        return None
-    return [np.asarray(x) for x in arrays]
+        with mx.stream(mx.cpu):
+            return traced(*args)
+    with np.errstate(all="ignore"):
+        result = of_values(*(np.asarray(x) if isinstance(x, mx.array) else x for x in args))
+    return tuple(map(_adopted, result)) if isinstance(result, tuple) else _adopted(result)
 
 
 def _factorisation(name: str, traced: Callable[..., Any] | None = None) -> Callable[..., Any]:
     def function(*args: Any, **options: Any) -> Any:
-        values = values_of([x for x in args if isinstance(x, mx.array)])
-        if values is None or len(values) < len(args) or options.keys() - {"mode", "full_matrices"}:
+        of_mlx = functools.partial(traced or getattr(mx.linalg, name), **options)
+        if {*map(type, args)} != {mx.array} or options.keys() - {"mode", "full_matrices"}:
             with mx.stream(mx.cpu):
-                return (traced or getattr(mx.linalg, name))(*args, **options)
-        result = getattr(host.linalg, name)(*values, **options)
-        return tuple(map(adopted, result)) if isinstance(result, tuple) else adopted(result)
+                return of_mlx(*args)
+        return by_numpy(functools.partial(getattr(host.linalg, name), **options), of_mlx, *args)
 
     return function
 
 
-def adopted(y: Any) -> Array:
+def _adopted(y: Any) -> Array:
     """A result of NumPy's as an array of MLX's."""
     dtype = "complex64" if y.dtype.kind == "c" else y.dtype.name
     return mx.array(np.asarray(y, dtype), getattr(mx, dtype))

@@ -103,21 +103,25 @@ def asarray(obj: Any, /, **options: Any) -> Array:
     return compat.asarray(obj, **options)
 
 
-def _or_on_the_cpu(name: str) -> Callable[..., Any]:
-    """That function of `linalg`, run on the CPU if MPS lacks it, as it does `eigh` and `eig`."""
+def or_on_the_cpu(f: Callable[..., Any], x: Array, /, *others: Any, **options: Any) -> Any:
+    """Call a factorisation, on the CPU if MPS lacks it, as it does `eigh` and `eig`."""
+    if getattr(x, "is_mps", False) is not True:
+        return f(x, *others, **options)
+    with contextlib.suppress(NotImplementedError):
+        return f(x, *others, **options)
+    moved = (other.cpu() if isinstance(other, torch.Tensor) else other for other in others)
+    result = f(x.cpu(), *moved, **options)
+    if isinstance(result, torch.Tensor):
+        return result.to(x.device)
+    return type(result)([part.to(x.device) for part in result])
+
+
+def _on_any_device(name: str) -> Callable[..., Any]:
     function = getattr(compat.linalg, name)
 
     @functools.wraps(function)
     def anywhere(x: Array, /, *others: Any, **options: Any) -> Any:
-        if getattr(x, "is_mps", False) is not True:
-            return function(x, *others, **options)
-        with contextlib.suppress(NotImplementedError):
-            return function(x, *others, **options)
-        moved = (other.cpu() if isinstance(other, torch.Tensor) else other for other in others)
-        result = function(x.cpu(), *moved, **options)
-        if isinstance(result, torch.Tensor):
-            return result.to(x.device)
-        return type(result)([part.to(x.device) for part in result])
+        return or_on_the_cpu(function, x, *others, **options)
 
     anywhere.__module__, anywhere.__qualname__ = __name__, f"xp.linalg.{name}"
     return anywhere
@@ -152,7 +156,7 @@ def _naming_its_axes(name: str) -> Callable[..., Array]:
 
 _ARITHMETIC = "add", "subtract", "multiply", "divide"
 _FACTORISING = "cholesky det eig eigh eigvals eigvalsh pinv qr slogdet solve svd svdvals"
-_LINALG = {name: _or_on_the_cpu(name) for name in _FACTORISING.split()}
+_LINALG = {name: _on_any_device(name) for name in _FACTORISING.split()}
 _CORRECTED = argsort, flip, matmul, sign, sort, take, take_along_axis, tril, triu
 xp = amended(
     compat,

@@ -8,7 +8,7 @@ from typing import Any
 from portarr.dispatch.backend import Array
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.optim.hyperparameters import COUNT, NOT_NEGATIVE, Limit, require
-from portarr.optim.rule import Rule
+from portarr.optim.rule import Rule, checked
 
 _DECAY: Limit = (lambda v: 0 <= v < 1, "at least 0 and below 1")
 FRACTION: Limit = (lambda v: 0 <= v <= 1, "from 0 to 1")
@@ -42,6 +42,8 @@ class Checked(Rule):
             if declared.type is bool:
                 if value not in (True, False):
                     raise ArgumentTypeError(f"{what} must be True or False, not {value!r}")
+            elif declared.type is Rule:
+                object.__setattr__(self, name, checked(value))
             elif isinstance(limit, list):
                 if type(value) is not tuple or len(value) != len(limit):
                     raise ArgumentError(f"{what} must be {len(limit)} numbers, not {value!r}")

@@ -58,10 +58,6 @@ class Accumulate(Checked):
     rule: Rule
     steps: int
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "rule", checked(self.rule))
-
     def _inner(self, t: Any) -> Any:
         return (t - 1) // self.steps + 1
 
@@ -106,10 +102,6 @@ class MixedPrecision(Checked):
     """Steps a float32 copy of each parameter, so that steps too small for a half add up."""
 
     rule: Rule
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "rule", checked(self.rule))
 
     def init(self, xp: Any, x: Array) -> Any:
         return x, self.rule.init(xp, x)

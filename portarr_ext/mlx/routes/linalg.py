@@ -1,28 +1,18 @@
 """Triangular solves, Cholesky and LU on MLX: by NumPy, unless the values cannot be had."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
-
-import mlx.core as mx
-import numpy as np
 
 import portarr as pa
 from portarr.plugin import PRIMITIVES, Array
 from portarr.primitives.elimination import pivoted_lu, substituted
 from portarr_ext.mlx import backend
-from portarr_ext.mlx.linalg import adopted, linalg, values_of
+from portarr_ext.mlx.linalg import by_numpy, linalg
 
 
 def _spell(name: str, traced: Callable[..., Any]) -> None:
-    @PRIMITIVES[name].spelt("mlx")
-    def run(*args: Any) -> Any:
-        values = values_of([x for x in args if isinstance(x, mx.array)])
-        if values is None:
-            with mx.stream(mx.cpu):
-                return traced(*args)
-        with np.errstate(all="ignore"):
-            result = PRIMITIVES[name].compute(*values, *args[len(values) :])
-        return tuple(map(adopted, result)) if isinstance(result, tuple) else adopted(result)
+    PRIMITIVES[name].spelt("mlx")(functools.partial(by_numpy, PRIMITIVES[name].compute, traced))
 
 
 def _solve_triangular(a: Array, b: Array, lower: bool, unit: bool) -> Array:
