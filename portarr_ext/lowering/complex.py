@@ -139,7 +139,9 @@ _PART_BY_PART = {
     *("reshape", "permute_dims", "broadcast_to", "flip", "part", "concat", "replace"),
     *("take", "scatter", "embedding_grad", "sum", "cumulative_sum"),
 }
-HELD_WHOLE = frozenset({"full", "literal", "fft", "scan", "while_loop", "cond", "remat", "block"})
+HELD_WHOLE = frozenset(
+    {"full", "literal", "fft", "library_call", "scan", "while_loop", "cond", "remat", "block"}
+)
 """The primitives whose rules take complex views."""
 
 

@@ -145,6 +145,16 @@ def test_loops_branches_and_their_gradients():
     assert_close(found, (total.detach(), [*torch.autograd.grad(total, tensors)]), rtol=1e-10)
 
 
+def test_a_loop_around_functions_that_stay_with_the_library():
+    def step(z, w):
+        xp = pa.namespace(z)
+        return xp.asin(z[::-1] * w) + xp.fft.fft(w) / 9, xp.tan(w.imag * 1j)
+
+    args = drawn(17), drawn(4, 17)
+    found = in_kernels(lambda z, steps: pa.scan(step, z, steps), *args)
+    assert_close(found, pa.scan(step, *args), rtol=1e-10)
+
+
 def test_repeated_layers():
     def f(z, w):
         for _ in range(8):

@@ -1,10 +1,11 @@
 """Choosing how a region's loops run: which is in a vector's lanes, and what a task covers."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from portarr_ext.host.kernels.nest import MOST_SAVED, Form, Frame, Loop, Moves, nest
+from portarr_ext.host.kernels.nest import MOST_SAVED, NEAR, Form, Frame, Loop, Moves, nest
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
 from portarr_ext.host.runtime.frames import Call, Scalar
@@ -56,6 +57,17 @@ def call(region: Nest) -> Call:
     return arranged(region, best)
 
 
+def _woven(region: Nest, strides: Sequence[int]) -> tuple[int, ...]:
+    """The results that fill every other element, and leave the rest to the next result."""
+    if any(store.at is not None for store in region.stores):
+        return ()
+    found: list[int] = []
+    for i, (x, y) in enumerate(itertools.pairwise(region.writes), len(region.reads)):
+        if strides[i] == 2 and y == x._replace(offset=x.offset + 1):
+            found.append(i)
+    return tuple(found)
+
+
 def _native(region: Nest) -> int:
     wide = any(term.dtype == "float64" for term in region.terms)
     return cpu().lanes("float64" if wide else "float32")
@@ -78,12 +90,12 @@ def _cycles(region: Nest, loops: Loops) -> float:
     native, width = _native(region), _width(region, loops)
     registers, (size, strides) = max(1, width // native), loops.vector
     each = sum(term.cost for term in region.terms) * registers / 2
-    each += sum(
-        (registers if stride == 1 else width * (1 + (abs(stride) >= 16)))
-        * (1 + (i >= len(region.reads)))
-        for i, stride in enumerate(strides)
-        if stride
-    )
+    woven = _woven(region, strides)
+    for i, stride in enumerate(strides):
+        written = i >= len(region.reads)
+        whole = stride == 1 or i in woven or i - 1 in woven if written else stride in NEAR
+        moves = abs(stride) * registers if whole else width * (1 + (abs(stride) >= 16))
+        each += moves * (1 + written) if stride else 0
     vectors = -(-size // width)
     inner = math.prod(loop.size for loop in loops.inner)
     row = (vectors * each + 8 * bool(size % width) + 2 * loops.across) * inner
@@ -112,7 +124,7 @@ def arranged(region: Nest, loops: Loops, any_columns: bool = False) -> Call:
         region.terms,
         region.stores,
         moves,
-        tuple([stride == 1 for stride in vector.strides]),
+        tuple([stride if stride in NEAR else None for stride in vector.strides]),
         width,
         whole=vector.size >= width,
         ragged=any_columns or vector.size % width != 0,
@@ -121,6 +133,7 @@ def arranged(region: Nest, loops: Loops, any_columns: bool = False) -> Call:
         long=passes > 0 and visits > _SHORT_SUM,
         saves=saves,
         far=not across and turns > 64 and max(map(abs, inner[-1].strides)) >= 128,
+        woven=_woven(region, vector.strides) if width > 1 else (),
     )
     kinds = {term.leaf: term.dtype for term in region.terms if term.op == "number"}
     frame = Frame(
@@ -143,7 +156,7 @@ def _task(loops: Loops, rows: int, width: int, cycles: float) -> tuple[int, int]
     if not loops.across:
         line = max(width, 16)
         wanted = -(-columns // -(-parts // rows))
-        if rows > 1 and any(abs(stride) > 1 for stride in loops.vector.strides):
+        if rows > 1 and any(abs(stride) > 2 for stride in loops.vector.strides):
             wanted = min(wanted, _GATHERED)
         columns = min(columns, -(-wanted // line) * line)
     down = -(-parts // -(-loops.vector.size // columns))

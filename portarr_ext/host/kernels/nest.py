@@ -26,6 +26,8 @@ from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths, varying
 _WORTH_SAVING = 12
 """The cost from which a later pass reads a term back, and does not compute it again."""
 MOST_SAVED = 4
+NEAR = 1, 2, -1
+"""The strides at which whole vectors are loaded. The parts of a complex array have the second."""
 _AHEAD = 8
 """How many turns ahead an inner loop asks for lines that no CPU would foresee."""
 
@@ -46,8 +48,8 @@ class Form:
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
     moves: tuple[Moves, ...]
-    adjacent: tuple[bool, ...]
-    """For each operand, whether its lanes are consecutive elements."""
+    steps: tuple[int | None, ...]
+    """For each operand, the stride of its lanes if that is one of `NEAR`."""
     width: int
     whole: bool
     """Whether a row has any whole vector."""
@@ -63,6 +65,8 @@ class Form:
     """Whether the terms of a row fit in scratch memory."""
     far: bool = False
     """Whether the last inner loop has long strides."""
+    woven: tuple[int, ...] = ()
+    """The results whose elements alternate in memory with those of the next."""
 
 
 class Loop(NamedTuple):
@@ -112,10 +116,8 @@ class _Writer:
         self.terms, self.moves, self.depths = form.terms, _moves(form), depths(form.terms)
         self.stores = [*enumerate(form.stores, len(frame.operands) - len(form.stores))]
         self.lane_strides = [
-            1 if adjacent else stride if moves.lanes else 0
-            for adjacent, moves, stride in zip(
-                form.adjacent, form.moves, frame.lane_strides, strict=True
-            )
+            step or (stride if moves.lanes else 0)
+            for step, moves, stride in zip(form.steps, form.moves, frame.lane_strides, strict=True)
         ]
 
     def rows(self) -> None:
@@ -330,8 +332,14 @@ class _Writer:
             x, further = x + further, None
         if further is None and not self.form.moves[operand].lanes:
             return x.load()
-        if further is None and self.form.adjacent[operand]:
-            return x.load(self.form.width, at.used)
+        step, width = self.form.steps[operand], self.form.width
+        if further is None and (step == 1 or width == 1):
+            return x.load(width, at.used)
+        if further is None and at.used is None and step == -1:
+            return (x + (1 - width)).load(width).shuffled(range(width)[::-1])
+        if further is None and at.used is None and step == 2:  # and nothing beyond the last lane
+            lanes = [*range(0, width, 2), *range(width + 1, 2 * width, 2)]
+            return x.load(width).shuffled(lanes, (x + (width - 1)).load(width))
         return x.gather(self._lanes(operand, at, further))
 
     def _store(self, stores: Sequence[tuple[int, Store]], at: _At) -> None:
@@ -340,7 +348,13 @@ class _Writer:
             [self._stored(operand, own.term, at), *(self._value(i, at) for i in own.terms[1:])]
             for operand, own in stores
         ]
-        for (operand, store), (value, *further) in zip(stores, values, strict=True):
+        waiting = {
+            operand: (store, *own) for (operand, store), own in zip(stores, values, strict=True)
+        }
+        for operand in self.form.woven:
+            if {operand, operand + 1} <= waiting.keys():
+                self._weave(operand, waiting.pop(operand)[1], waiting.pop(operand + 1)[1], at)
+        for operand, (store, value, *further) in waiting.items():
             if store.combine:
                 value = compute(store.combine, self._load(operand, at, *further), value)
             y = functools.reduce(
@@ -348,10 +362,16 @@ class _Writer:
             )
             if not self.form.moves[operand].lanes:
                 y.store(value.lane(0))
-            elif self.form.adjacent[operand]:
+            elif self.form.steps[operand] == 1:
                 y.store(value.repeated(self.form.width), at.used)
             else:
                 y.scatter(value.repeated(self.form.width), self._lanes(operand, at, None))
+
+    def _weave(self, operand: int, even: Lanes, odd: Lanes, at: _At) -> None:
+        width, y = self.form.width, self.frame.operands[operand] + at.offsets[operand]
+        lanes = [i // 2 + i % 2 * width for i in range(2 * width)]
+        both = even.repeated(width).shuffled(lanes, odd.repeated(width))
+        y.store(both, None if at.used is None else 2 * at.used)
 
     def _stored(self, operand: int, i: int, at: _At) -> Lanes:
         """A term, or what it only rounds as its store will."""

@@ -2,7 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from portarr_ext.host.llvm.code import BITS, Lanes
+from portarr_ext.host.kernels.sort import rank
+from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.runtime.frames import Task
 
@@ -14,12 +15,6 @@ class Frame(NamedTuple):
     positions: Any
     length: Any
     k: Any
-
-
-def _rank(x: Lanes) -> Lanes:
-    """An integer that is in the order of the floats, with NaN last and the zeros equal."""
-    bits, top = (x + 0).view(f"int{BITS[x.dtype]}"), (1 << BITS[x.dtype] - 1) - 1
-    return (x != x).select(top, (bits < 0).select(bits ^ top, bits))
 
 
 class _Heap(NamedTuple):
@@ -52,15 +47,15 @@ def top_k(task: Task, frame: Frame) -> None:
     code, (_, _, length, k) = task.code, frame
     for row in code.range(task.top, task.bottom):
         x = frame.x + row * length
-        heap = _Heap(task.scratch.of(_rank(x[0]).dtype), frame.positions + row * k)
+        heap = _Heap(task.scratch.of(rank(x[0]).dtype), frame.positions + row * k)
         for i in code.range(0, k):
-            heap.sink((_rank(x[k - 1 - i]), k - 1 - i), k - 1 - i, k)
+            heap.sink((rank(x[k - 1 - i]), k - 1 - i), k - 1 - i, k)
         for start in code.range(k, length, _WIDTH):
             end = (start + _WIDTH).at_most(length)
-            with code.when((_rank((x + start).load(_WIDTH, end - start)) > heap.ranks[0]).any()):
+            with code.when((rank((x + start).load(_WIDTH, end - start)) > heap.ranks[0]).any()):
                 for i in code.range(start, end):
-                    with code.when((rank := _rank(x[i])) > heap.ranks[0]):
-                        heap.sink((rank, i), 0, k)
+                    with code.when((key := rank(x[i])) > heap.ranks[0]):
+                        heap.sink((key, i), 0, k)
         for i in code.range(1, k):
             last, worst = heap.item(k - i), heap.item(0)
             heap.sink(last, 0, k - i)

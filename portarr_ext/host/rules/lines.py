@@ -1,0 +1,86 @@
+"""Fourier transforms, running sums and sorts, each of which works along one axis."""
+
+import functools
+import math
+
+from portarr.plugin import Type, wide_dtype
+from portarr_ext.host.kernels import fft, running, sort
+from portarr_ext.host.kernels.lines import Lines
+from portarr_ext.host.llvm.jit import cpu
+from portarr_ext.host.runtime.frames import Kernel
+from portarr_ext.host.target import HOST
+from portarr_ext.lowering.builder import paired
+from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.views import Number, View
+
+_LONGEST = 1 << 16
+"""The longest line to transform or to sort, beyond which its scratch memory leaves the cache."""
+_SHORT_SUM = 256
+"""The most terms of a running sum in float32."""
+
+
+def _lanes(dtype: str, count: int) -> int:
+    return min(cpu().lanes(dtype), 1 << (count - 1).bit_length())
+
+
+def _has_small_factors(z: Type, backwards: bool) -> bool:
+    return z.shape[-1] <= _LONGEST and fft.radices(z.shape[-1]) is not None
+
+
+@HOST.rules.add("fft", _has_small_factors)
+def _fft(lowering: Lowering, z: View, backwards: bool) -> View:
+    # With the parts exchanged before and after, a transform goes the other way.
+    parts, (*batch, length) = lowering.parts(z)[:: -1 if backwards else 1], z.shape
+    dtype, like, count = parts[0].dtype, lowering.order(z), math.prod(batch)
+    lines, fold = Lines.of(z.shape, like, -1), math.gcd(length, _lanes(dtype, math.isqrt(length)))
+    if lines.inner < cpu().lanes(dtype):  # so the lines are laid out anew, if that fills more lanes
+        like = [*[2] * len(batch), 1] if fold >= _lanes(dtype, count) else [*[1] * len(batch), 2]
+        lines = Lines.of(z.shape, like, -1)
+    folded = lines.inner == 1
+    width = fold if folded else _lanes(dtype, lines.inner)
+    rows = length // width if folded else length
+    ragged = (rows if folded else lines.inner) % width != 0
+    form = fft.Form(fft.radices(rows) or (), width, folded, ragged)
+
+    zero = [type(x.source) is Number and x.source.value == 0 for x in parts]
+    parts = parts if any(zero) or parts[0].whole else lowering.alongside(parts)
+    given = [
+        None if skip else lowering.packed(x, like) for x, skip in zip(parts, zero, strict=True)
+    ]
+    made = [View.new(dtype, z.shape, like) for _ in parts]
+    frame = fft.Frame(form, given, made, lines, fft.tables(form, dtype))
+    cycles = 2 * z.size * math.log2(2 * length) / width
+    call = lines.call(fft.fft, frame, cycles, 2 * rows * width * made[0].source.itemsize)
+    lowering.add(Kernel([x for x in given if x], made, call))
+    return paired(*made[:: -1 if backwards else 1])
+
+
+def _running(name: str, lowering: Lowering, x: View, axis: int) -> View:
+    like, total = lowering.order(x), wide_dtype(x.dtype)
+    lines = Lines.of(x.shape, like, axis)
+    if name == "sum" and total == "float32" and lines.length > _SHORT_SUM:
+        total = "float64"
+    # Two registers of float32 are a line of the cache.
+    width = min(16, 1 << (lines.inner - 1).bit_length())
+    form = running.Form(name, total, width, lines.inner % width != 0)
+    x, y = lowering.packed(x, like), View.new(x.dtype, x.shape, like)
+    call = lines.call(running.running, running.Frame(form, x, y, lines), 2 * x.size / min(width, 4))
+    lowering.add(Kernel([x], [y], call))
+    return y
+
+
+for _name in running.COMBINE:
+    HOST.rules.add(f"cumulative_{_name}", lambda x, axis: x.dtype != "bool")(
+        functools.partial(_running, _name)
+    )
+
+
+@HOST.rules.add("argsort", lambda x, axis, dtype: x.shape[axis] <= _LONGEST)
+def _argsort(lowering: Lowering, x: View, axis: int, dtype: str) -> View:
+    x = lowering.packed(x.moved(axis, len(x.axes) - 1))
+    y, lines = View.new(dtype, x.shape), Lines.of(x.shape, [], -1)
+    frame, cycles = sort.Frame(x, y, lines.length), 4 * x.size * math.log2(2 * lines.length)
+    lowering.add(
+        Kernel([x], [y], lines.call(sort.argsort, frame, cycles, sort.scratch(lines.length)))
+    )
+    return y.moved(-1, axis)

@@ -1,0 +1,100 @@
+"""Fourier transforms, running sums and sorts in kernels, against SciPy and NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy.fft
+import torch
+
+import portarr as pa
+from portarr_conformance import assert_close
+from tests.host.test_complex import drawn, in_kernels
+
+
+def assert_within_ulps(found, expected, ulps):
+    error = np.linalg.norm((found - expected).ravel()) / np.linalg.norm(expected.ravel())
+    assert found.shape == expected.shape and error <= ulps * np.finfo(found.dtype).eps
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((1,), 0, np.complex64),
+        ((45,), 0, np.complex128),
+        ((2, 1000), 1, np.complex64),
+        ((4096,), 0, np.complex128),
+        ((11, 26), 1, np.complex64),
+        ((3, 77, 21), 1, np.complex128),
+        ((256, 200), 0, np.complex64),
+    ],
+)
+def test_transforms_are_right_to_the_last_places(shape, axis, dtype):
+    def f(z):
+        fft = pa.namespace(z).fft
+        return fft.fft(z, axis=axis), fft.ifft(z, axis=axis)
+
+    z = drawn(*shape, dtype=dtype)
+    for found, exact in zip(in_kernels(f, z), (scipy.fft.fft, scipy.fft.ifft), strict=True):
+        assert_within_ulps(found, exact(z.astype(np.clongdouble), axis=axis), 3)
+
+
+@pytest.mark.parametrize("norm", ["backward", "ortho", "forward"])
+def test_real_transforms_of_several_axes_and_their_gradient(norm):
+    def loss(x, fft):
+        spectrum = fft.rfftn(x, (6, 16), norm=norm)
+        y = fft.irfftn(spectrum * spectrum, (6, 15), norm=norm)
+        return (y * x[:, :6, :15]).sum()
+
+    x = drawn(2, 7, 15).real
+    expected = loss(tensor := torch.tensor(x, requires_grad=True), torch.fft)
+    found = in_kernels(pa.value_and_grad(lambda x: loss(x, pa.namespace(x).fft)), x)
+    assert_close(found, (expected.detach(), *torch.autograd.grad(expected, tensor)), rtol=1e-9)
+
+
+def test_a_length_with_a_large_factor():
+    z = drawn(34)
+    assert_within_ulps(
+        pa.compile(lambda z: pa.namespace(z).fft.fft(z) * 2)(z), 2 * np.fft.fft(z), 3
+    )
+
+
+def with_ties(shape, dtype):
+    rng = np.random.default_rng(shape)
+    if np.issubdtype(dtype, np.integer):
+        limits = np.iinfo(dtype)
+        return rng.choice(rng.integers(limits.min, limits.max, 40, dtype, endpoint=True), shape)
+    odd = [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan]
+    return rng.choice([*rng.standard_normal(60), *odd], shape).astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, ml_dtypes.bfloat16, np.uint64, np.int8])
+def test_sorts_are_stable_with_nan_last(dtype):
+    for length in (*range(1, 11), 31, 32, 33, 64, 65, 100, 130, 1000):
+        x = with_ties((3, length), dtype)
+        wide = x.astype(np.float32) if dtype is ml_dtypes.bfloat16 else x
+        found = in_kernels(lambda x: pa.namespace(x).argsort(x, axis=1), x)
+        np.testing.assert_array_equal(found, np.argsort(wide, axis=1, stable=True))
+
+
+def test_a_descending_sort_along_the_first_axis():
+    x = with_ties((70, 3), np.float32)
+    found = in_kernels(lambda x: pa.namespace(x).sort(x, axis=0, descending=True), x)
+    np.testing.assert_array_equal(found, np.sort(x, axis=0)[::-1])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+@pytest.mark.parametrize("axis", [0, 2])
+def test_running_sums_and_products_are_numpys(axis, dtype):
+    def f(x):
+        xp = pa.namespace(x)
+        return xp.cumulative_sum(x, axis=axis), xp.cumulative_prod(x, axis=axis)
+
+    x = with_ties((3, 7, 9), dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(in_kernels(f, x), (x.cumsum(axis), x.cumprod(axis)))
+
+
+def test_a_long_running_sum_does_not_drift():
+    x = np.full(100_000, 0.1, np.float32)
+    found = in_kernels(lambda x: pa.namespace(x).cumulative_sum(x), x)
+    np.testing.assert_array_equal(found, x.cumsum(dtype=np.float64).astype(np.float32))
