@@ -11,7 +11,7 @@ from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.ops.operands import REAL, checked_dtype, flag, narrowed, reshaped, widened
 
 A = TypeVar("A")
@@ -75,12 +75,12 @@ def _with_an_axis(operation: Callable[..., Array], x: Array, *rest: Any) -> Arra
     return operation(x, *rest) if x.ndim else reshaped(operation(reshaped(x, (1,)), *rest), ())
 
 
-@op
+@Op
 def _gelu(x: Array, approximate: bool) -> Array:
     return gelu_within_bounds(lambda near: near * _gate(near, approximate)[0], x)
 
 
-@op
+@Op
 def gelu_grad(dy: Array, x: Array, approximate: bool) -> Array:
     """The gradient of `gelu` with respect to `x`."""
     gate, slope = _gate(_bounded(widened(x)), approximate)
@@ -103,13 +103,13 @@ def gelu(x: A, approximate: bool = False) -> A:
     return _with_an_axis(_gelu, x, flag("gelu", "approximate", approximate))
 
 
-@op
+@Op
 def _relu(x: Array) -> Array:
     xp = namespace(x)
     return xp.where(x <= 0, xp.zeros_like(x), x)  # maximum would have a slope of 0.5 at 0
 
 
-@op
+@Op
 def relu_grad(dy: Array, y: Array) -> Array:
     """The gradient of `relu` with respect to its input, from its result `y`."""
     xp = namespace(y)

@@ -16,7 +16,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.escapes import may_have_gradient
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError
 from portarr.ops.operands import (
@@ -124,7 +124,7 @@ def attended(
     return narrowed(_joined(parts), q)
 
 
-@op
+@Op
 def _attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float) -> Array:
     return attended(q, k, v, mask, causal, scale)
 
@@ -183,7 +183,7 @@ def attended_grad(
     return narrowed(_joined(dq), q), *map(narrowed, sums or (), (k, v))
 
 
-@op
+@Op
 def attention_grad(
     dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
 ) -> tuple[Array, ...]:
@@ -191,7 +191,7 @@ def attention_grad(
     return attended_grad(dy, q, k, v, mask, causal, scale)
 
 
-@op
+@Op
 def _attention_mask_grad(
     dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
 ) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import folding
-from portarr.dispatch.op import op
+from portarr.dispatch.op import Op
 from portarr.ops.operands import narrowed, widened
 
 
@@ -25,7 +25,7 @@ def _count(x: Array, last: bool) -> int:
     return max(x.shape[1 if last else 2], 1)
 
 
-@op
+@Op
 def channel_moments(x: Array, last: bool) -> tuple[Array, Array]:
     """The mean and the variance over space."""
     wide = widened(x)
@@ -34,14 +34,14 @@ def channel_moments(x: Array, last: bool) -> tuple[Array, Array]:
     return mean, _total(centred * centred, last) / _count(x, last)
 
 
-@op
+@Op
 def channel_affine(x: Array, centre: Array, scale: Array, shift: Array, last: bool) -> Array:
     """`(x - centre) * scale + shift`."""
     centre, scale, shift = (_over_space(numbers, last) for numbers in (centre, scale, shift))
     return narrowed((widened(x) - centre) * scale + shift, x)
 
 
-@op
+@Op
 def channel_sums(dy: Array, x: Array, centre: Array, last: bool) -> tuple[Array, Array]:
     """The sums over space of `dy`, and of `dy * (x - centre)`."""
     dy = widened(dy)

@@ -13,7 +13,7 @@ import numpy as np
 from portarr.dispatch.arrays import astype, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import INTEGER
-from portarr.dispatch.op import op
+from portarr.dispatch.op import Op
 from portarr.ops.operands import widened
 from portarr.ops.products import matmul
 from portarr.ops.taps import pick
@@ -75,7 +75,7 @@ def _spread(dy: Array, w: Array, axes: tuple[Axis, ...]) -> Array:
     return functools.reduce(operator.add, map(part, range(axis.size)))
 
 
-@op
+@Op
 def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -> Array:
     """The sum over taps of what each sees of `x`, times its matrix of `w`, plus `bias`."""
     xp, dtype = namespace(x), dtype_of(x)
@@ -92,7 +92,7 @@ def _conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) -
     return astype(_ungrouped(y, window), dtype)
 
 
-@op
+@Op
 def _conv_grad(
     dy: Array, x: Array, w: Array, window: Window, groups: int, needs: tuple[bool, bool]
 ) -> tuple[Array, Array]:

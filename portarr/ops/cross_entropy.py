@@ -10,7 +10,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import leading, spread_over
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.escapes import may_have_gradient
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.ops.logsumexp import _logsumexp
@@ -61,7 +61,7 @@ def _chosen(logits: Array, ids: Array) -> Array:
     return ids[..., None] == positions_of(logits.shape[-1], ids)
 
 
-@op
+@Op
 def _cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     """`logits` has at least two axes. `target` is ids, or probabilities if it has as many."""
     xp, logs = namespace(logits), _log_softmax.generic(widened(logits), logits.ndim - 1)
@@ -74,7 +74,7 @@ def _cross_entropy(logits: Array, target: Array, reduction: str) -> Array:
     return narrowed(reduced(losses, reduction), logits)
 
 
-@op
+@Op
 def cross_entropy_grad(dy: Array, logits: Array, target: Array) -> Array:
     """The gradient with respect to `logits`, from that of each row's loss."""
     xp = namespace(logits)

@@ -7,7 +7,7 @@ from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import along_the_next
 from portarr.dispatch.dtypes import FLOATING
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.ops.operands import checked_axes, checked_dtype, flag, narrowed, reshaped, widened
 
@@ -24,13 +24,13 @@ def _powers(x: Array, axis: int) -> tuple[Array, Array, Array, Array]:
     return powers, total, shift, empty
 
 
-@op
+@Op
 def _logsumexp(x: Array, axis: int) -> Array:
     xp, (_, total, shift, empty) = namespace(x), _powers(x, axis)
     return narrowed(xp.where(empty, xp.full_like(total, -math.inf), xp.log(total) + shift), x)
 
 
-@op
+@Op
 def logsumexp_grad(dy: Array, x: Array, axis: int) -> Array:
     """The gradient of `logsumexp` with respect to `x`."""
     powers, total, *_ = _powers(x, axis)

@@ -9,7 +9,7 @@ from portarr.dispatch.backend import LONG_SUM, Array
 from portarr.dispatch.batches import merged, parted, spread_over
 from portarr.dispatch.dtypes import DTYPES, HALF, INTEGER
 from portarr.dispatch.interpreter import type_of
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.primitive import Primitive, entry
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
@@ -83,7 +83,7 @@ def positions_of(count: int, like: Array) -> Array:
     return backend.xp.arange(count, dtype=like.dtype, device=backend.device_argument(like))
 
 
-@op
+@Op
 def _embedding(table: Array, ids: Array) -> Array:
     rows = namespace(table).take(table, reshaped(ids, (math.prod(ids.shape),)), axis=0)
     return reshaped(rows, (*ids.shape, table.shape[1]))
@@ -134,7 +134,7 @@ def by_id(
     return xp.take(rows, ends, axis=0), (xp.take(ids, ends) == wanted)[:, None]
 
 
-@op
+@Op
 def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
     """A table of `count` rows, each the sum of the rows of `dy` that have its id."""
     xp, size, width = namespace(dy), math.prod(ids.shape), dy.shape[-1]

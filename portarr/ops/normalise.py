@@ -9,7 +9,7 @@ from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import aligned, along_the_next, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
-from portarr.dispatch.op import Op, checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.operands import (
     checked_axis,
@@ -36,14 +36,14 @@ def _along(name: str, operation: Callable[..., Array], x: Array, axis: Any) -> A
     return operation(x, axis) if x.ndim else reshaped(operation(reshaped(x, (1,)), 0), ())
 
 
-@op
+@Op
 def _softmax(x: Array, axis: int) -> Array:
     xp = namespace(x)
     powers = xp.exp(_shifted(x, axis))
     return narrowed(powers / xp.sum(powers, axis=axis, keepdims=True), x)
 
 
-@op
+@Op
 def softmax_grad(dy: Array, y: Array, axis: int) -> Array:
     """The gradient of `softmax` with respect to its input, from its result `y`."""
     dy, p = widened(dy), widened(y)
@@ -66,7 +66,7 @@ def softmax(x: A, axis: int = -1) -> A:
     return _along("softmax", _softmax, x, axis)
 
 
-@op
+@Op
 def _log_softmax(x: Array, axis: int) -> Array:
     xp, shifted = namespace(x), _shifted(x, axis)
     if x.shape[axis]:
@@ -74,7 +74,7 @@ def _log_softmax(x: Array, axis: int) -> Array:
     return narrowed(shifted, x)
 
 
-@op
+@Op
 def log_softmax_grad(dy: Array, y: Array, axis: int) -> Array:
     """The gradient of `log_softmax` with respect to its input, from its result `y`."""
     xp, dy = namespace(y), widened(dy)
@@ -121,14 +121,14 @@ def _standardised(x: Array, eps: float) -> tuple[Array, Array]:
     return centred / deviation, deviation
 
 
-@op
+@Op
 def _layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
     y = _standardised(x, eps)[0]
     y = y if weight is None else y * widened(weight)
     return narrowed(y if bias is None else y + widened(bias), x)
 
 
-@op
+@Op
 def layer_norm_grad(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array, Array, Array]:
     """The gradients of `layer_norm` with respect to `x`, a weight and a bias."""
     unit, deviation = _standardised(x, eps)
@@ -174,14 +174,14 @@ def checked_eps(name: str, eps: Any) -> float:
     return number
 
 
-@op
+@Op
 def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
     wide = widened(x)
     y = wide / _root_mean_square(wide, eps)
     return narrowed(y if weight is None else y * widened(weight), x)
 
 
-@op
+@Op
 def rms_norm_grad(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array, Array]:
     """The gradients of `rms_norm` with respect to `x` and a weight."""
     dy, wide = widened(dy), widened(x)

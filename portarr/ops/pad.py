@@ -7,7 +7,7 @@ import numpy as np
 from portarr.dispatch.arrays import constant, dtype_of, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import DTYPES, FLOATING, host_dtype, number_for
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.ops.operands import checked_dtype, integer, misfit, one_of
@@ -35,7 +35,7 @@ def _border(x: Array, one: Stretch, part: range, value: Any) -> Array:
     return namespace(x).take(x, constant(index, x, "int32"), axis=axis)
 
 
-@op
+@Op
 def _pad(x: Array, widths: Widths, mode: str, value: Any) -> Array:
     xp, y = namespace(x), x
     for one in _stretches(x, widths, mode):

@@ -13,7 +13,7 @@ from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.batches import folding
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import Type, type_of
-from portarr.dispatch.op import Op, op
+from portarr.dispatch.op import Op
 from portarr.ops.composite import Composite
 from portarr.ops.operands import widened
 from portarr.ops.pad import _pad
@@ -111,13 +111,13 @@ def _at_maxima(x: Array, window: Window, *riders: Array) -> list[Array]:
     return arrays
 
 
-@op
+@Op
 def max_pool(x: Array, window: Window) -> Array:
     # Widened because autodiff sums the gradient in the dtype that the taps have.
     return astype(_at_maxima(widened(x), window)[0], dtype_of(x))
 
 
-@op
+@Op
 def max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     xp, steps, best = namespace(x), [], x
     for position, axis in reversed(window.placed()):
@@ -156,7 +156,7 @@ def _sums(x: Array, position: int, axis: Axis) -> Array:
     return _total(_sum_of_run(x, position, index) for index in indices)
 
 
-@op
+@Op
 def avg_pool(x: Array, window: Window, count_include_pad: bool) -> Array:
     y = widened(x)
     for position, axis in window.placed():
@@ -164,7 +164,7 @@ def avg_pool(x: Array, window: Window, count_include_pad: bool) -> Array:
     return astype(_divided(y, window, count_include_pad), dtype_of(x))
 
 
-@op
+@Op
 def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) -> Array:
     dx = _divided(matched(dy, x), window, count_include_pad)
     for position, axis in reversed(window.placed()):
@@ -172,22 +172,22 @@ def avg_pool_grad(dy: Array, x: Array, window: Window, count_include_pad: bool) 
     return astype(dx, dtype_of(x))
 
 
-@op
+@Op
 def adaptive_max_pool(x: Array, window: Window) -> Array:
     return max_pool.generic(x, window)
 
 
-@op
+@Op
 def adaptive_max_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     return max_pool_grad.generic(dy, x, window)
 
 
-@op
+@Op
 def adaptive_avg_pool(x: Array, window: Window) -> Array:
     return avg_pool.generic(x, window, True)
 
 
-@op
+@Op
 def adaptive_avg_pool_grad(dy: Array, x: Array, window: Window) -> Array:
     return avg_pool_grad.generic(dy, x, window, True)
 

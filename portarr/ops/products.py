@@ -13,7 +13,7 @@ from portarr.dispatch.batches import aligned
 from portarr.dispatch.dtypes import number_for
 from portarr.dispatch.interpreter import Type
 from portarr.dispatch.known_routes import KnownRoutes
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.errors import ArgumentError, ArgumentTypeError
 from portarr.ops.folding import with_fewest_matrices
 from portarr.ops.operands import (
@@ -46,7 +46,7 @@ def _rows(x: Array) -> Array:
     return reshaped(x, (math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-@op
+@Op
 def _matmul(a: Array, b: Array) -> Array:
     return narrowed(namespace(a).matmul(widened(a), widened(b)), a)
 
@@ -93,7 +93,7 @@ def matmul(a: A, b: A) -> A:
     return y
 
 
-@op
+@Op
 def _batched_matmul(a: Array, b: Array, c: Array, alpha: Any, beta: Any, out: Array) -> Array:
     """`c` is None if `beta` is 0. A route may fill and return `out`, or leave it to the caller."""
     y = namespace(a).matmul(widened(a), widened(b))
@@ -191,7 +191,7 @@ def batched_matmul(
     return out
 
 
-@op
+@Op
 def _linear(x: Array, w: Array, bias: Array) -> Array:
     xp = namespace(x)
     y = xp.matmul(widened(x), xp.matrix_transpose(widened(w)))

@@ -9,7 +9,7 @@ from portarr.dispatch.arrays import constant, dtype_of, namespace
 from portarr.dispatch.backend import Array, Host
 from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import DTYPES, FLOATING
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.errors import ArgumentError
 from portarr.ops.operands import checked_dtype, flag, one_of, widened
@@ -65,7 +65,7 @@ def _weighted(x: Array, weights: Host, axis: int) -> Array:
     return x if (weights == 1).all() else x * constant_along(weights, x, axis, dtype_of(x))
 
 
-@op
+@Op
 def _resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
     xp, y = namespace(x), widened(x)
     for one in _in_turn(stretches):
@@ -78,7 +78,7 @@ def _resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
     return xp.astype(y, x.dtype, copy=y is x)
 
 
-@op
+@Op
 def resize_grad(dy: Array, stretches: tuple[Stretch, ...]) -> Array:
     """The gradient of `resize` with respect to `x`."""
     dx = widened(dy)

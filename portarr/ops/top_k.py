@@ -6,14 +6,14 @@ from portarr.dispatch.arrays import astype, namespace
 from portarr.dispatch.backend import Array
 from portarr.dispatch.batches import leading
 from portarr.dispatch.interpreter import site_of
-from portarr.dispatch.op import checks_for, op
+from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.ops.operands import REAL, checked_axis, checked_dtype, integer, misfit, widened
 
 A = TypeVar("A")
 
 
-@op
+@Op
 def _top_k(x: Array, k: int) -> Array:
     # Libraries differ in what a descending sort does with NaN and with equals.
     xp, length = namespace(x), x.shape[-1]
