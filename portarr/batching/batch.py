@@ -78,7 +78,12 @@ def batched(
     """The arrays that `f(*args)` returns, for each example of the arguments that are mapped."""
     with Batch(site, size) as batch:
         pairs = zip(mapped, args, strict=True)
-        result = f(*(each_array(batch.example if own else batch.constant, x) for own, x in pairs))
+        result = f(
+            *(
+                each_array(batch.example if is_mapped else batch.constant, x)
+                for is_mapped, x in pairs
+            )
+        )
         return each_array(batch.whole, result)
 
 

@@ -208,7 +208,7 @@ def _key(entry: Any) -> Any:
 
 @uncollected
 def plain(file: Flat, arrays: list[Any]) -> list[Any]:
-    """By slot, the file's tree with these arrays, as it comes back when there is no `like`."""
+    """Rebuild the file's tree with these arrays, as for no `like`, and list its values by slot."""
     built = [
         None if type(x) is Absent else x.value if type(x) is values.Member else x
         for x in file.objects

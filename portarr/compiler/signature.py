@@ -32,10 +32,10 @@ def number_slots(flat: Flat) -> list[int]:
 def _of_arrays(arrays: list[Array]) -> Iterator[tuple[Any, ...]]:
     """For each run of arrays of one class: it, and a column for each property but the shape."""
     for cls, run in itertools.groupby(arrays, type):
-        own = [*run]
-        backend: Any = by_type.get(cls) or type_backend(own[0])
+        alike = [*run]
+        backend: Any = by_type.get(cls) or type_backend(alike[0])
         properties = backend.dtype_name, backend.place, backend.trains
-        yield cls, *[tuple(map(of, own)) for of in properties]
+        yield cls, *[tuple(map(of, alike)) for of in properties]
 
 
 def outer_shapes(values: Iterable[Any], inside: bool = False) -> Hashable:

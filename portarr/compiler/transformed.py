@@ -19,7 +19,7 @@ class Transformed:
     __wrapped__: Callable[..., Any]
     compile: Callable[[Callable[..., Any], Captures], Callable[..., Any]]
     captures: Captures
-    """Those of the function itself, which serve it wherever the transformation is not compiled."""
+    """The function's programs. They serve it wherever the transformation is not compiled."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         plain = functools.partial(self.compile(self.__wrapped__, self.captures))

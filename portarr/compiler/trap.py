@@ -118,7 +118,7 @@ def _in_a_trap(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def launch_checked(plain: Compiled, f: Any, args: Any, kwargs: Any) -> tuple[Compiled, Launch]:
-    """For a call of the `plain` program, the one that is captured in a trap, and its launch."""
+    """Find the twin of the `plain` program that checks for NaN, and make this call of it ready."""
     plain.checked = plain.checked or Captures(plain.name)
     return plain.checked.launch(functools.partial(_in_a_trap, f), args, kwargs)
 

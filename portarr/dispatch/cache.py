@@ -8,12 +8,12 @@ from portarr.dispatch.forks import ShortLock
 P = TypeVar("P")
 _PLANS_PER_SIGNATURE = 8
 FEWEST_SIGNATURES, MOST_BYTES = 8, 1 << 30
-"""Beyond so many signatures, one cache's plans take at most so much memory."""
+"""A cache drops plans to stay within `MOST_BYTES`, but keeps `FEWEST_SIGNATURES` of any size."""
 _shared = ShortLock()
 
 
 class cached_property(Generic[P]):
-    """As in `functools`, but without the lock that Python 3.11's has, which a fork may inherit."""
+    """`functools.cached_property`, without the lock of Python 3.11's, which a fork may inherit."""
 
     def __init__(self, compute: Callable[[Any], P]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__
@@ -31,10 +31,10 @@ class Plans(Generic[P]):
     """
 
     def __init__(self, signatures: int, size: Callable[[P], int] | None = None) -> None:
-        """If a plan's `size` in bytes is known, it keeps fewer of those that are large."""
+        """Given `size`, which tells a plan's bytes, the cache also limits its plans' memory."""
         self._signatures, self._size = signatures, size
         self._plans: dict[Hashable, list[P]] = {}
-        """Those that were used longest ago come first."""
+        """The signatures that were used longest ago come first."""
 
     def get(self, signature: Hashable) -> list[P]:
         """The plans for this signature, the newest first."""

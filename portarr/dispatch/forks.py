@@ -6,7 +6,7 @@ import threading
 
 
 class ShortLock:
-    """For a few lines of bookkeeping. A child gets a new `lock`. It is never freed."""
+    """A lock for a few lines of bookkeeping. A forked child gets a new one. It is never freed."""
 
     def __init__(self) -> None:
         self._renew()

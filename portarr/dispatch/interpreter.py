@@ -19,7 +19,7 @@ from portarr.errors import DeviceError, PortarrError, TraceError
 
 
 class Type(NamedTuple):
-    """All that is known of an array whose values are not."""
+    """An array's shape and dtype, which are known even while its values are not."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -63,7 +63,7 @@ class Traced:
     type: Type
     node: Any = None
     memory: Any = None
-    """What it has in common with its views, if it has any or is the caller's array."""
+    """The `Memory` that it shares with its views. None unless it has some, or is the caller's."""
 
     def twin(self) -> Any:
         """The same value as another array, which a write to this one leaves alone."""
@@ -163,14 +163,14 @@ class Interpreter:
         )
 
     def lowered(self, x: Any, primitive: Any) -> Any:
-        """An argument as the interpreters before this one take it."""
+        """Unwrap an argument, so that the interpreters that were opened earlier can take it."""
         if isinstance(x, Traced):
-            own = x.interpreter
-            if own.backend is not self.backend:
+            owner = x.interpreter
+            if owner.backend is not self.backend:
                 self.check_constant(x, primitive)
-            if not own.open:
-                raise own.escaped()
-            return x.held if own is self or not own.level else x
+            if not owner.open:
+                raise owner.escaped()
+            return x.held if owner is self or not owner.level else x
         if find_backend(x):
             self.check_constant(x, primitive)
         return x

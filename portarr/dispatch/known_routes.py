@@ -92,8 +92,8 @@ class KnownRoutes:
                 declined.append(candidate.refusal(reason))
             elif candidate.own and candidate.declines is lasting:
                 plan = getattr(candidate.run, "plan", None)
-                own = plan(a, b, *rest) if plan else candidate.run
-                run = functools.partial(_with_rest, own, rest) if rest else own
+                chosen = plan(a, b, *rest) if plan else candidate.run
+                run = functools.partial(_with_rest, chosen, rest) if rest else chosen
                 return _Known(run, backend, among, candidate.kind, candidate.reason(declined))
             else:
                 break

@@ -45,8 +45,8 @@ def _is_installed(frame: FrameType) -> bool:
 def blaming(line: Line | TracebackType | None) -> Iterator[None]:
     """Make `user_line` give `line` inside the block, or a traceback's last line in no library."""
     if isinstance(line, TracebackType):
-        own = [(f, n) for f, n in traceback.walk_tb(line) if not _is_installed(f)]
-        line = Line(own[-1][0].f_code.co_filename, own[-1][1]) if own else None
+        users = [(f, n) for f, n in traceback.walk_tb(line) if not _is_installed(f)]
+        line = Line(users[-1][0].f_code.co_filename, users[-1][1]) if users else None
     token = blamed.set(line)
     try:
         yield

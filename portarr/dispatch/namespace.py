@@ -106,7 +106,11 @@ def _arrays(values: Sequence[Any]) -> Iterator[Array]:
 
 
 def _backends(*args: Any) -> set[Backend]:
-    return {getattr(own, "inner", own) for own in map(find_backend, _arrays(args)) if own}
+    return {
+        getattr(backend, "inner", backend)
+        for backend in map(find_backend, _arrays(args))
+        if backend
+    }
 
 
 def _is_half(dtype: Any) -> bool:
@@ -174,24 +178,24 @@ def _corrected(backend: Backend, library: Any, prefix: str = "") -> Any:
         name = whole.rpartition(".")[2]
         if whole != prefix + name:
             continue
-        own: Any = getattr(library, name, None)
-        theirs = own
+        corrected: Any = getattr(library, name, None)
+        theirs = corrected
         if theirs is None:
             functions |= {name: FUNCTIONS[whole]} if whole in FUNCTIONS else {}
             continue
         if whole in _TAKE_A_DEVICE:
-            own = _taking_devices(backend, theirs)
+            corrected = _taking_devices(backend, theirs)
         if whole in backend.composed and whole in FROM_ARRAYS:
-            own = _from_arrays(backend, whole, own)
+            corrected = _from_arrays(backend, whole, corrected)
         elif whole in backend.composed:
-            own = _in_place_of(backend, own, FUNCTIONS[whole])
+            corrected = _in_place_of(backend, corrected, FUNCTIONS[whole])
         elif whole in backend.composed_for_gradients:
-            own = _in_place_of(backend, own, FUNCTIONS[whole], _is_followed)
+            corrected = _in_place_of(backend, corrected, FUNCTIONS[whole], _is_followed)
         elif loses_digits := _loses_digits(backend, whole):
-            own = _in_place_of(backend, own, FUNCTIONS[whole], loses_digits)
-        if own is not theirs:  # under a name by which `pickle` finds it again
-            own.__module__, own.__qualname__ = __name__, f"_of_{backend.name}.{whole}"
-            functions[name] = own
+            corrected = _in_place_of(backend, corrected, FUNCTIONS[whole], loses_digits)
+        if corrected is not theirs:  # under a name by which `pickle` finds it again
+            corrected.__module__, corrected.__qualname__ = __name__, f"_of_{backend.name}.{whole}"
+            functions[name] = corrected
     for name in () if prefix else ("linalg", "fft"):
         if extension := getattr(library, name, None):
             functions[name] = _corrected(backend, extension, f"{name}.")

@@ -53,7 +53,7 @@ class NodeKind:
         return node
 
     def saves(self, key: Any) -> bool:
-        """False for a child that belongs to this process, and has no place in a checkpoint."""
+        """Whether a checkpoint holds this child. It holds none that belongs to this process."""
         return True
 
     def marks(self, node: Any) -> Iterable[tuple[Any, Mark]]:

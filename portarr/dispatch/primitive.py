@@ -77,7 +77,7 @@ class Primitive:
         self.generic: Callable[..., Any] = self.compute
         """The same function in terms of others, if it has such a form."""
         self.gradient_rule: Callable[..., Any] | None = pullbacks and self._rule_from_pullbacks
-        """Its gradient, in the form that `Op.gradient` takes."""
+        """The primitive's gradient rule, in the form that `Op.gradient` takes."""
         self.spellings: dict[str, Callable[..., Any]] = {}
 
     def __repr__(self) -> str:
@@ -113,9 +113,9 @@ class Primitive:
         first = args[0]
         backend: Backend = first.backend if type(first) is Site else _backend_among(args)
         backend.load_routes()
-        own = autodiff.registered.get(backend.name)
-        if own is not None and self.name in own.overruled:
-            return with_rule(own, self, functools.partial(self._on, backend), args, {})
+        library = autodiff.registered.get(backend.name)
+        if library is not None and self.name in library.overruled:
+            return with_rule(library, self, functools.partial(self._on, backend), args, {})
         return self._on(backend, *args)
 
     def _on(self, backend: Backend, *args: Any) -> Any:
@@ -143,7 +143,7 @@ class Primitive:
             return namespace(dy).conj(pullback(namespace(dy).conj(dy)))
 
         pullbacks: Any = self.pullbacks
-        return [own and functools.partial(pulled, own) for own in pullbacks(y, *args)]
+        return [each and functools.partial(pulled, each) for each in pullbacks(y, *args)]
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         """The result, and how its gradient gives those of the arguments at these positions."""

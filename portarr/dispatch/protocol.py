@@ -35,10 +35,10 @@ class Detachable(Protocol[A_co]):
 
 Plain: TypeAlias = complex | np.generic | Sequence["Plain"] | None
 OfNumPy = TypeVar("OfNumPy", bound=NDArray[Any])
-"""Its type has a shape and a dtype, which functions change."""
+"""A NumPy array. Its type names a shape and a dtype, which a function's result may not keep."""
 WithShape = TypeVar("WithShape", bound=Shaped)
 Convertible = TypeVar("Convertible", bound=ArrayLike)
-"""It may be any library's array, or a list."""
+"""Anything that NumPy can convert: any library's array, or a list."""
 
 # Results
 

@@ -114,8 +114,8 @@ def backends_near(cls: type) -> list[Backend]:
     for name, entries in advertised().items():
         # A prefix, because a library's types may live in a sibling: `jaxlib`, `cupyx`.
         imported = name in sys.modules and any(root.startswith(name) for root in roots)
-        own = {_root(entry.module) for entry in entries} - {"portarr_ext"}
-        if name == HOST or imported or own & roots:
+        packages = {_root(entry.module) for entry in entries} - {"portarr_ext"}
+        if name == HOST or imported or packages & roots:
             backend_named(name)
             near.add(name)
     return [b for name, b in list(loaded.items()) if name in near or _can_judge(b, cls)]

@@ -78,7 +78,7 @@ _counting = ShortLock()
 watchers = 0
 
 revision = 0
-"""Goes up when a user adds a route or a rule, so that programs choose their routes again."""
+"""A count of the routes and rules that users add. If it changes, programs choose routes again."""
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class Source:
 
 @functools.lru_cache(32)
 def _code(text: str) -> types.CodeType:
-    """Of the one function in a text, which is the same for calls that differ only in shapes."""
+    """Compile the one function in a text. Calls that differ only in shapes have the same text."""
     exec(compile(text, "<portarr generated>", "exec"), scope := dict[str, Any]())
     return scope["generated"].__code__
 

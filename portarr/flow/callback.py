@@ -140,7 +140,8 @@ class Callback(Primitive):
         def for_each_example(*batches: Array) -> Arrays:
             pairs = [*zip(mapped[1:], batches, strict=True)]
             examples = (
-                [as_array(x[n, ...]) if own else x for own, x in pairs] for n in range(size)
+                [as_array(x[n, ...]) if is_mapped else x for is_mapped, x in pairs]
+                for n in range(size)
             )
             rows = [self.on(site_of(example[0]), example) for example in examples]
             return [namespace(column[0]).stack(column) for column in zip(*rows, strict=True)]

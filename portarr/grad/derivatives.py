@@ -67,7 +67,7 @@ def _matched(name: str, tree: Any, flat: Flat, arrays: dict[int, Array]) -> dict
     found: dict[int, dict[int, Array]] = {i: {} for i in arrays}
     for path, i in flat.occurrences():
         above = [Path(path.keys[:n]) for n in range(len(path.keys))]
-        if path not in at and i in arrays and not any(at.get(own, 0) is None for own in above):
+        if path not in at and i in arrays and not any(at.get(up, 0) is None for up in above):
             raise TreeError(f"{name} has no array at {quoted(path)}; give one there, or None")
         if (value := at.pop(path, None)) is not None and i in arrays:
             found[i][id(value)] = _like(f"{name} at {quoted(path)}", value, arrays[i])
@@ -76,7 +76,7 @@ def _matched(name: str, tree: Any, flat: Flat, arrays: dict[int, Array]) -> dict
             raise TreeError(
                 f"{name} has an array at {quoted(path)}, where there is none to match it"
             )
-    return {i: [*own.values()] for i, own in found.items()}
+    return {i: [*distinct.values()] for i, distinct in found.items()}
 
 
 def _like(what: str, value: Any, x: Array) -> Array:
@@ -143,7 +143,7 @@ def jvp(f: Callable[[Any], Any], x: Any, dx: Any) -> tuple[Any, Any]:
     function = _OfTrees(f, x)
     trained = dict(zip(function.chosen, function.arrays, strict=True))
     parts = _matched("dx", dx, function.given, trained).values()
-    dxs = or_zeros([own[0] if own else None for own in parts], function.arrays)
+    dxs = or_zeros([found[0] if found else None for found in parts], function.arrays)
     ys, dys = autodiff_of(function.backend).jvp(function, function.arrays, dxs)
     return function.result(ys), gradient_tree(function.made, [*map(real, dys)])
 

@@ -46,8 +46,8 @@ def autodiff_of(backend: Backend) -> Autodiff:
 
 def without_escapes(backend: Backend, f: Callable[[], list[Array]]) -> list[Array]:
     """`f()`, for a function that is being differentiated. The tape needs no watching."""
-    own = autodiff_of(backend)
-    return f() if own is TAPED else watched(own, backend, f)
+    autodiff = autodiff_of(backend)
+    return f() if autodiff is TAPED else watched(autodiff, backend, f)
 
 
 def value_and_grad(
@@ -95,9 +95,9 @@ def value_and_grad(
                 for i, (node, kind) in enumerate(running)
                 if (value := kind.current(nodes[i])) is not kind.current(node)
             }
-            own, rebuild = _split_aux((aux, replaced), backend)
+            traced, rebuild = _split_aux((aux, replaced), backend)
             finish.append(rebuild)
-            return [_scalar(result, backend), *own]
+            return [_scalar(result, backend), *traced]
 
         def on_watched_arrays(arrays: list[Array]) -> tuple[Array, list[Array]]:
             loss, *others = without_escapes(backend, lambda: on_arrays(arrays))
@@ -175,8 +175,10 @@ def _split_aux(aux: Any, backend: Backend) -> tuple[list[Array], Callable[[list[
     """The arrays of `aux` that may be traced, and how to put their plain values back."""
     flat = walk(aux)
     leaves = flat.leaves
-    own = [i for i, x in enumerate(leaves) if whereabouts(x)[0] is backend]
-    return [leaves[i] for i in own], lambda arrays: flat.replace(replaced_at(leaves, own, arrays))
+    traced = [i for i, x in enumerate(leaves) if whereabouts(x)[0] is backend]
+    return [leaves[i] for i in traced], lambda arrays: flat.replace(
+        replaced_at(leaves, traced, arrays)
+    )
 
 
 def stop_gradient(x: T) -> T:
@@ -190,8 +192,8 @@ def stop_gradient(x: T) -> T:
     _stops += 1
 
     def stop(array: Array) -> Array:
-        own = TAPED if isinstance(array, Traced) else autodiff_of(backend_of(array))
-        return own.stop_gradient(array)
+        autodiff = TAPED if isinstance(array, Traced) else autodiff_of(backend_of(array))
+        return autodiff.stop_gradient(array)
 
     return stop(x) if find_backend(x) else fmap(stop, x)
 

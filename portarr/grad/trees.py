@@ -35,13 +35,13 @@ def gradient_tree(flat: Flat, grads: Sequence[Any]) -> Any:
             containers.append((slot, kind, aux, keys, refs))
     again, nodes = set(), []
     for slot, kind, aux, keys, refs in containers:
-        own = []
+        children = []
         for key, ref in zip(keys, refs, strict=True):
             first = ref not in flat.holders or (ref != 0 and flat.parent(ref) == (slot, key))
-            own.append(ref if first else count + ref)
+            children.append(ref if first else count + ref)
             if not first:
                 again.add(ref)
-        nodes.append((slot, kind, aux, keys, own))
+        nodes.append((slot, kind, aux, keys, children))
     blank = flat.below(again) & flat.holders
     twins: list[Node] = [
         (count + slot, kind, aux, keys, [count + ref if ref in blank else ref for ref in refs])

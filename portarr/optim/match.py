@@ -29,7 +29,7 @@ class Matching:
     """Where each entry's values are. It holds for as long as the trees keep their structure."""
 
     signature: object
-    """All that it depends on, but for which arrays say that they are frozen."""
+    """The entries and the trees' structures. The matching holds for these, and `self_frozen`."""
     leaves: list[int]
     """The position of each entry's array among the leaves of the parameters."""
     slots: list[int]
@@ -51,7 +51,7 @@ class Match:
     """Each entry's parameter, and its total gradient: an array, or None if it takes no step."""
 
     def __init__(self, layout: Layout, params: Any, grads: Any, tied_grads: str | None) -> None:
-        """It raises if the trees do not match the entries."""
+        """Raise if the trees do not match the entries."""
         flat, given = walk(params), walk(grads, ties=False)
         matching = _matching(layout, flat, given)
         self.matching, self.flat, self.leaves = matching, flat, flat.leaves
@@ -115,7 +115,7 @@ class Match:
 
 
 def _outline(flat: Flat) -> object:
-    """Equal for trees that have their leaves, and all else, at the same paths and slots."""
+    """A key that is equal for trees that have all of their values at the same paths and slots."""
     return flat.leaf_slots, [node[3:] for node in flat.nodes]
 
 

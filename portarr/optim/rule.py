@@ -169,7 +169,7 @@ def duplicate(value: Any) -> Any:
 
 
 def fingerprint(value: Any, only_now: bool = False) -> Hashable:
-    """Equal for rules that do the same. Objects that can change are equal `only_now`."""
+    """A key that is equal for rules that do the same. `only_now` compares mutable ones by value."""
     if type(value) is Late:
         return Late, value.position
     if _is_record(value):

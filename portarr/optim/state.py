@@ -81,13 +81,13 @@ class Layout:
     """The distinct rules, as `without_numbers` gives them."""
     ties: bool = True
     counts_place: Any = None
-    """See `Stepper.place_for_counts`."""
+    """Where a jit keeps the step counts, as `Stepper.place_for_counts` gave it."""
     recorded: bool = False
     """Whether `setup` ran inside a library's jit, each call of which then starts afresh."""
     # What steps have learnt, which is shared with the layouts that `adjust` and `freeze` make.
     matchings: Plans[Any] = field(default_factory=lambda: Plans(signatures=1))
     programs: Captures = field(default_factory=lambda: Captures(NAME, watched=False))
-    """Those whose rules hold a user's objects, which must not outlive the state."""
+    """The programs of rules that hold a user's objects. Those must not outlive the state."""
     times_apart: Counter[tuple[int, ...]] = field(default_factory=Counter)
     """How often these entries have stepped together, without the others."""
 

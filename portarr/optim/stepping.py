@@ -85,7 +85,7 @@ class Stepping:
         return outcomes
 
     def _as_nodes(self, capture: Capture, group: Group, totals: Row) -> list[Stepped | Array]:
-        """One node for parameters of any shapes if the rule allows, and else one for each shape."""
+        """Step the group in one node if its rule ignores shapes, and else in one for each shape."""
         rows = group.rows
         types = [*map(type_of, next(iter(rows.values())))]
         for found in types:

@@ -280,8 +280,8 @@ POWERS: dict[float, Callable[[Array], Array]] = {
 
 
 def _extreme(loses: Elementwise) -> Callable[..., Pullbacks]:
-    def share(g: Array, own: Any, other: Any) -> Array:
-        return where(loses(own, other), 0, where(equal(own, other), g / 2, g))
+    def share(g: Array, this: Any, other: Any) -> Array:
+        return where(loses(this, other), 0, where(equal(this, other), g / 2, g))
 
     return lambda y, a, b: (lambda g: share(g, a, b), lambda g: share(g, b, a))
 
@@ -369,8 +369,8 @@ def _unary(name: str, run: Any, infer: Any = type_of, pullbacks: Any = None) -> 
 
 
 def _stopped(xp: Any, x: Array) -> Array:
-    own = autodiff.registered.get(backend_of(x).name)
-    return x if own is None or dtype_of(x) not in INEXACT else own.stop_gradient(x)
+    library = autodiff.registered.get(backend_of(x).name)
+    return x if library is None or dtype_of(x) not in INEXACT else library.stop_gradient(x)
 
 
 astype: Primitive = _unary(

@@ -104,7 +104,7 @@ class Runner:
         return shapes.concat.compute(0, *each) if each[1:] else each[0]
 
     def can_branch(self, arrays: Arrays) -> bool:
-        """False if `cond` and `while_loop` cannot go by these values, as in the library's `vmap`.
+        """Whether `cond` and `while_loop` can read these values. The library's `vmap` hides them.
 
         Both branches are then computed, and every step of a loop that has `max_steps`.
         """

@@ -33,11 +33,11 @@ class Stepper:
         return new
 
     def whole(self, share: Array) -> Array:
-        """One array's 0-d share of a sum over the tree, fit to be added to any other's."""
+        """Make one array's 0-d share of a sum over the tree fit to be added to any other's."""
         return share
 
     def settle(self, arrays: list[Array]) -> list[Array]:
-        """All that a step made, once it is over: where a lazy backend cuts its history short."""
+        """Take a finished step's arrays, and return them. A lazy backend cuts its history here."""
         return arrays
 
     def place_for_counts(self, x: Array) -> Any:

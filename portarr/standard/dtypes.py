@@ -55,8 +55,8 @@ class Dtypes:
 class Limits:
     """NumPy's `finfo` or `iinfo`, with Python's numbers and a backend's dtype."""
 
-    def __init__(self, info: Any, **own: Any) -> None:
-        vars(self).update(own, _info=info)
+    def __init__(self, info: Any, **overrides: Any) -> None:
+        vars(self).update(overrides, _info=info)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_info"), name)  # `copy` asks before it is set

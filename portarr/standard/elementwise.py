@@ -75,13 +75,13 @@ def _checked(name: str, args: Any, least: int, most: int) -> tuple[list[Any], st
 
 def _with_integer(primitive: Elementwise, operands: list[Any], dtype: str) -> Array:
     """A Python int that the array's dtype cannot hold would wrap on some backends."""
-    limits, (x,) = np.iinfo(dtype), (own for own in operands if type(own) is not int)
-    number = next(own for own in operands if type(own) is int)
+    limits, (x,) = np.iinfo(dtype), (value for value in operands if type(value) is not int)
+    number = next(value for value in operands if type(value) is int)
     if limits.min <= number <= limits.max:
         return bind(primitive, operands)
     if primitive.gives is None:
         raise ArgumentError(f"{primitive.name}: {dtype} cannot hold {number}; cast the array first")
-    same = on_numbers(primitive.name, *(own if type(own) is int else 0 for own in operands))
+    same = on_numbers(primitive.name, *(value if type(value) is int else 0 for value in operands))
     return filled(x, type_of(x).shape, "bool", same)
 
 

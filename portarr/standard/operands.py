@@ -163,8 +163,8 @@ def from_python(site: Site, value: Any, dtype: str | None = None, traced: bool =
     if host.dtype.name not in DTYPES:
         raise ArgumentTypeError(f"a {type(value).__name__} of {host.dtype} is no array of numbers")
     if dtype is None:
-        own = held(site, host.dtype.name) if hasattr(value, "dtype") else None
-        dtype = own or default_dtype(site, kind_of(host.dtype.name), traced)
+        given = held(site, host.dtype.name) if hasattr(value, "dtype") else None
+        dtype = given or default_dtype(site, kind_of(host.dtype.name), traced)
         host = np.array(value, host_dtype(dtype))
     return shapes.literal(site, shapes.Literal(np.asarray(host, order="C")))
 

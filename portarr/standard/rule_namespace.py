@@ -30,7 +30,7 @@ class RuleNamespace:
     ) -> None:
         self._like, self._dtype = like, dtype
         self.stored_dtype = stored_dtype or dtype
-        """That of a rule's parameter, which the rule sees widened."""
+        """The dtype in which a rule's parameter is stored. The rule sees the parameter widened."""
         if tree_sum is not None:
             self.tree_sum = tree_sum
 

@@ -60,7 +60,7 @@ class Flat:
         return set(map(itemgetter(1), self.nodes))
 
     def defining(self, method: str) -> dict[int, NodeKind]:
-        """By slot, the kind of each node whose kind has that method of its own."""
+        """Map the slot of each node whose kind overrides that method to its kind."""
         kinds = {k for k in self.kinds if getattr(type(k), method) is not getattr(NodeKind, method)}
         return {node[0]: node[1] for node in self.nodes if node[1] in kinds} if kinds else {}
 

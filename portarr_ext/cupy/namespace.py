@@ -41,7 +41,7 @@ def _first_device(args: Iterable[Any]) -> Any:
 
 
 def _placed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """That function, run on `device`; by default, on that of its arrays."""
+    """Make the function run on the `device` that it is given, or else on that of its arrays."""
 
     @functools.wraps(function)
     def placed(*args: Any, device: Any = None, **kwargs: Any) -> Any:
@@ -66,7 +66,7 @@ def _extension(module: Any, **corrected: Callable[..., Any]) -> Any:
 
 
 def _checked(name: str) -> Callable[..., Any]:
-    """That factorisation, made to raise if it fails. CuPy looks only if it is told to."""
+    """Make a factorisation raise if it fails. CuPy checks for that only if it is told to."""
 
     def checked(*args: Any, **options: Any) -> Any:
         with cupyx.errstate(linalg="raise"):

@@ -9,7 +9,7 @@ import numpy as np
 from portarr.plugin import Array, Arrays, Callback, Site, backend_of, host_dtype
 
 _last_errors: dict[str, Exception] = {}
-"""By a mark in the message that XLA passes on, each error that is on its way to a caller."""
+"""The errors on their way to a caller, each keyed by a mark in the message that XLA passes on."""
 _MOST_KEPT = 16
 
 

@@ -33,7 +33,7 @@ _MERGED_WITH = {
     "pow": ("multiply", "log", "pow", "sqrt"),
     "astype": ("multiply", "astype"),
 }
-"""For a function, those that XLA may merge with it if they take its result."""
+"""For each function, the readers of its result that XLA may merge with it."""
 
 
 def opaque(x: Array) -> Array:

@@ -128,7 +128,7 @@ def _on_any_device(name: str) -> Callable[..., Any]:
 
 
 def _promoting_only_if_needed(name: str) -> Callable[..., Array]:
-    """That arithmetic function, without array-api-compat's slow promotion where dtypes agree."""
+    """Make an arithmetic function skip array-api-compat's slow promotion where dtypes agree."""
     direct, promoting = getattr(torch, name), getattr(compat, name)
 
     @functools.wraps(promoting)

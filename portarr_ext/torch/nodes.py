@@ -117,7 +117,7 @@ class _Optimizer(_Stateful):
 
     def fill(self, node: Any, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         super().fill(node, aux, keys, children)
-        private.own_step(node)
+        private.rebind_step(node)
 
 
 def _same_parameters(optimizer: Any, saved: Any) -> dict[int, Any] | None:

@@ -17,7 +17,7 @@ _steppings: weakref.WeakKeyDictionary[Any, ForeignSteps] = weakref.WeakKeyDictio
 
 
 def _differing(rule: optim.Rule, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `values` that some rule in `rule` has otherwise."""
+    """The items of `values` that differ from a hyperparameter of that name in `rule`."""
     given = ((name, old, values[name]) for name, old in settings(rule) if name in values)
     return {name: value for name, old, value in given if value is not old and value != old}
 

@@ -44,7 +44,7 @@ def _unknown(name: str) -> DeviceError:
 transforms_active = _found("_C._are_functorch_transforms_active") or (lambda: True)
 modes_active = _found("_C._len_torch_dispatch_stack") or (lambda: True)
 is_batch_of_gradients = _found("_C._functorch.is_legacy_batchedtensor") or (lambda x: False)
-"""As `autograd.grad(is_grads_batched=True)` makes. If it is missed, asking its address raises."""
+"""Whether `is_grads_batched=True` made a tensor. If one is missed, asking its address raises."""
 
 
 _AUTOGRAD = _found("_C.DispatchKey.AutogradFunctionality")
@@ -75,7 +75,7 @@ def forward_mode() -> contextlib.AbstractContextManager[Any]:
 
 
 def may_have_tangents() -> bool:
-    """False if forward-mode autodiff is known to be off."""
+    """Whether forward-mode autodiff may be on. If torch cannot be asked, it may be."""
     return getattr(forward_ad, "_current_level", 0) >= 0
 
 
@@ -279,7 +279,7 @@ def check_module(cls: type) -> None:
             raise _unknown(name)
 
 
-def own_step(optimizer: Any) -> None:
+def rebind_step(optimizer: Any) -> None:
     """Make the `step` that a scheduler left on an optimiser step this copy of it.
 
     That closure would go on stepping the original. It is known by its weak reference, and not by

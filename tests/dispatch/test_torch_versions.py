@@ -135,7 +135,7 @@ def test_a_copied_optimiser_steps_itself_whatever_the_schedulers_marks():
     vars(optimizer.step).clear()
     twin = copy.copy(optimizer)
     twin.step, twin.param_groups = optimizer.step, [optimizer.param_groups[0] | {"params": [new]}]
-    private.own_step(twin)
+    private.rebind_step(twin)
     old.grad = new.grad = torch.ones(1)
     twin.step()
     assert (old.item(), new.item()) == (0, -1)

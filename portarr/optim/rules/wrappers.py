@@ -24,9 +24,9 @@ class Chain(Rule):
 
     def apply(self, xp: Any, state: Any, x: Array, dx: Array, t: Any) -> tuple[Any, Array]:
         states = []
-        for rule, own in zip(self.rules, state, strict=True):
-            own, dx = rule.apply(xp, own, x, dx, t)
-            states.append(own)
+        for rule, inner in zip(self.rules, state, strict=True):
+            inner, dx = rule.apply(xp, inner, x, dx, t)
+            states.append(inner)
         return tuple(states), dx
 
 

@@ -53,7 +53,7 @@ class JaxAutodiff(Autodiff):
     def with_linear_rule(
         self, f: Callable[..., list[Array]], rule: Rule, arrays: list[Array]
     ) -> Any:
-        """With no trial, which would never end if each derivative has such a rule in turn."""
+        """Skip `with_rule`'s trial, which never ends if each derivative has such a rule in turn."""
         traced = any(isinstance(x, jax.core.Tracer) for x in arrays)
         return _both_ways(f, rule)(*arrays) if traced else None
 

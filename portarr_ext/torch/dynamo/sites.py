@@ -81,7 +81,7 @@ class CallSite:
         self._changed, self.exporting = changes, torch.compiler.is_exporting()
         self.refusal: str | None = None
         self.late_refusal: str | None = None
-        """One that is found after dynamo has read `refusal`, which it does only once."""
+        """A refusal that is found after dynamo has read `refusal`, which it does only once."""
         self.planned = False
         self._checked = weakref.WeakSet[Compiled]()
         setattr(SITES, self.key, self)

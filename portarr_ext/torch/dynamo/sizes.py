@@ -64,7 +64,7 @@ def sizes_of_results(
 
 
 def _open_sizes(tensors: Arrays) -> dict[str, tuple[int, int]]:
-    """By its formula, a tensor and an axis that have each symbolic size."""
+    """Map the formula of each symbolic size to a tensor and an axis that have that size."""
     return {
         str(size): (n, axis)
         for n, x in enumerate(tensors)

@@ -70,7 +70,7 @@ class Parts:
         """What could not be taken apart, such as "a deque"."""
 
     def add_object(self, x: Any) -> int:
-        """Its position among the objects."""
+        """Add `x` to the objects, and return its position among them."""
         if torch.compiler.is_dynamo_compiling() and not _is_from_outside("x"):
             self.unknown = f"a {type(x).__name__} that the compiled caller makes"
         else:
