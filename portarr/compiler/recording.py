@@ -164,6 +164,8 @@ class Recording:
         constants, backend = self.program.constants.values(), self.site.backend
         if any(isinstance(x, Traced) or site_of(x).place is None for x in constants):
             return False
+        if constants and backend.records_real_arrays and backend.recorder([*constants]):
+            return False
         return not backend.mutable or all(map(backend.concrete, constants))
 
 

@@ -66,6 +66,8 @@ class Backend:
     """The dtype of indices, and of integers that are given no other; int32 where it is not held."""
     mutable = True
     """Whether arrays can be written in place."""
+    records_real_arrays = False
+    """Whether arrays that are made under its `recorder` outlive that, with no values yet."""
     is_array: Callable[[Array], bool] | None = None
     """A test of an array's dtype, where some of `array_types` do not hold numbers."""
     view_key: Callable[[Array], Hashable] | None = None

@@ -139,8 +139,8 @@ def check_counts_advance(name: str, arrays: Sequence[Array]) -> None:
     """Raise if a jit is recording work on these arrays, and would repeat it at one step count."""
     if jit := backend_of(arrays[0]).recorder(arrays):
         raise TraceError(
-            f"{user_line()}: {name} got an optimiser state from outside {jit}, where its step "
-            "count would never advance; use portarr.compile, with the state as an argument"
+            f"{user_line()}: {name} is under {jit}, which would repeat one step count and "
+            "learning rate; use portarr.compile in its place, with the state as an argument"
         )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from portarr.dispatch.arrays import as_array, dtype_of
 from portarr.dispatch.backend import Array
 from portarr.dispatch.dtypes import wide_dtype
+from portarr.dispatch.late import check_counts_advance
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError, ArgumentTypeError, TieError, TreeError
 from portarr.optim.pairs import as_working
@@ -51,6 +52,8 @@ def setup(rule: Rule | Mapping[Any, Rule | None], params: Any, *, ties: bool = T
         entries.append(Entry(paths[0], tuple(paths[1:]), tuple(x.shape), form, frozen))
         arrays.append(state)
     first = leaves[parameters[0][0]]
+    if backend_of(first).records_real_arrays:  # a later recording could take this state too
+        check_counts_advance("setup", [first])
     counts_place = stepper_of(backend_of(first)).place_for_counts(first)
     recorded = any(backend_of(x).recorder([x]) for x in leaves)
     like = Layout(ties=bool(ties), counts_place=counts_place, recorded=recorded)

@@ -114,7 +114,7 @@ class Runner:
         """The results of a `Callback`. A library that traces must put it off until it runs."""
         if not self.can_branch(arrays) or site.backend.follows_python():
             raise TraceError(
-                f"{callback.line}: a callback needs values, which a transformation of "
+                f"{callback.line}: a callback needs values, which a transformation or graph of "
                 f"{site.backend.name}'s own hides here; use portarr.compile or portarr.vmap"
             )
         return callback.on(site, arrays)

@@ -88,6 +88,17 @@ class Driver:
 
         return cupy.cuda.get_current_stream()
 
+    def stream_address(self, x: Array) -> int:
+        """The address of the library's current stream on the device of `x`."""
+        with self.current(x):
+            return self.stream(x).ptr
+
+    def reserves_graph_memory(self) -> bool:
+        """Whether memory that is freed in a capture is then kept from arrays outside the graph."""
+        import cupy
+
+        return cupy.cuda.get_allocator() != cupy.get_default_memory_pool().malloc
+
     def empty(self, like: Array, shape: Sequence[int], dtype: str) -> Array:
         """A new C-contiguous array beside `like`."""
         return self.backend.full(like, tuple(shape), dtype, None)

@@ -1,11 +1,13 @@
 """The runner of CuPy's arrays, and what that of torch's CUDA tensors shares with it."""
 
+import functools
 from array import array
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from portarr.plugin import Array, Arrays, Host, Site, Type
+from portarr.plugin import Array, Arrays, Executable, Host, Program, Site, Type
+from portarr_ext.cuda import user_graphs
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.cuda.target import CudaTarget
 from portarr_ext.lowering.lower import Target
@@ -61,6 +63,13 @@ class CupyRunner(KernelRunner):
 
     def target(self, site: Site, inputs: Arrays = ()) -> Target:
         return self._devices.target(int(site.place or 0))
+
+    def prepare(self, program: Program, inputs: Arrays) -> Executable:
+        prepare = functools.partial(super().prepare, program, inputs)
+        return user_graphs.capturable(self._devices.driver, prepare)
+
+    def can_branch(self, arrays: Arrays) -> bool:
+        return not self._devices.driver.backend.recorder(arrays)
 
     def numbers(self, values: Host, like: Array) -> Array:
         return self._devices.numbers(values, like)

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from portarr.plugin import DTYPES, OPAQUE, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.cuda import exchange
+from portarr_ext.cuda import exchange, user_graphs
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.cupy import namespace
 from portarr_ext.floors import older
@@ -31,6 +31,7 @@ class CupyBackend(Backend):
     composed_for_half = namespace.COMPOSED_FOR_HALF
     lacks_half = namespace.LACKS_HALF
     routes = "portarr_ext.cupy.routes"
+    records_real_arrays = True
 
     def owns(self, cls: type) -> bool:
         sparse = sys.modules.get("cupyx.scipy.sparse")
@@ -136,6 +137,9 @@ class CupyBackend(Backend):
         if not exchange.on_cuda(x, source) or source.dtype_name(x) not in _DTYPES:
             return None
         return exchange.carry(x, source, self, place, dtype, share)
+
+    def recorder(self, arrays: Sequence[Array]) -> str | None:
+        return user_graphs.recorder()
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for place in set(map(self.place, arrays)):

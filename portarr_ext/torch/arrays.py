@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from portarr import DeviceError, fmap, leaves
 from portarr.compiler.compile import CompiledFunction
 from portarr.plugin import DTYPES, FLOAT8, Array, Backend, Host, NodeKind, host_dtype
-from portarr_ext.cuda import exchange
+from portarr_ext.cuda import exchange, user_graphs
 from portarr_ext.cuda.driver import BETWEEN_CAPTURES
 from portarr_ext.floors import older
 from portarr_ext.torch import namespace, nodes, private
@@ -77,6 +77,7 @@ class TorchBackend(Backend):
     composed_for_gradients = namespace.COMPOSED_FOR_GRADIENTS
     composed_for_half = ("cumulative_sum", "prod")
     routes = "portarr_ext.torch.routes"
+    records_real_arrays = True
     signature = staticmethod(_signature)
     view_key = staticmethod(_address)
 
@@ -283,6 +284,10 @@ class TorchBackend(Backend):
         return torch.compiler.disable(call)(f, captures, args, kwargs)
 
     follows_python = staticmethod(torch.compiler.is_compiling)
+
+    def recorder(self, arrays: Sequence[Array]) -> str | None:
+        on_gpu = not torch.compiler.is_compiling() and torch.cuda.is_initialized()
+        return user_graphs.recorder() if on_gpu else None
 
     def synchronize(self, arrays: Sequence[Array]) -> None:
         for device in {x.device for x in arrays if not (x.is_cpu or x.is_meta)}:

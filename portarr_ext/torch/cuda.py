@@ -39,4 +39,10 @@ class TorchDriver(Driver):
         return cupy.cuda.Device(x.device.index)
 
     def stream(self, x: Array) -> Any:
-        return _wrapped(torch.cuda.current_stream(x.device).cuda_stream)
+        return _wrapped(self.stream_address(x))
+
+    def stream_address(self, x: Array) -> int:
+        return torch.cuda.current_stream(x.device).cuda_stream
+
+    def reserves_graph_memory(self) -> bool:
+        return True  # each graph has a private pool

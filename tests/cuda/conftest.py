@@ -6,6 +6,7 @@ from portarr.plugin import operation_of
 from portarr.program.runner import runners
 from portarr_ext import numpy as numpy_extension
 from portarr_ext import torch as torch_extension
+from portarr_ext.cuda import user_graphs
 from portarr_ext.cuda.operations import routes
 from portarr_ext.cuda.runner import CudaDevices, CupyRunner
 from portarr_ext.torch.routes import programs
@@ -24,6 +25,7 @@ def emulator(toolchain, monkeypatch):
     """CuPy's routes in place of NumPy's own, running on the CPU."""
     numpy_extension.backend.load_routes()
     driver = Emulator(numpy_extension.backend, toolchain)
+    monkeypatch.setattr(user_graphs, "captured_streams", lambda: driver.captured_streams)
     for operation in built_in.values():
         monkeypatch.setitem(operation.candidates, "numpy", [])
     for function, run, kind, declines in routes(driver):
@@ -50,6 +52,7 @@ def target(request, emulator, monkeypatch):
         monkeypatch.setitem(runners, "numpy", CupyRunner(emulator))
     elif request.param in ("torch:cpu", "foreach"):
         driver = Emulator(torch_extension.backend, emulator.toolchain)
+        driver.captured_streams = emulator.captured_streams
         monkeypatch.setitem(runners, "torch", runner := programs.TorchRunner(CudaDevices(driver)))
         runner.gpu_type, reason = "cpu", "CuPy is absent" if request.param == "foreach" else None
         monkeypatch.setattr(programs, "missing", lambda gpu: reason)

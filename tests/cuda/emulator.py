@@ -121,7 +121,7 @@ class Emulator(Driver):
         super().__init__(backend)
         self.toolchain = toolchain
         self.launches, self.products, self.buffers = [], [], []
-        self.graphs, self.capturing = 0, False
+        self.graphs, self.captured_streams = 0, set()
         self.last_blocks = None  # to run only so many blocks, at the end of the grid
 
     def capability(self, gpu):
@@ -134,7 +134,10 @@ class Emulator(Driver):
         return nullcontext()
 
     def stream(self, x):
-        return SimpleNamespace(ptr=0, is_capturing=lambda: self.capturing)
+        return SimpleNamespace(ptr=1, is_capturing=lambda: 1 in self.captured_streams)
+
+    def reserves_graph_memory(self):
+        return self.backend.name == "torch" or super().reserves_graph_memory()
 
     def recorded(self, source, names, start):
         """As in a graph, the launches keep the arguments that they had then."""

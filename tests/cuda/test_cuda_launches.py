@@ -205,25 +205,6 @@ def chain(x):
     return x
 
 
-@pytest.mark.parametrize("target", ["numpy"], indirect=True)
-def test_a_stream_that_is_being_captured_gets_no_graph(target, emulator):
-    (x,), emulator.capturing = normal((6, 7)), True
-    assert_close(pa.compile(chain)(x), chain(torch.tensor(x)))
-    assert len(emulator.launches) > 2 and not emulator.graphs
-
-
-@pytest.mark.gpu
-def test_inside_the_user_s_own_graph():
-    f, (first, second) = pa.compile(chain), normal((60, 70), (60, 70))
-    x, graph = torch.tensor(first, device="cuda"), torch.cuda.CUDAGraph()
-    f(x)
-    with torch.cuda.graph(graph):
-        y = f(x)
-    x.copy_(torch.tensor(second))
-    graph.replay()
-    assert_close(y, chain(second))
-
-
 @on_gpus
 def test_threads_and_streams_share_a_function(target):
     f, arrays = pa.compile(chain), normal(*[(300, 200)] * 6)

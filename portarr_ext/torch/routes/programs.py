@@ -1,5 +1,6 @@
 """Programs on torch: a plan with kernels in it, unless torch itself must see the work."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,6 +18,7 @@ from portarr.plugin import (
     Subprogram,
     register_runner,
 )
+from portarr_ext.cuda import user_graphs
 from portarr_ext.cuda.driver import missing
 from portarr_ext.cuda.runner import CudaDevices
 from portarr_ext.host.runner import HostRunner
@@ -63,7 +65,7 @@ class TorchRunner(HostRunner):
 
     def can_branch(self, arrays: Arrays) -> bool:
         hidden = (x.is_meta or private.is_batched(x) for x in arrays)
-        return not (torch.compiler.is_compiling() or any(hidden))
+        return not (torch.compiler.is_compiling() or any(hidden) or backend.recorder(arrays))
 
     def remat(self, body: Callable[..., Arrays], arrays: Arrays, again: bool) -> Arrays:
         if opaque() or not any(map(backend.may_have_gradient, arrays)):
@@ -93,7 +95,10 @@ class TorchRunner(HostRunner):
         if not inputs[0].is_cpu and (kind := inputs[0].device.type) != self.gpu_type:
             reason = f"torch's own calls; host kernels cannot read {kind} memory"
             return Runner().prepare(program, inputs)._replace(how=reason)
-        executable = super().prepare(program, inputs)
+        prepare = functools.partial(super().prepare, program, inputs)
+        if inputs[0].device.type != self.gpu_type:
+            return prepare()
+        executable = user_graphs.capturable(self._gpus.driver, prepare)
         if self._lacks_cuda(inputs[0]):
             steps = any(_takes_foreach(node.primitive) for node in program.nodes)
             calls = "torch._foreach calls" if steps else "torch's own calls"
