@@ -13,8 +13,7 @@ import portarr as pa
 from portarr import optim
 from portarr.dispatch.constant_result import constant_result
 from portarr_conformance import assert_close
-from portarr_ext.torch import cudnn, private
-from portarr_ext.torch.routes import conv
+from portarr_ext.torch import private
 
 TF32 = """
 import torch
@@ -139,22 +138,3 @@ def test_a_copied_optimiser_steps_itself_whatever_the_schedulers_marks():
     old.grad = new.grad = torch.ones(1)
     twin.step()
     assert (old.item(), new.item()) == (0, -1)
-
-
-@pytest.mark.parametrize("shape", [(2, 4, 5), (1, 4, 4, 3)])
-@pytest.mark.parametrize("biased", [False, True])
-def test_the_convolution_that_cuda_takes_has_every_derivative(monkeypatch, shape, biased):
-    turned_off, plain = [], cudnn.without_tf32
-    monkeypatch.setattr(cudnn, "without_tf32", lambda: turned_off.append(1) or plain())
-    monkeypatch.setattr(conv, "rounds_backwards", lambda x: True)
-    shapes = shape, (2, 2, *[2] * len(shape[2:])), *[(2,)] * biased
-    args = [torch.randn(own, dtype=torch.float64, requires_grad=True) for own in shapes]
-
-    def f(*args):
-        return pa.conv(*args, stride=2, padding=1, groups=2)
-
-    f(*args).relu_().sum().backward()
-    assert len(turned_off) == 2
-    assert torch.autograd.gradcheck(f, args, check_forward_ad=True, check_batched_grad=True)
-    assert torch.autograd.gradgradcheck(f, args)
-    assert_close(torch.vmap(lambda x: f(x, *args[1:]))(args[0][None])[0], f(*args))

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 import portarr as pa
 from portarr.plugin import Array, Window, operation_of, route
 from portarr_ext.padding import shared_out
-from portarr_ext.torch.cudnn import Convolution, rounds_backwards, true_float32
+from portarr_ext.torch import cudnn
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.operands import HALF, SIGNED
 
@@ -45,6 +45,17 @@ def _thinned(x: Array, w: Array, window: Window) -> tuple[Array, tuple[int, ...]
     return x[:, :, *[slice(None, None, step) for step in window.stride]], window.size
 
 
+def _in_float32(by: int, x: Array, w: Array, y: Array | None, *geometry: Any) -> Array:
+    """A convolution or one of its gradients, without TF32 there or in any of its derivatives."""
+    if cudnn.is_exported():
+        return cudnn.by_products(by, x, w, y, *geometry)
+    if torch.compiler.is_compiling():
+        from portarr_ext.torch.dynamo.convolution import in_graph  # which imports dynamo, slowly
+
+        return in_graph(by, x, w, y, *geometry)
+    return cudnn.differentiable(lambda *args: cudnn.computed(*args, *geometry), by, x, w, y)
+
+
 def _declines(x: Array, w: Array, *_: Any) -> str | None:
     if reason := declines_dtensor(x):
         return reason
@@ -69,12 +80,12 @@ def conv(x: Array, w: Array, bias: Array | None, window: Window, groups: int) ->
     planes, _, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(planes, w, window)
     bias = None if bias is None else bias.to(dtype)
-    if rounds_backwards(planes):
-        geometry = stride, padding, window.dilation, False, [0] * len(padding), groups
-        y = Convolution.apply(planes, w.to(dtype), bias, lambda: geometry)
+    geometry = stride, padding, window.dilation, groups
+    if cudnn.rounds(x) and not torch.is_autocast_enabled("cuda"):
+        y = _in_float32(cudnn.Y, planes, w, None, *geometry)
+        y = y if bias is None else y + bias.reshape(-1, *[1] * len(padding))
     else:
-        with true_float32(x):
-            y = _CONV[x.ndim](planes, w.to(dtype), bias, stride, padding, window.dilation, groups)
+        y = _CONV[x.ndim](planes, w.to(dtype), bias, *geometry)
     return _leave(y if dtype == x.dtype else y.to(x.dtype), window)
 
 
@@ -85,11 +96,13 @@ def conv_grad(
     dtype = _working(x)
     whole, pads, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(whole, w, window)
-    geometry = stride, padding, window.dilation, False, [0] * len(padding), groups
-    with true_float32(x):
-        dx, dw, _ = torch.ops.aten.convolution_backward(
-            _enter(dy, window, dtype), planes, w.to(dtype), None, *geometry, [*needs, False]
-        )
+    dy, steps = _enter(dy, window, dtype), (stride, padding, window.dilation)
+    if cudnn.rounds(x):
+        dx = _in_float32(cudnn.X, planes, w, dy, *steps, groups) if needs[0] else None
+        dw = _in_float32(cudnn.W, planes, w, dy, *steps, groups) if needs[1] else None
+    else:
+        options = *steps, False, [0] * len(padding), groups, [*needs, False]
+        dx, dw, _ = torch.ops.aten.convolution_backward(dy, planes, w.to(dtype), None, *options)
     if needs[0]:
         for at, step in enumerate(window.stride, 2) if stride != window.stride else ():
             shape = (*whole.shape[: at + 1], *dx.shape[at + 1 :])
