@@ -44,7 +44,7 @@ class Captures:
     def launch(
         self, f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Compiled, Launch] | None:
-        """The program for a call, and the call made ready to run. None if it has no array.
+        """The program for a call, and the call made ready to run. None if none can take it.
 
         The arguments are walked only if no generated entry accepts them.
         """
@@ -58,6 +58,10 @@ class Captures:
         if not (call := Call(f, args, kwargs)).arrays:
             return None
         compiled, values = self.find(call)
+        # A program takes two views of one memory as one input, which a library's autodiff does not.
+        twins = [x for x, _ in call.flat.merged.values()] if self._watched else []
+        if not compiled.writes and any(map(compiled.site.backend.may_have_gradient, twins)):
+            return None
         launch = compiled.launch(call, values)
         if current.get() is None and compiled.lasts and (generated := compiled.entry(call)):
             others = [pair for pair in self._entries.get(shapes, ()) if pair[1] is not compiled]

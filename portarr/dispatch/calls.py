@@ -179,7 +179,7 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
     arrays = [values[i] for i in places]
     for i in places:  # the library keeps the rule, and the rule must not keep what it traces
         values[i] = None
-    skeleton = None
+    skeleton = check_unchanged = None
 
     def filled(inputs: Sequence[Array]) -> list[Any]:
         given = dict(zip(places, inputs, strict=True))
@@ -198,6 +198,8 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
             )
             return pull[1](dys)[0]
 
+        if check_unchanged:
+            check_unchanged()
         dy, y = (refilled(skeleton, iter(parts)) for parts in (dys, ys))
         found = ruled(op, layout, dy, y, filled(inputs), [places[i] for i in wanted], by_the_route)
         with scope_of(inputs[0]):
@@ -211,6 +213,7 @@ def with_rule(autodiff: Autodiff, op: Any, run: Callable[..., Any], args: Any, k
         outputs = autodiff.with_rule(forward, rule, arrays)
     else:
         outputs = _with_users_rule(autodiff, op.name, forward, rule, arrays)
+        check_unchanged = op.watch_settings([*args, *kwargs.values()])
     return run(*args, **kwargs) if outputs is None else refilled(skeleton, iter(outputs))
 
 

@@ -121,6 +121,8 @@ class Interpreter:
         """The dtype of a floating array that is given no other; None for the library's own."""
         self.staging: Interpreter | None = self if self.stages else outer and outer.staging
         self.lenient = self.lenient and (outer is None or outer.lenient)
+        self.last_checks: list[Callable[[], None]] = outer.last_checks if outer else []
+        """What the outermost interpreter calls as it closes, unless there was an error."""
 
     def __enter__(self) -> Self:
         self._giving_way = self.backend.giving_way(self.cls)
@@ -132,6 +134,8 @@ class Interpreter:
         self.open = False
         current.reset(self._token)
         self._giving_way.__exit__(None, None, None)
+        while error is None and self.outer is None and self.last_checks:
+            self.last_checks.pop()()
         if error is None or isinstance(error, PortarrError):
             return
         if isinstance(error.__cause__, self.error):  # NumPy rewords it, in `array[0] = x`

@@ -100,14 +100,20 @@ class Op(Primitive, Generic[P, R]):
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
         y = bind(self, args)
+        check_unchanged = self.watch_settings(args)
 
         def pull(dy: Any) -> Iterator[Any]:
+            check_unchanged()
             if isinstance(y, tuple | list):  # a rule gets zeros for the results that went unused
                 results, skeleton = arrays_in(y)
                 dy = refilled(skeleton, iter(autodiff.or_zeros(dy, results)))
             return ruled(*self.ruling(len(args)), dy, y, args, wanted)
 
         return y, pull
+
+    def watch_settings(self, args: Sequence[Any]) -> Callable[[], None]:
+        """A function that raises if an object among these arguments has changed since now."""
+        return lambda: None
 
     def ruling(self, count: int) -> tuple["Op[..., Any]", Layout]:
         """The operation whose rule holds for a call with so many arguments, and their layout."""
@@ -197,6 +203,9 @@ class Packed(Op[..., Any]):
 
     def choose(self, backend: Backend, args: Any, kwargs: Any) -> Callable[..., Any]:
         return self.layout.call(lambda *a, **k: self.whole.choose(backend, a, k), args)
+
+    def watch_settings(self, args: Sequence[Any]) -> Callable[[], None]:
+        return self.layout.call(lambda *a, **k: self.whole.watch_settings([*a, *k.values()]), args)
 
     def ruling(self, count: int) -> tuple[Op[..., Any], Layout]:
         return self.whole, self.layout

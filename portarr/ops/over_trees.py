@@ -11,17 +11,17 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 
-from portarr.dispatch.arrays import as_array, spread
+from portarr.dispatch.arrays import as_array, holds_arrays, spread
 from portarr.dispatch.calls import Outline
 from portarr.dispatch.constant_result import constant_result
-from portarr.dispatch.interpreter import Traced
+from portarr.dispatch.interpreter import Traced, each_array
 from portarr.dispatch.late import Late
 from portarr.dispatch.op import Declines, Op
 from portarr.dispatch.primitive import as_arrays
 from portarr.dispatch.registry import find_backend, tracing_backend
-from portarr.errors import ArgumentTypeError, GradientError, TreeError
+from portarr.errors import ArgumentTypeError, GradientError, TraceError, TreeError
 from portarr.tree.align import align
-from portarr.tree.flat import pick
+from portarr.tree.flat import outline, pick
 from portarr.tree.kinds import ATOMS
 from portarr.tree.maps import fmap
 from portarr.tree.walk import IsLeaf, walk
@@ -86,6 +86,22 @@ class TreeOp(Op[P, R]):
 
         return on_packed
 
+    def watch_settings(self, args: Sequence[Any]) -> Callable[[], None]:
+        objects = [x for x in args if type(x) not in _NO_TREES and not find_backend(x)]
+        if not objects or tracing_backend() is not None:
+            return super().watch_settings(args)
+        trees = [*map(_without_arrays, objects)]
+        before = outline(walk(trees))
+
+        def check_unchanged() -> None:
+            if outline(walk(trees)) != before:
+                raise TraceError(
+                    f"an argument of {self.name} was changed after the call, and its route or its "
+                    "gradient rule runs later and would see that; give each call its own copy"
+                )
+
+        return check_unchanged
+
     def compute(self, *args: Any) -> Any:
         call: Callable[..., Any] = super().__call__
         return as_arrays(call(*args))
@@ -149,8 +165,8 @@ def _packed(tree: Any, is_leaf: IsLeaf = None) -> Any:
     # In the order of their paths, since a route may order a dict's keys in its own way.
     paths = flat.paths
     order = sorted(range(len(paths)), key=lambda i: repr(paths[i].keys))
-    outline = Outline(flat.structure, tuple(order), tuple(pick(paths, order)))
-    return *as_arrays(pick(flat.leaves, order)), outline
+    last = Outline(flat.structure, tuple(order), tuple(pick(paths, order)))
+    return *as_arrays(pick(flat.leaves, order)), last
 
 
 def _is_packed(x: Any) -> bool:
@@ -160,9 +176,16 @@ def _is_packed(x: Any) -> bool:
 def _unpacked(x: Any) -> Any:
     if not _is_packed(x):
         return x
-    *arrays, outline = x
-    leaves = dict(zip(outline.order, arrays, strict=True))
-    return outline.structure.fill([leaves[i] for i in range(len(leaves))])
+    *arrays, last = x
+    leaves = dict(zip(last.order, arrays, strict=True))
+    return last.structure.fill([leaves[i] for i in range(len(leaves))])
+
+
+def _without_arrays(x: Any) -> Any:
+    """An argument's other contents, which may be kept for as long as a rule is."""
+    if _is_packed(x):
+        return x[-1].structure.fill([None] * (len(x) - 1))
+    return each_array(lambda _: None, x) if holds_arrays(x) else x
 
 
 def _called(f: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

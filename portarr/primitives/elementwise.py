@@ -31,16 +31,17 @@ from portarr.ops.operands import broadcast
 host = importlib.import_module("array_api_compat.numpy")
 
 NUMBERS = frozenset({bool, int, float, complex})
-_QUICK = {name: getattr(math, name) for name in ("exp", "expm1", "cos")}
+_QUICK = {name: getattr(math, name) for name in ("exp", "expm1", "cos", "log", "sqrt")}
 _WIDE = frozenset({"float32", "float64"})
 
 
 def on_numbers(name: str, *args: Any) -> Any:
     """An elementwise function of numbers alone, in double precision and with no warnings."""
-    if name in _QUICK and type(args[0]) is float and -700 < args[0] < 700:
-        return _QUICK[name](args[0])
-    if name == "log" and type(args[0]) is float and args[0] > 0:
-        return math.log(args[0])
+    if name in _QUICK and type(args[0]) is float:
+        try:
+            return _QUICK[name](args[0])
+        except (OverflowError, ValueError):  # where an array would get an infinity or NaN
+            pass
     if not name.startswith("bitwise"):
         args = tuple(float(a) if type(a) is int else a for a in args)
     with np.errstate(all="ignore"):

@@ -173,6 +173,7 @@ class Capture(Interpreter):
                 return self._node(op, args, self._inferred(op, args))
             body, closed, made = of_generic(op.generic, _typed(args), self.site)
             if not any(isinstance(x, Traced) for x in closed):
+                self.last_checks.append(op.watch_settings(args))
                 return self._node(Captured(op, body, closed, made), args, made)
         if op.announced:
             jit = runner_of(self.backend).jit

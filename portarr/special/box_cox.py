@@ -23,7 +23,9 @@ def _product(xp: Namespace[Array], lmbda: Array, x: Array) -> Array:
 
 def _of_logarithm(xp: Namespace[Array], log: Array, lmbda: Array) -> Array:
     t = _product(xp, lmbda, log)
-    return xp.where(xp.abs(t) < 0.5, log * polynomial(EXPREL_SERIES, t), xp.expm1(t) / lmbda)
+    half = xp.exp(0.5 * t)  # exp(t) overflows before the quotient does
+    far = xp.where(t > 64, half / lmbda * half, xp.expm1(t) / lmbda)
+    return xp.where(xp.abs(t) < 0.5, log * polynomial(EXPREL_SERIES, t), far)
 
 
 def _slope_in_lmbda(xp: Namespace[Array], log: Array, lmbda: Array) -> Array:
@@ -59,7 +61,9 @@ def _logarithm_of_inverse(xp: Namespace[Array], y: Array, lmbda: Array) -> Array
     u = _product(xp, lmbda, y)
     near = xp.abs(u) < 0.1
     series = y * polynomial(_LOG1P_RATIO_SERIES, xp.where(near, u, 0.0))
-    return xp.where(near, series, xp.log1p(u) / xp.where(near, 1.0, lmbda))
+    huge = (u == math.inf) & xp.isfinite(y)  # the product has overflowed, and its logarithm has not
+    apart = xp.log(xp.abs(xp.where(huge, lmbda, 1.0))) + xp.log(xp.abs(xp.where(huge, y, 1.0)))
+    return xp.where(near, series, xp.where(huge, apart, xp.log1p(u)) / xp.where(near, 1.0, lmbda))
 
 
 @Special

@@ -46,7 +46,10 @@ def _exprel(xp: Namespace[Array], x: Array) -> Array:
     series = polynomial(EXPREL_SERIES, xp.where(near, x, 0.0))
     far = xp.where(near, 1.0, x)
     # Far to the left, a library's expm1 has the gradient expm1(x) + 1, which has lost its digits.
-    quotient = (xp.exp(far) - 1) / far
+    # Far to the right, exp(x) overflows before the quotient does.
+    large = far > 64
+    power = xp.exp(xp.where(large, 0.5 * far, far))
+    quotient = (power - 1) / far * xp.where(large, power, 1.0)
     return xp.where(near, series, xp.where(x == math.inf, x, quotient))
 
 
@@ -122,7 +125,7 @@ def _huber(xp: Namespace[Array], delta: Array, r: Array) -> Array:
 @Special
 def _pseudo_huber(xp: Namespace[Array], delta: Array, r: Array) -> Array:
     scale = xp.where((delta <= 0) & (r == 0), 1.0, xp.abs(delta))
-    y = (delta * r) * (r / (xp.hypot(scale, r) + scale))
+    y = delta * (r * (0.5 * r / (xp.hypot(0.5 * scale, 0.5 * r) + 0.5 * scale)))
     y = xp.where((xp.abs(r) == math.inf) & (delta > 0), math.inf, y)
     return xp.where(delta < 0, math.inf, y)
 

@@ -348,3 +348,10 @@ def test_remat_gives_new_arrays_and_refuses_a_change_to_its_arguments():
     assert not any(np.shares_memory(a, b) for a, b in itertools.combinations([x, *results], 2))
     with pytest.raises(pa.TraceError, match="changed an argument"):
         pa.remat(counting)({"calls": 0}, x)
+
+
+def test_two_parameters_on_one_memory_each_get_their_gradient():
+    first = torch.nn.Parameter(torch.ones(2))
+    second = torch.nn.Parameter(first.data)
+    pa.compile(lambda a, b: (2 * a + 3 * b).sum())(first, second).backward()
+    assert (first.grad.tolist(), second.grad.tolist()) == ([2, 2], [3, 3])

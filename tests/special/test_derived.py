@@ -116,3 +116,20 @@ def test_huge_angles_in_degrees(device, run):
     exact = np.radians([int(2 * float(angle)) % 720 / 2 for angle in x])
     found = run(lambda x: (pa.special.sindg(x), pa.special.cosdg(x)))(pa.to_device(x, device))
     assert np.allclose(found, [np.sin(exact), np.cos(exact)], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("exprel", [91.0]),
+        ("pseudo_huber", [1e30, 1e10]),
+        ("pseudo_huber", [0.5, 3e38]),
+        ("boxcox", [9.0, 41.0]),
+        ("boxcox1p", [8.0, 41.0]),
+        ("inv_boxcox", [1e38, 40.0]),
+        ("inv_boxcox1p", [-1e38, -40.0]),
+    ],
+)
+def test_float32_overflows_only_where_the_result_does(name, args):
+    found = getattr(pa.special, name)(*(np.array([x], np.float32) for x in args))
+    np.testing.assert_allclose(found, getattr(scipy.special, name)(*args), rtol=2e-5)

@@ -1,6 +1,5 @@
 """Programs on MLX: as host kernels on a CPU, and as one `mx.compile` on a GPU."""
 
-import functools
 from collections.abc import Callable, Mapping
 
 import mlx.core as mx
@@ -54,8 +53,13 @@ class MlxRunner(HostRunner):
         return "MLX compiles for its GPU" if on_gpu() else super().target(site, inputs)
 
     def declines(self, program: Program, inputs: Arrays) -> str | None:
-        hidden = not on_gpu() and is_tracing()
-        return "a transformation of MLX's cannot see into a kernel" if hidden else None
+        if (on_gpu() and not program.acts) or not is_tracing():
+            return None
+        if program.acts and (jit := backend.recorder(inputs)):  # it would have its effect once
+            raise TraceError(
+                f"a callback needs values, which {jit} hides; use portarr's in its place"
+            )
+        return "a transformation of MLX's cannot see into a kernel"
 
     def followed(self, subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
         return subprograms.followed(subprogram, inputs)
@@ -88,17 +92,9 @@ class MlxRunner(HostRunner):
             blanks = (mx.zeros(x.shape, x.dtype) for x in inputs)  # with no graphs behind them
             reason = metal.too_wide(jitted(*blanks))
             run = run if reason else jitted
-        run = functools.partial(_untraced, run) if planned.acts else run
         if reason:
             return Executable(planned, run, f"MLX's own operations; {reason}", "native")
         return Executable(planned, run, "mx.compile", "kernel")
-
-
-def _untraced(run: Callable[..., Arrays], *arrays: Array) -> Arrays:
-    """`run`, whose effects a transformation of MLX's would have only once."""
-    if jit := backend.recorder(arrays):
-        raise TraceError(f"a callback needs values, which {jit} hides; use portarr's in its place")
-    return run(*arrays)
 
 
 def _evaluating(run: Callable[..., Arrays], donations: Mapping[int, int]) -> Callable[..., Arrays]:
