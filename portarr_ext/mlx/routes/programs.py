@@ -53,7 +53,7 @@ class MlxRunner(HostRunner):
         return "MLX compiles for its GPU" if on_gpu() else super().target(site, inputs)
 
     def declines(self, program: Program, inputs: Arrays) -> str | None:
-        if (on_gpu() and not program.acts) or not is_tracing():
+        if not is_tracing() or (on_gpu() and not program.acts):
             return None
         if program.acts and (jit := backend.recorder(inputs)):  # it would have its effect once
             raise TraceError(
