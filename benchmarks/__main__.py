@@ -1,4 +1,4 @@
-"""`python -m benchmarks [NAME ...]`: run benchmarks; rewrite their tables and chart in docs/."""
+"""`python -m benchmarks [NAME ...]`: print benchmarks, and renew their rows and chart in docs/."""
 
 import argparse
 import re
@@ -38,6 +38,20 @@ def draw(page: str) -> None:
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None})
 
 
+def _work(row: str) -> str:
+    return row.split(" | ")[0]
+
+
+def renewed(page: str, name: str, rows: list[str]) -> str:
+    """The page with new figures in one table. It gains no work that it does not list already."""
+    table = next(table for table in TABLE.finditer(page) if table[1] == name)
+    listed = {*map(_work, table[2].splitlines()[2:])}
+    if gone := listed - {*map(_work, rows)}:
+        raise SystemExit(f"{PAGE} lists rows that {name} no longer has: {sorted(gone)}")
+    new = "\n".join([HEADER, *(row for row in rows if _work(row) in listed), ""])
+    return page[: table.start(2)] + new + page[table.end(2) :]
+
+
 def main() -> None:
     known = [name for name, _ in TABLE.findall(PAGE.read_text())]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -49,10 +63,7 @@ def main() -> None:
         # A process each, so that no benchmark inherits another's threads or heap.
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             rows = process.submit(measure, name).result()
-        page = PAGE.read_text()
-        old = next(table for table in TABLE.finditer(page) if table[1] == name)
-        new = "\n".join([HEADER, *map(str, rows), "" if old[2] else "\n"])
-        PAGE.write_text(page[: old.start(2)] + new + page[old.end(2) :])
+        PAGE.write_text(renewed(PAGE.read_text(), name, [*map(str, rows)]))
     draw(PAGE.read_text())
 
 
