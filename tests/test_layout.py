@@ -141,7 +141,7 @@ SHARED = {
     "optim.step": "advance",
     "primitives": "elementwise shapes",
     "primitives.elementwise": "POWERS negative_power rounded",
-    "primitives.elimination": "pivoted_lu substituted",
+    "primitives.elimination": "Leaves pivoted_lu substituted unpacked",
     "program.capture": "Captured captured_apart of_generic",
     "program.library_call": "LibraryCall",
     "program.plan": "Plan",

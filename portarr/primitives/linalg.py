@@ -222,8 +222,26 @@ def _slogdet(y: tuple[Array, Array], a: Array) -> Pullbacks:
 slogdet = _entry("slogdet", lambda a: (_sized(a), _sized(a, dtype=real_part)), _slogdet)
 
 
+def _small_cofactors(a: Array) -> Array:
+    """Of matrices of two or three rows, for which they are short polynomials."""
+    size = a.shape[-1]
+
+    def rolled(*steps: int) -> Array:
+        x = a
+        for axis, step in enumerate(steps, a.ndim - 2):
+            spans = (along(tuple(a.shape), axis, span) for span in (range(step, size), range(step)))
+            x = concat(axis, *(part(x, span) for span in spans))
+        return x
+
+    if size == 2:
+        return each.where(_compared(each.equal, a), rolled(1, 1), -rolled(1, 1))
+    return rolled(1, 1) * rolled(2, 2) - rolled(1, 2) * rolled(2, 1)
+
+
 def _det(y: Array, a: Array) -> Pullbacks:
     def pull(g: Array) -> Array:
+        if a.shape[-1] in (2, 3):
+            return _scalar(g) * each.conjugate(_small_cofactors(a))
         singular, one = _scalar(each.equal(y, 0)), identity(a)
         regular = each.conjugate(_scalar(y)) * solve(adjoint(each.where(singular, one, a)), one)
         # A singular matrix has no inverse, and its cofactors come from its singular values.
