@@ -161,7 +161,7 @@ class Compiled(Recording):
     def runs_whole(self, launch: Launch) -> bool:
         """Whether the call is the runner's alone, changes no argument, and has no `while_loop`.
 
-        The compiled gradient of such a loop costs all of `max_steps`, and a library's does not.
+        The compiled gradient of such a loop needs room for `max_steps`, and a library's does not.
         """
         return not (launch[0] == self._replay or self.writes or self._has_while_loop)
 

@@ -197,9 +197,8 @@ def _first_runs(flow: Any, arrays: Arrays) -> Iterator[tuple[Program, Arrays]]:
     """The bodies that a loop's first step or a branch runs, each with its arguments."""
     if isinstance(flow, Scan):
         carry, xs, closed = flow.parted(arrays)
-        if flow.length:
-            first = (as_array(x[-1 if flow.reverse else 0, ...]) for x in xs)
-            yield flow.bodies[0], [*carry, *first, *closed]
+        for i in flow.rows(carry)[:1]:
+            yield flow.bodies[0], [*carry, *(as_array(x[i, ...]) for x in xs), *closed]
     elif isinstance(flow, While):
         carry, in_test, in_body = flow.parted(arrays)
         yield flow.bodies[0], [*carry, *in_test]

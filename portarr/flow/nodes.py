@@ -117,8 +117,9 @@ def scanned(
     xs: Arrays,
     length: int,
     reverse: bool = False,
+    kind: "type[Scan] | None" = None,
 ) -> tuple[Arrays, Arrays]:
-    """`scan`, of lists of arrays."""
+    """`scan`, of lists of arrays, or another `kind` of it."""
     n, slices = len(carry), [Type(x.shape[1:], x.dtype) for x in _types(xs)]
 
     def joined(*arrays: Array) -> Arrays:
@@ -126,25 +127,32 @@ def scanned(
         return [*new, *ys]
 
     body, closed = captured(joined, site, [*_types(carry), *slices])
-    results = bind(Scan(body, n, len(xs), length, reverse), [site, *carry, *xs, *closed])
+    results = bind((kind or Scan)(body, n, len(xs), length, reverse), [site, *carry, *xs, *closed])
     return results[:n], results[n:]
 
 
 class Scan(Flow):
     """A `scan`. Its program takes the carry and a slice of each of `xs`, to give `carry, y`."""
 
+    counted = False
+    """Whether the carry begins with the number of steps."""
+
     def __init__(
         self, body: Program, carried: int, sliced: int, length: int, reverse: bool
     ) -> None:
         made = [y.type for y in body.outputs]
         made[carried:] = [Type((length, *shape), dtype) for shape, dtype in made[carried:]]
-        super().__init__("scan", [body], made)
+        super().__init__("counted_scan" if self.counted else "scan", [body], made)
         self.carried, self.sliced, self.length, self.reverse = carried, sliced, length, reverse
 
     def parted(self, values: Sequence[Any]) -> tuple[Any, Any, Any]:
         """The carry, `xs`, and what is closed over."""
         n, end = self.carried, self.carried + self.sliced
         return values[:n], values[n:end], values[end:]
+
+    def rows(self, carry: Arrays) -> range:
+        """The rows of `xs` that it would go through in turn, from this carry of real arrays."""
+        return range(int(carry[0]) if self.counted else self.length)[:: -1 if self.reverse else 1]
 
     def trimmed(self, node: Node, needed: Container[Value]) -> Node:
         """Its node, without the stacked results that are not needed and what only they read."""
@@ -158,19 +166,19 @@ class Scan(Flow):
         body = dataclasses.replace(body, inputs=pick(body.inputs, takes))
         sliced = sum(n <= i < n + self.sliced for i in takes)
         return node._replace(
-            primitive=Scan(body, n, sliced, self.length, self.reverse),
+            primitive=type(self)(body, n, sliced, self.length, self.reverse),
             args=(node.args[0], *pick(node.args[1:], takes)),
             results=tuple(pick(node.results, gives)),
             form=node.form[: len(gives)],
         )
 
     def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
-        (carry, xs, closed), n, body = self.parted(arrays), self.carried, bodies[0]
+        (carry, xs, closed), n = self.parted(arrays), self.carried
         if not self.length:
             return *carry, *(shapes.full.compute(site, made, 0) for made in self.made[n:])
 
         def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
-            results = body(*carry, *x, *closed)
+            results = bodies[0](*carry, *x, *closed)
             return results[:n], results[n:]
 
         carry, ys = runner_of(site.backend).scan(site, step, carry, xs, self.length, self.reverse)
@@ -190,8 +198,8 @@ class Scan(Flow):
             results = whole(*carry, *x, *closed)
             return results[:n], [*carry, *results[n:]]
 
-        last, stacked = scanned(site, keeping, carry, xs, self.length, self.reverse)
-        inexact = _inexact(carry)
+        last, stacked = scanned(site, keeping, carry, xs, self.length, self.reverse, type(self))
+        inexact, k = _inexact(carry), int(self.counted)
         of_xs = [i - 1 for i in wanted if n < i <= end]
         of_closed = [i - 1 for i in wanted if i > end]
 
@@ -199,8 +207,8 @@ class Scan(Flow):
             used = [i for i in range(n, len(gs)) if gs[i] is not None]
             again, whole_again = silenced(body), silenced(whole)
 
-            def back(sums: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
-                count, kept = len(inexact), end + len(used)
+            def back(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+                sums, count, kept = carry[k:], len(inexact), end + len(used)
                 known = [*sums[:count], *row[end:kept]]
                 if costly:
                     capture: Any = staging()
@@ -211,29 +219,122 @@ class Scan(Flow):
                 dys = replaced_at([None] * len(gs), inexact + used, known)
                 found = pulled(again, [*row[:end], *closed], inexact + of_closed + of_xs, dys)
                 totals = map(each.add, sums[count:], found[count : len(sums)])
-                return [*found[:count], *totals], found[len(sums) :]
+                return [*carry[:k], *found[:count], *totals], found[len(sums) :]
 
             start = [*pick(gs, inexact), *[None] * len(of_closed)]
-            sums = or_zeros(start, pick(args[1:], inexact + of_closed))
+            sums = [*last[:k], *or_zeros(start, pick(args[1:], inexact + of_closed))]
             rows = [*stacked[:n], *xs, *pick(gs, used), *stacked[made:]]
-            totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse)
-            found = dict(zip(inexact + of_closed + of_xs, [*totals, *dxs], strict=True))
+            totals, dxs = scanned(site, back, sums, rows, self.length, not self.reverse, type(self))
+            found = dict(zip(inexact + of_closed + of_xs, [*totals[k:], *dxs], strict=True))
             return [found[i - 1] for i in wanted]
 
         return (*last, *stacked[n:made]), pull
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
-        (carry, xs, closed), flags, n = self.parted(arrays), self.parted(mapped[1:]), self.carried
+        (carry, xs, closed), flags = self.parted(arrays), self.parted(mapped[1:])
+        xs = [moveaxis(x, 0, 1) if flag else x for flag, x in zip(flags[1], xs, strict=True)]
+        carry, ys = self._of_examples(site, size, mapped[1:], carry, xs, closed)
+        return *carry, *(moveaxis(y, 0, 1) for y in ys)
+
+    def _of_examples(
+        self, site: Site, size: int, mapped: Sequence[bool], *given: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """A batch of it, in which `xs` and `ys` have the examples along their second axis."""
+        (carry, xs, closed), n, k = given, self.carried, int(self.counted)
+        inside = [False] * k + [True] * (n - k) + [*mapped[n:]]
 
         def step(carry: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
-            inside = [True] * n + list(mapped[1 + n :])
             results = batched(self.bodies[0], site, size, inside, [*carry, *x, *closed])
+            return [*carry[:k], *results[k:n]], results[n:]
+
+        carry = [*carry[:k], *spread_over(size, mapped[k:n], carry[k:])]
+        carry, ys = scanned(site, step, carry, xs, self.length, self.reverse, type(self))
+        return [*spread_over(size, [False] * k, carry[:k]), *carry[k:]], ys
+
+
+class CountedScan(Scan):
+    """A scan of only the first `carry[0]` rows, of which a `while_loop`'s gradient is made.
+
+    A step forwards may end it, by lowering that count to the number of steps taken. The later rows
+    of `ys` mean nothing, and only scans of the same count read `ys`.
+    """
+
+    counted = True
+
+    def by(self, bodies: Sequence[Any], site: Site, *arrays: Array) -> tuple[Array, ...]:
+        (carry, xs, closed), n = self.parted(arrays), self.carried
+        can_branch = runner_of(site.backend).can_branch(arrays)
+        if self.length and not (can_branch and all(map(site.backend.concrete, arrays))):
+            return self.every_step(bodies[0], can_branch, site, *arrays)
+        found: list[Arrays] = []
+        for i in self.rows(carry) if self.length else ():
+            results = bodies[0](*carry, *(as_array(x[i, ...]) for x in xs), *closed)
+            carry = results[:n]
+            found.append(results[n:])
+            if not self.reverse and int(carry[0]) == len(found):
+                break
+        found, types = found[::-1] if self.reverse else found, enumerate(self.made[n:])
+        return *carry, *(_first_rows(site, made, [ys[i] for ys in found]) for i, made in types)
+
+    def every_step(
+        self, body: Callable[..., Arrays], branches: bool, site: Site, *arrays: Array
+    ) -> tuple[Array, ...]:
+        """The results by a scan of all rows, which skips a later one only if it `branches`."""
+        (carry, xs, closed), n, runner = self.parted(arrays), self.carried, runner_of(site.backend)
+
+        def step_or_stay(carry: Arrays, row: Arrays) -> tuple[Arrays, Arrays]:
+            counts, given = each.less(row[0], carry[0]), [*carry, *row[1:], *closed]
+            blanks = (Type(shape[1:], dtype) for shape, dtype in self.made[n:])
+            same = [*carry, *(shapes.full.compute(site, made, 0) for made in blanks)]
+            if branches:
+                results = runner.cond(counts, lambda: body(*given), lambda: same)
+            else:
+                _check_selectable(self)
+                new = body(*_only_if(counts, given))
+                results = [*map(functools.partial(each.where, counts), new, same)]
             return results[:n], results[n:]
 
-        xs = [moveaxis(x, 0, 1) if flag else x for flag, x in zip(flags[1], xs, strict=True)]
-        carry = spread_over(size, flags[0], carry)
-        carry, ys = scanned(site, step, carry, xs, self.length, self.reverse)
-        return *carry, *(moveaxis(y, 0, 1) for y in ys)
+        rows = [shapes.arange.compute(site, self.length, type_of(carry[0]).dtype), *xs]
+        carry, ys = runner.scan(site, step_or_stay, carry, rows, self.length, self.reverse)
+        return *carry, *ys
+
+    def _of_examples(
+        self, site: Site, size: int, mapped: Sequence[bool], *given: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """Unless all examples have one count, it runs for the greatest, and the others stay."""
+        (carry, xs, closed), n, (body,) = given, self.carried, self.bodies
+        if not mapped[0] and body.outputs[0] is body.inputs[0]:
+            return super()._of_examples(site, size, mapped, *given)
+        inside, zero = [True] * n + [*mapped[n:]], shapes.full(site, body.inputs[0].type, 0)
+
+        def greatest(counts: Array) -> Array:
+            return reductions.max(counts, None) if size else zero
+
+        def step(whole: Arrays, x: Arrays) -> tuple[Arrays, Arrays]:
+            _, row, *carry = whole
+            chosen = each.less(row, carry[0])
+            results = _only_where(chosen, body, site, inside, [*carry, *x, *closed])
+            new = _selected(chosen, results[:n], carry)
+            count = whole[0] if self.reverse else greatest(new[0])
+            return [count, each.add(row, -1 if self.reverse else 1), *new], results[n:]
+
+        carry = spread_over(size, mapped[:n], carry)
+        count = greatest(carry[0])
+        whole = [count, each.subtract(count, 1) if self.reverse else zero, *carry]
+        whole, ys = scanned(site, step, whole, xs, self.length, self.reverse, CountedScan)
+        return whole[2:], ys
+
+
+def _first_rows(site: Site, made: Type, rows: Arrays) -> Array:
+    """An array that begins with these rows. Its other memory is left alone, if it can be."""
+    backend, (shape, dtype) = site.backend, made
+    device = backend.native_device(site.place)
+    y = backend.xp.zeros(shape, dtype=backend.dtype(dtype), device=device)
+    if rows and not backend.mutable:
+        return shapes.concat.compute(0, backend.xp.stack(rows), y[len(rows) :, ...])
+    if rows:
+        y[: len(rows), ...] = backend.xp.stack(rows)
+    return y
 
 
 def looped(
@@ -285,9 +386,7 @@ class While(Flow):
         return [*map(functools.partial(each.where, goes_on), new, carry)]
 
     def _steps(self, site: Site, *arrays: Array) -> int:
-        """A bound on the number of steps."""
-        if self.bound is not None:
-            return self.bound
+        """The greatest number of steps that any example takes."""
         if staging() is not None:
             raise GradientError(
                 f"{self.line}: a compiled while_loop has a gradient only if it is given max_steps; "
@@ -306,24 +405,31 @@ class While(Flow):
         return int(site.backend.to_host(count).max(initial=0))
 
     def linearise(self, args: Sequence[Any], wanted: Sequence[int]) -> tuple[Any, Pull | None]:
-        """The gradient is that of a scan, whose steps do nothing once the test has failed."""
-        site, (test, body) = args[0], map(silenced, self.bodies)
+        """The gradient is that of a `CountedScan`. Without a bound, the steps are counted first."""
+        site, positions = args[0], [i - 1 for i in wanted]
+        if self.bound is not None:
+            scan = functools.partial(self._as_scan, site, self.bound, self.bodies)
+            results, pull_back = on_the_tape(scan, args[1:], positions)
+            return tuple(results), pull_back
 
         def pull(gs: list[Array | None]) -> Arrays:
-            steps = self._steps(*args)
-
-            def bounded(*arrays: Array) -> Arrays:
-                carry, in_test, in_body = self.parted(arrays)
-
-                def step(c: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
-                    goes_on = test(*c, *in_test)[0]
-                    return branched(site, goes_on, lambda: body(*c, *in_body), lambda: c), []
-
-                return scanned(site, step, carry, [], steps)[0]
-
-            return pulled(bounded, args[1:], [i - 1 for i in wanted], gs)
+            bodies = [*map(silenced, self.bodies)]
+            scan = functools.partial(self._as_scan, site, self._steps(*args), bodies)
+            return pulled(scan, args[1:], positions, gs)
 
         return bind(self, args), pull
+
+    def _as_scan(self, site: Site, bound: int, bodies: Sequence[Program], *arrays: Array) -> Arrays:
+        (carry, in_test, in_body), (test, body) = self.parted(arrays), bodies
+
+        def with_count(done: Array, carry: Arrays) -> Arrays:
+            return [each.where(test(*carry, *in_test)[0], bound, done), done, *carry]
+
+        def step(whole: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
+            return with_count(each.add(whole[1], 1), body(*whole[2:], *in_body)), []
+
+        first = with_count(shapes.full(site, Type((), site.integer), 0), carry)
+        return scanned(site, step, first, [], bound, kind=CountedScan)[0][2:]
 
     def _batch(self, size: int, mapped: Sequence[bool], site: Site, *arrays: Array) -> Any:
         (carry, in_test, in_body), (test, body) = self.parted(arrays), self.bodies

@@ -49,7 +49,7 @@ def followed(subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
         return None
     if any(x.is_inference() for x in inputs):  # which autograd refuses to save
         return None
-    # A loop's compiled gradient takes all of `max_steps`, and autograd's only the steps taken.
+    # A loop's compiled gradient needs room for `max_steps`, and autograd's only for those taken.
     # But only the compiled one has the checks of `trap_nans`.
     primitives = [node.primitive for node in body.everywhere()]
     checked = any(primitive.gradient_check for primitive in primitives)

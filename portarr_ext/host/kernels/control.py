@@ -51,29 +51,40 @@ def nothing(task: Task, frame: None) -> None:
     """Somewhere to jump to."""
 
 
-class _Turns(NamedTuple):
+class Turns(NamedTuple):
     done: Any
     count: Any
+    """A number, or an integer in memory."""
     slices: Sequence[Slice]
-    start: Any
+    to: Any
+    """For `advance`, the step before the body. For `begin`, where to go if the count is 0."""
+    backwards: bool = False
+    """Whether the slices go from the last that counts to the first."""
+
+    def loaded_count(self) -> Lanes:
+        return self.count.load().astype("int64") if type(self.count) is Pointer else self.count
 
 
-def _begin(task: Task, frame: _Turns) -> None:
-    frame.done[0] = 0
-    for moving, first, _ in frame.slices:
-        moving.store(first.address)
+def begin(task: Task, frame: Turns) -> None:
+    frame.done[0], count = 0, frame.loaded_count()
+    for moving, first, step in frame.slices:
+        moving.store(first.address + (count - 1) * step if frame.backwards else first.address)
+    if frame.to is not None:
+        with task.code.when(count < 1):
+            task.code.leave(frame.to)
 
 
-def _advance(task: Task, frame: _Turns) -> None:
+def advance(task: Task, frame: Turns) -> None:
     frame.done.store(done := frame.done.load() + 1)
     for moving, _, step in frame.slices:
-        moving.store(moving.load() + step)
-    task.code.leave((done < frame.count).select(frame.start + 1, 0))
+        moving.store(moving.load() - step if frame.backwards else moving.load() + step)
+    with task.code.when(done < frame.loaded_count()):
+        task.code.leave(frame.to + 1)
 
 
 def turn(step: Turn) -> Call:
-    frame = _Turns(step.done, step.count, step.slices, step.start)
-    return Call(_begin if step.start is None else _advance, frame)
+    frame = Turns(step.done, step.count, step.slices, step.start)
+    return Call(begin if step.start is None else advance, frame)
 
 
 class Addresses(NamedTuple):

@@ -1,15 +1,18 @@
-"""`while_loop` and branches, as jumps in the list of kernels."""
+"""Loops that stop early, and branches, as jumps in the list of kernels."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from portarr.plugin import Scan, Site
 from portarr_ext.host.kernels import control
 from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.rules.scan import Carry
+from portarr_ext.lowering.rules.scan import Carry, ScanArrays
 from portarr_ext.lowering.steps import Step
 from portarr_ext.lowering.views import Buffer, View
+
+_NOTHING = Call(control.nothing, None)
 
 
 class _Marker(Kernel):
@@ -23,7 +26,7 @@ def _mark(
     lowering: Lowering, reads: Sequence[View] = (), writes: Sequence[View] = (), call: Any = None
 ) -> Kernel:
     lowering.barrier()
-    return lowering.add(_Marker(reads, writes, call or Call(control.nothing, None)))
+    return lowering.add(_Marker(reads, writes, call or _NOTHING))
 
 
 @HOST.rules.add("while_loop")
@@ -45,6 +48,19 @@ def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequ
     lowering.loops.append((start, end))
     test.call = Call(control.branch, control.Branch(going, _mark(lowering)))
     return tuple(carry.after[: len(first)])
+
+
+@HOST.rules.add("counted_scan", lambda scan, *args: scan.length > 0)
+def _counted_scan(lowering: Lowering, scan: Scan, site: Site, *arrays: View) -> Sequence[View]:
+    loop, after = ScanArrays(lowering, scan, arrays, False), _Marker((), (), _NOTHING)
+
+    def turn(reads: Sequence[View], writes: Sequence[View], start: Step | None = None) -> Step:
+        frame = control.Turns(loop.done, reads[0], loop.slices, start or after, scan.reverse)
+        return _Marker(reads, writes, Call(control.advance if start else control.begin, frame))
+
+    results = loop.lower(turn, turn)
+    lowering.add(after)
+    return results
 
 
 @HOST.rules.add("cond")

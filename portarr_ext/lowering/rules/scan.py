@@ -1,11 +1,10 @@
 """`scan`, as its body's steps between two that turn, and `remat`."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from portarr.plugin import Nested, Site
+from portarr.plugin import Nested, Scan, Site
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.steps import Slice, Turn
+from portarr_ext.lowering.steps import Slice, Step, Turn
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import Buffer, View
 
@@ -34,24 +33,45 @@ def _slice(x: View, reverse: bool) -> tuple[View, Slice]:
     return View(moving, x.dtype, x.axes[1:]), Slice(moving, x, x.strides[0] * moving.itemsize)
 
 
+class ScanArrays:
+    """A scan's arrays, and the slices of them that its body sees."""
+
+    def __init__(self, lowering: Lowering, scan: Scan, arrays: Sequence[View], flip: bool) -> None:
+        first, given, self._closed = scan.parted(arrays)
+        self._lowering, self._body = lowering, scan.bodies[0]
+        self.xs = [
+            y if len((y := lowering.stored(x)).axes[0]) <= 1 else lowering.tidy(y) for x in given
+        ]
+        self.carry, self.done = Carry(lowering, first), View.new("int64", ())
+        self.ys = [View.new(dtype, shape) for shape, dtype in scan.made[len(first) :]]
+        pairs = [_slice(x, flip) for x in (*self.xs, *self.ys)]
+        self._rows, self.slices = [row for row, _ in pairs], [moving for _, moving in pairs]
+
+    def lower(self, start: Callable[..., Step], end: Callable[..., Step]) -> Sequence[View]:
+        """Add the body between two steps, each made from its reads and writes. `end` also gets the
+        first step."""
+        lowering, carry, xs, ys = self._lowering, self.carry, self.xs, self.ys
+        lowering.barrier()
+        first = lowering.add(start([*carry.before, *xs], [*carry.inside, *ys, self.done]))
+        given = [*carry.inside, *self._rows[: len(xs)], *self._closed]
+        results, count = lowering.program(self._body, given), len(carry.inside)
+        for y, target in zip(results[count:], self._rows[len(xs) :], strict=True):
+            lowering.store(y, target)
+        carry.update(results[:count])
+        lowering.barrier()
+        last = lowering.add(end([*carry.after, *xs, *ys, self.done], (), first))
+        lowering.loops.append((first, last))
+        return *carry.after, *ys
+
+
 @SHARED.add("scan", lambda scan, *args: scan.length > 0)
-def _scan(lowering: Lowering, scan: Any, site: Any, *arrays: View) -> Sequence[View]:
-    first, xs, closed = scan.parted(arrays)
-    xs = [x if len((x := lowering.stored(own)).axes[0]) <= 1 else lowering.tidy(x) for own in xs]
-    carry, done = Carry(lowering, first), View.new("int64", ())
-    ys = [View.new(dtype, shape) for shape, dtype in scan.made[len(first) :]]
-    slices = [_slice(x, scan.reverse) for x in (*xs, *ys)]
-    parts, turns = [part for part, _ in slices], (done, scan.length, [own for _, own in slices])
-    lowering.barrier()
-    start = lowering.add(Turn([*carry.before, *xs], [*carry.inside, *ys, done], *turns))
-    results = lowering.program(scan.bodies[0], [*carry.inside, *parts[: len(xs)], *closed])
-    for y, target in zip(results[len(first) :], parts[len(xs) :], strict=True):
-        lowering.store(y, target)
-    carry.update(results[: len(first)])
-    lowering.barrier()
-    end = lowering.add(Turn([*carry.after, *xs, *ys, done], (), *turns, start))
-    lowering.loops.append((start, end))
-    return *carry.after, *ys
+def _scan(lowering: Lowering, scan: Scan, site: Site, *arrays: View) -> Sequence[View]:
+    loop = ScanArrays(lowering, scan, arrays, scan.reverse)
+
+    def turn(reads: Sequence[View], writes: Sequence[View], start: Step | None = None) -> Turn:
+        return Turn(reads, writes, loop.done, scan.length, loop.slices, start)
+
+    return loop.lower(turn, turn)
 
 
 @SHARED.add("remat")

@@ -25,7 +25,7 @@ from portarr_ext.mlx.memory import MlxMemory
 from portarr_ext.mlx.private import is_tracing
 
 _MOST_CALLS = 50_000  # MLX has no loop, so a scan is unrolled
-_READ_VALUES = {"while_loop", "cond", "callback", *linalg.PRIMITIVES}
+_READ_VALUES = {"while_loop", "counted_scan", "cond", "callback", *linalg.PRIMITIVES}
 
 
 def _calls(program: Program) -> int:
