@@ -255,13 +255,13 @@ def signbit(x: Array) -> Array:
 
 
 def _ratio_of_powers(a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """Where `a` is the larger, the larger, and `exp(smaller - larger)`, which is 1 if they tie."""
+    """Where `a` is the larger, the larger, and `exp(smaller - larger)`, which is 0 for infinities."""
     # Not by maximum and abs, whose kinks would spoil the second derivative where the two are equal.
     first = each.greater(a, b)
     larger, smaller = each.where(first, a, b), each.where(first, b, a)
     endless = each.logical_and(each.equal(a, b), isinf(larger))
     gap = each.subtract(smaller, each.where(endless, 0.0, larger))
-    return first, larger, each.exp(each.where(endless, 0.0, gap))
+    return first, larger, each.exp(each.where(endless, -math.inf, gap))
 
 
 @Composite

@@ -61,7 +61,7 @@ def test_a_rule_is_short_and_right_to_second_order(name):
 def test_logaddexp_has_finite_derivatives_at_infinities():
     pairs = np.array([[-INF, -INF], [INF, INF], [-INF, 1], [INF, 1], [INF, -INF], [1e30, 1e30]])
     gradient = slope(lambda x: logaddexp(x[:, 0], x[:, 1]))
-    assert_close(gradient(pairs), [[0.5, 0.5], [0.5, 0.5], [0, 1], [1, 0], [1, 0], [0.5, 0.5]])
+    assert_close(gradient(pairs), [[0, 1], [0, 1], [0, 1], [1, 0], [1, 0], [0.5, 0.5]])
     second = slope(lambda x: gradient(x)[:, 0])(pairs)
     assert_close(second, [*[[0, 0]] * 5, [0.25, -0.25]])
     assert np.isnan(gradient(np.array([[np.nan, 1], [-INF, np.nan]]))).all()
