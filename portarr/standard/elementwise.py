@@ -255,7 +255,7 @@ def signbit(x: Array) -> Array:
 
 
 def _ratio_of_powers(a: Array, b: Array) -> tuple[Array, Array, Array]:
-    """Where `a` is the larger, the larger, and `exp(smaller - larger)`, which is 0 for infinities."""
+    """Where `a` is the larger, the larger, and `exp(smaller - larger)`, or 0 at an infinity."""
     # Not by maximum and abs, whose kinks would spoil the second derivative where the two are equal.
     first = each.greater(a, b)
     larger, smaller = each.where(first, a, b), each.where(first, b, a)
