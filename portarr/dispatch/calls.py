@@ -16,6 +16,8 @@ from portarr.dispatch.interpreter import Traced, Type, arrays_in, each_array, re
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import GradientError
 
+_SEQUENCES = frozenset({list, tuple})
+
 
 @dataclass(frozen=True)
 class Outline:
@@ -30,7 +32,9 @@ class Outline:
 
 def is_flat(args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether each array of a call is a positional argument of its own."""
-    return not kwargs and not any(map(holds_arrays, args))
+    if kwargs:
+        return False
+    return _SEQUENCES.isdisjoint(map(type, args)) or not any(map(holds_arrays, args))
 
 
 class Layout(NamedTuple):
@@ -53,6 +57,8 @@ class Layout(NamedTuple):
 
     def call(self, function: Callable[..., Any], values: Sequence[Any], *first: Any) -> Any:
         """`function(*first, *args, **kwargs)`."""
+        if not (self.keywords or any(self.forms)):
+            return function(*first, *values)
         source = iter(values)
         args = [_built(form, source) for form in self.forms]
         count = len(args) - len(self.keywords)
@@ -84,7 +90,10 @@ def lifted(values: Sequence[Any]) -> Sequence[Any]:
         for y in x if isinstance(x, tuple | list) else (x,):
             if isinstance(y, Traced):
                 stand_ins: Any = backend_of(y)
-                return [each_array(stand_ins.lift, value) for value in values]
+                return [
+                    v if v is None or isinstance(v, Traced) else each_array(stand_ins.lift, v)
+                    for v in values
+                ]
     return values
 
 

@@ -8,12 +8,17 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from portarr.dispatch import routes
+from portarr.dispatch.interpreter import Traced
+from portarr.dispatch.late import Late
+from portarr.dispatch.lines import blamed, user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import PRIMITIVES, Primitive
 
 R = TypeVar("R")
 _QUICK_TO_PAUSE = sys.version_info < (3, 12)
 """Later, a pause has all code instrumented again, which only a whole backward pass repays."""
+_PLAIN = frozenset({bool, int, float, str, type(None), type(...), Late})
 
 
 class _Tracing(threading.local):
@@ -39,9 +44,46 @@ def run_watched(watched: bool, f: Callable[..., R], *args: Any) -> R:
 
 def run_for(primitive: Primitive, apply: Callable[..., R], args: Sequence[Any]) -> R:
     """`apply(primitive, args)`, under the watch if that needs it."""
-    if (watched := has_users_code(primitive)) or _QUICK_TO_PAUSE:
-        return run_watched(watched, apply, primitive, args)
-    return apply(primitive, args)
+    if has_users_code(primitive):
+        return run_watched(True, apply, primitive, args)
+    if blamed.get() and sys.gettrace() is None:
+        return apply(primitive, args)
+    return _run_for_a_line(apply, (primitive, args), {})
+
+
+def run_ours(f: Callable[..., R], /, *args: Any, **options: Any) -> R:
+    """Call a function of portarr's, unwatched if its arguments can lead to no code of a user's."""
+    unwatched = sys.gettrace() is None or tracing.function is None
+    if unwatched or routes.trap() or not _are_plain((*args, *options.values())):
+        return f(*args, **options)
+    return _run_for_a_line(f, args, options)
+
+
+def _are_plain(values: Sequence[Any]) -> bool:
+    for x in values:
+        if (cls := type(x)) in _PLAIN or issubclass(cls, Traced):
+            continue
+        if cls is slice:
+            if not _PLAIN.issuperset(map(type, (x.start, x.stop, x.step))):
+                return False
+        elif not ((cls is tuple or cls is list) and _are_plain(x)):
+            return False
+    return True
+
+
+def _run_for_a_line(f: Callable[..., R], args: Sequence[Any], options: dict[str, Any]) -> R:
+    """Call `f` unwatched, and search the stack for the user's line once for all of its nodes."""
+    watch, line = sys.gettrace() if _QUICK_TO_PAUSE else None, blamed.get()
+    pauses = watch is not None and watch is tracing.function
+    try:
+        if pauses:
+            sys.settrace(None)
+        blamed.set(line or user_line())
+        return f(*args, **options)
+    finally:
+        blamed.set(line)
+        if pauses and sys.gettrace() is None:
+            sys.settrace(watch)
 
 
 def has_users_code(primitive: Primitive) -> bool:

@@ -244,10 +244,10 @@ def on_pieces(body: Program, table: Sequence[Arrays], like: Rows | None = None) 
 
 
 def _inlined(program: Program) -> Program:
-    nodes = [node.with_bodies(_inlined) for node in program.nodes]
-    for rows in (node.primitive for node in nodes if isinstance(node.primitive, Rows)):
+    program = program.with_bodies(_inlined)
+    for rows in (node.primitive for node in program.nodes if isinstance(node.primitive, Rows)):
         rows.inline = True
-    return dataclasses.replace(program, nodes=nodes)
+    return program
 
 
 def _left_to_the_runner(program: Program) -> Iterator[Node]:

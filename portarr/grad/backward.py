@@ -13,7 +13,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.calls import fitted
 from portarr.dispatch.dtypes import host_dtype
 from portarr.dispatch.interpreter import Traced, Type
-from portarr.dispatch.lines import GradientLine, blaming, user_line
+from portarr.dispatch.lines import GradientLine, blamed, user_line
 from portarr.dispatch.primitive import Pull
 from portarr.dispatch.registry import backend_of
 from portarr.primitives import elementwise, shapes
@@ -42,7 +42,7 @@ class Node:
 def _fits(part: Any, wanted: Type) -> bool:
     """A quick test for the commonest gradients, which need no sum and no cast."""
     if type(part) is not np.ndarray:
-        return False
+        return isinstance(part, Traced) and part.type == wanted and part.interpreter.level > 0
     return part.shape == wanted.shape and part.dtype is host_dtype(wanted.dtype)
 
 
@@ -67,9 +67,12 @@ class Backward:
         while self._waiting:
             if (latest := self._waiting[0][1]).line is None:
                 self._pass_back(heapq.heappop(self._waiting)[1], again)
-            else:
-                with blaming(GradientLine(*latest.line)):
-                    self._pass_call_back(latest, again)
+                continue
+            token = blamed.set(GradientLine(*latest.line))
+            try:
+                self._pass_call_back(latest, again)
+            finally:
+                blamed.reset(token)
 
     def _pass_call_back(self, latest: Node, again: bool) -> None:
         """Pass back through all the nodes of the call that made the `latest`."""
@@ -113,7 +116,8 @@ class Backward:
     def _keep(self, node: Node, total: Array) -> None:
         """Make a new array the node's gradient."""
         self.grads[node] = total = as_array(total)
-        (self.owned.add if backend_of(total).mutable else self.owned.discard)(node)
+        mutable = not isinstance(total, Traced) and backend_of(total).mutable
+        (self.owned.add if mutable else self.owned.discard)(node)
 
     def _add_patch(self, node: Node, whole: Type, spans: shapes.Spans, values: Array) -> None:
         total, hull = self.grads.get(node), self._hulls.get(node)

@@ -120,7 +120,7 @@ class Tape(Interpreter):
         return op.generic(*(self.stand_ins.lift(x) if find_backend(x) else x for x in args))
 
     def _results(self, primitive: Primitive, y: Any, parents: tuple[Node, ...], pull: Any) -> Any:
-        if type(y) is np.ndarray or find_backend(y):
+        if type(y) is np.ndarray or isinstance(y, Traced) or find_backend(y):
             return self._result(primitive, y, parents, pull)
         if not isinstance(y, tuple | list | int | str | None):
             raise GradientError(
@@ -157,9 +157,11 @@ class Tape(Interpreter):
         """
         if type(x) is list:
             return x.copy()
+        if isinstance(x, Traced):
+            return x.twin()
         backend = find_backend(x)
         if backend is None or not backend.mutable:
-            return _unshared(x)
+            return x
         if math.prod(x.shape) <= SMALL or not backend.shares_host(backend.place(x) or ""):
             return x.copy("K") if isinstance(x, np.ndarray) else copy(x)
         if id(x) not in self._uncopied:

@@ -41,6 +41,7 @@ _ONE_RESULT = (
     *("BINARY_", "COMPARE_OP", "UNARY_", "BUILD_", "FORMAT_", "GET_ITER"),
     *("CALL_FUNCTION_EX", "MAKE_FUNCTION"),
 )
+_STAND_INS = Traced, Late
 _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 _QUESTIONS = (
     *(threading.Event.is_set, logging.Logger.isEnabledFor, logging.Logger.getEffectiveLevel),
@@ -139,18 +140,23 @@ class Reader:
         step.follow(self, step)
 
     def _pop(self, count: int) -> list[Any]:
-        found = self.stack[-count:] if count else []
-        del self.stack[len(self.stack) - len(found) :]
-        return found if len(found) == count else [UNKNOWN] * (count - len(found)) + found
+        if (start := len(stack := self.stack) - count) < 0:
+            stack[:0], start = [UNKNOWN] * -start, 0
+        found = stack[start:]
+        del stack[start:]
+        return found
 
     def _push(self, value: Any, step: Step | None = None, popped: int = 0) -> None:
         """With a `step`, also the empty place that it leaves if it loads a function to call."""
-        self.stack += [_NULL] * (step.effect + popped - 1 if step else 0)
+        if step and step.effect + popped > 1:
+            self.stack.append(_NULL)
         self.stack.append(UNKNOWN if value is ABSENT else value)
 
     def _use(self, *values: Any) -> Any:
         for x in values:
-            if not (x is UNKNOWN or x is _NULL or type(x) in ATOMS or issubclass(type(x), Traced)):
+            if x is UNKNOWN or x is _NULL or (cls := type(x)) in ATOMS or issubclass(cls, Traced):
+                continue
+            if not (cls is tuple and ATOMS.issuperset(map(type, x))):  # such as a shape
                 self.reads.used(x)
         return UNKNOWN
 
@@ -274,7 +280,7 @@ class Reader:
             return x.shape
         if cls is str and name == "format":  # whose fields may name attributes
             return types.MethodType(str.format, x)
-        if cls in ATOMS or issubclass(cls, Traced | Late):
+        if cls in ATOMS or issubclass(cls, _STAND_INS):
             return UNKNOWN
         if cls is super:
             return self._inherited(x.__thisclass__, x.__self__, name)
@@ -431,6 +437,8 @@ class Reader:
             return self._called(f.__func__, [f.__self__, *args])
         if _followed_function(f):  # its own frame shows what it reads of its arguments
             return self._await(f)
+        if f is UNKNOWN or (type(f) is types.FunctionType and f not in _QUESTIONS):
+            return self._use(f, *args)
         if _followed_function(method := in_class(type(f), "__call__")) and type(f) is not type:
             return self._await(method)
         if (

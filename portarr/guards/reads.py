@@ -88,6 +88,8 @@ class Reads:
         """By what it is of, a guard that waits for a true read; None if no more is needed."""
         self._postponed: dict[Hashable, list[Hashable]] = {}
         """Those keys, by the `id` of the object that each is a part of."""
+        self._of_classes: dict[Hashable, Any] = {}
+        """By the `id` of a class and a name, what `class_attribute` has already dealt with."""
         self._whole: set[int] = set()
         self._namespaces: list[Any] = []
         """The modules, classes and functions that an `UNKNOWN` may be."""
@@ -227,9 +229,14 @@ class Reads:
 
     def class_attribute(self, cls: type, name: str, only_adds: bool = False) -> Any:
         """`in_class`. Every class counts as outer."""
-        label, found = f"{cls.__name__}.{name}", in_class(self.reached(cls, cls.__name__), name)
+        found, key = in_class(cls, name), (id(cls), name)
+        if self._of_classes.get(key, UNKNOWN) is found:
+            return found
+        if not only_adds:
+            self._of_classes[key] = found
+        label = f"{self.reached(cls, cls.__name__).__name__}.{name}"
         if is_followed(package_of(cls)) and not cls.__flags__ & 1 << 8:  # the flag of immutability
-            self.guard((id(cls), name), label, functools.partial(in_class, cls, name), only_adds)
+            self.guard(key, label, functools.partial(in_class, cls, name), only_adds)
         return self.reached(found, label)
 
     def repeated(self, x: Any, name: str, only_adds: bool = False) -> Any:
@@ -313,7 +320,7 @@ class Reads:
                 self._namespaces.append(x)
                 if cls is types.FunctionType and is_followed(package_of(x)):
                     self.repeated(x, "__defaults__")  # which `inspect.signature` shows
-            elif not issubclass(cls, _NEVER_GUARDED + _CODE):
+            elif not issubclass(cls, _CODE + _NEVER_GUARDED):
                 parts = self._guarded_whole(x) if self.is_outer(x) else self._inside(x)
                 waiting += parts if not ATOMS.issuperset(map(type, parts)) else ()
 
@@ -399,7 +406,7 @@ class Reads:
                 self.guards.append(Guard(f"a mode of {name}", modes, modes(), operator.eq))
         self.places = {*self._known}
         del self._outer, self._owners, self._known, self._whole, self._namespaces, self._caches
-        del self.functions, self.cached, self._postponed, self._context
+        del self.functions, self.cached, self._postponed, self._context, self._of_classes
 
 
 def _with_inner(code: types.CodeType) -> Iterable[types.CodeType]:

@@ -120,12 +120,24 @@ class Surroundings:
             return theirs
         frame.f_trace_lines = theirs is not None
 
+        generators = self.reads.generators
+
         def on_event(frame: types.FrameType, event: str, arg: Any) -> Any:
             nonlocal theirs
-            if reader := self._readers.get(frame):
-                self._attempt(self._on_event, reader, event, arg)
-            if theirs is not None and event != "opcode":
-                theirs = theirs(frame, event, arg) or theirs
+            reader = self._readers.get(frame)
+            if event != "opcode":
+                if reader:
+                    self._attempt(self._on_event, reader, event, arg)
+                if theirs is not None:
+                    theirs = theirs(frame, event, arg) or theirs
+            elif reader:  # `_attempt`, without its call, which is slow for each instruction
+                count = len(generators)
+                try:
+                    reader.advance()
+                except BaseException as error:
+                    self._failed(error)
+                if len(generators) > count and _package(frame) not in self._home:
+                    self._others_generators.update(range(count, len(generators)))
             return on_event
 
         self._attempt(self._start, frame, on_event)
@@ -138,13 +150,16 @@ class Surroundings:
         return theirs
 
     def _attempt(self, follow: Callable[..., None], *args: Any) -> None:
-        """An error here must not reach the function. The program then serves only this call."""
         try:
             follow(*args)
         except BaseException as error:
-            self._complete = False
-            if not isinstance(error, Exception):  # Ctrl-C
-                raise
+            self._failed(error)
+
+    def _failed(self, error: BaseException) -> None:
+        """An error of the watch must not reach the function. The program serves only this call."""
+        self._complete = False
+        if not isinstance(error, Exception):  # Ctrl-C
+            raise error
 
     def _start(self, frame: types.FrameType, listener: Callable[..., Any]) -> None:
         code, reads = frame.f_code, self.reads
@@ -158,12 +173,7 @@ class Surroundings:
         reads.started(code)
 
     def _on_event(self, reader: Reader, event: str, arg: Any) -> None:
-        if event == "opcode":
-            count = len(self.reads.generators)
-            reader.advance()
-            if len(self.reads.generators) > count and _package(reader.frame) not in self._home:
-                self._others_generators.update(range(count, len(self.reads.generators)))
-        elif event == "exception":
+        if event == "exception":
             reader.stack.clear()
             reader.last = None
         elif event == "return":

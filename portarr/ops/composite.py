@@ -7,6 +7,7 @@ from portarr.dispatch import routes
 from portarr.dispatch.arrays import common_backend
 from portarr.dispatch.backend import Backend, Wrapper
 from portarr.dispatch.op import Op
+from portarr.dispatch.watching import run_ours
 
 
 class Composite(Op[..., Any]):
@@ -23,6 +24,8 @@ class Composite(Op[..., Any]):
             return trap.call(self.name, self, *args)
         backend = common_backend(self.name, args)
         if isinstance(backend, Wrapper):
+            if self.ours and not self.linearises:
+                return run_ours(self.generic, *args)
             whole = self.linearises
         else:
             backend.load_routes()

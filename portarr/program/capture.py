@@ -1,5 +1,6 @@
 """The interpreter that computes nothing, and writes each primitive into a program."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -38,6 +39,7 @@ from portarr.tree.structure import token
 
 _SHAPED = {shapes.reshape, shapes.broadcast_to, shapes.part, elementwise.astype}
 """What does nothing if its result has the type of its argument."""
+_PLAIN = frozenset({tuple, int, float, bool, str, type(None)})
 
 
 class Capture(Interpreter):
@@ -58,6 +60,8 @@ class Capture(Interpreter):
         self.late: list[tuple[Late, Value]] = []
         """The inputs that are made of late numbers."""
         self._known: dict[Hashable, Any] = {}
+        self._outcomes: dict[Hashable, tuple[Hashable, Any, list[Type]]] = {}
+        """For each pattern of node: that pattern, the form of its result, and the types in it."""
         self._equal: dict[Value, Value] = {}
         self._in_place: set[Value] = set()
         """The values that a donated input has been given."""
@@ -139,27 +143,32 @@ class Capture(Interpreter):
         infer: Any = primitive.infer
         if infer is None and isinstance(primitive, Op):
             return self._operation(primitive, args)
-        return self._node(primitive, args, infer(*args))
+        return self._node(primitive, args, infer)
 
-    def _node(self, primitive: Primitive, args: Sequence[Any], made: Any) -> Any:
-        values, tokens = [], []
+    def _node(self, primitive: Primitive, args: Sequence[Any], infer: Callable[..., Any]) -> Any:
+        values, parts, types = [], [primitive], [primitive]
         for x in args:
             is_mine = type(x) is self.cls and x.interpreter is self
             values.append(value := x.held if is_mine else self._argument(x, primitive))
-            tokens.append(value if type(value) is Value else token(value))
-        if primitive in _SHAPED and values[0].type == made:
-            return self.wrap(values[0], made)
-        if (node := self._known.get(key := (primitive, *tokens))) is None:
-            types: list[Type] = []
-            form = _form(made, types)
-            node = Node(primitive, tuple(values), tuple(map(Value, types)), form, user_line())
-            self._known[key] = node
-            self.nodes.append(node)
-        if node.form is Slot:
-            return self.wrap(node.results[0], node.results[0].type)
-        return refilled(node.form, (self.wrap(value, value.type) for value in node.results))
+            parts.append(part := value if type(value) is Value else token(value))
+            types.append(value.type if part is value else part)
+        if (outcome := self._outcomes.get(pattern := tuple(types))) is None:
+            made: list[Type] = []
+            outcome = self._outcomes[pattern] = pattern, _form(infer(*args), made), made
+        pattern, form, made = outcome
+        if primitive in _SHAPED and values[0].type == made[0]:
+            return self.wrap(values[0], made[0])
+        if (results := self._known.get(key := tuple(parts))) is None:
+            results = self._known[key] = tuple(map(Value, made))
+            line = user_line()
+            self.nodes.append(Node(primitive, tuple(values), results, form, line, None, pattern))
+        if form is Slot:
+            return self.wrap(results[0], made[0])
+        return refilled(form, map(self.wrap, results, made))
 
     def _argument(self, x: Any, primitive: Primitive) -> Any:
+        if type(x) in _PLAIN:
+            return x
         if type(x) is Site and x.place not in (self.site.place, None):
             raise self.refusal(f"an array cannot be made on {x} in a program for {self.site}")
         return self.value_of(x, primitive) if find_backend(x) else Late.read(x)
@@ -170,11 +179,11 @@ class Capture(Interpreter):
         if routed or (op.gradient_rule and not op.ours):
             args = [*map(Late.read, args)]
             if op.ours:
-                return self._node(op, args, self._inferred(op, args))
+                return self._node(op, args, functools.partial(self._inferred, op))
             body, closed, made = of_generic(op.generic, _typed(args), self.site)
             if not any(isinstance(x, Traced) for x in closed):
                 self.last_checks.append(op.watch_settings(args))
-                return self._node(Captured(op, body, closed, made), args, made)
+                return self._node(Captured(op, body, closed, made), args, lambda *_: made)
         if op.announced:
             jit = runner_of(self.backend).jit
             reason = f"{self.backend.name} registers no route for it"
@@ -190,12 +199,9 @@ class Capture(Interpreter):
             return False
         return runner_of(self.backend).lowers(self.site, op, _typed(args))
 
-    def _inferred(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
-        key = "type", op, *[type_of(x) if find_backend(x) else token(x) for x in args]
-        if key not in self._known:
-            with routes.withheld(), blaming(user_line()):  # which spares each node the search
-                self._known[key] = of_generic(op.generic, _typed(args), self.site)[2]
-        return self._known[key]
+    def _inferred(self, op: Op[..., Any], *args: Any) -> Any:
+        with routes.withheld(), blaming(user_line()):  # which spares each node the search
+            return of_generic(op.generic, _typed(args), self.site)[2]
 
 
 def _as_it_is(x: Array) -> Array:

@@ -100,7 +100,7 @@ class Plan:
         with blaming(node.line), routes.withheld() as taken:
             call, args, node = self._prepared(node)
         routes.tell(taken)
-        return call, args, node._replace(route=taken[0] if taken else None)
+        return call, args, node.routed(taken[0] if taken else None)
 
     def _prepared(self, node: Node) -> tuple[Callable[..., Any], Sequence[Any], Node]:
         """What computes the node, the arguments that it takes, and the node as it is planned."""
@@ -173,19 +173,23 @@ def _checked(node: Node, run: Callable[..., Any], backend: Any, *args: Any) -> A
     return result
 
 
+def _is_folded(node: Node) -> bool:
+    """Whether it is worth computing ahead, if its operands are constants."""
+    primitive = node.primitive
+    plain = (type(primitive) is Primitive or primitive.elementwise) and not primitive.raises
+    return plain and (node.is_view or all(math.prod(y.type.shape) <= _FOLDED for y in node.results))
+
+
 def _folded(program: Program, whole: bool) -> Program:
     """The program with each small array that depends on no input computed now."""
-    constants, nodes = dict(program.constants), []
+    constants, known, nodes = dict(program.constants), {*program.constants}, []
     for node in program.nodes:
-        plain = (
-            type(node.primitive) is Primitive or node.primitive.elementwise
-        ) and not node.primitive.raises
-        small = node.is_view or all(math.prod(y.type.shape) <= _FOLDED for y in node.results)
-        if plain and small and all(x in constants for x in node.operands):
+        if known.issuperset(node.operands) and _is_folded(node):
             y = node.primitive.compute(
                 *[constants[x] if type(x) is Value else x for x in node.args]
             )
             constants.update(zip(node.results, in_slots(node.form, y), strict=True))
+            known.update(node.results)
         else:
             nodes.append(node)
     folded = dataclasses.replace(program, nodes=nodes, constants=constants)

@@ -4,7 +4,7 @@ import copy
 import itertools
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from portarr.dispatch.backend import Array
 from portarr.dispatch.cache import cached_property
@@ -57,25 +57,45 @@ class Kernels(Primitive):
         self.inside, self.function, self.raises = inside, function, inside.raises
 
 
-class Node(NamedTuple):
-    """One call of a primitive. Its arrays are `Value`s."""
+class Node:
+    """One call of a primitive. Its arrays are `Value`s. It never changes once it is in a program.
 
-    primitive: Primitive
-    args: tuple[Any, ...]
-    results: tuple[Value, ...]
-    form: Any
-    """What the primitive returns, with `Slot` in place of each result."""
-    line: Line
-    route: Route | None = None
+    `form` is what the primitive returns, with `Slot` in place of each result.
+    """
 
-    @property
-    def operands(self) -> list[Value]:
-        return [x for x in self.args if type(x) is Value]
+    __slots__ = "_pattern", "args", "form", "line", "operands", "primitive", "results", "route"
+
+    def __init__(
+        self,
+        primitive: Primitive,
+        args: tuple[Any, ...],
+        results: tuple[Value, ...],
+        form: Any,
+        line: Line,
+        route: Route | None = None,
+        pattern: Hashable = None,
+    ) -> None:
+        self.primitive, self.args, self.results = primitive, args, results
+        self.form, self.line, self.route, self._pattern = form, line, route, pattern
+        self.operands: Sequence[Value] = [x for x in args if type(x) is Value]
+
+    def _replace(self, **changes: Any) -> "Node":
+        """Another node, as a named tuple would give."""
+        fields = ("primitive", "args", "results", "form", "line", "route")
+        return Node(**{name: getattr(self, name) for name in fields} | changes)
+
+    def routed(self, route: Route | None) -> "Node":
+        """The same call, with a note of the route that it takes."""
+        known = self.primitive, self.args, self.results, self.form, self.line
+        return Node(*known, route, self._pattern)
 
     @property
     def pattern(self) -> Hashable:
         """Equal for nodes that do the same to operands of the same types."""
-        return self.primitive, *[x.type if type(x) is Value else token(x) for x in self.args]
+        if self._pattern is None:
+            args = [x.type if type(x) is Value else token(x) for x in self.args]
+            self._pattern = self.primitive, *args
+        return self._pattern
 
     @property
     def is_view(self) -> bool:
@@ -176,6 +196,14 @@ class Program:
         last = {at: i for i, at in found.items() if self.inputs[at].donated}
         return {i: at for at, i in last.items() if self.outputs[i].type == self.inputs[at].type}
 
+    def with_bodies(self, change: Callable[["Program"], "Program"]) -> "Program":
+        """The program, with each body of its `Nested` primitives changed."""
+        nodes = [
+            node.with_bodies(change) if isinstance(node.primitive, Nested) else node
+            for node in self.nodes
+        ]
+        return replace(self, nodes=nodes)
+
     def placed(self, site: Site) -> "Program":
         """The program with all of its new arrays made there."""
         nodes = [
@@ -190,8 +218,9 @@ class Program:
         """Its nodes, and those of the programs inside them."""
         for node in self.nodes:
             yield node
-            for body in node.programs:
-                yield from body.everywhere()
+            if isinstance(node.primitive, (Nested, Kernels)):
+                for body in node.programs:
+                    yield from body.everywhere()
 
     def __call__(self, *inputs: Any) -> list[Array]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))

@@ -92,6 +92,6 @@ def with_numbers_packed(program: Program, count: int) -> tuple[Program, list[lis
 
 def silenced(program: Program) -> Program:
     """The program that no longer `acts`, for a gradient that computes its values again."""
-    nodes = [node.with_bodies(silenced) for node in program.nodes]
+    nodes = program.with_bodies(silenced).nodes
     kept = [node for node in nodes if node.results or not node.primitive.effect]
     return dataclasses.replace(program, nodes=kept)

@@ -43,8 +43,7 @@ def _compared_with_themselves(program: Program) -> set[Value]:
 def with_compared_values_materialised(program: Program) -> Program:
     """The program in which no comparison can see two roundings of one value."""
     compared, nodes = _compared_with_themselves(program), []
-    for node in program.nodes:
-        node = node.with_bodies(with_compared_values_materialised)
+    for node in program.with_bodies(with_compared_values_materialised).nodes:
         if compared.isdisjoint(node.results):
             nodes.append(node)
             continue

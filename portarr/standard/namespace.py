@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from portarr.dispatch import routes
@@ -13,6 +13,7 @@ from portarr.dispatch.dtypes import DTYPES
 from portarr.dispatch.interpreter import Site, Traced, current, each_array, site_of
 from portarr.dispatch.namespace import SPECIAL, namespace_of, place_on
 from portarr.dispatch.registry import find_backend
+from portarr.dispatch.watching import run_ours
 from portarr.errors import PortarrError
 from portarr.standard import fft, linalg, sorting  # noqa: F401  (they list their functions)
 from portarr.standard.constants import is_constant, real
@@ -90,16 +91,20 @@ class Namespace:
         lift = self._stand_ins.lift
         takes_numbers = name in (*ELEMENTWISE, *ON_A_SITE, "clip") or name.startswith("special.")
 
+        def with_first_lifted(args: Sequence[Any]) -> Sequence[Any]:
+            """A real array is lifted, so that a view of it is known for the caller's."""
+            given = args if takes_numbers or not args else (as_array(args[0]), *args[1:])
+            if given and find_backend(given[0]) is self._stand_ins.inner:
+                return lift(given[0]).borrowed(), *given[1:]
+            return given
+
         @functools.wraps(function)
         def lifted(*args: Any, **options: Any) -> Any:
             if routes.watchers and (trap := routes.trap()):
                 return trap.call(name, lifted, *args, **options)
             try:
-                given = args if takes_numbers or not args else (as_array(args[0]), *args[1:])
-                # A real array is lifted, so that a view of it is known for the caller's.
-                if given and find_backend(given[0]) is self._stand_ins.inner:
-                    given = (lift(given[0]).borrowed(), *given[1:])
-                y = function(*given, **options)
+                given = args if args and isinstance(args[0], Traced) else with_first_lifted(args)
+                y = run_ours(function, *given, **options)
             except (TypeError, AttributeError) as error:
                 return self._not_standard(name, function, args, options, error)
             return y if isinstance(y, Traced) else each_array(lift, y)

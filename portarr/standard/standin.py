@@ -8,6 +8,7 @@ from typing import Any, ClassVar, NoReturn
 from portarr.dispatch.backend import Array, Wrapper
 from portarr.dispatch.interpreter import Interpreter, Traced, current, site_of
 from portarr.dispatch.registry import find_backend
+from portarr.dispatch.watching import run_ours
 from portarr.errors import ArgumentError, ArgumentTypeError, PortarrError
 from portarr.standard import creation, elementwise, manipulation, products, statistics
 from portarr.standard.constants import Constants, is_constant, real
@@ -36,14 +37,18 @@ def _is_operand(x: Any) -> bool:
 
 
 def _binary(function: Callable[..., Any]) -> Any:
-    return lambda self, other: function(self, other) if _is_operand(other) else NotImplemented
+    def method(self: "StandIn", other: Any) -> Any:
+        is_operand = type(other) is type(self) or _is_operand(other)
+        return run_ours(function, self, other) if is_operand else NotImplemented
+
+    return method
 
 
 def _arithmetic(function: Callable[..., Any], in_place: Callable[..., Any]) -> tuple[Any, Any, Any]:
     """An operator, its reflection and its augmented assignment."""
 
     def reflected(self: "StandIn", other: Any) -> Any:
-        return function(other, self) if _is_operand(other) else NotImplemented
+        return run_ours(function, other, self) if _is_operand(other) else NotImplemented
 
     def augmented(self: "StandIn", other: Any) -> Any:
         # NumPy's 0-d results are scalars, so `loss += penalty` writes to nothing.
@@ -69,6 +74,10 @@ def _reading(how: str, f: Callable[..., Any]) -> Any:
         return f(self.interpreter.read(self, how), *args, **options)
 
     return method
+
+
+def _selected(x: Array, key: Any) -> Any:
+    return Selection(x, key).of(x)
 
 
 def _host(x: Array) -> Any:
@@ -139,14 +148,14 @@ class StandIn(Traced):
         return (self[i] for i in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        y = Selection(self, key).of(self)
+        y = run_ours(_selected, self, key)
         y.source = None if y.memory is None else (self, key)
         return y
 
     # Writes
 
     def viewed_by(self, view: Any) -> None:
-        self._shared().append(weakref.ref(view))
+        (self.memory or self._shared()).append(weakref.ref(view))
         view.memory = self.memory
 
     def _shared(self) -> Memory:

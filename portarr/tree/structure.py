@@ -17,6 +17,8 @@ Node: TypeAlias = tuple[int, NodeKind, Any, Sequence[Any], Sequence[int]]
 
 EXACT = DictKind, CollectionKind, TupleKind, RecordKind
 """The kinds whose `aux` is equal only where it means the same."""
+_UNEQUAL = frozenset({int, range, str, type(None)})
+"""Classes whose values never equal one another's, so that a shape needs no token for each size."""
 
 
 @uncollected
@@ -66,6 +68,10 @@ def token(value: Any) -> object:
     cls = type(value)
     if cls is float:
         return cls, value.hex()
+    if cls in _UNEQUAL:
+        return cls, value
+    if cls is tuple and _UNEQUAL.issuperset(map(type, value)):
+        return cls, value, None
     if cls in (tuple, list):
         return cls, *map(token, value)
     if cls is dict:

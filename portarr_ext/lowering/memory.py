@@ -1,6 +1,7 @@
 """Giving buffers their places: the same one where that spares a copy, and else in one arena."""
 
 import bisect
+import heapq
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
@@ -20,14 +21,14 @@ def aligned(size: int) -> int:
     return -(-size // LINE) * LINE
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Life:
     buffer: Buffer
     first: int
     last: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Home:
     """Buffers that have one place, in the order of their lives."""
 
@@ -57,9 +58,11 @@ def _lives(
     places = {step: i for i, step in enumerate(steps)}
     loops: list[tuple[int, int]] = []  # those that are open, outermost first
     for i, step in enumerate(steps):
-        for x in dict.fromkeys(step.buffers()):
-            life = lives.get(x) or lives.setdefault(x, _Life(x, i if x.constant is None else -1, i))
-            life.last = max(life.last, i)
+        for x in step.buffers():
+            if (life := lives.get(x)) is None:
+                life = lives[x] = _Life(x, i if x.constant is None else -1, i)
+            elif life.last < i:
+                life.last = i
             for start, end in loops:  # what a loop finds there must be there at each turn
                 life.last = max(life.last, end) if life.first < start else life.last
         loops = [loop for loop in loops if loop[1] > i]
@@ -135,19 +138,35 @@ def placed(
 def _packed(homes: Iterable[_Home]) -> tuple[dict[Buffer, int], int]:
     """Each in the lowest gap that is free for its life, which keeps few cache lines in use."""
     offsets: dict[Buffer, int] = {}
-    taken: list[tuple[int, int, int]] = []  # start, end, and the last step
-    total, now = 0, -1
+    gaps: list[list[int]] = []  # the start and the end of each, in order
+    taken: list[tuple[int, int, int]] = []  # a heap of the last step, the start and the end
+    top = total = 0
     for home in sorted(homes, key=lambda home: home.lives[0].first):
         first = home.lives[0]
+        while taken and taken[0][0] < first.first:
+            _free(gaps, *heapq.heappop(taken)[1:])
+        if gaps and gaps[-1][1] == top:
+            top = gaps.pop()[0]
         size = aligned(first.buffer.count * first.buffer.itemsize)
-        if first.first > now:
-            taken, now = [own for own in taken if own[2] >= first.first], first.first
-        start = 0
-        for low, high, _ in taken:
-            if low - start >= size:
+        for i, (start, end) in enumerate(gaps):
+            if end - start >= size:
+                gaps[i : i + 1] = [[start + size, end]] if end - start > size else []
                 break
-            start = high
-        bisect.insort(taken, (start, start + size, max(life.last for life in home.lives)))
-        offsets.update((life.buffer, start) for life in home.lives)
-        total = max(total, start + size)
+        else:
+            start, top = top, top + size
+        if size:
+            heapq.heappush(taken, (max([life.last for life in home.lives]), start, start + size))
+        for life in home.lives:
+            offsets[life.buffer] = start
+        total = max(total, top)
     return offsets, total
+
+
+def _free(gaps: list[list[int]], start: int, end: int) -> None:
+    """Add a gap, as one with any that it touches."""
+    low = high = bisect.bisect(gaps, [start])
+    if low and gaps[low - 1][1] == start:
+        start = gaps[low := low - 1][0]
+    if high < len(gaps) and gaps[high][0] == end:
+        end, high = gaps[high][1], high + 1
+    gaps[low:high] = [[start, end]]

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from portarr.plugin import Nested, Node, Program, Rows, Slot, Value
-from portarr.tree.structure import token
 
 PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "conv", "conv_grad"})
 """A repeat begins with one of these. Their operands must be in memory, so it splits few regions."""
@@ -44,7 +43,8 @@ def with_blocks(program: Program) -> Program:
     if len(starts) < FEWEST_REPEATS or len(nodes) < FEWEST_NODES:
         return program
     numbers: dict[Hashable, int] = {}
-    labels = [numbers.setdefault(_label(x, program), len(numbers)) for x in nodes]
+    constants = {*program.constants}
+    labels = [numbers.setdefault(_label(x, constants), len(numbers)) for x in nodes]
     last_read = {x: i for i, node in enumerate(nodes) for x in node.operands}
     last_read.update(dict.fromkeys(program.outputs, len(nodes)))
     in_c_order = {*program.outputs}
@@ -75,8 +75,8 @@ def with_blocks(program: Program) -> Program:
         if key not in blocks:
             inside = nodes[span.start : span.stop]
             read = {x for node in inside for x in node.operands}
-            constants = {x: array for x, array in program.constants.items() if x in read}
-            body = Program(program.site, inputs, inside, outputs, constants)
+            kept = {x: array for x, array in program.constants.items() if x in read}
+            body = Program(program.site, inputs, inside, outputs, kept)
             blocks[key] = Block(body, [y in in_c_order for y in outputs])
         form, line = (Slot,) * len(outputs), nodes[span.start].line
         shorter += *nodes[done : span.start], Node(blocks[key], (*inputs,), (*outputs,), form, line)
@@ -84,11 +84,12 @@ def with_blocks(program: Program) -> Program:
     return dataclasses.replace(program, nodes=[*shorter, *nodes[done:]])
 
 
-def _label(node: Node, program: Program) -> Hashable:
+def _label(node: Node, constants: set[Value]) -> Hashable:
     """Equal for nodes that differ only in operands that are not constants."""
-    constants = program.constants
-    args = [(x if x in constants else x.type) if type(x) is Value else token(x) for x in node.args]
-    return node.primitive, node.primitive.raises and node.line, *args
+    if constants.isdisjoint(node.operands) and not node.primitive.raises:
+        return node.pattern
+    operands = [x if x in constants else None for x in node.operands]
+    return node.pattern, node.primitive.raises and node.line, *operands
 
 
 def _repeats(nodes: Sequence[Node], labels: list[int], starts: Sequence[int]) -> Iterator[range]:

@@ -13,6 +13,7 @@ from portarr.plugin import (
     Array,
     Arrays,
     Kernels,
+    Nested,
     Node,
     Primitive,
     Program,
@@ -62,7 +63,7 @@ def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int,
 
 
 def _is_free(node: Node) -> bool:
-    return type(node.primitive) is Primitive and node.primitive.name in _FREE
+    return node.primitive.name in _FREE and type(node.primitive) is Primitive
 
 
 def _taken(program: Program, target: Target) -> Iterator[bool]:
@@ -110,20 +111,19 @@ def _runs(program: Program, taken: Sequence[bool]) -> Iterator[Node | list[Node]
         yield from views
 
 
-def _announced(node: Node, target: Target, backend: str) -> Node:
-    def announced(body: Program) -> Program:
-        return dataclasses.replace(body, nodes=[_announced(x, target, backend) for x in body.nodes])
-
-    node = node.with_bodies(announced)
-    if not isinstance(node.primitive, (Op, Rows)):
-        return node
-    return _routed(node, backend, f"among the program's {target.name}")
-
-
-def _routed(node: Node, backend: str, reason: str) -> Node:
-    route = routes.Route(node.primitive.label, backend, "kernel", reason, *node.line)
-    routes.tell([route])
-    return node._replace(route=route)
+def _announced(program: Program, reason: str) -> Program:
+    """Tell the watchers of each operation's route, and return the program with those noted."""
+    nodes, backend = [*program.nodes], program.site.backend.name
+    known: dict[Hashable, routes.Route] = {}
+    for i, node in enumerate(program.nodes):
+        if isinstance(node.primitive, Nested):
+            nodes[i] = node.with_bodies(functools.partial(_announced, reason=reason))
+        if isinstance(node.primitive, (Op, Rows)):
+            if (route := known.get(key := (node.primitive.label, node.line))) is None:
+                route = known[key] = routes.Route(key[0], backend, "kernel", reason, *node.line)
+            routes.tell([route])
+            nodes[i] = nodes[i].routed(route)
+    return dataclasses.replace(program, nodes=nodes)
 
 
 def segmented(program: Program, target: Target, memory: Memory) -> Program:
@@ -177,11 +177,13 @@ def _segment(
     if not inputs:
         return []
     constants.pop(inputs[0], None)
-    nodes = [_announced(node, target, program.site.backend.name) for node in nodes]
     inside = Program(program.site, inputs, nodes, outputs, constants)
+    inside = _announced(inside, f"among the program's {target.name}")
     segment = _kernels(target, memory, inside, {})
     if memory.overwrites and (over := inside.donations()):
         positions = [*map(over.get, range(len(outputs)))]
         segment.overwriting = _kernels(target, memory, inside, over), positions
-    node = Node(segment, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), nodes[-1].line)
-    return [_routed(node, program.site.backend.name, f"a run of {target.name}")]
+    backend, line = program.site.backend.name, nodes[-1].line
+    route = routes.Route(segment.label, backend, "kernel", f"a run of {target.name}", *line)
+    routes.tell([route])
+    return [Node(segment, tuple(inputs), tuple(outputs), (Slot,) * len(outputs), line, route)]

@@ -23,10 +23,10 @@ class Step:
     takes_epilogue = False
     """Whether it writes one view, and can take the region that reads that as an epilogue."""
 
-    def buffers(self) -> Iterator[Buffer]:
+    def buffers(self) -> Iterable[Buffer]:
         """Those whose memory it uses."""
-        sources = (x.source for x in (*self.reads, *self.writes) if type(x.source) is Buffer)
-        return (source.within or source for source in sources)
+        views = *self.reads, *self.writes
+        return [source.within or source for x in views if type(source := x.source) is Buffer]
 
     def followed_by(self, step: "Step", later: bool) -> "Step | None":
         """One step for both, if there can be one. `later` steps may read its result too."""

@@ -131,3 +131,39 @@ def test_the_watch_goes_on_after_an_error_in_portarrs_own_work():
     for settings["scale"] in 2.0, 3.0, 3.0:
         assert_close(f(X), X * settings["scale"])
     assert f._captures.count == 2 and sys.gettrace() is before
+
+
+_LENGTH = 2
+
+
+class _Length:
+    def __index__(self):
+        return _LENGTH
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda xp, x, n: xp.reshape(x, (n, -1)),
+        lambda xp, x, n: xp.reshape(x, shape=[n, -1]),
+        lambda xp, x, n: x[:n],
+        lambda xp, x, n: x[None, ..., 1:n],
+    ],
+)
+def test_a_users_code_that_portarr_calls_for_an_argument_is_watched(use, monkeypatch):
+    f, x = pa.compile(lambda x: use(pa.namespace(x), x, _Length())), np.arange(6.0)
+    for length in 2, 3:
+        monkeypatch.setitem(globals(), "_LENGTH", length)
+        assert_close(f(x), use(np, x, length))
+
+
+def test_nodes_that_are_alike_keep_their_own_lines():
+    def f(x, y):
+        x = pa.namespace(x).reshape(pa.sigmoid(x)[1:], (2, 1)) * 2
+        y = pa.namespace(y).reshape(pa.sigmoid(y)[1:], (2, 1)) * 2
+        return x, y
+
+    compiled, first = pa.compile(f), f.__code__.co_firstlineno + 1
+    compiled(X, X + 1)
+    lines = [node.line.number for node in compiled._captures._programs.all()[0].program.nodes]
+    assert lines == [first] * (len(lines) // 2) + [first + 1] * (len(lines) // 2)
