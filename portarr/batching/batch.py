@@ -14,7 +14,6 @@ from portarr.dispatch.interpreter import (
     Type,
     each_array,
     opens_interpreter,
-    site_of,
     type_of,
 )
 from portarr.dispatch.op import Op
@@ -66,9 +65,6 @@ class Batch(Interpreter):
             return primitive.generic(*(self.constant(x) if find_backend(x) else x for x in args))
         y = bind(_Mapped(primitive, self.site, self.size, mapped), values)
         return each_array(self.example, y)
-
-    def place(self, x: Traced) -> str | None:
-        return site_of(x.held).place
 
 
 @opens_interpreter

@@ -7,7 +7,7 @@ import types
 import zlib
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from portarr.dispatch.nodes import NodeKind
 from portarr.errors import PluginError
 
 Array: TypeAlias = Any
+A = TypeVar("A")
+"""An array's type in a public signature, so that a tensor in is a tensor out."""
 Host: TypeAlias = np.ndarray[Any, Any]
 
 PROTOCOL = 1

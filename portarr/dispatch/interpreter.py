@@ -156,7 +156,7 @@ class Interpreter:
 
     def place(self, x: Traced) -> str | None:
         """Where the array that `x` stands for is."""
-        return self.site.place
+        return self.site.place if self.stages else site_of(x.held).place
 
     def read(self, x: Traced, how: str) -> Array:
         """The real array behind `x`, for code that needs its values in the way that `how` says."""

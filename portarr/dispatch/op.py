@@ -40,7 +40,7 @@ class Candidate:
 
 
 class Op(Primitive, Generic[P, R]):
-    """A primitive that picks a route by the backend of its array arguments; made by `op`.
+    """A primitive that picks a route by the backend of its array arguments; made by `portarr.op`.
 
     The rules that it lacks come from its generic body.
     """
@@ -209,22 +209,6 @@ class Packed(Op[..., Any]):
 
     def ruling(self, count: int) -> tuple[Op[..., Any], Layout]:
         return self.whole, self.layout
-
-
-def op(generic: Callable[P, R]) -> Op[P, R]:
-    """Make a function written in array-API terms an operation that can take faster routes.
-
-    >>> import numpy as np, portarr as pa
-    >>> @op
-    ... def square(x):
-    ...     return x * x
-    >>> @square.register("numpy")
-    ... def numpy_square(x):
-    ...     return np.square(x)
-    >>> square(np.arange(3)), pa.explain(square, np.arange(3)).kind
-    (array([0, 1, 4]), 'native')
-    """
-    return Op(generic)
 
 
 built_in: dict[str, Op[..., Any]] = {}

@@ -17,9 +17,8 @@ from portarr.program.program import Program
 from portarr.program.runner import Arrays, runner_of
 from portarr.program.simplify import silenced, with_new_outputs
 from portarr.tree.devices import tree_device
-from portarr.tree.flat import outline
 from portarr.tree.structure import Structure
-from portarr.tree.walk import walk
+from portarr.tree.walk import contents_of, walk
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -47,8 +46,8 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
 
         def of_arrays(*arrays: Array) -> Arrays:
             positional, named = copy = given.structure.fill(arrays)
-            before, result = _contents(copy), walk(f(*positional, **named))
-            if _contents(copy) != before:
+            before, result = contents_of(copy), walk(f(*positional, **named))
+            if contents_of(copy) != before:
                 raise TraceError(
                     f"{user_line()}: a function under remat changed an argument, of which it has "
                     "only a copy; return the new value instead"
@@ -60,11 +59,6 @@ def remat(f: Callable[P, R]) -> Callable[P, R]:
         return made[0].fill(results)
 
     return forgetting
-
-
-def _contents(tree: Any) -> object:
-    flat = walk(tree, brief=True)
-    return outline(flat), [*map(id, flat.leaves)]
 
 
 def _as_one_node(f: Callable[..., Arrays], site: Site, arrays: Arrays, again: bool) -> Arrays:

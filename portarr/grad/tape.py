@@ -196,9 +196,6 @@ class Tape(Interpreter):
         """How a result of the function was made, if it depends on the inputs."""
         return y.node if isinstance(y, Traced) and y.interpreter is self else None
 
-    def place(self, x: Traced) -> str | None:
-        return site_of(x.held).place
-
     def read(self, x: Traced, how: str) -> Array:
         if isinstance(x.held, Traced) and not x.held.interpreter.lenient:
             return x.held.interpreter.read(x.held, how)

@@ -42,11 +42,10 @@ from portarr.guards.contents import (
     wrapped_by,
 )
 from portarr.tree.classify import action_of
-from portarr.tree.flat import outline
 from portarr.tree.kinds import ATOMS, Sealed
 from portarr.tree.objects import RecordKind
 from portarr.tree.structure import token
-from portarr.tree.walk import walk
+from portarr.tree.walk import contents_of, walk
 
 UNKNOWN: Any = object()
 """A value that the function has, and that following its instructions did not show."""
@@ -381,7 +380,9 @@ class Reads:
             type(kind) is RecordKind and not dataclasses.is_dataclass(x)
         ):
             return []
-        self.guard(id(x), name := self.name_of(x), functools.partial(_outline, x), same=operator.eq)
+        self.guard(
+            id(x), name := self.name_of(x), functools.partial(contents_of, x), same=operator.eq
+        )
         return [self.reached(own, name) for own in walk(x, brief=True).leaves]
 
     def _cache(self, cache: Any) -> list[Any]:
@@ -429,11 +430,6 @@ def _current(variable: contextvars.ContextVar[Any]) -> Any:
         return variable.get()
     except LookupError:
         return ABSENT
-
-
-def _outline(tree: Any) -> Any:
-    flat = walk(tree, brief=True)
-    return outline(flat), [*map(id, flat.leaves)]
 
 
 def _include(entries: list[tuple[Any, Any]], earlier: list[tuple[Any, Any]]) -> bool:

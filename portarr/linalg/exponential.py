@@ -4,13 +4,12 @@ It follows Higham (2005), with the norms of powers that Al-Mohy and Higham (2009
 """
 
 import math
-from typing import TypeVar
 
 import numpy as np
 
 from portarr.compiler.compile import compile
 from portarr.dispatch.arrays import dtype_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.interpreter import Traced
 from portarr.dispatch.registry import backend_of
 from portarr.flow.control import while_loop
@@ -22,8 +21,6 @@ from portarr.standard import elementwise, statistics
 from portarr.standard.linalg import diagonal
 from portarr.standard.manipulation import expand_dims, matrix_transpose, squeeze
 from portarr.standard.operands import cast, copy
-
-A = TypeVar("A")
 
 _PADE = [math.comb(13, k) / math.perm(26, k) for k in range(14)]
 """The coefficients of the approximant's numerator, from the constant up."""

@@ -10,13 +10,12 @@ autodiff follows the call, by adding the change to the argument of `f`.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 import numpy as np
 
 from portarr.dispatch import autodiff
 from portarr.dispatch.arrays import constant, dtype_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import COMPLEX
 from portarr.dispatch.interpreter import Traced
@@ -33,7 +32,6 @@ from portarr.standard.linalg import diagonal
 from portarr.standard.manipulation import expand_dims, matrix_transpose
 from portarr.standard.operands import cast, copy, together
 
-A = TypeVar("A")
 Elementwise = Callable[[Array], Array]
 
 _INNER = (3 - math.sqrt(5)) / 2

@@ -1,12 +1,11 @@
 """Linear systems, and the factorisations that solve them."""
 
 import math
-from typing import TypeVar
 
 import numpy as np
 
 from portarr.dispatch.arrays import dtype_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.interpreter import Type
 from portarr.linalg.operands import finite_or_zero, narrowed, solved, working
 from portarr.ops.operands import flag
@@ -16,8 +15,6 @@ from portarr.primitives import linalg, shapes
 from portarr.standard.linalg import cholesky_factor
 from portarr.standard.manipulation import matrix_transpose, span
 from portarr.standard.operands import copy
-
-A = TypeVar("A")
 
 
 def _unless_singular(op: str, a: Array, b: Array) -> Array:

@@ -3,18 +3,16 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.arrays import dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import Op, checks_for
 from portarr.ops.operands import REAL, checked_dtype, flag, narrowed, reshaped, widened
-
-A = TypeVar("A")
 
 # Hendrycks and Gimpel's approximation, with 0.5 * (1 + tanh(z)) written as sigmoid(2 * z).
 TANH_SCALE, TANH_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

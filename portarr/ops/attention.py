@@ -9,10 +9,10 @@ import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace, scope_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.escapes import may_have_gradient
@@ -32,7 +32,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 SCORES = 2**23
 """How many scores a route may hold at a time in host memory."""
 _MASKS = FLOATING | {"bool"}

@@ -1,17 +1,15 @@
 """`binary_cross_entropy`. A route gives each element's loss, in the dtype in which it is summed."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING, promote
 from portarr.dispatch.op import checks_for
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.cross_entropy import REDUCTIONS, Reduction, reduced
 from portarr.ops.fused_activations import decay, formula
 from portarr.ops.operands import REAL, checked_dtype, misfit, narrowed, one_of, widened
-
-A = TypeVar("A")
 
 
 @formula

@@ -1,10 +1,9 @@
 """`bincount`, as a scatter into zeros."""
 
 import math
-from typing import TypeVar
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import DTYPES, INEXACT, INTEGER
 from portarr.dispatch.interpreter import site_of
@@ -14,8 +13,6 @@ from portarr.ops.composite import Composite
 from portarr.ops.lookup import checked_ids
 from portarr.ops.operands import checked_dtype, integer, kept_or, misfit
 from portarr.ops.scatter import scattered
-
-A = TypeVar("A")
 
 
 @Composite

@@ -5,10 +5,10 @@ statistics are constants, in the dtype in which `x` accumulates.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING, wide_dtype
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
@@ -27,8 +27,6 @@ from portarr.ops.operands import (
     widened,
 )
 from portarr.primitives.elementwise import stop_gradient
-
-A = TypeVar("A")
 
 
 def _in_three_axes(x: Array, last: bool, pooled: bool) -> tuple[Array, bool]:

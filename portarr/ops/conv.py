@@ -1,10 +1,10 @@
 """`conv` and its gradient."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import folding, merged, parted, spread_over
 from portarr.dispatch.dtypes import FLOATING, promote, wide_dtype
 from portarr.dispatch.op import checks_for
@@ -13,8 +13,6 @@ from portarr.ops.conv_generic import _conv, _conv_grad
 from portarr.ops.operands import REAL, checked_dtype, integer, promoted, widened
 from portarr.ops.window import Window
 from portarr.ops.window_checks import Padding, Sizes, check_dy, sliding, spatial_shape
-
-A = TypeVar("A")
 
 
 @_conv.gradient

@@ -3,10 +3,10 @@
 A route gets the `Window` of that `conv`, whose results are as many as the elements of `x`.
 """
 
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.errors import ArgumentError
@@ -24,7 +24,6 @@ from portarr.ops.window_checks import (
     spatial_shape,
 )
 
-A = TypeVar("A")
 _NAME = "conv_transpose"
 
 

@@ -3,10 +3,10 @@
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Literal, TypeAlias, cast
 
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import leading, spread_over
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.escapes import may_have_gradient
@@ -30,7 +30,6 @@ from portarr.ops.operands import (
 )
 from portarr.ops.products import matmul
 
-A = TypeVar("A")
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 REDUCTIONS = "mean", "sum", "none"
 _NAME = "cross_entropy"

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable
-from typing import TypeVar
 
 from portarr.dispatch.arrays import namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.op import checks_for
 from portarr.ops.associative_scan import prefixes
 from portarr.ops.composite import Composite
@@ -18,8 +17,6 @@ from portarr.ops.operands import (
     narrowed,
     widened,
 )
-
-A = TypeVar("A")
 
 
 def _running(f: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:

@@ -1,10 +1,9 @@
 """Reading and replacing a run of slices whose start is known only when the program runs."""
 
 import numbers
-from typing import TypeVar
 
 from portarr.dispatch.arrays import common_backend, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import DTYPES, INTEGER
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import checks_for
@@ -14,8 +13,6 @@ from portarr.ops.composite import Composite
 from portarr.ops.lookup import OutOfRange, as_index, in_range, positions_of
 from portarr.ops.operands import checked_axis, checked_dtype, integer, kept_or, misfit, reshaped
 from portarr.ops.scatter import cast_to_fit, scattered
-
-A = TypeVar("A")
 
 
 def _indices(name: str, x: Array, start: Array, size: int, axis: int) -> Array:

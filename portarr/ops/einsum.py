@@ -8,12 +8,12 @@ import functools
 import math
 import re
 import string
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from portarr.dispatch.arrays import as_array, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.op import checks_for
@@ -22,7 +22,6 @@ from portarr.ops.composite import Composite
 from portarr.ops.operands import NUMERIC, promoted, reshaped
 from portarr.ops.products import _matmul
 
-A = TypeVar("A")
 Shapes: TypeAlias = tuple[tuple[int, ...], ...]
 Term: TypeAlias = tuple[Array, str]
 """An array, and a letter for each of its axes."""

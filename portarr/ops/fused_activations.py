@@ -5,17 +5,15 @@ a slope instead, where that is shorter.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.compiler.fuse import fuse
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import checks_for
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.composite import Composite
 from portarr.ops.operands import checked_dtype, real_number
-
-A = TypeVar("A")
 
 
 def formula(f: Callable[..., Array]) -> Composite:

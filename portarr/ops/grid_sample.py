@@ -4,10 +4,10 @@ import functools
 import itertools
 import math
 import operator
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import site_of
@@ -27,7 +27,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 _SHARPNESS = -0.75
 """The free parameter of cubic convolution, as torch sets it."""
 

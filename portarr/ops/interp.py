@@ -2,12 +2,11 @@
 
 import math
 import numbers
-from typing import TypeVar
 
 import numpy as np
 
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import FLOATING, promote, wide_dtype
 from portarr.dispatch.interpreter import site_of
@@ -27,8 +26,6 @@ from portarr.ops.operands import (
     reshaped,
     widened,
 )
-
-A = TypeVar("A")
 
 
 def between(low: Array, high: Array, share: Array) -> Array:

@@ -1,17 +1,15 @@
 """`logsumexp`. A route reduces one `axis`, which is neither negative nor empty, and keeps it."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import along_the_next
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.ops.operands import checked_axes, checked_dtype, flag, narrowed, reshaped, widened
-
-A = TypeVar("A")
 
 
 def _powers(x: Array, axis: int) -> tuple[Array, Array, Array, Array]:

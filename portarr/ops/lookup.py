@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import LONG_SUM, Array
+from portarr.dispatch.backend import LONG_SUM, A, Array
 from portarr.dispatch.batches import merged, parted, spread_over
 from portarr.dispatch.dtypes import DTYPES, HALF, INTEGER
 from portarr.dispatch.interpreter import type_of
@@ -22,7 +22,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 _DRIFTING = HALF | {"float32", "complex64"}
 
 

@@ -3,10 +3,10 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import aligned, along_the_next, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
 from portarr.dispatch.op import Op, checks_for
@@ -21,8 +21,6 @@ from portarr.ops.operands import (
     reshaped,
     widened,
 )
-
-A = TypeVar("A")
 
 
 def _shifted(x: Array, axis: int) -> Array:

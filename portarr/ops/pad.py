@@ -1,11 +1,11 @@
 """`pad`. A route gets `(before, after)` for each axis, and a `value` that the dtype holds."""
 
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from portarr.dispatch.arrays import constant, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import DTYPES, FLOATING, host_dtype, number_for
 from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
@@ -14,7 +14,6 @@ from portarr.ops.operands import checked_dtype, integer, misfit, one_of
 from portarr.ops.resize import Stretch, resize_grad, sources
 from portarr.ops.window_checks import is_listed
 
-A = TypeVar("A")
 Widths: TypeAlias = tuple[tuple[int, int], ...]
 
 

@@ -3,12 +3,12 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_of
-from portarr.dispatch.backend import Array, Wrapper
+from portarr.dispatch.backend import A, Array, Wrapper
 from portarr.dispatch.batches import aligned
 from portarr.dispatch.dtypes import number_for
 from portarr.dispatch.interpreter import Type
@@ -28,7 +28,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 _RULE = "need shapes (..., m, k) and (..., k, n) whose batch axes broadcast"
 
 

@@ -3,10 +3,10 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 from portarr.dispatch.arrays import as_array, astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import promote
 from portarr.dispatch.escapes import may_have_gradient
@@ -31,7 +31,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 Axes: TypeAlias = int | Sequence[int] | None
 _RANGE = "quantile: q must be from 0 to 1, so divide a percentage by 100"
 

@@ -1,12 +1,12 @@
 """`resize`. A route's `x` has a `Stretch` for each spatial axis, and any number of leading ones."""
 
 import functools
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from portarr.dispatch.arrays import constant, dtype_of, namespace
-from portarr.dispatch.backend import Array, Host
+from portarr.dispatch.backend import A, Array, Host
 from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import DTYPES, FLOATING
 from portarr.dispatch.op import Op, checks_for
@@ -16,8 +16,6 @@ from portarr.ops.operands import checked_dtype, flag, one_of, widened
 from portarr.ops.scatter import scattered
 from portarr.ops.taps import constant_along
 from portarr.ops.window_checks import Sizes, adaptive
-
-A = TypeVar("A")
 
 
 class Stretch(NamedTuple):

@@ -7,11 +7,11 @@ it may write its result over `x`.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from portarr.dispatch import autodiff
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array, Backend, Wrapper
+from portarr.dispatch.backend import A, Array, Backend, Wrapper
 from portarr.dispatch.batches import merged, parted, spread_over
 from portarr.dispatch.calls import with_rule
 from portarr.dispatch.dtypes import COMPLEX, DTYPES, INEXACT, INTEGER
@@ -35,7 +35,6 @@ from portarr.ops.operands import (
     widened,
 )
 
-A = TypeVar("A")
 COMBINE = {"sum": "add", "max": "maximum", "min": "minimum"}
 """The standard's function for each `reduce` but "set"."""
 _TAKES = {"set": DTYPES, "sum": NUMERIC, "max": REAL, "min": REAL}

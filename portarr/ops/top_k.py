@@ -1,16 +1,12 @@
 """`top_k`. A route finds only the indices, along the last axis, for a `k` of at least 1."""
 
-from typing import TypeVar
-
 from portarr.dispatch.arrays import astype, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import leading
 from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of
 from portarr.ops.operands import REAL, checked_axis, checked_dtype, integer, misfit, widened
-
-A = TypeVar("A")
 
 
 @Op

@@ -13,7 +13,7 @@ from portarr.optim.groups import grouped
 from portarr.optim.start import check_no_overlap
 from portarr.optim.state import Layout
 from portarr.optim.ties import check_still_tied, total_gradient
-from portarr.optim.where import names
+from portarr.optim.where import by_name
 from portarr.tree.flat import Flat, pick
 from portarr.tree.overlap import Footprint, overlaps
 from portarr.tree.path import listed, quoted
@@ -130,20 +130,9 @@ def _matching(layout: Layout, flat: Flat, given: Flat) -> Matching:
     return layout.matchings.add(None, _new_matching(layout, flat, given, signature))
 
 
-def _leaves_by_path(flat: Flat) -> dict[str, int]:
-    places = list(flat.occurrences())
-    return dict(zip(names(path for path, _ in places), (i for _, i in places), strict=True))
-
-
-def _slots_by_path(flat: Flat) -> dict[str, int]:
-    """The slot of everything that is not a container."""
-    ends = list(flat.ends(flat.node_at))
-    return dict(zip(names(path for path, _ in ends), (slot for _, slot in ends), strict=True))
-
-
 def _new_matching(layout: Layout, flat: Flat, given: Flat, signature: object) -> Matching:
     """How the walked parameters and gradients match the entries. It raises if they do not."""
-    leaf_at, slot_at = _leaves_by_path(flat), _slots_by_path(given)
+    leaf_at, slot_at = by_name(flat.occurrences()), by_name(given.ends(given.node_at))
     trainable = flat.trainable()
     trains = {path: trainable[leaf] for path, leaf in leaf_at.items()}
     paths = [(entry.path, *entry.tied) for entry in layout.entries]
@@ -186,7 +175,7 @@ def _new_matching(layout: Layout, flat: Flat, given: Flat, signature: object) ->
     unused = (flat.leaf_slots[leaf] for leaf in idle)
     self_frozen = [slot for slot in unused if not backend_of(x := flat.objects[slot]).trains(x)]
     if unties := _shared(layout, paths, leaf_at, flat):
-        leaf_at = _leaves_by_path(flat := walk(flat.objects[0], ties=False))
+        leaf_at = by_name((flat := walk(flat.objects[0], ties=False)).occurrences())
     firsts = [first for first, *_ in slots]
     tied = {
         i: ([leaf_at[path] for path in paths[i]], slots[i])

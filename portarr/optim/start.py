@@ -12,7 +12,7 @@ from portarr.errors import ArgumentError, ArgumentTypeError, TieError, TreeError
 from portarr.optim.pairs import as_working
 from portarr.optim.rule import NoRule, Rule, checked
 from portarr.optim.state import Entry, Form, Layout, State, assembled, unnest
-from portarr.optim.where import names, select
+from portarr.optim.where import by_name, select
 from portarr.program.stepper import computing, stepper_of
 from portarr.standard.rule_namespace import RuleNamespace
 from portarr.tree.flat import Flat
@@ -74,8 +74,7 @@ def _parameters(flat: Flat, ties: bool) -> list[tuple[int, list[str]]]:
             raise ArgumentTypeError(f"the parameter at {quoted(flat.paths[i])} is {special}")
     check_no_overlap(flat)
     found: dict[Any, tuple[int, list[str]]] = {}
-    places = list(flat.occurrences())
-    for name, (_, leaf) in zip(names(path for path, _ in places), places, strict=True):
+    for name, leaf in by_name(flat.occurrences()).items():
         if trains[leaf]:
             found.setdefault(leaf if ties else name, (leaf, []))[1].append(name)
     return list(found.values())

@@ -12,11 +12,11 @@ Where: TypeAlias = str | Callable[[Path], Any] | Sequence[str] | None
 """A glob on the path, several, or a predicate of it. None is every path."""
 
 
-def names(paths: Iterable[Path]) -> list[str]:
-    """A string for each path. Those that print alike, as with a key "a.b", are spelt out."""
-    paths = list(paths)
-    counts = collections.Counter(paths)
-    return [str(path) if counts[path] == 1 else repr(path.keys) for path in paths]
+def by_name(places: Iterable[tuple[Path, int]]) -> dict[str, int]:
+    """Key each number by its path. Paths that print alike, as with a key "a.b", are spelt out."""
+    places = list(places)
+    counts = collections.Counter(path for path, _ in places)
+    return {str(path) if counts[path] == 1 else repr(path.keys): n for path, n in places}
 
 
 def _as_path(name: str) -> Path:

@@ -1,10 +1,10 @@
 """Picking indices, evenly or by weight, with or without replacement."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import working_dtype
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
@@ -18,8 +18,6 @@ from portarr.random.threefry import Words, open_unit
 from portarr.standard.elementwise import where
 from portarr.standard.operands import copy, filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 _LEVELS = 8
 """How many levels of the tree one random number serves. Each uses up some of its digits."""

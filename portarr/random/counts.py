@@ -6,10 +6,10 @@ float32 rest, and only the distance from it is rounded.
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import as_array, astype, dtype_of
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import INTEGER, working_dtype
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
@@ -35,8 +35,6 @@ from portarr.random.uniforms import without_bits
 from portarr.standard.elementwise import where
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 _LARGE = 24
 """From this mean up, the series gives the distribution function within 1e-8."""

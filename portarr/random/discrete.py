@@ -1,10 +1,10 @@
 """Draws of booleans and of integers. The integers are int32, which every device has."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import as_array, astype, common_backend, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING, INTEGER, working_dtype
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
@@ -25,8 +25,6 @@ from portarr.random.keys import split
 from portarr.random.threefry import TOP_BIT, Words, top, unit
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 _INT32 = range(TOP_BIT, 2**31)
 

@@ -1,9 +1,9 @@
 """Dropout."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import as_array, astype, common_backend
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import FLOATING
 from portarr.dispatch.interpreter import staging
 from portarr.dispatch.registry import backend_of
@@ -17,8 +17,6 @@ from portarr.random.threefry import Words
 from portarr.standard.elementwise import where
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 
 def _dropped(xp: RuleNamespace, words: Words, keep: Array, scale: Array, x: Array) -> Array:

@@ -7,11 +7,11 @@ that does not depend on it, and its plain derivatives of every order are unbiase
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from portarr.compiler.fuse import fuse
 from portarr.dispatch.arrays import astype, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import working_dtype
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
@@ -35,8 +35,6 @@ from portarr.random.threefry import Words, open_unit, unit
 from portarr.standard.elementwise import where
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 
 class _Precision(NamedTuple):

@@ -1,11 +1,11 @@
 """Making keys."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from portarr.dispatch.arrays import astype, from_host, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.device import resolve
 from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.late import Late
@@ -22,8 +22,6 @@ from portarr.random.draw import Recipe
 from portarr.random.threefry import TOP_BIT, Words, as_word
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 
 def key(seed: int, device: Any = "numpy") -> Array:

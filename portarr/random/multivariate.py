@@ -1,10 +1,10 @@
 """The multivariate normal distribution."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.dispatch.arrays import astype, dtype_of, namespace
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import working_dtype
 from portarr.dispatch.routes import explainable
 from portarr.errors import ArgumentError
@@ -15,8 +15,6 @@ from portarr.primitives.elementwise import add, stop_gradient
 from portarr.random.arguments import checked_shape, floating_dtype, parameter, require, words_of
 from portarr.random.normals import normal
 from portarr.standard.elementwise import where
-
-A = TypeVar("A")
 
 _ASYMMETRY = 0.01
 """By how much a correlation may differ from its mirror image, as rounding can make it."""

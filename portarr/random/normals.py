@@ -2,11 +2,11 @@
 
 import math
 import operator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.constant_result import constant_result
 from portarr.dispatch.dtypes import host_dtype, working_dtype
 from portarr.dispatch.late import Late
@@ -18,8 +18,6 @@ from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.special.normal import inverse_erf
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 _FARTHEST = 10.0
 """How far out a truncated range may begin, for float32 to hold its probabilities."""

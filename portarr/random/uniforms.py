@@ -5,11 +5,11 @@ Every product here is exact or stands alone, so that all give the same bits.
 """
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 from portarr.compiler.fuse import fuse
 from portarr.dispatch.arrays import astype
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.dtypes import HALF
 from portarr.dispatch.late import Late
 from portarr.dispatch.routes import explainable
@@ -28,8 +28,6 @@ from portarr.random.draw import Recipe
 from portarr.random.threefry import MANTISSA, Words, unit
 from portarr.standard.operands import filled
 from portarr.standard.rule_namespace import RuleNamespace
-
-A = TypeVar("A")
 
 
 def without_bits(bits: int, x: Array) -> Array:

@@ -1,16 +1,13 @@
 """The modified Bessel functions of the first kind, of orders 0 and 1."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.coefficients import I0, I1
 from portarr.special.function import Special, public
 from portarr.special.pieces import at_most, by_dtype, fitted, flat_from
-
-A = TypeVar("A")
 
 _I1_SLOPE_SERIES = [
     (2 * k + 1) / (2 * 4**k * math.factorial(k) * math.factorial(k + 1)) for k in range(9, -1, -1)

@@ -1,9 +1,8 @@
 """The beta function and its logarithm."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.special.function import Special, public
 from portarr.special.gammas import (
@@ -15,8 +14,6 @@ from portarr.special.gammas import (
     stirling_remainder,
 )
 from portarr.special.pieces import sine_over_pi
-
-A = TypeVar("A")
 
 
 def _of_positive(xp: Namespace[Array], a: Array, b: Array) -> Array:

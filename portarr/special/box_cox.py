@@ -1,15 +1,12 @@
 """The Box-Cox power transformations and their inverses, which are smooth where `lmbda` is 0."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.elementary import EXPREL_SERIES
 from portarr.special.function import Special, public
-
-A = TypeVar("A")
 
 _EXPREL_SLOPE_SERIES = [k / math.factorial(k + 1) for k in range(18, 0, -1)]
 _LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(20, -1, -1)]

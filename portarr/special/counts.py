@@ -4,14 +4,11 @@ Counts are rounded down, so the derivative in them is 0.
 """
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.special.distributions import _betainc, _betaincc, _gammainc, _gammaincc
 from portarr.special.function import Special, public
-
-A = TypeVar("A")
 
 
 @Special

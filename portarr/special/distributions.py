@@ -2,17 +2,15 @@
 
 import math
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.primitives.elementwise import multiply, stop_gradient
 from portarr.special.function import Special, public
 from portarr.special.incomplete_beta import betainc_density, betainc_value
 from portarr.special.incomplete_gamma import gamma_density, gamma_tail
 from portarr.special.incomplete_ratios import f_density, f_tail, t_density, t_value
 from portarr.special.incomplete_slopes import Formula, distribution_function
-
-A = TypeVar("A")
 
 
 def _negated(density: Formula) -> Formula:

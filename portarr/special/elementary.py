@@ -1,15 +1,12 @@
 """Roots, powers, angles in degrees and robust losses, in forms that keep their digits."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.betas import _parity
 from portarr.special.function import Special, public
-
-A = TypeVar("A")
 
 # Taylor series, highest power first, for arguments of up to a half.
 EXPREL_SERIES = [1 / math.factorial(k + 1) for k in range(17, -1, -1)]

@@ -1,15 +1,12 @@
 """The complete elliptic integral of the first kind, by Gauss's arithmetic-geometric mean."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.primitives.elementwise import subtract
 from portarr.special.function import Special, public
 from portarr.special.pieces import by_dtype
-
-A = TypeVar("A")
 
 
 @Special

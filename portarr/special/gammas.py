@@ -3,11 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.namespace import SPECIAL
 from portarr.dispatch.protocol import Namespace
 from portarr.errors import ArgumentError
@@ -24,8 +24,6 @@ from portarr.special.pieces import (
     pi_cotangent,
     sine_over_pi,
 )
-
-A = TypeVar("A")
 
 FAR = 8.0
 """From here on, series in `1 / x` serve."""

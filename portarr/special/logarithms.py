@@ -1,15 +1,12 @@
 """Log odds, and products with a logarithm that are 0 where the factor is."""
 
 import math
-from typing import TypeVar
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.fused_activations import log_sigmoid, sigmoid
 from portarr.special.function import Special, public
 from portarr.special.pieces import by_dtype
-
-A = TypeVar("A")
 
 
 @Special

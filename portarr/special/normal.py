@@ -1,16 +1,14 @@
 """The error function and the normal distribution, with their tails and their inverses."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
-from portarr.dispatch.backend import Array
+from portarr.dispatch.backend import A, Array
 from portarr.dispatch.op import checks_for
 from portarr.dispatch.protocol import Namespace
 from portarr.special.coefficients import ERF, ERF_FAR, ERFCX, ERFCX_DECAY, ERFINV
 from portarr.special.function import Special, public
 from portarr.special.pieces import at_most, by_dtype, exp_of_sum, fitted, flat_from, on_grid
-
-A = TypeVar("A")
 
 _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 _GONE = 40.0

@@ -33,9 +33,6 @@ class Constants(Interpreter):
         result = primitive.compute(*[x.held if isinstance(x, Traced) else x for x in args])
         return each_array(self.lift, result)
 
-    def place(self, x: Traced) -> str | None:
-        return self.backend.place(x.held)
-
     def read(self, x: Traced, how: str) -> Array:
         return x.held
 

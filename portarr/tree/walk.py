@@ -9,7 +9,7 @@ from portarr.dispatch.backend import Backend
 from portarr.errors import TreeError
 from portarr.tree.classify import action_of, actions, array_types, by_class, containers, reclassify
 from portarr.tree.collector import uncollected
-from portarr.tree.flat import Flat
+from portarr.tree.flat import Flat, outline
 from portarr.tree.kinds import OPAQUE
 from portarr.tree.ties import interned, link_weak_references, redirect, same_objects, same_views
 
@@ -102,3 +102,9 @@ def _not_numbers(is_array: Callable[[Any], bool], slots: list[int], arrays: list
     if all(is_array(next(run)) for _, run in itertools.groupby(arrays, attrgetter("dtype"))):
         return set()
     return {slot for slot, x in zip(slots, arrays, strict=True) if not is_array(x)}
+
+
+def contents_of(tree: Any) -> object:
+    """A key that stays equal for as long as nothing in the tree is replaced."""
+    flat = walk(tree, brief=True)
+    return outline(flat), [*map(id, flat.leaves)]
