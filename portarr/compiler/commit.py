@@ -12,10 +12,12 @@ from portarr.program.program import Node, Program, Value
 def _may_raise(node: Node) -> bool:
     primitive = node.primitive
     users_route = isinstance(primitive, Op) and any(
-        not (primitive.ours and route.own) for own in primitive.candidates.values() for route in own
+        not (primitive.ours and route.own)
+        for routes in primitive.candidates.values()
+        for route in routes
     )
     negative_power = primitive is elementwise.pow and node.results[0].type.dtype in INTEGER
-    inside = any(_may_raise(own) for body in node.programs for own in body.nodes)
+    inside = any(_may_raise(inner) for body in node.programs for inner in body.nodes)
     return primitive.raises or users_route or negative_power or inside
 
 
@@ -25,7 +27,7 @@ def _overwrites_an_input(node: Node) -> bool:
 
 
 def _checks_first(nodes: list[Node]) -> list[Node] | None:
-    """With all that may raise ahead of the first write; None if some of it needs a write."""
+    """Put each node that may raise ahead of the first write. Return None if one needs a write."""
     first = next((i for i, node in enumerate(nodes) if _overwrites_an_input(node)), len(nodes))
     needed: set[Value] = set()
     for node in reversed(nodes[first:]):
@@ -45,7 +47,8 @@ def committing_last(program: Program) -> Program:
         return program
     # Ctrl-C waits while a program writes, and so would never end a loop that has no end.
     endless = any(
-        type(own := node.primitive) is While and own.bound is None for node in program.everywhere()
+        type(primitive := node.primitive) is While and primitive.bound is None
+        for node in program.everywhere()
     )
     if not endless and (nodes := _checks_first(program.nodes)) is not None:
         return dataclasses.replace(program, nodes=nodes)

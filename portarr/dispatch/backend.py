@@ -98,7 +98,7 @@ class Backend:
         return None
 
     def view_identity(self, x: Array) -> Hashable:
-        """Equal for arrays that count as one. Asked only of arrays whose `view_key`s are equal."""
+        """A key that is equal for arrays that count as one. It is asked only if `view_key`s are."""
         return id(x)
 
     def special(self, x: Array) -> str | None:
@@ -106,7 +106,7 @@ class Backend:
         return None
 
     def trains(self, x: Array) -> bool:
-        """False for an array that says of itself that it is frozen."""
+        """Whether `x` may train. An array that says of itself that it is frozen may not."""
         return True
 
     def set_trains(self, x: Array, trains: bool) -> None:
@@ -172,7 +172,7 @@ class Backend:
         return 0
 
     def holds_values(self, place: str) -> bool:
-        """False for a place whose arrays have only shapes and dtypes."""
+        """Whether arrays at this place have values, and not only shapes and dtypes."""
         return True
 
     def dtypes(self, place: str) -> frozenset[str]:

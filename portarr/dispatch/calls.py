@@ -74,14 +74,14 @@ def _form(x: Any, values: list[Any]) -> Any:
 
 
 def _built(form: Any, values: Iterator[Any]) -> Any:
-    return next(values) if form is None else form[0]([_built(own, values) for own in form[1:]])
+    return next(values) if form is None else form[0]([_built(item, values) for item in form[1:]])
 
 
 @functools.cache
 def _paths(forms: tuple[Any, ...]) -> list[tuple[int, ...]]:
     """For each value, its argument's position and then its place in that."""
     below = [[()] if form is None else _paths(form[1:]) for form in forms]
-    return [(i, *rest) for i, own in enumerate(below) for rest in own]
+    return [(i, *rest) for i, paths in enumerate(below) for rest in paths]
 
 
 def lifted(values: Sequence[Any]) -> Sequence[Any]:
@@ -255,7 +255,10 @@ def _with_users_rule(
         return f(*given[:count]) if next(calls) else [*given[count:]]
 
     def extended(dys: list[Array], made: list[Array], given: list[Array], wanted: list[int]) -> Any:
-        own = [i for i in wanted if i < count]
-        return [*rule(dys, made, given[:count], own), *(dys[i - count] for i in wanted[len(own) :])]
+        of_arguments = [i for i in wanted if i < count]
+        return [
+            *rule(dys, made, given[:count], of_arguments),
+            *(dys[i - count] for i in wanted[len(of_arguments) :]),
+        ]
 
     return autodiff.with_rule(forward, extended, [*arrays, *ys]) or ys

@@ -39,7 +39,7 @@ def _reading(f: Callable[..., Any]) -> Any:
 
 
 class Late:
-    """Stands for a number while a function is captured, and passes for one with `isinstance`.
+    """A stand-in for a number while a function is captured. `isinstance` takes it for one.
 
     Arithmetic on it is noted, to be done again in Python before each run. What reads it, as `if`
     and `math.sqrt` do, gets the present answer, and the program holds only while that stays.

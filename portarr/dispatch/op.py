@@ -79,8 +79,8 @@ class Op(Primitive, Generic[P, R]):
     def take(self, run: Callable[..., Any], backend: Backend, args: Any, kwargs: Any) -> Any:
         """The result by a route that has been chosen."""
         if self.gradient_rule and not self.ours and backend.name in autodiff.registered:
-            own = autodiff.registered[backend.name]
-            run = functools.partial(_by_rule, own, self, run)
+            library = autodiff.registered[backend.name]
+            run = functools.partial(_by_rule, library, self, run)
         if backend.scope is None:
             result = run(*args, **kwargs)
         else:
@@ -178,8 +178,8 @@ class Op(Primitive, Generic[P, R]):
         return rule
 
 
-def _by_rule(own: autodiff.Autodiff, op: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return with_rule(own, op, run, args, kwargs)
+def _by_rule(library: autodiff.Autodiff, op: Any, run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return with_rule(library, op, run, args, kwargs)
 
 
 class Packed(Op[..., Any]):

@@ -17,13 +17,13 @@ from portarr.dispatch.primitive import PRIMITIVES, Primitive
 
 R = TypeVar("R")
 _QUICK_TO_PAUSE = sys.version_info < (3, 12)
-"""Later, a pause has all code instrumented again, which only a whole backward pass repays."""
+"""From Python 3.12, each pause instruments all code again. Only a backward pass repays that."""
 _PLAIN = frozenset({bool, int, float, str, type(None), type(...), Late})
 
 
 class _Tracing(threading.local):
     function: Any = None
-    """That of the capture which is open in this thread, if it may be paused."""
+    """The tracing function of the capture that is open in this thread, if it may be paused."""
 
 
 tracing = _Tracing()
@@ -87,7 +87,7 @@ def _run_for_a_line(f: Callable[..., R], args: Sequence[Any], options: dict[str,
 
 
 def has_users_code(primitive: Primitive) -> bool:
-    """False if its rules and its generic body are all portarr's own."""
+    """Whether the primitive's rules or its generic body may run a user's code."""
     if not isinstance(primitive, Op):
         return PRIMITIVES.get(primitive.name) is not primitive
     rule = primitive.gradient_rule

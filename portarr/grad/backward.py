@@ -34,7 +34,7 @@ class Node:
     def __init__(self, parents: tuple["Node", ...], pull: Pull | None, type: Type | None) -> None:
         self.parents, self.pull, self.type, self.time = parents, pull, type, next(_clock)
         self.line = user_line() if routes.watchers else None
-        """Known in a capture and in a trap. A trap gives one call's nodes one such object."""
+        """The user's line, in a capture or a trap. In a trap, one call's nodes share the object."""
         self.check: Callable[[list[Array], list[Array]], None] | None = None
         """A trap's check of the gradients that the way back through that call takes and makes."""
 

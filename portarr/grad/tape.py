@@ -190,7 +190,7 @@ class Tape(Interpreter):
         with scope_of(seeds[0][1]):
             done = run_watched(False, Backward, seeds, again)
         seen: set[int] = set()
-        return [_own(done.grads.get(node), node in done.owned, seen) for node in inputs]
+        return [_unaliased(done.grads.get(node), node in done.owned, seen) for node in inputs]
 
     def node_of(self, y: Any) -> Node | None:
         """How a result of the function was made, if it depends on the inputs."""
@@ -262,7 +262,7 @@ def _owned(host: Any) -> bool:
     return isinstance(root, np.ndarray) and root.flags.owndata
 
 
-def _own(grad: Array | None, owned: bool, seen: set[int]) -> Array | None:
+def _unaliased(grad: Array | None, owned: bool, seen: set[int]) -> Array | None:
     """A gradient, copied if it may be a view of, or the same as, another array."""
     if isinstance(grad, np.ndarray):
         root = grad if grad.base is None else grad.base

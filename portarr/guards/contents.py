@@ -102,8 +102,8 @@ def wrapped_by(x: Any) -> list[Any]:
         return [x.__func__]
     if cls in (functools.cached_property, functools.partialmethod):
         return [x.func]
-    own = vars(x) if cls.__dictoffset__ and not issubclass(cls, type) and callable(x) else {}
-    return [own["__wrapped__"]] if "__wrapped__" in own else []
+    attributes = vars(x) if cls.__dictoffset__ and not issubclass(cls, type) and callable(x) else {}
+    return [attributes["__wrapped__"]] if "__wrapped__" in attributes else []
 
 
 def contents(x: Any) -> list[Any]:
@@ -157,7 +157,7 @@ def _progress(iterator: Any, depth: int) -> Hashable:
     def of(x: Any) -> Hashable:
         if isinstance(x, Iterator):
             return _progress(x, depth - 1) if depth else None
-        if type(x) is tuple and all(isinstance(own, Iterator) for own in x):  # as in `zip`
+        if type(x) is tuple and all(isinstance(item, Iterator) for item in x):  # as in `zip`
             return tuple(map(of, x))
         return token(x) if type(x) in ATOMS else random_state(x) or id(x)
 
@@ -171,5 +171,5 @@ def global_random_states() -> dict[str, Hashable]:
     return {
         "Python's random module": random.getstate(),
         "np.random": pickle.dumps(np.random.get_state()),
-        **{f"{name}'s generator": own.random_state() for name, own in list(loaded.items())},
+        **{f"{name}'s generator": backend.random_state() for name, backend in list(loaded.items())},
     }

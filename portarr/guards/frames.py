@@ -69,19 +69,25 @@ class Step(NamedTuple):
 def steps_of(code: types.CodeType) -> dict[int, Step]:
     """By offset. A long instruction is found at each of its parts, of which Python reports some."""
     whole = [*dis.get_instructions(code)]
-    listed = [own for own in whole if own.opname != "EXTENDED_ARG"]
+    listed = [instruction for instruction in whole if instruction.opname != "EXTENDED_ARG"]
     steps = {}
-    for i, own in enumerate(listed):
-        name = "BINARY_SUBSCR" if (own.opname, own.argrepr) == ("BINARY_OP", "[]") else own.opname
-        effect = dis.stack_effect(own.opcode, own.arg, jump=False)
-        steps[own.offset] = Step(_follower(own, name), name, own.argval, effect, _adds(listed, i))
-    for own, after in reversed([*itertools.pairwise(whole)]):
-        steps.setdefault(own.offset, steps[after.offset])
+    for i, instruction in enumerate(listed):
+        name = (
+            "BINARY_SUBSCR"
+            if (instruction.opname, instruction.argrepr) == ("BINARY_OP", "[]")
+            else instruction.opname
+        )
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        steps[instruction.offset] = Step(
+            _follower(instruction, name), name, instruction.argval, effect, _adds(listed, i)
+        )
+    for instruction, after in reversed([*itertools.pairwise(whole)]):
+        steps.setdefault(instruction.offset, steps[after.offset])
     return steps
 
 
 def _adds(listed: Sequence[dis.Instruction], i: int) -> bool:
-    after = [own for own in listed[i + 1 : i + 6] if own.opname != "SWAP"]
+    after = [later for later in listed[i + 1 : i + 6] if later.opname != "SWAP"]
     if len(after) < 3 or after[0].opname not in _CONSTANTS or after[1].argrepr != "+=":
         return False
     return after[2].opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "STORE_SUBSCR")
@@ -178,7 +184,7 @@ class Reader:
     def _sized(self, x: Any, *methods: str) -> Any:
         """The first of these methods that `x` has is about to be called."""
         found = (self.reads.class_attribute(type(x), name) for name in methods)
-        method = next((own for own in found if own is not ABSENT), None)
+        method = next((candidate for candidate in found if candidate is not ABSENT), None)
         if type(x) in _CONTAINERS:
             self.reads.length(x)
         elif method is not None and not _followed_function(method):
@@ -224,8 +230,8 @@ class Reader:
 
     def variable(self, step: Step) -> None:
         name, frame = step.argument, self.frame
-        own = step.name == "LOAD_NAME" and frame.f_locals is not frame.f_globals
-        if own and name in frame.f_locals:
+        may_be_local = step.name == "LOAD_NAME" and frame.f_locals is not frame.f_globals
+        if may_be_local and name in frame.f_locals:
             return self._push(frame.f_locals[name])
         found = self.reads.item(frame.f_globals, name, name, step.only_adds)
         self._push(frame.f_builtins.get(name, ABSENT) if found is ABSENT else found, step)
@@ -302,9 +308,11 @@ class Reader:
         if _has_own_dict(x):
             fixed = not is_followed(package_of(x if is_module(x) else cls)) and name not in vars(x)
             guarded = outer and not fixed
-            own = reads.own_attribute(x, name, only_adds) if guarded else vars(x).get(name, ABSENT)
-            if own is not ABSENT:
-                return own
+            in_instance = (
+                reads.own_attribute(x, name, only_adds) if guarded else vars(x).get(name, ABSENT)
+            )
+            if in_instance is not ABSENT:
+                return in_instance
         if inherited is not ABSENT:
             return self._bound(inherited, x)
         missing = vars(x).get("__getattr__") if is_module(x) else in_class(cls, "__getattr__")
@@ -424,7 +432,7 @@ class Reader:
         if type(f) is Cache:
             if not (self.reads.is_outer(f) and f.cache_parameters()["maxsize"] != 0):
                 return False
-        elif not any(f is own for own in _QUESTIONS):
+        elif not any(f is question for question in _QUESTIONS):
             return False
         return not self._has_keywords and all(_is_plain(x) or self.reads.is_outer(x) for x in args)
 

@@ -154,21 +154,21 @@ class Reads:
         elif issubclass(cls, type):
             self._register_methods(x)
         elif cls is tuple:
-            for own in x:
-                self.reached(own, name)
+            for inner in x:
+                self.reached(inner, name)
         elif cls is functools.partial:
             self.used(x)
         self.reached(cls, cls.__name__)
-        for own in wrapped_by(x):
-            self.reached(own, name)
+        for inner in wrapped_by(x):
+            self.reached(inner, name)
         return x
 
     def _register_methods(self, cls: type) -> None:
         """Operators and properties run without being named, and are guarded when they do."""
         self.libraries.add(package_of(cls))
         for base in cls.__mro__:
-            own = package_of(base)
-            for name, method in [*vars(base).items()] if is_followed(own) else ():
+            of_base = package_of(base)
+            for name, method in [*vars(base).items()] if is_followed(of_base) else ():
                 if type(method) is types.FunctionType or wrapped_by(method):
                     self.reached(method, f"{base.__name__}.{name}")
                     for f in (method, *wrapped_by(method)):
@@ -258,15 +258,15 @@ class Reads:
         for x in [*self._namespaces] if of is UNKNOWN else [of] * _is_namespace(of):
             is_class = issubclass(type(x), type)
             every = (
-                [own for base in (x.__mro__ if is_class else [x]) for own in vars(base)]
+                [key for base in (x.__mro__ if is_class else [x]) for key in vars(base)]
                 if not name and is_followed(package_of(x))
                 else []
             )
-            for own in [name] if name else [own for own in every if not own.startswith("__")]:
-                if is_class and in_class(x, own) is not ABSENT:
-                    self.used(self.class_attribute(x, own))
-                elif not is_class and own in vars(x):
-                    self.used(self.item(vars(x), own, self.name_of(x, own)))
+            for key in [name] if name else [key for key in every if not key.startswith("__")]:
+                if is_class and in_class(x, key) is not ABSENT:
+                    self.used(self.class_attribute(x, key))
+                elif not is_class and key in vars(x):
+                    self.used(self.item(vars(x), key, self.name_of(x, key)))
 
     def fetched(self, *paths: Any) -> None:
         """Note the attributes that an `operator.attrgetter` or a template names."""
@@ -334,7 +334,7 @@ class Reads:
         self._whole.add(id(x))
         if issubclass(cls, np.ndarray) and x.dtype == object:
             self.guard(id(x), name, lambda: [*x.flat], same=are_same)
-            return [self.reached(own, name) for own in x.flat]
+            return [self.reached(item, name) for item in x.flat]
         if backend := find_backend(x):
             self.arrays.append(x)
             self.guard(id(x), name, functools.partial(backend.revision, x), same=operator.eq)
@@ -350,11 +350,11 @@ class Reads:
         if package_of(cls) in PORTARR:
             return self._portarrs(x)
         if cls in (tuple, frozenset):
-            return [self.reached(own, name) for own in x]
+            return [self.reached(item, name) for item in x]
         if read := self._reader(x):
             value = self._context.run(read) if cls is contextvars.ContextVar else read()
             self.guards.append(Guard(repr(name), read, value))
-            return [self.reached(own, name) for own in (value, read())]
+            return [self.reached(item, name) for item in (value, read())]
         if package_of(cls) in INERT:
             return []
         if bytes_of(x) is not None:
@@ -383,7 +383,7 @@ class Reads:
         self.guard(
             id(x), name := self.name_of(x), functools.partial(contents_of, x), same=operator.eq
         )
-        return [self.reached(own, name) for own in walk(x, brief=True).leaves]
+        return [self.reached(leaf, name) for leaf in walk(x, brief=True).leaves]
 
     def _cache(self, cache: Any) -> list[Any]:
         name = self.name_of(cache) + "()"
@@ -412,9 +412,9 @@ class Reads:
 
 def _with_inner(code: types.CodeType) -> Iterable[types.CodeType]:
     yield code
-    for own in code.co_consts:
-        if type(own) is types.CodeType:
-            yield from _with_inner(own)
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield from _with_inner(constant)
 
 
 def _is_namespace(x: Any) -> bool:

@@ -169,7 +169,7 @@ class Surroundings:
             self._home.add(_package(frame))
         if code.co_freevars and code not in reads.functions and code not in self._inner:
             reads.find_functions(code)
-        self._inner.update(own for own in code.co_consts if type(own) is types.CodeType)
+        self._inner.update(inner for inner in code.co_consts if type(inner) is types.CodeType)
         reads.started(code)
 
     def _on_event(self, reader: Reader, event: str, arg: Any) -> None:

@@ -22,11 +22,11 @@ class Group(NamedTuple):
     """Parameters with one rule, step count and device, and the same dtypes."""
 
     entry: Entry
-    """That of the first parameter."""
+    """The first parameter's entry."""
     rule: Rule
     t: Any
     rows: dict[int, Row]
-    """By entry. Complex arrays are pairs of reals in them, and integer gradients have been cast."""
+    """Each entry's row. Complex arrays have become pairs of reals, and integer gradients floats."""
 
 
 def groups_of(

@@ -95,7 +95,7 @@ class Elementwise(Primitive):
     def _infer(self, *args: Any) -> Type:
         types = [type_of(x) for x in args if type(x) not in NUMBERS]
         dtype = types[-1].dtype
-        shape = broadcast_shape(self.name, [own.shape for own in types])
+        shape = broadcast_shape(self.name, [given.shape for given in types])
         return Type(shape, self.gives(dtype) if self.gives else dtype)
 
     def _batch(self, size: int, mapped: Sequence[bool], *args: Any) -> Array:

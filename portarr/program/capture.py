@@ -85,8 +85,8 @@ class Capture(Interpreter):
 
     def donate(self, old: Any, new: Any) -> Any:
         """`new`, which the program may write over `old`. Every name of `old` then has it."""
-        own = isinstance(old, Traced) and old.interpreter is self and self.outer is None
-        if not (own and isinstance(new, Traced) and new.interpreter is self):
+        is_mine = isinstance(old, Traced) and old.interpreter is self and self.outer is None
+        if not (is_mine and isinstance(new, Traced) and new.interpreter is self):
             return new
         given = old.held in self.inputs
         if old.type != new.type or not (given or old.held in self._in_place):
@@ -215,7 +215,7 @@ def _form(made: Any, types: list[Type]) -> Any:
         types.append(made)
         return Slot
     if isinstance(made, tuple | list):
-        return getattr(type(made), "_make", type(made))([_form(own, types) for own in made])
+        return getattr(type(made), "_make", type(made))([_form(part, types) for part in made])
     return made
 
 

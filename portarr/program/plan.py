@@ -119,8 +119,8 @@ class Plan:
             plans = [Plan(x, self._with_kernels, nested.gives_new_arrays) for x in nested.bodies]
             node = node._replace(primitive=nested.with_bodies([plan.program for plan in plans]))
             return functools.partial(nested.by, [plan.run for plan in plans]), args, node
-        own = autodiff.registered.get(backend.name)
-        corrected = primitive.name in (*(own.overruled if own else ()), *backend.lacks_half)
+        library = autodiff.registered.get(backend.name)
+        corrected = primitive.name in (*(library.overruled if library else ()), *backend.lacks_half)
         if corrected or (isinstance(primitive, Elementwise) and type(primitive) is not Elementwise):
             return primitive.compute, args, node
         if isinstance(primitive, Elementwise):

@@ -42,7 +42,7 @@ class Nested(Primitive):
         return new
 
     def trimmed(self, node: "Node", needed: Container[Value]) -> "Node":
-        """Its node, without any work that only results which are not `needed` would take."""
+        """Return the node without the work that only feeds results which are not `needed`."""
         return node
 
 
@@ -91,7 +91,7 @@ class Node:
 
     @property
     def pattern(self) -> Hashable:
-        """Equal for nodes that do the same to operands of the same types."""
+        """A key that is equal for nodes that do the same to operands of the same types."""
         if self._pattern is None:
             args = [x.type if type(x) is Value else token(x) for x in self.args]
             self._pattern = self.primitive, *args
@@ -121,8 +121,8 @@ def in_slots(form: Any, result: Any) -> Iterator[Array]:
     if form is Slot:
         yield result
     elif isinstance(form, tuple | list):
-        for own, part in zip(form, result, strict=True):
-            yield from in_slots(own, part)
+        for inner, part in zip(form, result, strict=True):
+            yield from in_slots(inner, part)
 
 
 @dataclass(eq=False, repr=False)
@@ -168,7 +168,7 @@ class Program:
 
     @cached_property
     def key(self) -> Hashable:
-        """Equal for programs with no constants that have the same nodes, on any lines."""
+        """A key that is equal for programs with no constants and the same nodes, on any lines."""
         numbers = {x: n for n, x in enumerate(self.inputs)}
         parts: list[object] = [self.site, *[x.type for x in self.inputs]]
         for node in self.nodes:

@@ -64,7 +64,7 @@ def with_new_outputs(program: Program) -> Program:
     # Each is made at once, so that what it shares memory with is free to be overwritten.
     nodes = [node for x in (*program.inputs, *program.constants) for node in copies.get(x, ())]
     for node in program.nodes:
-        nodes += [node, *(own for y in node.results for own in copies.get(y, ()))]
+        nodes += [node, *(copy for y in node.results for copy in copies.get(y, ()))]
     return dataclasses.replace(program, nodes=nodes, outputs=outputs)
 
 

@@ -45,8 +45,8 @@ class Namespace:
         self.__name__ = f"portarr.stand_ins.{stand_ins.inner.name}.{prefix}".rstrip(".")
         for functions, adapt in ((FUNCTIONS, self._lifting), (ON_A_SITE, self._siting)):
             for name, function in functions.items():
-                if name.startswith(prefix) and "." not in (own := name.removeprefix(prefix)):
-                    setattr(self, own, adapt(name, function))
+                if name.startswith(prefix) and "." not in (short := name.removeprefix(prefix)):
+                    setattr(self, short, adapt(name, function))
         if prefix:
             return
         self.linalg, self.fft = Namespace(stand_ins, "linalg."), Namespace(stand_ins, "fft.")
@@ -128,8 +128,8 @@ class Namespace:
             first = args[0] if args and name == "asarray" and find_backend(args[0]) else None
             return function(self._site(device, first), *args, **options)
 
-        own, *parameters = inspect.signature(function).parameters.values()
-        device = own.replace(name="device", kind=own.KEYWORD_ONLY, default=None, annotation=Any)
+        site, *parameters = inspect.signature(function).parameters.values()
+        device = site.replace(name="device", kind=site.KEYWORD_ONLY, default=None, annotation=Any)
         vars(sited)["__signature__"] = inspect.Signature([*parameters, device])
         sited.__name__ = function.__name__
         return self._lifting(name, sited)

@@ -17,7 +17,7 @@ from portarr.standard.numpy_spellings import from_numpy
 from portarr.standard.operands import SCALARS, cast, copy, kind_of
 
 UNKNOWN = (-1,)
-"""The shape of a stand-in whose interpreter would rather that nobody asked."""
+"""The shape of a stand-in that serves arrays of any shape. Reading it raises `NeedsShape`."""
 
 
 class NeedsShape(Exception):
@@ -327,8 +327,8 @@ class StandIn(Traced):
 
 def _follower(x: Traced) -> Interpreter:
     """The interpreter that answers for what is done to `x`."""
-    own = x.interpreter
-    return (current.get() or own) if type(own) is Constants else own
+    interpreter = x.interpreter
+    return (current.get() or interpreter) if type(interpreter) is Constants else interpreter
 
 
 _missing: dict[type, type[PortarrError]] = {}

@@ -48,7 +48,7 @@ def _outline(x: Array, origin: int, address: int, strides: tuple[int, ...]) -> A
 
 
 class Footprint:
-    """Equal for two lists of arrays only if they share memory alike. It keeps no array alive.
+    """A key that two lists of arrays share only if they overlap alike. It keeps no array alive.
 
     It is far quicker to take than `overlaps` is to run.
     """

@@ -64,7 +64,7 @@ def _rebuild_cycles(values: list[Any], nodes: Sequence[Node]) -> Any:
 
 
 def token(value: Any) -> object:
-    """Equal for values that mean the same. 1 is not True, and 0.0 is not -0.0."""
+    """A key that is equal for values that mean the same. 1 is not True, and 0.0 is not -0.0."""
     cls = type(value)
     if cls is float:
         return cls, value.hex()

@@ -20,7 +20,7 @@ CuPy always adds: CUDA 12 refuses that."""
 _MOST_WORDS = 1000
 """The most words in one upload. With two more arguments, they fit the 4 KB that a kernel takes."""
 BETWEEN_CAPTURES = threading.RLock()
-"""Held to wait for a whole device, which CUDA forbids while any thread captures a graph."""
+"""A lock to hold while waiting for a whole device. CUDA forbids that during any graph's capture."""
 PRELUDE = """#if __CUDA_ARCH__ < 700
 #undef __grid_constant__
 #define __grid_constant__
@@ -29,7 +29,7 @@ PRELUDE = """#if __CUDA_ARCH__ < 700
 """Before sm_70, as on the GTX 10 series, a kernel copies a parameter whose address it takes."""
 PROBE = """#include <cuda_bf16.h>
 extern "C" __global__ void probe(const __grid_constant__ int unused) {}"""
-"""Like the real kernels, it does not build without CUDA's headers, or for too old a GPU."""
+"""A trial kernel. Like the real ones, it needs CUDA's headers and a recent enough GPU."""
 
 
 @functools.lru_cache(4096)

@@ -52,9 +52,9 @@ class _Snapshot:
     """A copy of a tensor's bits, which is compared where it lies: the host is far from a GPU."""
 
     def __init__(self, x: Array) -> None:
-        own = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        copy = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
         self._type = x.shape, x.dtype, x.device, x.requires_grad
-        self._bits = own.flatten().view(torch.uint8)
+        self._bits = copy.flatten().view(torch.uint8)
 
     def __hash__(self) -> int:
         return hash(self._type)
