@@ -145,6 +145,7 @@ SHARED = {
     "program.capture": "Captured captured_apart of_generic",
     "program.library_call": "LibraryCall",
     "program.plan": "Plan",
+    "program.outer": "GROWTH SMALLEST",
     "program.program": "in_slots",
     "program.simplify": "pruned",
     "program.stepper": "stepper_of",

@@ -25,6 +25,7 @@ from portarr.grad.tape import Partly
 from portarr.guards.watch import Surroundings
 from portarr.primitives import elementwise, shapes
 from portarr.program.capture import captured_apart
+from portarr.program.outer import outer_values
 from portarr.program.program import Program, Value
 from portarr.program.runner import Arrays, Executable, runner_of
 from portarr.program.simplify import pruned, with_new_outputs
@@ -213,8 +214,13 @@ def _split(body: Program, wanted: Sequence[int], used: Sequence[int]) -> Split:
     turn = max((n for n, x in enumerate(joint.nodes, 1) if early & {*x.results}), default=0)
     before, after, dxs = joint.nodes[:turn], joint.nodes[turn:], joint.outputs[len(made) :]
 
-    # A view, or an array that is made of nothing, costs less to make again than to keep.
-    again = [node for node in before if node.primitive.view or node.primitive in _OF_NOTHING]
+    # A view, an outer array or one that is made of nothing costs less to make again than to keep.
+    outer = outer_values(joint)
+    again = [
+        node
+        for node in before
+        if node.primitive.view or node.primitive in _OF_NOTHING or outer.intersection(node.results)
+    ]
     back = pruned(dataclasses.replace(joint, nodes=again + after, outputs=dxs))
     read, remade = back.read, {y for node in again for y in node.results}
     residuals = [y for node in before for y in node.results if y in read and y not in remade]

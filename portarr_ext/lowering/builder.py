@@ -19,7 +19,7 @@ from portarr_ext.lowering.views import Buffer, Counting, Number, Parts, View
 
 _SHARED = 1 << 16
 """The size from which a reduction to a few numbers is done in parts, for threads to share."""
-_common_shape = functools.lru_cache(1024)(np.broadcast_shapes)
+common_shape = functools.lru_cache(1024)(np.broadcast_shapes)
 
 Positions = tuple[Axis, ...]
 
@@ -120,6 +120,11 @@ class Builder:
         """`x`, fit to be sliced or flipped."""
         return self.stored(x) if type(x.source) in (Pending, Parts) else x
 
+    def part(self, x: View, spans: Sequence[range]) -> View:
+        cut = [i for i, span in enumerate(spans) if len(span) < x.shape[i]]
+        x = self.movable(x) if cut else x
+        return (x if all(len(x.axes[i]) == 1 for i in cut) else self.tidy(x)).part(spans)
+
     def parts(self, z: View) -> list[View]:
         """The real and the imaginary part of a complex view."""
         dtype, source = real_part(z.dtype), z.source
@@ -135,11 +140,11 @@ class Builder:
 
     def apply(self, op: str, dtype: str, *operands: View, loose: bool = False) -> View:
         """An elementwise function of operands that broadcast, or `astype`. `loose` is a `leaf`."""
-        shape = _common_shape(*[x.shape for x in operands])
+        shape = common_shape(*[x.shape for x in operands])
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
             terms = [self._term(region, positions, x) for x in operands]
-            return _view(region, positions, region.add(op, dtype, terms, loose or None))
+            return term_view(region, positions, region.add(op, dtype, terms, loose or None))
 
         return self._joining(add, [x.broadcast(shape) for x in operands])
 
@@ -172,16 +177,19 @@ class Builder:
                 raise Misfit
             region.reduce_to(region.laid(positions, repeated))
             term = region.add(op, x.dtype, [self._term(region, positions, operands[0])])
-            return _view(region, tuple(own for i, own in enumerate(moving) if i not in along), term)
+            kept = tuple(axis for i, axis in enumerate(moving) if i not in along)
+            return term_view(region, kept, term)
 
         return self._joining(add, [x])
 
     def alongside(self, views: Sequence[View]) -> list[View]:
         """The views, broadcast together, as terms of a region that one of them is already in."""
-        shape, found = _common_shape(*[x.shape for x in views]), list[View]()
+        shape, found = common_shape(*[x.shape for x in views]), list[View]()
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
-            terms = [_view(region, positions, self._term(region, positions, x)) for x in operands]
+            terms = [
+                term_view(region, positions, self._term(region, positions, x)) for x in operands
+            ]
             found[:] = [y._replace(dtype=x.dtype) for x, y in zip(views, terms, strict=True)]
             return found[0]
 
@@ -198,7 +206,7 @@ class Builder:
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
             for i, x in zip(alike, operands, strict=True):
                 term = self._term(region, positions, x)
-                found[i] = _view(region, positions, term)._replace(dtype=x.dtype)
+                found[i] = term_view(region, positions, term)._replace(dtype=x.dtype)
             return found[0]
 
         if found:
@@ -213,7 +221,7 @@ class Builder:
             term = region.add(
                 "load", leaf.dtype, [self._term(region, positions, operands[0])], leaf
             )
-            return _view(region, positions, term)._replace(dtype=x.dtype)
+            return term_view(region, positions, term)._replace(dtype=x.dtype)
 
         return self._joining(add, [at.broadcast(x.shape)], leading=x)
 
@@ -246,7 +254,7 @@ class Builder:
             term, *further = (self._term(region, positions, own) for own in operands)
             store = Store(term, further[0] if further else None, how)
             region.stores.append((store, _operand(region, positions, target)))
-            return _view(region, positions, term)
+            return term_view(region, positions, term)
 
         operands = [own.broadcast(target.shape) for own in (x, at) if own is not None]
         self._in_new_region(add, operands, target).source.region.open = False
@@ -266,12 +274,26 @@ class Builder:
     def _joining(
         self, add: Callable[..., View], operands: Sequence[View], leading: Any = None
     ) -> View:
-        for region, positions in _hosts(operands):
+        for region, positions in self._hosts(operands):
             with contextlib.suppress(Misfit):
                 y = add(region, positions, operands)
                 self.add(region)
                 return y
         return self._in_new_region(add, operands, leading or operands[0])
+
+    def _hosts(self, operands: Sequence[View]) -> Iterator[tuple[Region, Positions]]:
+        """The open regions that could compute from the operands, with the result's positions."""
+        pending = [x for x in operands if type(x.source) is Pending]
+        pending.sort(key=lambda x: (x.source.region.rows is None, -len(x.source.region.terms)))
+        for x in pending:
+            region, positions = x.source.region, x.axes
+            repeats = reach_of_all(positions) < x.size
+            if region.open and region.has_room and (x.source.by_row or not repeats):
+                try:
+                    positions = region.stretched(positions) if repeats else positions
+                except Misfit:
+                    continue
+                yield region, positions
 
     def _in_new_region(
         self, add: Callable[..., View], operands: Sequence[View], like: View
@@ -319,21 +341,6 @@ def _operand(region: Region, positions: Positions, x: View) -> View:
     return View(x.source, dtype, (region.laid(positions, x.axes),), x.offset)
 
 
-def _view(region: Region, positions: Positions, term: int) -> View:
+def term_view(region: Region, positions: Positions, term: int) -> View:
     source = Pending(region, term, reach_of_all(positions) < region.size)
     return View(source, region.terms[term].dtype, tuple(map(merged, positions)))
-
-
-def _hosts(operands: Sequence[View]) -> Iterator[tuple[Region, Positions]]:
-    """The open regions that could compute from these operands, each with the result's positions."""
-    pending = [x for x in operands if type(x.source) is Pending]
-    pending.sort(key=lambda x: (x.source.region.rows is None, -len(x.source.region.terms)))
-    for x in pending:
-        region, positions = x.source.region, x.axes
-        repeats = reach_of_all(positions) < x.size
-        if region.open and region.has_room and (x.source.by_row or not repeats):
-            try:
-                positions = region.stretched(positions) if repeats else positions
-            except Misfit:
-                continue
-            yield region, positions

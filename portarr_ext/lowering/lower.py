@@ -22,6 +22,7 @@ from portarr.plugin import (
     Nested,
     Node,
     Program,
+    Rows,
     Site,
     Slot,
     Type,
@@ -33,9 +34,10 @@ from portarr.primitives import elementwise
 from portarr.program.capture import Captured, of_generic
 from portarr.program.program import in_slots
 from portarr.tree.structure import token
-from portarr_ext.lowering.builder import Builder, paired
+from portarr_ext.lowering.builder import paired
 from portarr_ext.lowering.complex import HELD_WHOLE, Formula, is_complex
 from portarr_ext.lowering.memory import Placed, placed
+from portarr_ext.lowering.outer import OuterBuilder
 from portarr_ext.lowering.steps import Nest, Step
 from portarr_ext.lowering.table import Rules
 from portarr_ext.lowering.views import Buffer, View
@@ -209,7 +211,7 @@ def form_of(result: Any) -> Any:
     return tuple(map(form_of, result)) if isinstance(result, tuple | list) else result
 
 
-class Lowering(Builder):
+class Lowering(OuterBuilder):
     def __init__(self, target: Target, eager: bool = False) -> None:
         super().__init__(target.parts)
         self.target, self.eager = target, eager
@@ -234,6 +236,8 @@ class Lowering(Builder):
     def call(self, primitive: Any, *args: Any) -> Any:
         if _needs_parts(primitive, args):
             return self._by_parts(primitive, args)
+        if isinstance(primitive, Nested) and not isinstance(primitive, Rows):
+            args = tuple([self.invariant(x) if type(x) is View else x for x in args])
         if rule := self.target.rule_of(primitive):
             return rule(self, *_given(primitive, args))
         if type(primitive) is Captured:

@@ -23,7 +23,7 @@ MOST_TERMS = 500
 _MOST_LARGE = 8
 """Of the operands that are as large as a region, all of which must be kept until it runs."""
 _MOST_COPIED = 200
-_REPEATABLE = 4
+REPEATABLE = 4
 """The cost up to which a term is computed again wherever it is broadcast."""
 
 
@@ -141,7 +141,7 @@ class Region(Step):
             if reach(positions) != self.size:
                 raise Misfit
             rows = axes.through(positions, other.rows or ())
-        elif not once and sum(term.cost for term in terms) > _REPEATABLE:
+        elif not once and sum(term.cost for term in terms) > REPEATABLE:
             raise Misfit
         leaves = [
             x._replace(axes=(self._admitted(axes.through(positions, x.axes[0])),))

@@ -1,10 +1,11 @@
-"""The elementwise functions that CUDA's own library lacks, against NumPy's."""
+"""The elementwise functions that CUDA's own library lacks, and reductions over all pairs."""
 
 import numpy as np
 import pytest
 
 import portarr as pa
 from tests.cuda.conftest import GPUS
+from tests.host import test_outer
 from tests.host.test_functions import assert_same, edges
 
 pytestmark = pytest.mark.parametrize("target", ["numpy", *GPUS], indirect=True)
@@ -31,3 +32,9 @@ def test_quotients_and_powers_are_in_the_kernel(target, dtype):
         results = pa.to_device(f(*given), "numpy")
         for found, expected in zip(results, f.__wrapped__(*args), strict=True):
             (assert_same if dtype == "float32" else np.testing.assert_array_equal)(found, expected)
+
+
+def test_a_pairwise_energy_and_its_gradient(target):
+    loss = test_outer.loss_of(test_outer.forces)
+    found = pa.compile(pa.value_and_grad(loss))(pa.to_device([test_outer.X, test_outer.Y], target))
+    test_outer.assert_as_torch(loss, *pa.to_device(found, "numpy"))

@@ -73,10 +73,18 @@ def _native(region: Nest) -> int:
     return cpu().lanes("float64" if wide else "float32")
 
 
+def _once_a_row(loops: Loops) -> list[bool]:
+    """Whether each operand is read before the inner loops, or written after them."""
+    columns = zip(loops.vector.strides, *(loop.strides for loop in loops.inner), strict=True)
+    return [bool(inner) and not (loops.across or any(inner)) for _, *inner in columns]
+
+
 def _width(region: Nest, loops: Loops) -> int:
     """Several registers, whose chains of instructions overlap, if they waste few lanes."""
     size, native = loops.vector.size, _native(region)
-    if size <= native or any(abs(stride) > 1 for stride in loops.vector.strides):
+    apart = zip(loops.vector.strides, _once_a_row(loops), strict=True)
+    turns = math.prod(loop.size for loop in loops.inner)
+    if size <= native or any(abs(x) > 1 and not (once and turns > native) for x, once in apart):
         return min(native, 1 << (size - 1).bit_length())
     sums = sum(term.op in REDUCTIONS for term in region.terms)
     light = sum(term.cost for term in region.terms) <= 8
@@ -90,15 +98,16 @@ def _cycles(region: Nest, loops: Loops) -> float:
     native, width = _native(region), _width(region, loops)
     registers, (size, strides) = max(1, width // native), loops.vector
     each = sum(term.cost for term in region.terms) * registers / 2
-    woven = _woven(region, strides)
-    for i, stride in enumerate(strides):
+    woven, before = _woven(region, strides), 0.0
+    for i, (stride, once) in enumerate(zip(strides, _once_a_row(loops), strict=True)):
         written = i >= len(region.reads)
         whole = stride == 1 or i in woven or i - 1 in woven if written else stride in NEAR
         moves = abs(stride) * registers if whole else width * (1 + (abs(stride) >= 16))
-        each += moves * (1 + written) if stride else 0
+        moves *= 1 + written if stride else 0
+        before, each = (before + moves, each) if once else (before, each + moves)
     vectors = -(-size // width)
     inner = math.prod(loop.size for loop in loops.inner)
-    row = (vectors * each + 8 * bool(size % width) + 2 * loops.across) * inner
+    row = (vectors * each + 8 * bool(size % width) + 2 * loops.across) * inner + vectors * before
     folds = 16 * sum(term.op in REDUCTIONS for term in region.terms) * loops.across
     return math.prod(loop.size for loop in loops.outer) * (row + folds + len(strides))
 

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from portarr.dispatch.cache import cached_property
 from portarr.ops.scatter import COMBINE
 from portarr.plugin import HALF, wide_dtype
-from portarr_ext.host.llvm.code import BITS, Lanes
+from portarr_ext.host.llvm.code import BITS, Lanes, Variable
 from portarr_ext.host.llvm.exponentials import loose_exp
 from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
@@ -28,6 +29,8 @@ _WORTH_SAVING = 12
 MOST_SAVED = 4
 NEAR = 1, 2, -1
 """The strides at which whole vectors are loaded. The parts of a complex array have the second."""
+_AT_A_TIME = 16
+"""How many terms of a long sum a lane adds in float32, before it adds that to a float64."""
 _AHEAD = 8
 """How many turns ahead an inner loop asks for lines that no CPU would foresee."""
 
@@ -184,6 +187,8 @@ class _Writer:
             if not roots:
                 continue
             totals = {i: self.code.variable(self._neutral(i)) for i in sums}
+            zeros, turns = self.code.number(0, "float64", self.form.width), self.code.variable(0)
+            long = {i: self.code.variable(zeros) for i in sums if self._is_long(i)}
             place = self.code.variable(self.task.scratch.address)
             for own in self._inside(at):
                 for i, first in saved.items() if depth else ():
@@ -195,7 +200,11 @@ class _Writer:
                     self._kept(place, saved, i).store(self._value(i, own).repeated(self.form.width))
                 self._store(stores, own)
                 place.value += self._kept_bytes(saved)
-            for i, total in totals.items():
+                turns.value += 1
+                with self.code.when((turns.value & _AT_A_TIME - 1) == 0) if long else nullcontext():
+                    self._carry(totals, long)
+            self._carry(totals, long)
+            for i, total in (totals | long).items():
                 combine = functools.partial(compute, COMBINE[self.terms[i].op])
                 result = total.value.folded(combine) if self.form.across else total.value
                 at.known[i] = rounded(result, self.terms[i].dtype)
@@ -246,11 +255,19 @@ class _Writer:
 
     # Reductions
 
+    def _is_long(self, i: int) -> bool:
+        op, dtype, _, _ = self.terms[i]
+        return self.form.long and op == "sum" and wide_dtype(dtype) == "float32"
+
+    def _carry(self, totals: dict[int, Variable], long: dict[int, Variable]) -> None:
+        for i, wide in long.items():
+            wide.value += totals[i].value.astype("float64")
+            totals[i].value = 0
+
     def _neutral(self, i: int) -> Lanes:
         op, dtype = self.terms[i].op, wide_dtype(self.terms[i].dtype)
         if op == "sum":
-            long = self.form.long and dtype == "float32"
-            return self.code.number(0, "float64" if long else dtype, self.form.width)
+            return self.code.number(0, dtype, self.form.width)
         limits: Any = np.iinfo(dtype) if "int" in dtype else None
         ends = (limits.min, limits.max) if limits else (-math.inf, math.inf)
         value = op == "min" if dtype == "bool" else ends[op == "min"]

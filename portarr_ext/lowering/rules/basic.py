@@ -8,8 +8,9 @@ from ml_dtypes import finfo
 
 from portarr import namespace
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import HALF, Array, host_dtype, wide_dtype
+from portarr.plugin import COMPLEX, HALF, Array, host_dtype, wide_dtype
 from portarr.primitives.elementwise import POWERS, rounded
+from portarr_ext.lowering import outer
 from portarr_ext.lowering.axes import merged
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.table import SHARED
@@ -20,6 +21,7 @@ from portarr_ext.lowering.views import Counting, Number, View
 SHARED.add("full")(lambda lowering, site, made, fill: View.number(fill, made.dtype, made.shape))
 SHARED.add("literal")(lambda lowering, site, values: View.constant(values.host))
 SHARED.add("reshape")(Lowering.reshaped)
+SHARED.add("part")(Lowering.part)
 SHARED.add("permute_dims")(lambda lowering, x, order: x.permuted(order))
 SHARED.add("broadcast_to")(lambda lowering, x, shape: x.broadcast(shape))
 SHARED.add("flip")(lambda lowering, x, axes: lowering.movable(x).flipped(axes))
@@ -38,13 +40,6 @@ def counting(shape: Sequence[int], axis: int, dtype: str) -> View:
 @SHARED.add("arange")
 def _arange(lowering: Lowering, site: Any, count: int, dtype: str) -> View:
     return lowering.astype(counting([count], 0, "int32" if dtype == "int32" else "int64"), dtype)
-
-
-@SHARED.add("part")
-def _part(lowering: Lowering, x: View, spans: Sequence[range]) -> View:
-    cut = [i for i, span in enumerate(spans) if len(span) < x.shape[i]]
-    x = lowering.movable(x) if cut else x
-    return (x if all(len(x.axes[i]) == 1 for i in cut) else lowering.tidy(x)).part(spans)
 
 
 # Arithmetic
@@ -116,10 +111,26 @@ for _name in ("max", "min"):
 # Copies
 
 
+def _stays_outer(shape: Sequence[int], axis: int, arrays: Sequence[View]) -> bool:
+    """Whether an array of these slices is better a choice among them than a copy."""
+    fits = 1 < shape[axis] <= outer.SHORT and arrays[0].dtype not in COMPLEX
+    return fits and any(map(outer.is_outer, arrays)) and outer.is_made_of(shape, arrays)
+
+
+def _with_slice(lowering: Lowering, x: View, new: View, axis: int, at: int) -> View:
+    here = lowering.each("equal", counting(x.shape, axis, "int32"), at, gives="bool")
+    return lowering.each("where", here, new, x)
+
+
 @SHARED.add("concat")
 def _concat(lowering: Lowering, axis: int, *arrays: View) -> View:
     shape, start = [*arrays[0].shape], 0
     shape[axis] = sum(x.shape[axis] for x in arrays)
+    if shape[axis] == len(arrays) and _stays_outer(shape, axis, arrays):
+        y = arrays[0].broadcast(shape)
+        for at, x in enumerate(arrays[1:], 1):
+            y = _with_slice(lowering, y, x, axis, at)
+        return y
     largest = max(arrays, key=lambda x: (type(x.source) is not Number, x.size))
     y = View.new(largest.dtype, shape, lowering.order(largest))
     for x in arrays:
@@ -129,6 +140,9 @@ def _concat(lowering: Lowering, axis: int, *arrays: View) -> View:
 
 @SHARED.add("replace")
 def _replace(lowering: Lowering, x: View, values: View, spans: Sequence[range]) -> View:
+    cut = [i for i, span in enumerate(spans) if len(span) < x.shape[i]]
+    if [len(spans[i]) for i in cut] == [1] and _stays_outer(x.shape, cut[0], [x, values]):
+        return _with_slice(lowering, x, values, cut[0], spans[cut[0]][0])
     y = lowering.tidy(x)
     lowering.store(values, y.part(spans), over=True)
     return y

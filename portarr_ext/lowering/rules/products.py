@@ -4,9 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from portarr.plugin import wide_dtype
 from portarr_ext.lowering.lower import Lowering
+from portarr_ext.lowering.outer import is_outer
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import View
+
+_FEW = 4
+"""Of the vectors on one side of an outer array. A tile is quicker with more."""
+_MANY = 512
+"""Of the rows and of the columns of a product that is not stored. A smaller one stays in cache."""
 
 
 def _product(lowering: Lowering, a: View, b: View) -> View:
@@ -22,11 +29,25 @@ def _product(lowering: Lowering, a: View, b: View) -> View:
     return y.permuted(np.argsort([*own, *shared, rank, rank + 1]).tolist())
 
 
+def _as_outer(lowering: Lowering, a: View, b: View) -> View | None:
+    """Write out a product that reduces an outer array to few vectors, or makes one from few."""
+    (rows, depth), columns = a.shape[-2:], b.shape[-1]
+    left = a._replace(axes=(*a.axes[:-1], (), a.axes[-1]))
+    right = b._replace(axes=(*b.axes[:-2], (), b.axes[-1], b.axes[-2]))
+    reduces = (is_outer(a) and columns <= _FEW) or (is_outer(b) and rows <= _FEW)
+    makes = depth <= _FEW and min(rows, columns) >= _MANY
+    if not (reduces or makes):
+        return None
+    left, right = (lowering.astype(x, wide_dtype(x.dtype)) for x in (left, right))
+    terms = lowering.apply("multiply", left.dtype, left, right)
+    return lowering.reduce("sum", terms, [len(terms.axes) - 1])
+
+
 @SHARED.add("batched_matmul")
 def batched_matmul(
     lowering: Lowering, a: View, b: View, c: View | None, alpha: float, beta: float, out: Any
 ) -> View:
-    y = _product(lowering, a, b)
+    y = _as_outer(lowering, a, b) or _product(lowering, a, b)
 
     def scaled(x: View, factor: float) -> View:
         x, number = lowering.astype(x, y.dtype), View.number(factor, y.dtype)
