@@ -2,11 +2,11 @@
 
 import math
 
-from portarr.dispatch.backend import A, Array
+from portarr.dispatch.backend import Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.coefficients import I0, I1
-from portarr.special.function import Special, public
+from portarr.special.function import Real, formula, set_slopes
 from portarr.special.pieces import at_most, by_dtype, fitted, flat_from
 
 _I1_SLOPE_SERIES = [
@@ -14,15 +14,25 @@ _I1_SLOPE_SERIES = [
 ]
 
 
-@Special
-def _i0e(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def i0e(xp: Namespace[Array], x: Real) -> Real:
+    """`exp(-abs(x)) * i0(x)`, which does not overflow.
+
+    >>> i0e([0, 1000]).round(4)
+    array([1.    , 0.0126])
+    """
     size = xp.abs(x)
     z = at_most(xp, size, flat_from(x))
     return (0.5 + fitted(I0, z) * z) / xp.sqrt(size + 0.25)
 
 
-@Special
-def _i1e(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def i1e(xp: Namespace[Array], x: Real) -> Real:
+    """`exp(-abs(x)) * i1(x)`, which does not overflow.
+
+    >>> i1e([0, 1000]).round(4)
+    array([0.    , 0.0126])
+    """
     size = xp.abs(x)
     z = at_most(xp, size, flat_from(x))
     y = z * (0.5 + fitted(I1, z) * z) / ((z + 1) * xp.sqrt(size + 1))
@@ -37,14 +47,24 @@ def _unscaled(xp: Namespace[Array], scaled: Array, x: Array) -> Array:
     return xp.where(large, y * math.exp(32), y)
 
 
-@Special
-def _i0(xp: Namespace[Array], x: Array) -> Array:
-    return _unscaled(xp, _i0e(x), x)
+@formula
+def i0(xp: Namespace[Array], x: Real) -> Real:
+    """The modified Bessel function of order 0.
+
+    >>> i0([0, 1]).round(4)
+    array([1.    , 1.2661])
+    """
+    return _unscaled(xp, i0e(x), x)
 
 
-@Special
-def _i1(xp: Namespace[Array], x: Array) -> Array:
-    return _unscaled(xp, _i1e(x), x)
+@formula
+def i1(xp: Namespace[Array], x: Real) -> Real:
+    """The modified Bessel function of order 1.
+
+    >>> i1([0, 1]).round(4)
+    array([0.    , 0.5652])
+    """
+    return _unscaled(xp, i1e(x), x)
 
 
 def _near_zero(xp: Namespace[Array], x: Array) -> tuple[Array, Array, Array]:
@@ -56,7 +76,7 @@ def _near_zero(xp: Namespace[Array], x: Array) -> tuple[Array, Array, Array]:
 
 def _i1_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
     near, series, divisor = _near_zero(xp, x)
-    return xp.where(near, series, _i0(x) - y / divisor)
+    return xp.where(near, series, i0(x) - y / divisor)
 
 
 def _far_out(xp: Namespace[Array], order: int, x: Array, nearer: Array) -> Array:
@@ -74,51 +94,11 @@ def _far_out(xp: Namespace[Array], order: int, x: Array, nearer: Array) -> Array
 
 def _i1e_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
     near, series, divisor = _near_zero(xp, x)
-    scaled = xp.where(near, series * xp.exp(-xp.abs(x)), _i0e(x) - y / divisor)
+    scaled = xp.where(near, series * xp.exp(-xp.abs(x)), i0e(x) - y / divisor)
     return _far_out(xp, 1, x, scaled - xp.sign(x) * y)
 
 
-_i0.slopes(lambda xp, y, x: _i1(x))
-_i1.slopes(_i1_slope)
-_i0e.slopes(lambda xp, y, x: _far_out(xp, 0, x, _i1e(x) - xp.sign(x) * y))
-_i1e.slopes(_i1e_slope)
-
-
-@public
-def i0(x: A) -> A:
-    """The modified Bessel function of order 0.
-
-    >>> i0([0, 1]).round(4)
-    array([1.    , 1.2661])
-    """
-    return _i0(x)
-
-
-@public
-def i0e(x: A) -> A:
-    """`exp(-abs(x)) * i0(x)`, which does not overflow.
-
-    >>> i0e([0, 1000]).round(4)
-    array([1.    , 0.0126])
-    """
-    return _i0e(x)
-
-
-@public
-def i1(x: A) -> A:
-    """The modified Bessel function of order 1.
-
-    >>> i1([0, 1]).round(4)
-    array([0.    , 0.5652])
-    """
-    return _i1(x)
-
-
-@public
-def i1e(x: A) -> A:
-    """`exp(-abs(x)) * i1(x)`, which does not overflow.
-
-    >>> i1e([0, 1000]).round(4)
-    array([0.    , 0.0126])
-    """
-    return _i1e(x)
+set_slopes(i0, lambda xp, y, x: i1(x))
+set_slopes(i1, _i1_slope)
+set_slopes(i0e, lambda xp, y, x: _far_out(xp, 0, x, i1e(x) - xp.sign(x) * y))
+set_slopes(i1e, _i1e_slope)

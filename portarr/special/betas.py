@@ -2,9 +2,9 @@
 
 import math
 
-from portarr.dispatch.backend import A, Array
+from portarr.dispatch.backend import Array
 from portarr.dispatch.protocol import Namespace
-from portarr.special.function import Special, public
+from portarr.special.function import Real, Special, formula, set_slopes
 from portarr.special.gammas import (
     FAR,
     LOG_ROOT_TWO_PI,
@@ -61,13 +61,23 @@ def _parity(xp: Namespace[Array], n: Array) -> Array:
     return 1 - 2 * xp.abs(n - 2 * xp.round(n * 0.5))
 
 
-@Special
-def _betaln(xp: Namespace[Array], a: Array, b: Array) -> Array:
+@formula
+def betaln(xp: Namespace[Array], a: Real | float, b: Real | float) -> Real:
+    """The logarithm of the size of `beta(a, b)`, which keeps its digits for large arguments.
+
+    >>> betaln([2, 1e15], 3).round(4)
+    array([  -2.4849, -102.9232])
+    """
     return _log_size_and_sign(xp, a, b)[0]
 
 
-@Special
-def _beta(xp: Namespace[Array], a: Array, b: Array) -> Array:
+@formula
+def beta(xp: Namespace[Array], a: Real | float, b: Real | float) -> Real:
+    """`gamma(a) * gamma(b) / gamma(a + b)`.
+
+    >>> beta([1, 2], 3).round(4)
+    array([0.3333, 0.0833])
+    """
     log_size, sign = _log_size_and_sign(xp, a, b)
     size = xp.exp(log_size)
     return xp.where(sign < 0, -size, size)
@@ -84,27 +94,7 @@ _trigamma = POLYGAMMAS[1]
 _digamma_drop.slopes(
     lambda xp, y, a, b: _trigamma(a) - _trigamma(a + b), lambda xp, y, a, b: -_trigamma(a + b)
 )
-_betaln.slopes(lambda xp, y, a, b: _digamma_drop(a, b), lambda xp, y, a, b: _digamma_drop(b, a))
-_beta.slopes(
-    lambda xp, y, a, b: y * _digamma_drop(a, b), lambda xp, y, a, b: y * _digamma_drop(b, a)
+set_slopes(betaln, lambda xp, y, a, b: _digamma_drop(a, b), lambda xp, y, a, b: _digamma_drop(b, a))
+set_slopes(
+    beta, lambda xp, y, a, b: y * _digamma_drop(a, b), lambda xp, y, a, b: y * _digamma_drop(b, a)
 )
-
-
-@public
-def betaln(a: A | float, b: A | float) -> A:
-    """The logarithm of the size of `beta(a, b)`, which keeps its digits for large arguments.
-
-    >>> betaln([2, 1e15], 3).round(4)
-    array([  -2.4849, -102.9232])
-    """
-    return _betaln(a, b)
-
-
-@public
-def beta(a: A | float, b: A | float) -> A:
-    """`gamma(a) * gamma(b) / gamma(a + b)`.
-
-    >>> beta([1, 2], 3).round(4)
-    array([0.3333, 0.0833])
-    """
-    return _beta(a, b)

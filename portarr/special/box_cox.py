@@ -2,11 +2,11 @@
 
 import math
 
-from portarr.dispatch.backend import A, Array
+from portarr.dispatch.backend import Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.activations import polynomial
 from portarr.special.elementary import EXPREL_SERIES
-from portarr.special.function import Special, public
+from portarr.special.function import Real, formula, set_slopes
 
 _EXPREL_SLOPE_SERIES = [k / math.factorial(k + 1) for k in range(18, 0, -1)]
 _LOG1P_RATIO_SERIES = [(-1) ** k / (k + 1) for k in range(20, -1, -1)]
@@ -34,21 +34,33 @@ def _slope_in_lmbda(xp: Namespace[Array], log: Array, lmbda: Array) -> Array:
     return xp.where(near, series, (xp.exp(t) * (t - 1) + 1) / (divisor * divisor))
 
 
-@Special
-def _boxcox(xp: Namespace[Array], x: Array, lmbda: Array) -> Array:
+@formula
+def boxcox(xp: Namespace[Array], x: Real | float, lmbda: Real | float) -> Real:
+    """`(x**lmbda - 1) / lmbda`, which is `log(x)` where `lmbda` is 0.
+
+    >>> boxcox(4.0, [0, 0.5]).round(4)
+    array([1.3863, 2.    ])
+    """
     return _of_logarithm(xp, xp.log(x), lmbda)
 
 
-@Special
-def _boxcox1p(xp: Namespace[Array], x: Array, lmbda: Array) -> Array:
+@formula
+def boxcox1p(xp: Namespace[Array], x: Real | float, lmbda: Real | float) -> Real:
+    """`boxcox(1 + x, lmbda)`, which keeps its digits for a small `x`.
+
+    >>> boxcox1p(1e-20, 2)
+    1e-20
+    """
     return _of_logarithm(xp, xp.log1p(x), lmbda)
 
 
-_boxcox.slopes(
+set_slopes(
+    boxcox,
     lambda xp, y, x, lmbda: xp.pow(x, lmbda - 1),
     lambda xp, y, x, lmbda: _slope_in_lmbda(xp, xp.log(x), lmbda),
 )
-_boxcox1p.slopes(
+set_slopes(
+    boxcox1p,
     lambda xp, y, x, lmbda: xp.pow(1 + x, lmbda - 1),
     lambda xp, y, x, lmbda: _slope_in_lmbda(xp, xp.log1p(x), lmbda),
 )
@@ -63,51 +75,21 @@ def _logarithm_of_inverse(xp: Namespace[Array], y: Array, lmbda: Array) -> Array
     return xp.where(near, series, xp.where(huge, apart, xp.log1p(u)) / xp.where(near, 1.0, lmbda))
 
 
-@Special
-def _inv_boxcox(xp: Namespace[Array], y: Array, lmbda: Array) -> Array:
-    return xp.exp(_logarithm_of_inverse(xp, y, lmbda))
-
-
-@Special
-def _inv_boxcox1p(xp: Namespace[Array], y: Array, lmbda: Array) -> Array:
-    return xp.expm1(_logarithm_of_inverse(xp, y, lmbda))
-
-
-@public
-def boxcox(x: A | float, lmbda: A | float) -> A:
-    """`(x**lmbda - 1) / lmbda`, which is `log(x)` where `lmbda` is 0.
-
-    >>> boxcox(4.0, [0, 0.5]).round(4)
-    array([1.3863, 2.    ])
-    """
-    return _boxcox(x, lmbda)
-
-
-@public
-def boxcox1p(x: A | float, lmbda: A | float) -> A:
-    """`boxcox(1 + x, lmbda)`, which keeps its digits for a small `x`.
-
-    >>> boxcox1p(1e-20, 2)
-    1e-20
-    """
-    return _boxcox1p(x, lmbda)
-
-
-@public
-def inv_boxcox(y: A | float, lmbda: A | float) -> A:
+@formula
+def inv_boxcox(xp: Namespace[Array], y: Real | float, lmbda: Real | float) -> Real:
     """The `x` for which `boxcox(x, lmbda)` is `y`.
 
     >>> round(inv_boxcox(2.0, 0.5), 4)
     4.0
     """
-    return _inv_boxcox(y, lmbda)
+    return xp.exp(_logarithm_of_inverse(xp, y, lmbda))
 
 
-@public
-def inv_boxcox1p(y: A | float, lmbda: A | float) -> A:
+@formula
+def inv_boxcox1p(xp: Namespace[Array], y: Real | float, lmbda: Real | float) -> Real:
     """The `x` for which `boxcox1p(x, lmbda)` is `y`.
 
     >>> round(inv_boxcox1p(2.0, 0.5), 4)
     3.0
     """
-    return _inv_boxcox1p(y, lmbda)
+    return xp.expm1(_logarithm_of_inverse(xp, y, lmbda))

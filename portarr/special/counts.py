@@ -8,7 +8,7 @@ import math
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.special.distributions import _betainc, _betaincc, _gammainc, _gammaincc
-from portarr.special.function import Special, public
+from portarr.special.function import Real, Special, formula, public
 
 
 @Special
@@ -32,13 +32,23 @@ def _binomial_tail(xp: Namespace[Array], k: Array, n: Array, p: Array, upper: bo
     return xp.where(certain & (y == y), ends, y)
 
 
-@Special
-def _bdtr(xp: Namespace[Array], k: Array, n: Array, p: Array) -> Array:
+@formula
+def bdtr(xp: Namespace[Array], k: Real | float, n: Real | float, p: Real | float) -> Real:
+    """The chance of at most `k` successes in `n` trials, each with the chance `p`.
+
+    >>> bdtr([0, 1, 2], 2, 0.5).round(4)
+    array([0.25, 0.75, 1.  ])
+    """
     return _binomial_tail(xp, k, n, p, upper=False)
 
 
-@Special
-def _bdtrc(xp: Namespace[Array], k: Array, n: Array, p: Array) -> Array:
+@formula
+def bdtrc(xp: Namespace[Array], k: Real | float, n: Real | float, p: Real | float) -> Real:
+    """`1 - bdtr(k, n, p)`, which keeps its digits where it is small.
+
+    >>> bdtrc([0, 1, 2], 2, 0.5).round(4)
+    array([0.75, 0.25, 0.  ])
+    """
     return _binomial_tail(xp, k, n, p, upper=True)
 
 
@@ -60,26 +70,6 @@ def pdtrc(k: A | float, m: A | float) -> A:
     0.594
     """
     return _gammainc(_successor(k), m)
-
-
-@public
-def bdtr(k: A | float, n: A | float, p: A | float) -> A:
-    """The chance of at most `k` successes in `n` trials, each with the chance `p`.
-
-    >>> bdtr([0, 1, 2], 2, 0.5).round(4)
-    array([0.25, 0.75, 1.  ])
-    """
-    return _bdtr(k, n, p)
-
-
-@public
-def bdtrc(k: A | float, n: A | float, p: A | float) -> A:
-    """`1 - bdtr(k, n, p)`, which keeps its digits where it is small.
-
-    >>> bdtrc([0, 1, 2], 2, 0.5).round(4)
-    array([0.75, 0.25, 0.  ])
-    """
-    return _bdtrc(k, n, p)
 
 
 @public

@@ -5,12 +5,17 @@ import math
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.primitives.elementwise import subtract
-from portarr.special.function import Special, public
+from portarr.special.function import Real, formula, public
 from portarr.special.pieces import by_dtype
 
 
-@Special
-def _ellipkm1(xp: Namespace[Array], p: Array) -> Array:
+@formula
+def ellipkm1(xp: Namespace[Array], p: Real) -> Real:
+    """`ellipk(1 - p)`, which keeps its digits for a small `p`.
+
+    >>> round(ellipkm1(1e-30), 4)
+    35.9251
+    """
     root = xp.sqrt(p)
     arithmetic, geometric = (1 + root) / 2, xp.sqrt(root)
     for _ in range(by_dtype(p, 8, 12)):  # enough for the least and the greatest `p`
@@ -25,14 +30,4 @@ def ellipk(m: A) -> A:
     >>> ellipk([0, 0.5, 1]).round(4)
     array([1.5708, 1.8541,    inf])
     """
-    return _ellipkm1(subtract(1.0, m))
-
-
-@public
-def ellipkm1(p: A) -> A:
-    """`ellipk(1 - p)`, which keeps its digits for a small `p`.
-
-    >>> round(ellipkm1(1e-30), 4)
-    35.9251
-    """
-    return _ellipkm1(p)
+    return ellipkm1(subtract(1.0, m))

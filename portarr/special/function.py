@@ -4,7 +4,7 @@ import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,9 @@ from portarr.standard.operands import (
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+Real = TypeVar("Real", bound=Any)
+"""An array's type in a formula's public signature. Its bound lets the formula use operators."""
 _TAKEN = REAL | {"bool"}
 
 
@@ -87,19 +90,34 @@ def _times_gradient(name: str, slope: Callable[..., Array]) -> Callable[..., Arr
 def _fused(name: str, f: Callable[..., Array]) -> Callable[..., Array]:
     """`fuse(f)`, in which no value is one of the scalars that NumPy makes of 0-d arrays."""
 
-    def formula(xp: Namespace[Array], *arrays: Array) -> Array:
+    def on_arrays(xp: Namespace[Array], *arrays: Array) -> Array:
         if not any(isinstance(x, np.ndarray) and not x.ndim for x in arrays):
             return f(xp, *arrays)
         y = f(xp, *[x if x.ndim else reshaped(x, (1,)) for x in arrays])
         return y if any(x.ndim for x in arrays) else reshaped(y, ())
 
-    formula.__name__ = name
-    return fuse(formula)
+    on_arrays.__name__ = name
+    return fuse(on_arrays)
 
 
 def public(function: F) -> F:
     """Make a function of float32 or float64 arrays one of `xp.special`, `taking_any_reals`."""
     return listed(taking_any_reals(function.__name__, function))
+
+
+def formula(f: Callable[Concatenate[Namespace[Array], P], Real]) -> Callable[P, Real]:
+    """Make `f(xp, *arrays)` a `Special`, and that a `public` function of the arrays."""
+    operation = Special(f)
+    function: Any = functools.wraps(f)(lambda *arrays: operation(*arrays))
+    signature = inspect.signature(f)
+    function.__signature__ = signature.replace(parameters=[*signature.parameters.values()][1:])
+    function._operation = operation
+    return public(function)
+
+
+def set_slopes(function: Any, *slopes: Callable[..., Array]) -> None:
+    """`Special.slopes`, for a function that `formula` made."""
+    function._operation.slopes(*slopes)
 
 
 def listed(function: F) -> F:

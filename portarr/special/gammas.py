@@ -14,7 +14,15 @@ from portarr.errors import ArgumentError
 from portarr.ops.activations import polynomial
 from portarr.primitives.elementwise import add, subtract
 from portarr.special.coefficients import DIGAMMA, DIGAMMA_FAR, LOG_GAMMA, STIRLING, STIRLING_FAR
-from portarr.special.function import Special, listed, public, taking_any_reals
+from portarr.special.function import (
+    Real,
+    Special,
+    formula,
+    listed,
+    public,
+    set_slopes,
+    taking_any_reals,
+)
 from portarr.special.pieces import (
     at_most,
     by_dtype,
@@ -46,8 +54,13 @@ def digamma_less_log(x: Array) -> Array:
     return r * (-0.5 - r * fitted(DIGAMMA_FAR, r * r))
 
 
-@Special
-def _gammaln(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def gammaln(xp: Namespace[Array], x: Real) -> Real:
+    """The logarithm of the size of `gamma(x)`.
+
+    >>> gammaln(np.array([1.0, 0.5, 1000.0])).round(4).tolist()
+    [0.0, 0.5724, 5905.2204]
+    """
     size = xp.abs(x)
     small, reflected = size < 0.5, x <= -0.5
     z = xp.where(small, x + 1, size)
@@ -79,8 +92,13 @@ def _log_in_two_parts(xp: Namespace[Array], x: Array, short: Array) -> tuple[Arr
     return count * _LOG_2[0] + 2 * high, rest
 
 
-@Special
-def _gamma(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def gamma(xp: Namespace[Array], x: Real) -> Real:
+    """The gamma function, which is `(x - 1)!` at the positive integers and NaN at the negative.
+
+    >>> gamma(np.array([5.0, 0.0, -1.0]))
+    array([24., inf, nan])
+    """
     # Stirling's formula. Its exponent is in the hundreds, and so is computed in two parts.
     size = at_most(xp, xp.abs(x), by_dtype(x, 50.0, 200.0))
     small = size < 1
@@ -168,7 +186,7 @@ def _of_any_order(xp: Namespace[Array], n: int, x: Array) -> Array:
 @Special
 def _polygamma(xp: Namespace[Array], n: Array, x: Array) -> Array:
     order = xp.where(n == 0, 1.0, n)
-    scale = xp.exp(_gammaln(order + 1) / (order + 1))
+    scale = xp.exp(gammaln(order + 1) / (order + 1))
 
     def term(x: Array, times_x: bool) -> Array:
         return scale * xp.pow(scale / x, order) if times_x else xp.pow(scale / x, order + 1)
@@ -182,65 +200,35 @@ def _polygamma(xp: Namespace[Array], n: Array, x: Array) -> Array:
     return xp.where((n >= 0) & (n == xp.round(n)), xp.where(n == 0, _digamma(x), y), math.nan)
 
 
-_gammaln.slopes(lambda xp, y, x: _digamma(x))
-_gamma.slopes(lambda xp, y, x: y * _digamma(x))
+set_slopes(gammaln, lambda xp, y, x: _digamma(x))
+set_slopes(gamma, lambda xp, y, x: y * _digamma(x))
 _digamma.slopes(lambda xp, y, x: POLYGAMMAS[1](x))
 _polygamma.slopes(lambda xp, y, n, x: xp.zeros_like(y), lambda xp, y, n, x: _polygamma(n + 1, x))
 
 
-@Special
-def _gammasgn(xp: Namespace[Array], x: Array) -> Array:
-    sine = sine_over_pi(xp, x)
-    signed = xp.where(x < 0, xp.where(sine == 0, math.nan, sine), xp.where(x == 0, 1 / x, x))
-    return xp.where(signed > 0, 1.0, xp.where(signed < 0, -1.0, signed))
-
-
-@Special
-def _gammaln_of_positive(xp: Namespace[Array], x: Array) -> Array:
-    return xp.where(x < 0, math.nan, _gammaln(x))
-
-
-_gammasgn.slopes(lambda xp, y, x: xp.zeros_like(y))
-
-
-@public
-def gammaln(x: A) -> A:
-    """The logarithm of the size of `gamma(x)`.
-
-    >>> gammaln(np.array([1.0, 0.5, 1000.0])).round(4).tolist()
-    [0.0, 0.5724, 5905.2204]
-    """
-    return _gammaln(x)
-
-
-@public
-def gamma(x: A) -> A:
-    """The gamma function, which is `(x - 1)!` at the positive integers and NaN at the negative.
-
-    >>> gamma(np.array([5.0, 0.0, -1.0]))
-    array([24., inf, nan])
-    """
-    return _gamma(x)
-
-
-@public
-def gammasgn(x: A) -> A:
+@formula
+def gammasgn(xp: Namespace[Array], x: Real) -> Real:
     """The sign of `gamma(x)`.
 
     >>> gammasgn([-1.5, -0.5, 2])
     array([ 1., -1.,  1.])
     """
-    return _gammasgn(x)
+    sine = sine_over_pi(xp, x)
+    signed = xp.where(x < 0, xp.where(sine == 0, math.nan, sine), xp.where(x == 0, 1 / x, x))
+    return xp.where(signed > 0, 1.0, xp.where(signed < 0, -1.0, signed))
 
 
-@public
-def loggamma(x: A) -> A:
+@formula
+def loggamma(xp: Namespace[Array], x: Real) -> Real:
     """`gammaln` of a real `x`, but NaN where `x` is negative.
 
     >>> loggamma([-0.5, 3]).round(4)
     array([   nan, 0.6931])
     """
-    return _gammaln_of_positive(x)
+    return xp.where(x < 0, math.nan, gammaln(x))
+
+
+set_slopes(gammasgn, lambda xp, y, x: xp.zeros_like(y))
 
 
 @listed
@@ -254,7 +242,7 @@ def multigammaln(a: A, d: int) -> A:
         raise ArgumentError(f"multigammaln: d must be an int of at least 1, not {d!r}")
 
     def total(a: Array) -> Array:
-        terms = [_gammaln_of_positive(subtract(a, j / 2)) for j in range(d)]
+        terms = [loggamma(subtract(a, j / 2)) for j in range(d)]
         return functools.reduce(add, terms, int(d * (d - 1)) / 4 * math.log(math.pi))
 
     return taking_any_reals("multigammaln", total)(a)

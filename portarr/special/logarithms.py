@@ -5,12 +5,17 @@ import math
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.protocol import Namespace
 from portarr.ops.fused_activations import log_sigmoid, sigmoid
-from portarr.special.function import Special, public
+from portarr.special.function import Real, formula, public, set_slopes
 from portarr.special.pieces import by_dtype
 
 
-@Special
-def _logit(xp: Namespace[Array], p: Array) -> Array:
+@formula
+def logit(xp: Namespace[Array], p: Real) -> Real:
+    """`log(p / (1 - p))`, the inverse of `expit`.
+
+    >>> logit([0, 0.5, 0.75]).round(4)
+    array([  -inf, 0.    , 1.0986])
+    """
     # Near a half, the odds are 1 + excess, and the rounding of that sum is made up for.
     middle = xp.abs(p - 0.5) < 0.25
     excess = xp.where(middle, 2 * p - 1, p) / (1 - p)
@@ -23,18 +28,33 @@ def _where_needed(xp: Namespace[Array], x: Array, y: Array, least: float) -> Arr
     return xp.where((x == 0) & ((y <= least) | (y == math.inf)), least + 1, y)
 
 
-@Special
-def _xlogy(xp: Namespace[Array], x: Array, y: Array) -> Array:
+@formula
+def xlogy(xp: Namespace[Array], x: Real | float, y: Real | float) -> Real:
+    """`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN.
+
+    >>> xlogy([0, 2], [0, 10]).round(4)
+    array([0.    , 4.6052])
+    """
     return x * xp.log(_where_needed(xp, x, y, 0.0)) + 0.0
 
 
-@Special
-def _xlog1py(xp: Namespace[Array], x: Array, y: Array) -> Array:
+@formula
+def xlog1py(xp: Namespace[Array], x: Real | float, y: Real | float) -> Real:
+    """`x * log1p(y)`, but 0 where `x` is 0 and `y` is not NaN.
+
+    >>> xlog1py([0, 2], [-1, 9]).round(4)
+    array([0.    , 4.6052])
+    """
     return x * xp.log1p(_where_needed(xp, x, y, -1.0)) + 0.0
 
 
-@Special
-def _entr(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def entr(xp: Namespace[Array], x: Real) -> Real:
+    """`-x * log(x)`, which is 0 at 0 and `-inf` below.
+
+    >>> entr([0, 0.5]).round(4)
+    array([0.    , 0.3466])
+    """
     return xp.where(x < 0, -math.inf, xp.where(x == 0, 0.0, -x * xp.log(x)))
 
 
@@ -53,24 +73,35 @@ def _log_of_ratio(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return xp.log(ratio) + lost
 
 
-@Special
-def _rel_entr(xp: Namespace[Array], x: Array, y: Array) -> Array:
+@formula
+def rel_entr(xp: Namespace[Array], x: Real | float, y: Real | float) -> Real:
+    """`x * log(x / y)` for positive arguments, 0 where `x` is 0 and `y` at least 0, and else `inf`.
+
+    >>> rel_entr([0, 0.5, 0.5], [0, 0.25, 0]).round(4)
+    array([0.    , 0.3466,    inf])
+    """
     edge = xp.where((x == 0) & (y >= 0), 0.0, xp.abs(x) + xp.abs(y) + math.inf)  # or NaN
     return xp.where((x > 0) & (y > 0), x * _log_of_ratio(xp, x, y), edge)
 
 
-@Special
-def _kl_div(xp: Namespace[Array], x: Array, y: Array) -> Array:
-    return _rel_entr(x, y) + xp.where(((x > 0) & (y > 0)) | ((x == 0) & (y >= 0)), y - x, 0.0)
+@formula
+def kl_div(xp: Namespace[Array], x: Real | float, y: Real | float) -> Real:
+    """`rel_entr(x, y) - x + y`, which is never negative.
+
+    >>> kl_div([0, 1], 2).round(4)
+    array([2.    , 0.3069])
+    """
+    return rel_entr(x, y) + xp.where(((x > 0) & (y > 0)) | ((x == 0) & (y >= 0)), y - x, 0.0)
 
 
 def _at_the_origin_one(xp: Namespace[Array], x: Array, y: Array) -> Array:
     return xp.where((x == 0) & (y == 0), 1.0, y)
 
 
-_logit.slopes(lambda xp, y, p: 1 / (p * (1 - p)))
-_entr.slopes(lambda xp, y, x: -1 - xp.log(x))
-_rel_entr.slopes(
+set_slopes(logit, lambda xp, y, p: 1 / (p * (1 - p)))
+set_slopes(entr, lambda xp, y, x: -1 - xp.log(x))
+set_slopes(
+    rel_entr,
     lambda xp, result, x, y: 1 + xp.log(x) - xp.log(_at_the_origin_one(xp, x, y)),
     lambda xp, result, x, y: -x / _at_the_origin_one(xp, x, y),
 )
@@ -94,63 +125,3 @@ def log_expit(x: A) -> A:
     -1000.0
     """
     return log_sigmoid(x)
-
-
-@public
-def logit(p: A) -> A:
-    """`log(p / (1 - p))`, the inverse of `expit`.
-
-    >>> logit([0, 0.5, 0.75]).round(4)
-    array([  -inf, 0.    , 1.0986])
-    """
-    return _logit(p)
-
-
-@public
-def xlogy(x: A | float, y: A | float) -> A:
-    """`x * log(y)`, but 0 where `x` is 0 and `y` is not NaN.
-
-    >>> xlogy([0, 2], [0, 10]).round(4)
-    array([0.    , 4.6052])
-    """
-    return _xlogy(x, y)
-
-
-@public
-def xlog1py(x: A | float, y: A | float) -> A:
-    """`x * log1p(y)`, but 0 where `x` is 0 and `y` is not NaN.
-
-    >>> xlog1py([0, 2], [-1, 9]).round(4)
-    array([0.    , 4.6052])
-    """
-    return _xlog1py(x, y)
-
-
-@public
-def entr(x: A) -> A:
-    """`-x * log(x)`, which is 0 at 0 and `-inf` below.
-
-    >>> entr([0, 0.5]).round(4)
-    array([0.    , 0.3466])
-    """
-    return _entr(x)
-
-
-@public
-def rel_entr(x: A | float, y: A | float) -> A:
-    """`x * log(x / y)` for positive arguments, 0 where `x` is 0 and `y` at least 0, and else `inf`.
-
-    >>> rel_entr([0, 0.5, 0.5], [0, 0.25, 0]).round(4)
-    array([0.    , 0.3466,    inf])
-    """
-    return _rel_entr(x, y)
-
-
-@public
-def kl_div(x: A | float, y: A | float) -> A:
-    """`rel_entr(x, y) - x + y`, which is never negative.
-
-    >>> kl_div([0, 1], 2).round(4)
-    array([2.    , 0.3069])
-    """
-    return _kl_div(x, y)

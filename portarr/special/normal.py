@@ -7,7 +7,7 @@ from portarr.dispatch.backend import A, Array
 from portarr.dispatch.op import checks_for
 from portarr.dispatch.protocol import Namespace
 from portarr.special.coefficients import ERF, ERF_FAR, ERFCX, ERFCX_DECAY, ERFINV
-from portarr.special.function import Special, public
+from portarr.special.function import Real, Special, formula, public, set_slopes
 from portarr.special.pieces import at_most, by_dtype, exp_of_sum, fitted, flat_from, on_grid
 
 _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
@@ -48,26 +48,46 @@ def _erf(xp: Namespace[Array], x: Array) -> Array:
     return xp.where(size < 1, x + x * fitted(ERF, square), xp.where(x < 0, -far, far))
 
 
-@Special
-def _erfc(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def erfc(xp: Namespace[Array], x: Real) -> Real:
+    """`1 - erf(x)`, which keeps its digits for a large `x`.
+
+    >>> f"{erfc(10.0):.4e}"
+    '2.0885e-45'
+    """
     tail = _scaled_tail(xp, xp.abs(x)) * _exp_of_square(xp, x, -1.0)
     return xp.where(x < 0, 2 - tail, tail)
 
 
-@Special
-def _erfcx(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def erfcx(xp: Namespace[Array], x: Real) -> Real:
+    """`exp(x * x) * erfc(x)`, which does not underflow.
+
+    >>> erfcx([0.0, 100.0]).round(4)
+    array([1.    , 0.0056])
+    """
     tail = _scaled_tail(xp, xp.abs(x))
     return xp.where(x < 0, 2 * _exp_of_square(xp, x, 1.0) - tail, tail)
 
 
-@Special
-def _ndtr(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def ndtr(xp: Namespace[Array], x: Real) -> Real:
+    """The probability that a standard normal variable is below `x`.
+
+    >>> ndtr([0.0, 1.96]).round(4)
+    array([0.5  , 0.975])
+    """
     tail = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF) * _exp_of_square(xp, x, -0.5)
     return xp.where(x < 0, tail, 1 - tail)
 
 
-@Special
-def _log_ndtr(xp: Namespace[Array], x: Array) -> Array:
+@formula
+def log_ndtr(xp: Namespace[Array], x: Real) -> Real:
+    """The logarithm of `ndtr`, which keeps its digits in both tails.
+
+    >>> round(log_ndtr(-40.0), 4)
+    -804.6084
+    """
     scaled = 0.5 * _scaled_tail(xp, xp.abs(x) * _ROOT_HALF)
     tail = scaled * _exp_of_square(xp, x, -0.5)
     rest = 1 - tail
@@ -93,7 +113,7 @@ def _erfcx_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
 def _log_ndtr_slope(xp: Namespace[Array], y: Array, x: Array) -> Array:
     right = xp.where(x > 0, x, 0.0)
     left = math.sqrt(2) * _decay(xp, x * -_ROOT_HALF) - x
-    return xp.where(x > 0, _normal_density(right) / _ndtr(right), left)
+    return xp.where(x > 0, _normal_density(right) / ndtr(right), left)
 
 
 def inverse_erf(xp: Namespace[Array], u: Array, rest: Array) -> Array:
@@ -106,31 +126,46 @@ def inverse_erf(xp: Namespace[Array], u: Array, rest: Array) -> Array:
     return u * (s + fitted(ERFINV, at_most(xp, s - 2, by_dtype(s, 8.3, 25.5))))
 
 
-@Special
-def _erfinv(xp: Namespace[Array], x: Array) -> Array:
-    return inverse_erf(xp, x, (1 - x) * (1 + x))
+@formula
+def erfinv(xp: Namespace[Array], y: Real) -> Real:
+    """The inverse of `erf`, from -1 to 1.
+
+    >>> erfinv([0.5, 1.0]).round(4)
+    array([0.4769,    inf])
+    """
+    return inverse_erf(xp, y, (1 - y) * (1 + y))
 
 
-@Special
-def _erfcinv(xp: Namespace[Array], x: Array) -> Array:
-    return inverse_erf(xp, 1 - x, x * (2 - x))
+@formula
+def erfcinv(xp: Namespace[Array], y: Real) -> Real:
+    """The inverse of `erfc`, from 0 to 2.
+
+    >>> round(erfcinv(1e-300), 4)
+    26.2095
+    """
+    return inverse_erf(xp, 1 - y, y * (2 - y))
 
 
-@Special
-def _ndtri(xp: Namespace[Array], x: Array) -> Array:
-    return inverse_erf(xp, 2 * x - 1, 4 * x * (1 - x)) * math.sqrt(2)
+@formula
+def ndtri(xp: Namespace[Array], p: Real) -> Real:
+    """The inverse of `ndtr`: the standard normal distribution's quantile.
+
+    >>> ndtri([0.5, 0.975]).round(2)
+    array([0.  , 1.96])
+    """
+    return inverse_erf(xp, 2 * p - 1, 4 * p * (1 - p)) * math.sqrt(2)
 
 
 _bell.slopes(lambda xp, y, x: -2 * _bounded(xp, x) * y)
 _normal_density.slopes(lambda xp, y, x: -_bounded(xp, x) * y)
 _erf.slopes(lambda xp, y, x: _bell(x))
-_erfc.slopes(lambda xp, y, x: -_bell(x))
-_erfcx.slopes(_erfcx_slope)
-_ndtr.slopes(lambda xp, y, x: _normal_density(x))
-_log_ndtr.slopes(_log_ndtr_slope)
-_erfinv.slopes(lambda xp, y, x: 1 / _bell(y))
-_erfcinv.slopes(lambda xp, y, x: -1 / _bell(y))
-_ndtri.slopes(lambda xp, y, x: 1 / _normal_density(y))
+set_slopes(erfc, lambda xp, y, x: -_bell(x))
+set_slopes(erfcx, _erfcx_slope)
+set_slopes(ndtr, lambda xp, y, x: _normal_density(x))
+set_slopes(log_ndtr, _log_ndtr_slope)
+set_slopes(erfinv, lambda xp, y, x: 1 / _bell(y))
+set_slopes(erfcinv, lambda xp, y, x: -1 / _bell(y))
+set_slopes(ndtri, lambda xp, y, x: 1 / _normal_density(y))
 
 
 @checks_for(_erf)
@@ -142,73 +177,3 @@ def erf(x: A) -> A:
     array([0.    , 0.8427])
     """
     return _erf(x)
-
-
-@public
-def erfc(x: A) -> A:
-    """`1 - erf(x)`, which keeps its digits for a large `x`.
-
-    >>> f"{erfc(10.0):.4e}"
-    '2.0885e-45'
-    """
-    return _erfc(x)
-
-
-@public
-def erfcx(x: A) -> A:
-    """`exp(x * x) * erfc(x)`, which does not underflow.
-
-    >>> erfcx([0.0, 100.0]).round(4)
-    array([1.    , 0.0056])
-    """
-    return _erfcx(x)
-
-
-@public
-def erfinv(y: A) -> A:
-    """The inverse of `erf`, from -1 to 1.
-
-    >>> erfinv([0.5, 1.0]).round(4)
-    array([0.4769,    inf])
-    """
-    return _erfinv(y)
-
-
-@public
-def erfcinv(y: A) -> A:
-    """The inverse of `erfc`, from 0 to 2.
-
-    >>> round(erfcinv(1e-300), 4)
-    26.2095
-    """
-    return _erfcinv(y)
-
-
-@public
-def ndtr(x: A) -> A:
-    """The probability that a standard normal variable is below `x`.
-
-    >>> ndtr([0.0, 1.96]).round(4)
-    array([0.5  , 0.975])
-    """
-    return _ndtr(x)
-
-
-@public
-def log_ndtr(x: A) -> A:
-    """The logarithm of `ndtr`, which keeps its digits in both tails.
-
-    >>> round(log_ndtr(-40.0), 4)
-    -804.6084
-    """
-    return _log_ndtr(x)
-
-
-@public
-def ndtri(p: A) -> A:
-    """The inverse of `ndtr`: the standard normal distribution's quantile.
-
-    >>> ndtri([0.5, 0.975]).round(2)
-    array([0.  , 1.96])
-    """
-    return _ndtri(p)
