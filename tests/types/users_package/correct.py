@@ -52,7 +52,7 @@ def namespaces(
     assert_type(pa.namespace(parts).stack(parts), mx.array)
     assert_type(pa.namespace(*parts), pa.Namespace[mx.array])
     assert_type(pa.namespace(w).sin(w), Tensor)
-    assert_type(pa.special.xlogy(2.0, y=w), Tensor)
+    assert_type(pa.special.xlogy(2.0, y=x), mx.array)
     assert_type(pa.namespace(bias, w), pa.Namespace[Tensor])
     assert_type(pa.namespace(2.0, [[1, 2]]), pa.Namespace[NDArray[Any]])
     assert_type(pa.namespace(2.0, x), pa.Namespace[Any])
