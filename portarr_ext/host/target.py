@@ -8,6 +8,7 @@ from portarr.plugin import FLOATING, Array
 from portarr_ext.host.blocks import inlined, repeated
 from portarr_ext.host.contract import contract
 from portarr_ext.host.llvm.jit import cpu
+from portarr_ext.host.merge import merged
 from portarr_ext.host.runtime.script import Script
 from portarr_ext.lowering.lower import Lowering, Target
 from portarr_ext.lowering.memory import Placed
@@ -34,7 +35,7 @@ class HostTarget(Target):
         return 2 * math.prod(region.sizes) <= made.size  # the product's operands stay in the cache
 
     def built(self, placed: Placed, given: Sequence[Buffer]) -> Callable[[Any, Array], None]:
-        return Script(inlined(placed), given).run
+        return Script(inlined(merged(placed)), given).run
 
 
 HOST = HostTarget("host kernels", Rules(SHARED))

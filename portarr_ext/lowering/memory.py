@@ -47,6 +47,8 @@ class Placed(NamedTuple):
     """For each of the others, the input, result or constant on whose memory it is."""
     size: int
     """Of the arena."""
+    same: Sequence[tuple[Buffer, Buffer]]
+    """The pairs of which the second finds the values of the first in its place."""
     eager: bool = False
 
 
@@ -132,7 +134,9 @@ def placed(
         for step in steps
         if type(step) is not Copy or homes[step.reads[0].source] is not homes[step.writes[0].source]
     ]
-    return Placed(needed, offsets, outside, size)
+    same = [(x.reads[0].source, x.writes[0].source) for x in {*steps}.difference(needed)]
+    same += [pair for group in builder.tied for pair in itertools.pairwise(group)]
+    return Placed(needed, offsets, outside, size, same)
 
 
 def _packed(homes: Iterable[_Home]) -> tuple[dict[Buffer, int], int]:

@@ -617,7 +617,8 @@ def looped(draft: Draft) -> None:
     x, turns = draft.floating(), draft.index(4, ())
     name, text = draft.function([(x, "")], lambda own: f"xp.tanh({_latest(draft, own)})")
     functions = f"lambda c: c[0] > 0, lambda c: (c[0] - 1, {name}(c[1]))"
-    call = f"pa.while_loop({functions}, ({turns}, {x}), max_steps={draft.between(2, 4)})[1]"
+    bound = draft.choice([2, 3, 40, 40])  # the kernels of a long loop are merged
+    call = f"pa.while_loop({functions}, ({turns}, {x}), max_steps={bound})[1]"
     draft.assign(f"{text}\n{{0}} = {call}", [x.dtype])
 
 

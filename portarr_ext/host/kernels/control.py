@@ -1,21 +1,34 @@
 """The kernels that copy, pause, jump, and run other kernels."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from portarr_ext.host.kernels.nest import Loop
 from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.runtime.driver import PAUSED
-from portarr_ext.host.runtime.frames import Call, Task
-from portarr_ext.lowering.steps import Slice, Turn
-from portarr_ext.lowering.views import View
+from portarr_ext.host.runtime.frames import Call, Kernel, Task
+from portarr_ext.lowering.steps import Slice, Step
+from portarr_ext.lowering.views import Buffer, View
 
 ZERO, ARENA, FIRST = range(3)
 """The slots: then come the inputs and the results, and last the buffers that move."""
 
 
-def _copy(task: Task, frame: tuple[Pointer, Pointer]) -> None:
+@dataclass(eq=False)
+class Marker(Kernel):
+    """A step that jumps, or after which a jump goes on. It is never dropped."""
+
+    to: Step | None = None
+    turns: float = 0
+    """For the end of a loop, the most steps that the loop takes."""
+
+    def kept(self, live: set[Buffer]) -> Step:
+        return self
+
+
+def move(task: Task, frame: tuple[Pointer, Pointer]) -> None:
     x, y = (own.of("uint8") + task.left for own in frame)
     plain = task.code.number(False, "bool")
     task.code.call("llvm.memmove.p0.p0.i64", [y, x, task.right - task.left, plain])
@@ -23,7 +36,7 @@ def _copy(task: Task, frame: tuple[Pointer, Pointer]) -> None:
 
 def copy(x: View, y: View) -> Call:
     size = x.source.count * x.source.itemsize
-    return Call(_copy, (x, y), (1, size), (1, 1 << 18), size / 8)
+    return Call(move, (x, y), (1, size), (1, 1 << 18), size / 8)
 
 
 def pause(task: Task, frame: None) -> None:
@@ -44,7 +57,9 @@ class Branch(NamedTuple):
 
 
 def branch(task: Task, frame: Branch) -> None:
-    task.code.leave(frame.to if frame.unless is None else frame.unless.load().select(0, frame.to))
+    code = task.code
+    with code.when(code.number(True, "bool") if frame.unless is None else ~frame.unless.load()):
+        code.leave(frame.to)
 
 
 def nothing(task: Task, frame: None) -> None:
@@ -57,7 +72,7 @@ class Turns(NamedTuple):
     """A number, or an integer in memory."""
     slices: Sequence[Slice]
     to: Any
-    """For `advance`, the step before the body. For `begin`, where to go if the count is 0."""
+    """The loop's other end."""
     backwards: bool = False
     """Whether the slices go from the last that counts to the first."""
 
@@ -69,9 +84,8 @@ def begin(task: Task, frame: Turns) -> None:
     frame.done[0], count = 0, frame.loaded_count()
     for moving, first, step in frame.slices:
         moving.store(first.address + (count - 1) * step if frame.backwards else first.address)
-    if frame.to is not None:
-        with task.code.when(count < 1):
-            task.code.leave(frame.to)
+    with task.code.when(count < 1):
+        task.code.leave(frame.to)
 
 
 def advance(task: Task, frame: Turns) -> None:
@@ -79,12 +93,7 @@ def advance(task: Task, frame: Turns) -> None:
     for moving, _, step in frame.slices:
         moving.store(moving.load() - step if frame.backwards else moving.load() + step)
     with task.code.when(done < frame.loaded_count()):
-        task.code.leave(frame.to + 1)
-
-
-def turn(step: Turn) -> Call:
-    frame = Turns(step.done, step.count, step.slices, step.start)
-    return Call(begin if step.start is None else advance, frame)
+        task.code.leave(frame.to)
 
 
 class Addresses(NamedTuple):

@@ -5,6 +5,7 @@ Values have Python's operators. A scalar is a vector of one lane.
 
 import contextlib
 import itertools
+import operator as operators
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -31,10 +32,21 @@ def literal(number: Any, dtype: str) -> str:
     return f"0x{struct.pack('>d', number).hex()}"
 
 
+_EXACT: dict[str, Callable[[int, int], int]] = {
+    "add": operators.add,
+    "sub": operators.sub,
+    "mul": operators.mul,
+    "and": operators.and_,
+}
+"""What is done at once with two int64s that are known, so that a loop's bounds may be known."""
+
+
 def _binary(floats: str, signed: str, unsigned: str = "", reflected: bool = False) -> Any:
     def operator(self: "Lanes", other: Any) -> "Lanes":
         a, b = self.meet(other)[:: -1 if reflected else 1]
         name = floats if a.floating else signed if a.signed else unsigned or signed
+        if name in _EXACT and (x := a.known) is not None and (y := b.known) is not None:
+            return a.lift(_EXACT[name](x, y))
         return a.alike(f"{name} {a}, {b.name}")
 
     return operator
@@ -67,6 +79,12 @@ class Lanes:
     @property
     def type(self) -> str:
         return spelt(self.dtype, self.width)
+
+    @property
+    def known(self) -> int | None:
+        """Its value, if it is one constant int64 that is too small for a product to overflow."""
+        plain = self.dtype == "int64" and len(self.name) < 10 and self.name.lstrip("-").isdigit()
+        return int(self.name) if plain else None
 
     @property
     def floating(self) -> bool:
@@ -121,6 +139,8 @@ class Lanes:
 
     def at_most(self, other: Any) -> "Lanes":
         """The smaller. It is `other` if either is NaN, which makes it one instruction."""
+        if (x := self.known) is not None and (y := self.lift(other).known) is not None:
+            return self.lift(min(x, y))
         return (self < other).select(self, other)
 
     def at_least(self, other: Any) -> "Lanes":
@@ -225,6 +245,8 @@ class Code:
         self._lines: list[str] = []
         self._declared: dict[str, None] = {}
         self._numbers = itertools.count()
+        self.unrolls = False
+        """Whether a loop whose bounds are known is written out."""
 
     def text(self, name: str, parameters: Sequence[str], attributes: str) -> str:
         """The module of this one function, which returns 0 unless it has been left before."""
@@ -275,9 +297,14 @@ class Code:
 
     def variable(self, first: Any) -> "Variable":
         """What a loop or a branch may change."""
-        first, name = self.number(first), f"%v{next(self._numbers)}"
-        self._variables.append(f"{name} = alloca {first.type}")
-        return Variable(name, first)
+        first = self.number(first)
+        return Variable(self.memory(first.type), first)
+
+    def memory(self, kind: str) -> str:
+        """The name of a new place on the stack, for a value of that type of LLVM's."""
+        name = f"%v{next(self._numbers)}"
+        self._variables.append(f"{name} = alloca {kind}")
+        return name
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"
@@ -303,6 +330,10 @@ class Code:
 
     def range(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Lanes]:
         """The counter of a loop, for a `for` statement. `step` is positive."""
+        bounds = [x for x in (self.number(x).known for x in (start, stop, step)) if x is not None]
+        if len(bounds) == 3 and (self.unrolls or len(range(*bounds)) <= 1):
+            yield from map(self.number, range(*bounds))
+            return
         counter = self.variable(start)
         with self.as_long_as(lambda: counter.value < stop):
             yield (i := counter.value)

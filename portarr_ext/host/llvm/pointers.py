@@ -27,6 +27,12 @@ class Pointer:
     def at(cls, address: Lanes, dtype: str) -> "Pointer":
         return cls(address.code, dtype, address.code.named(f"inttoptr {address} to ptr"))
 
+    @classmethod
+    def local(cls, code: Code, dtype: str, count: int) -> "Pointer":
+        """To so many new elements, which stay in registers if every offset into them is known."""
+        element = spelt(_IN_MEMORY.get(dtype, dtype), 1)
+        return cls(code, dtype, code.memory(f"[{count} x {element}]"))
+
     @property
     def address(self) -> Lanes:
         return self.code.value("int64", 1, f"ptrtoint {self} to i64")
@@ -82,12 +88,19 @@ class Pointer:
         zeros = self.code.number(0, self._raw, width)
         if count is None or width == 1:
             return zeros.alike(f"load {zeros.type}, {self}, align 1")
+        if (known := count.known) and known < width:  # a mask is slow on some CPUs
+            first, rest = self._load(known, None), self.code.number(0, self._raw, known)
+            if known == 1:
+                return zeros.alike(f"insertelement {zeros}, {first}, i32 0")
+            return first.shuffled([min(i, known) for i in range(width)], rest)
         args = [self, self.code.number(1, "int32"), first_lanes(count, width), zeros]
         return self.code.call(f"llvm.masked.load.{zeros.suffix}.p0", args, self._raw, width)
 
     def _store(self, x: Lanes, count: Lanes | None) -> None:
         if count is None or x.width == 1:
             self.code.do(f"store {x}, {self}, align 1")
+        elif (known := count.known) and known < x.width:
+            self._store(x.shuffled(range(known)), None)
         else:
             args = [x, self, self.code.number(1, "int32"), first_lanes(count, x.width)]
             self.code.call(f"llvm.masked.store.{x.suffix}.p0", args)

@@ -1,32 +1,28 @@
-"""Loops that stop early, and branches, as jumps in the list of kernels."""
+"""Loops and branches, as jumps in the list of kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from portarr.plugin import Scan, Site
 from portarr_ext.host.kernels import control
-from portarr_ext.host.runtime.frames import Call, Kernel
+from portarr_ext.host.kernels.control import Branch, Marker, Turns
+from portarr_ext.host.runtime.frames import Call
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.rules.scan import Carry, ScanArrays
-from portarr_ext.lowering.steps import Step
-from portarr_ext.lowering.views import Buffer, View
+from portarr_ext.lowering.views import View
 
 _NOTHING = Call(control.nothing, None)
 
 
-class _Marker(Kernel):
-    """A step that is never dropped."""
-
-    def kept(self, live: set[Buffer]) -> Step:
-        return self
-
-
-def _mark(
-    lowering: Lowering, reads: Sequence[View] = (), writes: Sequence[View] = (), call: Any = None
-) -> Kernel:
+def _mark(lowering: Lowering, reads: Sequence[View] = (), writes: Sequence[View] = ()) -> Marker:
     lowering.barrier()
-    return lowering.add(_Marker(reads, writes, call or _NOTHING))
+    return lowering.add(Marker(reads, writes, _NOTHING))
+
+
+def _jump(marker: Marker, to: Marker, unless: View | None = None) -> None:
+    marker.call, marker.to = Call(control.branch, Branch(unless, to)), to
 
 
 @HOST.rules.add("while_loop")
@@ -44,23 +40,24 @@ def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequ
     test = _mark(lowering, [going := lowering.stored(going), *carry.inside])
     new = lowering.program(loop.bodies[1], [*values, *in_body])
     carry.update([*new, *(lowering.each("add", count, 1) for count in counted)])
-    end = _mark(lowering, carry.after, (), Call(control.branch, control.Branch(None, start)))
+    end = _mark(lowering, carry.after)
+    end.turns = loop.bound if counts else math.inf
     lowering.loops.append((start, end))
-    test.call = Call(control.branch, control.Branch(going, _mark(lowering)))
+    _jump(end, start)
+    _jump(test, end, going)
     return tuple(carry.after[: len(first)])
 
 
+@HOST.rules.add("scan")
 @HOST.rules.add("counted_scan", lambda scan, *args: scan.length > 0)
-def _counted_scan(lowering: Lowering, scan: Scan, site: Site, *arrays: View) -> Sequence[View]:
-    loop, after = ScanArrays(lowering, scan, arrays, False), _Marker((), (), _NOTHING)
-
-    def turn(reads: Sequence[View], writes: Sequence[View], start: Step | None = None) -> Step:
-        frame = control.Turns(loop.done, reads[0], loop.slices, start or after, scan.reverse)
-        return _Marker(reads, writes, Call(control.advance if start else control.begin, frame))
-
-    results = loop.lower(turn, turn)
-    lowering.add(after)
-    return results
+def _scan(lowering: Lowering, scan: Scan, site: Site, *arrays: View) -> Sequence[View]:
+    loop = ScanArrays(lowering, scan, arrays, False)
+    start, end = Marker((), (), _NOTHING), Marker((), (), _NOTHING, turns=scan.length)
+    for marker, other, write in ((start, end, control.begin), (end, start, control.advance)):
+        count = loop.carry.inside[0] if scan.counted else scan.length  # the carry has one place
+        marker.call = Call(write, Turns(loop.done, count, loop.slices, other, scan.reverse))
+        marker.to = other
+    return loop.lower(start, end)
 
 
 @HOST.rules.add("cond")
@@ -71,7 +68,6 @@ def _cond(lowering: Lowering, cond: Any, site: Any, chosen: View, *arrays: View)
         for y, target in zip(lowering.program(body, given), results, strict=True):
             lowering.copy(y, target)
         marks.append(_mark(lowering, results))
-        marks.append(_mark(lowering))
-    marks[0].call = Call(control.branch, control.Branch(chosen, marks[2]))
-    marks[1].call = Call(control.branch, control.Branch(None, marks[4]))
+    _jump(marks[0], marks[1], chosen)
+    _jump(marks[1], marks[2])
     return tuple(results)

@@ -1,6 +1,6 @@
 """The native code that goes through a list of kernels, and that helps with them on other threads.
 
-A kernel's result is 0 to go on to the next, a distance to jump, or `PAUSED` to return to Python.
+A kernel's result is how many to skip, which is negative in a loop, or `PAUSED` to return to Python.
 """
 
 import ctypes
@@ -146,11 +146,15 @@ def _drive(code: Code, *parameters: Lanes) -> None:
         together, jump = (shared != 0) & (entry.threads > 1), code.variable(0)
         with code.when(together):
             board.share(place, entry)
-        for task in code.range(0, together.select(0, entry.tasks)):
-            jump.value = entry.run(task, Pointer.at(slots, "int64"), Pointer.at(scratch, "uint8"))
+        table, memory = Pointer.at(slots, "int64"), Pointer.at(scratch, "uint8")
+        with code.when(entry.tasks == 1):  # the only kind that jumps
+            whole = Task(table, code.number(0), entry.rows, code.number(0), entry.columns, memory)
+            jump.value = whole.run(entry.kernel, entry.frame)
+        for task in code.range(0, (together | (entry.tasks == 1)).select(0, entry.tasks)):
+            entry.run(task, table, memory)
         spent.value += entry.cycles
         paused = jump.value == PAUSED
-        at.value = paused.select(-1 - at.value, at.value + (jump.value == 0).select(1, jump.value))
+        at.value = paused.select(-1 - at.value, at.value + 1 + jump.value)
         going.value = ~paused & ((jump.value >= 0) | (spent.value < _BETWEEN_SIGNALS))
     with code.when(shared != 0):
         board.driving.release(0)

@@ -14,7 +14,7 @@ from portarr_ext.host.runtime import cores, driver, threads
 from portarr_ext.host.runtime.frames import Call, Kernel, Places, linked
 from portarr_ext.host.runtime.pauses import Pause
 from portarr_ext.lowering.memory import LINE, Placed, aligned
-from portarr_ext.lowering.steps import Nest, Step, Table, Turn
+from portarr_ext.lowering.steps import Nest, Step, Table
 from portarr_ext.lowering.views import Buffer
 
 _MOST_KEPT = 1 << 26
@@ -37,8 +37,6 @@ def call_of(step: Step) -> Call:
         return step.call
     if type(step) is Table:
         return table.call(step)
-    if type(step) is Turn:
-        return control.turn(step)
     return loops.call(step) if type(step) is Nest else control.copy(*step.reads, *step.writes)
 
 

@@ -1,6 +1,6 @@
 """`scan`, as its body's steps between two that turn, and `remat`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from portarr.plugin import Nested, Scan, Site
 from portarr_ext.lowering.lower import Lowering
@@ -47,31 +47,28 @@ class ScanArrays:
         pairs = [_slice(x, flip) for x in (*self.xs, *self.ys)]
         self._rows, self.slices = [row for row, _ in pairs], [moving for _, moving in pairs]
 
-    def lower(self, start: Callable[..., Step], end: Callable[..., Step]) -> Sequence[View]:
-        """Add the body between two steps, each made from its reads and writes. `end` also gets the
-        first step."""
+    def lower(self, start: Step, end: Step) -> Sequence[View]:
+        """Add the body between two steps, which are given their reads and writes."""
         lowering, carry, xs, ys = self._lowering, self.carry, self.xs, self.ys
+        start.reads, start.writes = [*carry.before, *xs], [*carry.inside, *ys, self.done]
+        end.reads = [*carry.after, *xs, *ys, self.done]
         lowering.barrier()
-        first = lowering.add(start([*carry.before, *xs], [*carry.inside, *ys, self.done]))
+        lowering.add(start)
         given = [*carry.inside, *self._rows[: len(xs)], *self._closed]
         results, count = lowering.program(self._body, given), len(carry.inside)
         for y, target in zip(results[count:], self._rows[len(xs) :], strict=True):
             lowering.store(y, target)
         carry.update(results[:count])
         lowering.barrier()
-        last = lowering.add(end([*carry.after, *xs, *ys, self.done], (), first))
-        lowering.loops.append((first, last))
+        lowering.loops.append((start, lowering.add(end)))
         return *carry.after, *ys
 
 
 @SHARED.add("scan", lambda scan, *args: scan.length > 0)
 def _scan(lowering: Lowering, scan: Scan, site: Site, *arrays: View) -> Sequence[View]:
     loop = ScanArrays(lowering, scan, arrays, scan.reverse)
-
-    def turn(reads: Sequence[View], writes: Sequence[View], start: Step | None = None) -> Turn:
-        return Turn(reads, writes, loop.done, scan.length, loop.slices, start)
-
-    return loop.lower(turn, turn)
+    turns = loop.done, scan.length, loop.slices
+    return loop.lower(start := Turn((), (), *turns), Turn((), (), *turns, start))
 
 
 @SHARED.add("remat")
