@@ -251,12 +251,12 @@ class Builder:
 
         def add(region: Region, positions: Positions, operands: Sequence[View]) -> View:
             region.ordered = at is not None and reach_of_all(target.axes) < target.size
-            term, *further = (self._term(region, positions, own) for own in operands)
+            term, *further = (self._term(region, positions, view) for view in operands)
             store = Store(term, further[0] if further else None, how)
             region.stores.append((store, _operand(region, positions, target)))
             return term_view(region, positions, term)
 
-        operands = [own.broadcast(target.shape) for own in (x, at) if own is not None]
+        operands = [view.broadcast(target.shape) for view in (x, at) if view is not None]
         self._in_new_region(add, operands, target).source.region.open = False
 
     def copy(self, x: View, target: View) -> None:

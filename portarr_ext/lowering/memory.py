@@ -119,14 +119,14 @@ def placed(
             join(a, b)
 
     for group in builder.tied:
-        for x, y in itertools.pairwise(own for own in group if own in homes):
+        for x, y in itertools.pairwise(buffer for buffer in group if buffer in homes):
             join(homes[x], homes[y])
     for step in sorted(steps, key=lambda step: type(step) is not Copy):
         for x, y in step.sharing():
             offer(x, y, step)
 
     outside = {x: x for x in lives if x.constant is not None}
-    outside |= {x: own for x, home in homes.items() if (own := home.given or home.result)}
+    outside |= {x: host for x, home in homes.items() if (host := home.given or home.result)}
     inside = dict.fromkeys(home for x, home in homes.items() if x not in outside)
     offsets, size = _packed(inside)
     needed = [

@@ -63,9 +63,9 @@ class Region(Step):
         return len(self.terms) < MOST_TERMS and self.large < _MOST_LARGE
 
     def _admitted(self, axis: Axis) -> Axis:
-        if not (own := cuts(axis)) <= self._cuts:
-            finest(self._cuts | own)
-            self._cuts |= own
+        if not (lengths := cuts(axis)) <= self._cuts:
+            finest(self._cuts | lengths)
+            self._cuts |= lengths
         return axis
 
     def add(self, op: str, dtype: str, args: Sequence[int] = (), leaf: object = None) -> int:
@@ -113,7 +113,8 @@ class Region(Step):
             raise Misfit
         parts = iter(axes.parted(inside, repeats))
         return tuple(
-            axes.flat((own,) if own[1] else next(parts) for own in axis) for axis in positions
+            axes.flat((factor,) if factor[1] else next(parts) for factor in axis)
+            for axis in positions
         )
 
     def laid(self, positions: Sequence[Axis], x: Sequence[Axis]) -> Axis:
@@ -158,11 +159,11 @@ class Region(Step):
 
     def layout(self, by_row: bool, in_c_order: bool = False) -> Axis:
         """Where a result would lie in a buffer of its own."""
-        own = self._positions(by_row)
+        positions = self._positions(by_row)
         if in_c_order or not self._lead:
-            return numbered(own)
-        sizes = finest(cuts(own) | cuts(self._lead))
-        moving, like = axes.strides(own, sizes), axes.strides(self._lead, sizes)
+            return numbered(positions)
+        sizes = finest(cuts(positions) | cuts(self._lead))
+        moving, like = axes.strides(positions, sizes), axes.strides(self._lead, sizes)
         kept = [i for i, stride in enumerate(moving) if stride]
         steps = iter(axes.dense([sizes[i] for i in kept], [like[i] for i in kept]))
         return merged(
@@ -201,23 +202,23 @@ class Region(Step):
             places[i] = len(terms)
             terms.append(Term(op, dtype, tuple([places[arg] for arg in args]), leaf))
         operands: list[View] = [*leaves[View], *(y for _, y in stores)]
-        own = tuple(Store(places[term], places.get(at), how) for (term, at, how), _ in stores)
+        final = tuple(Store(places[term], places.get(at), how) for (term, at, how), _ in stores)
         reduces = any(term.op in REDUCTIONS for term in terms)
-        loops, operands = _loops(operands, self.rows if reduces else None, own)
-        reads, writes = operands[: -len(own)], operands[-len(own) :]
+        loops, operands = _loops(operands, self.rows if reduces else None, final)
+        reads, writes = operands[: -len(final)], operands[-len(final) :]
         numbers = [raw for raw, _ in leaves[bytes]]
-        return Nest(reads, writes, loops, tuple(terms), numbers, own)
+        return Nest(reads, writes, loops, tuple(terms), numbers, final)
 
 
 @functools.lru_cache(4096)
 def _laid(outer: int, positions: tuple[Axis, ...], x: tuple[Axis, ...]) -> Axis:
     factors: list[tuple[int, int, int]] = []
-    for own, other in zip(positions, x, strict=True):
-        if len(own) == 1 == len(other):
-            factors.append((own[0][1], *other[0]))
+    for axis_positions, other in zip(positions, x, strict=True):
+        if len(axis_positions) == 1 == len(other):
+            factors.append((axis_positions[0][1], *other[0]))
         else:
-            sizes = finest(cuts(own) | cuts(other))
-            steps = (axes.strides(axis, sizes) for axis in (own, other))
+            sizes = finest(cuts(axis_positions) | cuts(other))
+            steps = (axes.strides(axis, sizes) for axis in (axis_positions, other))
             factors += zip(next(steps), sizes, next(steps), strict=True)
     operand = []
     for step, size, stride in sorted(factors, reverse=True):

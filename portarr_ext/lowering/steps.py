@@ -80,11 +80,11 @@ class Nest(Step):
 
     def sole_load(self, source: Buffer) -> int | None:
         """The operand by which it reads a buffer, if there is just one, and no index in the way."""
-        own = [i for i, x in enumerate(self.reads) if x.source is source]
-        gathers = any(term.op == "load" and term.args and term.leaf in own for term in self.terms)
-        if len(own) != 1 or gathers or any(store.at is not None for store in self.stores):
+        loads = [i for i, x in enumerate(self.reads) if x.source is source]
+        gathers = any(term.op == "load" and term.args and term.leaf in loads for term in self.terms)
+        if len(loads) != 1 or gathers or any(store.at is not None for store in self.stores):
             return None
-        return None if self.reads[own[0]].offset else own[0]
+        return None if self.reads[loads[0]].offset else loads[0]
 
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
         if any(store.at is not None for store in self.stores):

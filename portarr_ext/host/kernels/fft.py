@@ -173,9 +173,9 @@ def _passes(column: _Column, load: Load, factors: Sequence[int], twiddles: Point
         for block in code.range(0, rows, span):
             for i in code.range(0, apart):
                 ys = _butterfly([load(block + i + j * apart) for j in range(radix)])
-                own = twiddles + i * (2 * radix - 2)
+                turns = twiddles + i * (2 * radix - 2)
                 for k, y in enumerate(ys):
-                    z = y.times(own[2 * k - 2], own[2 * k - 1]) if k and apart > 1 else y
+                    z = y.times(turns[2 * k - 2], turns[2 * k - 1]) if k and apart > 1 else y
                     column.store(block + i + k * apart, z)
         load, span, twiddles = column.load, apart, twiddles + apart * (2 * radix - 2)
     return load

@@ -70,8 +70,8 @@ def pool(task: Task, frame: Frame) -> None:
     for row in code.range(task.top, task.bottom):
         image, band = row // frame.bands, row % frame.bands
         x, y, dx = (
-            own and own + image * size * frame.channels
-            for own, size in zip(
+            start and start + image * size * frame.channels
+            for start, size in zip(
                 frame[1:4], (frame.pixels, frame.windows, frame.pixels), strict=True
             )
         )
@@ -97,19 +97,19 @@ def _planes(task: Task, frame: Frame) -> None:
         planes = [(first + i).at_most(task.right - 1) for i in range(width)]
 
         def turn(
-            own: Pointer, panel: Pointer, size: Lanes, back: bool, planes: Any = planes
+            array: Pointer, panel: Pointer, size: Lanes, back: bool, planes: Any = planes
         ) -> None:
             starts, squares = [plane * size for plane in planes], size & -width
             for at in code.range(0, squares, width):
                 if back:
-                    turn_out(panel + at * width, own + at, starts)
+                    turn_out(panel + at * width, array + at, starts)
                 else:
-                    turn_in(own + at, starts, panel + at * width, width)
+                    turn_in(array + at, starts, panel + at * width, width)
             for at in code.range(squares, size):
                 if back:
-                    (own + at).scatter((panel + at * width).load(width), starts)
+                    (array + at).scatter((panel + at * width).load(width), starts)
                 else:
-                    (panel + at * width).store((own + at).gather(starts))
+                    (panel + at * width).store((array + at).gather(starts))
 
         if frame.x:
             turn(frame.x, x, frame.pixels, back=False)
@@ -125,13 +125,13 @@ def _planes(task: Task, frame: Frame) -> None:
 def _windows(axes: Sequence[Axis], span: tuple[Any, Any], outer: _Window) -> Iterator[_Window]:
     axis, *rest = axes
     for o in outer.number.code.range(*span):
-        own = _Window(
+        window = _Window(
             outer.number * axis.out + o,
             outer.first + axis.firsts[o],
             [*outer.counts, axis.counts[o]],
             axis.divisors[o] * outer.divisor,
         )
-        yield from _windows(rest, (0, rest[0].out), own) if rest else [own]
+        yield from _windows(rest, (0, rest[0].out), window) if rest else [window]
 
 
 def _taps(axes: Sequence[Axis], counts: Sequence[Any], first: Lanes) -> Iterator[Lanes]:

@@ -46,20 +46,20 @@ def _count_run(x: Pointer, first: Lanes, count: Lanes, keys: Pointer, into: _Ite
     for i in code.range(0, count):
         keys[i] = rank(x[first + i])
     for i in code.range(0, count, width):
-        own, before = (keys + i).load(width), code.variable(code.number(0, keys.dtype, width))
+        vector, before = (keys + i).load(width), code.variable(code.number(0, keys.dtype, width))
         lanes = code.numbers(range(width), keys.dtype) + i.astype(keys.dtype)
         for j in code.range(0, i):
-            before.value += (keys[j] <= own).astype(keys.dtype)
+            before.value += (keys[j] <= vector).astype(keys.dtype)
         end = (i + width).at_most(count)
         for j in code.range(i, end):
-            earlier = (keys[j] == own) & (j.astype(keys.dtype) < lanes)
-            before.value += ((keys[j] < own) | earlier).astype(keys.dtype)
+            earlier = (keys[j] == vector) & (j.astype(keys.dtype) < lanes)
+            before.value += ((keys[j] < vector) | earlier).astype(keys.dtype)
         for j in code.range(end, count):
-            before.value += (keys[j] < own).astype(keys.dtype)
+            before.value += (keys[j] < vector).astype(keys.dtype)
         for lane in range(width):
             with code.when(i + lane < count):
                 place = first + before.value.lane(lane).astype("int64")
-                into.keys[place], into.positions[place] = own.lane(lane), first + i + lane
+                into.keys[place], into.positions[place] = vector.lane(lane), first + i + lane
 
 
 def _merge(items: _Items, first: Lanes, middle: Lanes, end: Lanes, into: _Items) -> None:

@@ -82,8 +82,8 @@ def _vector(frame: Frame, y: Pointer, starts: Sequence[Lanes]) -> None:
     dy = (y.load(width) if form.maximum else y.load(width) / count).shuffled(spread)
     chosen = _chosen(values).shuffled(spread) if form.maximum else None
     for n, start in enumerate(starts):
-        own = y.code.numbers([n * form.size + k for k in places], "int32")
-        (frame.dx + start).store(dy if chosen is None else (chosen == own).select(dy, 0))
+        tap = y.code.numbers([n * form.size + k for k in places], "int32")
+        (frame.dx + start).store(dy if chosen is None else (chosen == tap).select(dy, 0))
 
 
 def _chosen(values: Sequence[Lanes]) -> Lanes:

@@ -133,8 +133,8 @@ class _Compiler:
         return _Engine(llvm.create_mcjit_compiler(llvm.parse_assembly(""), self._machine()))
 
     def _machine(self) -> Any:
-        triple, name, features = own = cpu()
-        reloc = "static" if own.x86 else "default"
+        triple, name, features = host = cpu()
+        reloc = "static" if host.x86 else "default"
         return self.llvm.Target.from_triple(triple).create_target_machine(
             name, features, opt=2, reloc=reloc, codemodel="jitdefault", jit=True
         )

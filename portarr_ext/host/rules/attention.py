@@ -68,8 +68,8 @@ def _by_head(
     batch, heads = q.shape[:-3], k.shape[-3]
 
     def run(lowering: Lowering, *given: View) -> Sequence[View]:
-        own = given if mask else (*given, None)
-        found = lowering.traced(body, *own, *options, _QUERIES // (1 + (k.shape[-2] > 2048)))
+        arguments = given if mask else (*given, None)
+        found = lowering.traced(body, *arguments, *options, _QUERIES // (1 + (k.shape[-2] > 2048)))
         return [found] if type(found) is View else found
 
     given = [*arrays, mask] if mask else arrays

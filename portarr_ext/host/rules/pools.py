@@ -60,11 +60,11 @@ def _strips(maximum: bool, arrays: Any, window: Window, images: int, channels: i
     (x, y, dx), (*slow, fast) = arrays, window.axes
     lanes = cpu().lanes(wide_dtype(y.dtype))
     form = strips.Form(maximum, fast.size, channels, min(lanes, 1 << fast.out.bit_length() - 1))
-    image, *steps, _, _ = dense([images, *(own.length for own in window.axes), channels], ())
-    factors = [(own.out, own.size * step) for own, step in zip(slow, steps, strict=True)]
+    image, *steps, _, _ = dense([images, *(axis.length for axis in window.axes), channels], ())
+    factors = [(axis.out, axis.size * step) for axis, step in zip(slow, steps, strict=True)]
     rows = [Loop(size, [step]) for size, step in merged([(images, image), *factors]) or [(1, 0)]]
     lines = offsets(
-        tuple([(own.size, step) for own, step in zip(slow, steps, strict=True)])
+        tuple([(axis.size, step) for axis, step in zip(slow, steps, strict=True)])
     ).tolist()
     grid = math.prod(row.size for row in rows), -(-fast.out // form.windows)
     cycles = math.prod(grid) * math.prod(window.size) * channels * 4
@@ -93,7 +93,7 @@ def _pool(
         made = View.new(x.dtype, shape, like)
         arrays = (reads[0], reads[1], made) if dy else (reads[0], made, None)
         call = _strips(maximum, arrays, window, batch * channels // beside, beside)
-        lowering.add(Kernel([own for own in reads if own], [made], call))
+        lowering.add(Kernel([view for view in reads if view], [made], call))
         return made
     if not last and (apart := _bands(window)) > 1:
         first = window.axes[0]
@@ -121,7 +121,7 @@ def _pool(
     frame = pool.Frame(form, reads[0], y, dx, axes, channels, pixels, windows, bands)
     scratch = planes * (2 * pixels + windows) * width * host_dtype(held).itemsize
     call = Call(pool.pool, frame, (batch * bands, channels), task, cycles, scratch)
-    lowering.add(Kernel([own for own in reads if own], [made], call))
+    lowering.add(Kernel([view for view in reads if view], [made], call))
     return lowering.astype(made, x.dtype)
 
 

@@ -75,7 +75,7 @@ def _by_parts(
     lowering: Lowering, f: Callable[[View], View], x: View, like: View, window: Window
 ) -> View:
     """`f` takes and gives images whose channels are second. `x` and `like` are the window's."""
-    parts = _parts(lowering, max(x, like, key=lambda own: own.size))
+    parts = _parts(lowering, max(x, like, key=lambda view: view.size))
     if len(parts) == 1:
         return f(_standard(x, window)).moved(1, window.channel_axis)
     x, y = lowering.plain(x), View.new(like.dtype, like.shape)
@@ -92,7 +92,7 @@ def _by_group(lowering: Lowering, w: View, groups: int) -> View:
 def conv(
     lowering: Lowering, x: View, w: View, bias: View | None, window: Window, groups: int
 ) -> View:
-    dtype = promote(*(own.dtype for own in (x, w, bias) if own))
+    dtype = promote(*(view.dtype for view in (x, w, bias) if view))
     filters = _by_group(lowering, lowering.astype(w, dtype), groups)
 
     def part(x: View) -> View:
@@ -134,10 +134,10 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
     phases, space = [*_phases(window)], range(3, 3 + len(window.axes))
     shape = dy.shape[0], w.shape[0] * w.shape[2], *(axis.length for axis in window.axes)
     dx = None
-    for phase in sorted(phases, key=lambda phase: not all(own.taps for own in phase)):
+    for phase in sorted(phases, key=lambda phase: not all(part.taps for part in phase)):
         y = View.number(0, dtype)
-        if all(own.taps for own in phase):
-            filters = w.part([*map(range, w.shape[:3]), *(own.taps for own in phase)])
+        if all(part.taps for part in phase):
+            filters = w.part([*map(range, w.shape[:3]), *(part.taps for part in phase)])
             axes = [
                 Axis(length, len(x.elements), len(x.taps), dilation=x.gap, before=-x.start)
                 for length, x in zip(window.out, phase, strict=True)
@@ -147,7 +147,7 @@ def _input_gradient(lowering: Lowering, w: View, window: Window, dy: View, dtype
         if len(phases) == 1:
             return y.broadcast(shape)
         dx = dx or View.new(dtype, shape, lowering.order(y))
-        lowering.store(y, dx.part([*map(range, shape[:2]), *(own.elements for own in phase)]))
+        lowering.store(y, dx.part([*map(range, shape[:2]), *(part.elements for part in phase)]))
     assert dx is not None
     return dx
 
@@ -186,10 +186,10 @@ def conv_grad(
         dx = _by_parts(lowering, part, dy, x, window)
     if needs[1]:
         parts = _parts(lowering, x)
-        given = [lowering.plain(own) if parts[1:] else own for own in (dy, x)]
+        given = [lowering.plain(view) if parts[1:] else view for view in (dy, x)]
         for images in parts:
             of_dy, of_x = (
-                lowering.astype(_standard(own.along(0, images), window), wide) for own in given
+                lowering.astype(_standard(view.along(0, images), window), wide) for view in given
             )
             share = _weight_gradient(lowering, of_dy, of_x, window, groups)
             dw = lowering.stored(lowering.apply("add", share.dtype, dw, share)) if dw else share
