@@ -5,7 +5,10 @@ from collections.abc import Callable
 
 from portarr.dispatch.arrays import namespace
 from portarr.dispatch.backend import A, Array
+from portarr.dispatch.batches import along_the_next
+from portarr.dispatch.interpreter import site_of
 from portarr.dispatch.op import checks_for
+from portarr.dispatch.registry import backend_of
 from portarr.ops.associative_scan import prefixes
 from portarr.ops.composite import Composite
 from portarr.ops.operands import (
@@ -15,8 +18,10 @@ from portarr.ops.operands import (
     checked_dtype,
     kept_or,
     narrowed,
+    reshaped,
     widened,
 )
+from portarr.ops.scatter import scattered
 
 
 def _running(f: Callable[[Array, Array], Array], x: Array, axis: int) -> Array:
@@ -54,6 +59,22 @@ def _cumulative_max(x: Array, axis: int) -> Array:
 @Composite
 def _cumulative_min(x: Array, axis: int) -> Array:
     return _running(_smaller, x, axis)
+
+
+def _to_the_holders(dy: Array, y: Array, x: Array, axis: int) -> tuple[Array]:
+    """Each element's gradient goes to the latest one that set or equalled the extreme."""
+    xp, backend, size = namespace(dy, x), backend_of(x), math.prod(x.shape)
+    integer, device = backend.dtype(site_of(x).integer), backend.device_argument(x)
+    places = reshaped(xp.arange(size, dtype=integer, device=device), x.shape)
+    holders = _cumulative_max(kept_or((x == y) | (x != x), places, 0), axis)
+    shares = reshaped(dy, (size,))
+    dx = scattered(xp.zeros_like(shares), reshaped(holders, (size,)), shares, 0, "sum")
+    return (reshaped(dx, x.shape),)
+
+
+for _extreme in (_cumulative_max, _cumulative_min):
+    _extreme.gradient(_to_the_holders)
+    _extreme.batch = along_the_next(_extreme)
 
 
 @Composite

@@ -16,6 +16,7 @@ _COMPARISONS = {"equal", "not_equal", "less", "less_equal", "greater", "greater_
 _SELECTIONS = {
     *("max", "min", "maximum", "minimum", "where", "astype", "abs", "negative", "relu"),
     *("take", "embedding", "scatter", "replace", "concat", "pad", "max_pool", "adaptive_max_pool"),
+    *("cumulative_max", "cumulative_min"),
 }
 
 

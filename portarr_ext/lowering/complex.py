@@ -1,7 +1,7 @@
 """Each primitive on complex arrays, as array code on their real and imaginary parts.
 
-The formulas give what NumPy gives at infinities, NaN and signed zeros, which for `exp`, `log` and
-`sqrt` is Annex G of C99. A primitive that has no formula stays with the library.
+The formulas give what NumPy gives at infinities, NaN and signed zeros, which for the
+functions is Annex G of C99. A primitive that has no formula stays with the library.
 """
 
 import itertools
@@ -14,6 +14,7 @@ import numpy as np
 
 from portarr import namespace
 from portarr.dispatch.dtypes import real_part
+from portarr.dispatch.op import Op
 from portarr.plugin import COMPLEX, Array, Primitive, Type, astype, dtype_of
 from portarr.primitives import elementwise
 
@@ -44,11 +45,19 @@ def _quotient(z: Pair, w: Pair) -> Pair:
 
 
 def _power(z: Pair, exponent: complex) -> Pair:
-    y = z
-    for _ in range(int(exponent.real) - 1):
-        y = _product(z, y)
-    xp, zero = namespace(z.re), (z.re == 0) & (z.im == 0)
-    return Pair(xp.where(zero, 0, y.re), xp.where(zero, 0, y.im))
+    """A whole power, by NumPy's products in NumPy's order, on which infinities depend."""
+    xp, count = namespace(z.re), int(exponent.real)
+    if count == 2:
+        return _product(z, z)
+    one = Pair(xp.ones_like(z.re), xp.zeros_like(z.re))
+    y, square = None if count in (1, 3) else one, z
+    for bit in reversed(f"{abs(count):b}"):
+        if bit == "1":
+            y = _product(y, square) if y else square
+        square = _product(square, square)
+    assert y is not None
+    zero, at_zero = (z.re == 0) & (z.im == 0), 0 if count > 0 else math.nan
+    return Pair(*(xp.where(zero, at_zero, x) for x in (y if count > 0 else _quotient(one, y))))
 
 
 def _sign(z: Pair) -> Pair:
@@ -74,16 +83,39 @@ def _cast(x: Any, dtype: str) -> Any:
 # Exponentials, logarithms and roots
 
 
-def _exp(z: Pair) -> Pair:
-    xp, most = namespace(z.re), int(math.log(np.finfo(dtype_of(z.re)).max))
-    # A small sine can bring back a power that overflows, so that power is kept in three factors.
-    once, twice = z.re > most, z.re > 2 * most
-    first = xp.exp(z.re - xp.where(twice, 2 * most, xp.where(once, most, xp.zeros_like(z.re))))
+def _grown(power: Array, factors: Sequence[Array], scale: float = 1) -> list[Array]:
+    """Each factor times `scale * exp(power)`, which may overflow where their product does not."""
+    xp, most = namespace(power), int(math.log(np.finfo(dtype_of(power)).max))
+    once, twice = power > most, power > 2 * most
+    first = xp.exp(power - xp.where(twice, 2 * most, xp.where(once, most, xp.zeros_like(power))))
     second, third = (xp.where(x, math.exp(most), xp.ones_like(first)) for x in (once, twice))
-    re, im = (x * third * second * first for x in (xp.cos(z.im), xp.sin(z.im)))
+    return [x * third * second * (first * scale) for x in factors]
+
+
+def _exp(z: Pair) -> Pair:
+    xp = namespace(z.re)
+    re, im = _grown(z.re, [xp.cos(z.im), xp.sin(z.im)])
     lost, gone = ~xp.isfinite(z.im), z.re == -math.inf
-    re = xp.where(lost & xp.isinf(z.re), first, re)
+    re = xp.where(lost & xp.isinf(z.re), xp.maximum(z.re, 0), re)
     return Pair(re, xp.where((z.im == 0) | (lost & gone), xp.copysign(0.0, z.im), im))
+
+
+def _hyperbolic(x: Array, y: Array, odd: bool) -> Pair:
+    """`sinh` of `x + iy` if `odd`, and else `cosh`."""
+    xp, size = namespace(x), abs(x)
+    side, cosine, sine = xp.copysign(1.0, x), xp.cos(y), xp.sin(y)
+    factors = [cosine * side, sine] if odd else [cosine, sine * side]
+    near = [xp.sinh(size), xp.cosh(size)][:: 1 if odd else -1]
+    far = _grown(size, factors, 0.5)
+    re, im = (xp.where(size > 40, a, b * c) for a, b, c in zip(far, near, factors, strict=True))
+    lost = ~xp.isfinite(y)
+    re, im = xp.where(lost & xp.isinf(x), size, re), xp.where(y == 0, factors[1], im)
+    axial = lost & (x == 0)
+    return Pair(xp.where(axial, x, re), im) if odd else Pair(re, xp.where(axial, 0, im))
+
+
+def _sin(z: Pair) -> Pair:
+    return Pair(*_hyperbolic(z.im, z.re, odd=True)[::-1])
 
 
 def _scaled(z: Pair) -> tuple[Pair, Array]:
@@ -131,9 +163,15 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "sign": _sign,
     "exp": _exp,
+    "sinh": lambda z: _hyperbolic(*z, odd=True),
+    "cosh": lambda z: _hyperbolic(*z, odd=False),
+    "sin": _sin,
+    "cos": lambda z: _hyperbolic(-z.im, z.re, odd=False),
     "log": _log,
     "sqrt": _sqrt,
 }
+_WHOLE = {*range(-99, 100)} - {0}
+"""The exponents for which NumPy multiplies."""
 _PART_BY_PART = {
     *("add", "subtract", "negative", "round", "where", "stop_gradient", "materialise"),
     *("reshape", "permute_dims", "broadcast_to", "flip", "part", "concat", "replace"),
@@ -150,6 +188,19 @@ def is_complex(x: Any) -> bool:
     return isinstance(dtype := getattr(x, "dtype", x), str) and dtype in COMPLEX
 
 
+def _dots(a: Array, b: Array) -> Array:
+    """A product with a vector, which reads the matrix once where four real products would not."""
+    return namespace(a).sum(a[..., None] * b[..., None, :, :], axis=-2)
+
+
+def complex_body(primitive: Primitive) -> Callable[..., Any] | None:
+    """For a primitive that has no `Formula`, array code in other complex primitives, if any."""
+    if primitive.name == "matmul":
+        return _dots
+    # An operation that infers its own types has a generic body that is itself again.
+    return primitive.generic if isinstance(primitive, Op) and primitive.infer is None else None
+
+
 @dataclass(frozen=True)
 class Formula:
     """A primitive as a function that takes two real arrays in place of each complex one."""
@@ -164,7 +215,9 @@ class Formula:
         name = primitive.name
         if name not in _FORMULAS and name not in _PART_BY_PART:
             return None
-        if name == "pow" and not (type(args[1]) in elementwise.NUMBERS and args[1] in (1, 2, 3)):
+        if name == "matmul" and 1 in (args[0].shape[-2], args[1].shape[-1]):
+            return None
+        if name == "pow" and not (type(args[1]) in elementwise.NUMBERS and args[1] in _WHOLE):
             return None
         numbers = elementwise.NUMBERS if primitive.elementwise and name != "pow" else ()
         paired = (type(x) in numbers or (is_complex(x) and type(x) is not str) for x in args)

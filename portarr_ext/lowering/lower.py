@@ -35,7 +35,7 @@ from portarr.program.capture import Captured, of_generic
 from portarr.program.program import in_slots
 from portarr.tree.structure import token
 from portarr_ext.lowering.builder import paired
-from portarr_ext.lowering.complex import HELD_WHOLE, Formula, is_complex
+from portarr_ext.lowering.complex import HELD_WHOLE, Formula, complex_body, is_complex
 from portarr_ext.lowering.memory import Placed, placed
 from portarr_ext.lowering.outer import OuterBuilder
 from portarr_ext.lowering.steps import Nest, Step
@@ -142,8 +142,8 @@ class Target:
         if _needs_parts(primitive, args):
             if formula := Formula.of(primitive, args):
                 return self._takes_body(formula, formula.types(args))
-            has_body = isinstance(primitive, Op) and primitive.infer is None
-            return has_body and self._takes_body(primitive.generic, args)
+            body = complex_body(primitive)
+            return body is not None and self._takes_body(body, args)
         limit = self.rules.limits.get(primitive.name) if _is_ours(primitive) else None
         if limit and not limit(*_given(primitive, args)):
             return False
@@ -251,9 +251,10 @@ class Lowering(OuterBuilder):
         return self.each(primitive.name, *args, gives=made)
 
     def _by_parts(self, primitive: Any, args: Sequence[Any]) -> Any:
-        """A primitive that has complex arrays, as its formula or else as its generic body."""
+        """A primitive that has complex arrays, as its formula or else in other primitives."""
         if (formula := Formula.of(primitive, args)) is None:
-            return self.traced(primitive.generic, *args)
+            body: Any = complex_body(primitive)
+            return self.traced(body, *args)
         given = formula.split(
             args, lambda x, dtype: self.parts(x if type(x) is View else View.number(x, dtype))
         )

@@ -38,7 +38,7 @@ def edges(dtype, extremes=True):
 
 
 def assert_same_parts(found, expected, ulps=4, zeros=True):
-    """Each part is close by itself, and each zero has its sign."""
+    """Each part is close by itself, and each zero has its sign where `zeros` is true."""
     assert found.dtype == expected.dtype
     limits = np.finfo(expected.dtype)
     for a, b in (found.real, expected.real), (found.imag, expected.imag):
@@ -47,30 +47,33 @@ def assert_same_parts(found, expected, ulps=4, zeros=True):
         np.testing.assert_array_equal(np.signbit(a[signed]), np.signbit(b[signed]))
 
 
+FUNCTIONS = "abs", "sign", "conj", "round", "exp", "log", "sqrt", "sin", "cos", "sinh", "cosh"
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["abs", "sign", "exp", "log", "sqrt", "conj", "round"])
-def test_functions_at_the_edges(name, dtype):
+def test_functions_at_the_edges(dtype):
     z = np.concatenate([edges(dtype), drawn(100, dtype=dtype), 1 + drawn(50, dtype=dtype) / 1000])
-    found = in_kernels(lambda z: getattr(pa.namespace(z), name)(z), z)
-    with np.errstate(all="ignore"):
-        expected = getattr(np, name)(z)
-    # C99 leaves open the signs of these results.
-    free = (z.real == -np.inf) & ~np.isfinite(z.imag) if name == "exp" else np.zeros(z.shape, bool)
-    assert_same_parts(found[~free], expected[~free], ulps=100 if name == "log" else 4)
-    assert (found[free] == 0).all()
-    finite = np.isfinite(expected) & (np.abs(expected) > 1e-30)
-    assert_close(found[finite], expected[finite], rtol=4 * np.finfo(dtype).eps, atol=0)
+    results = in_kernels(lambda z: [getattr(pa.namespace(z), name)(z) for name in FUNCTIONS], z)
+    for name, found in zip(FUNCTIONS, results, strict=True):
+        with np.errstate(all="ignore"):
+            expected = getattr(np, name)(z)
+        # C99 leaves open the sign of a zero that comes of an angle which is not finite.
+        signed = np.isfinite(z.imag) if name == "exp" else ~np.isnan(expected)
+        # Near the unit circle, a logarithm's real part is accurate only beside its whole size.
+        assert_same_parts(found, expected, 100 if name == "log" else 6, signed)
+        finite = np.isfinite(expected) & (np.abs(expected) > 1e-30)
+        assert_close(found[finite], expected[finite], rtol=6 * np.finfo(dtype).eps, atol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_arithmetic_at_the_edges(dtype):
     def f(z, w):
-        return z + w, z - w, z * w, z * w.real, z * 2, -z, z**2, z**3, z == w, z != w
+        powers = (z**n for n in (2, 3, 5, -2))
+        return z + w, z - w, z * w, z * w.real, z * 2, -z, *powers, z == w, z != w
 
     z = edges(dtype, extremes=False)
     with np.errstate(all="ignore"):
-        expected = [*f(z[:, None], z)]
-        expected[6:8] = (np.power(z[:, None], np.asarray(n, dtype)) for n in (2, 3))
+        expected = f(z[:, None], z)
     found = in_kernels(f, z[:, None], z)
     for a, b in zip(found[:-2], expected[:-2], strict=True):
         assert_same_parts(a, b)

@@ -71,6 +71,7 @@ def with_ties(shape, dtype):
 def test_sorts_are_stable_with_nan_last(dtype):
     for length in (*range(1, 11), 31, 32, 33, 64, 65, 100, 130, 1000):
         x = with_ties((3, length), dtype)
+        x[0, 5:] = np.sort(x[0, 5:])
         wide = x.astype(np.float32) if dtype is ml_dtypes.bfloat16 else x
         found = in_kernels(lambda x: pa.namespace(x).argsort(x, axis=1), x)
         np.testing.assert_array_equal(found, np.argsort(wide, axis=1, stable=True))
@@ -92,6 +93,25 @@ def test_running_sums_and_products_are_numpys(axis, dtype):
     x = with_ties((3, 7, 9), dtype)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(in_kernels(f, x), (x.cumsum(axis), x.cumprod(axis)))
+
+
+@pytest.mark.parametrize("device", ["numpy", "torch:cpu"])
+def test_running_extremes_and_their_gradients(device):
+    def loss(x, dy):
+        y = pa.cumulative_max(x * 0.1 + x * x, axis=1) - pa.cumulative_min(x, axis=0)
+        return pa.namespace(x).sum(y * dy)
+
+    x, dy = with_ties((6, 40), np.float32), drawn(6, 40, dtype=np.complex64).real
+    with pa.record() as calls:
+        found = pa.cumulative_max(pa.to_device(x, device), axis=1)
+    assert [call.kind for call in calls] == ["kernel"]
+    np.testing.assert_array_equal(found, np.maximum.accumulate(x, axis=1))
+
+    tensor = torch.tensor(x := np.nan_to_num(x, posinf=3, neginf=-3), requires_grad=True)
+    y = (tensor * 0.1 + tensor * tensor).cummax(1)[0] - tensor.cummin(0)[0]
+    (expected,) = torch.autograd.grad((y * torch.tensor(dy)).sum(), tensor)
+    for f in (gradient := pa.value_and_grad(loss), pa.compile(gradient)):
+        assert_close(f(*pa.to_device((x, dy), device))[1], expected, rtol=1e-5, atol=1e-5)
 
 
 def test_a_long_running_sum_does_not_drift():

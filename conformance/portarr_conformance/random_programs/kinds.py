@@ -556,13 +556,36 @@ def factorised(draft: Draft) -> None:
     draft.add(text.format(a=a, x=x))
 
 
-@kind(0.5)
-def transformed(draft: Draft) -> None:
+_OF_COMPLEX = [
+    *("{z} * {w}", "{z} * xp.conj({w})", "{w} - {z} * (0.5 - 2j)", "{z} / ({w} + 3)", "{z} ** 2"),
+    *("xp.exp({z} / 4)", "xp.log({w} + 3) + {z}", "xp.sqrt({w} + 3) * {z}", "xp.sin({w}) * {z}"),
+    *("xp.sign({w} + 3) * {z}", "xp.where({mask}, {z}, {w})", "xp.flip({z}, axis={axis})"),
+    *("xp.concat([{w}, {z}])[::2]", "xp.reshape(xp.flip({z}, axis=0), {w}.shape)"),
+    *("{w} - xp.mean({z}, axis={axis}, keepdims=True)", "xp.cumulative_sum({z}, axis={axis})"),
+    "{z} @ ({w}[..., None, :] * {w}[..., None])[(0,) * ({w}.ndim - 1)]",
+    "pa.scan(lambda c, z: (c * 0.5j + z, c), {w}[0], {z}, reverse=False)[1]",
+    *["xp.fft.fft({z}, axis={axis}, norm='ortho')", "xp.fft.ifft({z}, axis={axis})"] * 2,
+]
+"""Each keeps the shape. `w` has parts of less than 1."""
+
+
+@kind(2.5)
+def complex_valued(draft: Draft) -> None:
+    """A real result of a few steps on complex arrays."""
     x = draft.floating(1)
     if {"float32": "complex64", "float64": "complex128"}.get(x.dtype) not in draft.dtypes:
         raise Unusable
-    spectrum = f"xp.fft.rfft({x}, axis={draft.axis(x)}, norm='ortho')"
-    draft.add(draft.choice([f"xp.real({spectrum})", f"xp.imag(xp.conj({spectrum}) * 1)"]))
+    draft.limit((x.shape[-1], *x.shape), 20)
+    a, b = draft.small(x), draft.small(draft.array(x.shape, x.dtype))
+    z, w = f"{x} + 1j * {b}", f"({b} - 1j * {a})"
+    for text in draft.random.choices(_OF_COMPLEX, k=draft.between(1, 3)):
+        chosen = mask(draft, x.shape) if "mask" in text else None
+        z = text.format(z=f"({z})", w=w, axis=draft.axis(x), mask=chosen)
+    along = f"axis={(axis := draft.axis(x))}"
+    real = f"xp.fft.irfft({z}, n={x.shape[axis]}, {along})"
+    spectrum = f"xp.real(xp.fft.rfft(xp.imag({z}), {along}, norm='forward'))"
+    forms = [f"xp.real({z})", f"xp.imag({z})", f"xp.abs({z} + 0.3j)", real, spectrum]
+    draft.add(draft.choice(forms), x.dtype)
 
 
 # Optimiser steps

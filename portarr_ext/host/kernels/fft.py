@@ -1,16 +1,16 @@
 """The Fourier transform of lines whose real and imaginary parts are separate arrays.
 
 Cooley and Tukey's passes, decimating in frequency, work in place on a column of vectors in scratch
-memory, and leave its rows in a known disorder. Each lane is a transform of its own. If lines lie
-side by side, a lane is a line. A contiguous line is folded into a matrix with a column for each
-lane, and its rows are transformed last, as in Bailey's four-step method.
+memory, and leave its rows in a known disorder. Each lane is a transform of its own. It may be a
+whole line. Or a contiguous line is folded into a matrix with a column for each lane, whose rows are
+transformed last, as in Bailey's four-step method.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,7 +101,8 @@ class Form:
 
     radices: tuple[int, ...]
     width: int
-    folded: bool
+    lanes: Literal["folded", "adjacent", "apart"]
+    """Whether the lanes are one folded line, or lines that lie side by side, or end to end."""
     ragged: bool
     """Whether the last vector of lines, or of a folded line's rows, has lanes to spare."""
 
@@ -126,7 +127,8 @@ def tables(form: Form, dtype: str) -> Tables:
         places = (np.arange(radix)[:, None] * span + places).ravel()
     # A ragged last square repeats a row, whose results are not stored.
     listed = np.minimum(np.arange(-(-rows // form.width) * form.width), rows - 1)
-    between = roots(np.outer(listed, np.arange(form.width * form.folded)), rows * form.width)
+    columns = np.arange(form.width if form.lanes == "folded" else 0)
+    between = roots(np.outer(listed, columns), rows * form.width)
     return Tables(
         _parts(np.concatenate(twiddles)[:, None], dtype), places[listed], _parts(between, dtype)
     )
@@ -181,38 +183,67 @@ def _passes(column: _Column, load: Load, factors: Sequence[int], twiddles: Point
     return load
 
 
+class _Array(NamedTuple):
+    """The parts of the lines that one vector holds. A part that is all zeros is None."""
+
+    parts: Sequence[Any]
+    form: Form
+    used: Lanes | None
+    """How many lanes have a line, if not all."""
+    length: Lanes
+
+    def _lanes(self) -> list[Lanes]:
+        lanes = map(self.length.code.number, range(self.form.width))
+        return [(i if self.used is None else i.at_most(self.used - 1)) * self.length for i in lanes]
+
+    def load(self, at: Lanes, dtype: str) -> _Complex:
+        def loaded(x: Pointer | None) -> Lanes:
+            if x is None:
+                return at.code.number(0, dtype, self.form.width)
+            if self.form.lanes == "apart":
+                return (x + at).gather(self._lanes())
+            return (x + at).load(self.form.width, self.used)
+
+        return _Complex(*map(loaded, self.parts))
+
+    def store(self, at: Lanes, z: _Complex) -> None:
+        for y, part in zip(self.parts, (z.re, z.im), strict=True):
+            if self.form.lanes == "apart":
+                (y + at).scatter(part, self._lanes())
+            else:
+                (y + at).store(part, self.used)
+
+
 def fft(task: Task, frame: Frame) -> None:
-    form, code, lines, (twiddles, places, between) = (
-        frame.form,
-        task.code,
-        frame.lines,
-        frame.tables,
+    form, lines, tables = frame.form, frame.lines, frame.tables
+    for start, used in lines.starts(task, form.width, form.ragged and form.lanes != "folded"):
+        x, y = (_Array(parts, form, used, lines.length) for parts in (frame.given, frame.made))
+        column = _Column(task.scratch.of(tables.twiddles.dtype), form.width)
+        if form.lanes == "apart":
+            _transform(x, y, start * lines.length, 1, column, tables)
+        else:
+            stride = form.width if form.lanes == "folded" else lines.inner
+            _transform(x, y, start, stride, column, tables)
+
+
+def _transform(
+    x: _Array, y: _Array, start: Lanes, stride: Any, column: _Column, tables: Tables
+) -> None:
+    code, form, (twiddles, places, between) = start.code, x.form, tables
+    rows, width = math.prod(form.radices), form.width
+    load = _passes(
+        column, lambda row: x.load(start + row * stride, twiddles.dtype), form.radices, twiddles
     )
-    width, rows, dtype = form.width, math.prod(form.radices), twiddles.dtype
-    stride = width if form.folded else lines.inner
-    for start, used in lines.starts(task, width, form.ragged and not form.folded):
-
-        def given(row: Lanes, start: Lanes = start, used: Lanes | None = used) -> _Complex:
-            zeros, at = code.number(0, dtype, width), start + row * stride
-            return _Complex(
-                *(zeros if x is None else (x + at).load(width, used) for x in frame.given)
-            )
-
-        def store(at: Lanes, z: _Complex, count: Lanes | None, start: Lanes = start) -> None:
-            for y, part in zip(frame.made, (z.re, z.im), strict=True):
-                (y + start + at).store(part, count)
-
-        load = _passes(_Column(task.scratch.of(dtype), width), given, form.radices, twiddles)
-        if not form.folded:
-            for k in code.range(0, rows):
-                store(k * stride, load(places[k]), used)
-            continue
-        for first in code.range(0, rows, width):
-            square = []
-            for k in (first + i for i in range(width)):
-                root = _Column(between, width).load(k)
-                square.append(load(places[k]).times(root.re, root.im))
-            parts = transposed([z.re for z in square]), transposed([z.im for z in square])
-            count = (rows - first).at_most(width) if form.ragged else None
-            for k, z in enumerate(_butterfly([*map(_Complex, *parts)])):
-                store(first + k * rows, z, count)
+    if form.lanes != "folded":
+        for k in code.range(0, rows):
+            y.store(start + k * stride, load(places[k]))
+        return
+    for first in code.range(0, rows, width):
+        square = []
+        for k in (first + i for i in range(width)):
+            root = _Column(between, width).load(k)
+            square.append(load(places[k]).times(root.re, root.im))
+        parts = transposed([z.re for z in square]), transposed([z.im for z in square])
+        y = y._replace(used=(rows - first).at_most(width) if form.ragged else None)
+        for k, z in enumerate(_butterfly([*map(_Complex, *parts)])):
+            y.store(start + first + k * rows, z)

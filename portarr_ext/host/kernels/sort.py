@@ -1,7 +1,7 @@
 """The stable order of each row, with NaN last.
 
 In a short run, an element's place is the number of those that come before it, which vectors count.
-Runs are then merged in pairs. Neither part has a branch that depends on the order.
+Runs are then merged in pairs, with no branch on a comparison unless they are in order already.
 """
 
 from typing import Any, NamedTuple
@@ -71,7 +71,10 @@ def _merge(items: _Items, first: Lanes, middle: Lanes, end: Lanes, into: _Items)
     def move(source: Lanes, place: Lanes) -> None:
         into.keys[place], into.positions[place] = items.keys[source], items.positions[source]
 
-    safe = (middle - first).at_most(end - middle)
+    in_order = (middle == end) | (items.keys[middle - 1] <= items.keys[middle.at_most(end - 1)])
+    for place in code.range(first, in_order.select(end, first)):
+        move(place, place)
+    safe = in_order.select(0, (middle - first).at_most(end - middle))
     for i in code.range(0, safe):
         a, b, c, d = low.value, high.value, low_last.value, high_last.value
         ahead = (items.keys[b] < items.keys[a]).astype("int64")
@@ -80,7 +83,7 @@ def _merge(items: _Items, first: Lanes, middle: Lanes, end: Lanes, into: _Items)
         move(d + ((c - d) & -behind), end - 1 - i)
         low.value, high.value = a + 1 - ahead, b + ahead
         low_last.value, high_last.value = c - behind, d - 1 + behind
-    for place in code.range(first + safe, end - safe):
+    for place in code.range(first + safe, in_order.select(first, end - safe)):
         a, b = low.value, high.value
         less = items.keys[b.at_most(end - 1)] < items.keys[a]
         ahead = ((a == middle) | ((b < end) & less)).astype("int64")

@@ -27,21 +27,27 @@ def _has_small_factors(z: Type, backwards: bool) -> bool:
     return z.shape[-1] <= _LONGEST and fft.radices(z.shape[-1]) is not None
 
 
+def _arranged(shape: tuple[int, ...], like: list[int], dtype: str) -> tuple[fft.Form, Lines]:
+    """The way to fill the lanes with the lines of the last axis."""
+    length, lines = shape[-1], Lines.of(shape, like, -1)
+    fold = math.gcd(length, _lanes(dtype, math.isqrt(length)))
+    if lines.inner == 1 and 2 * fold >= _lanes(dtype, lines.outer):
+        rows = length // fold
+        return fft.Form(fft.radices(rows) or (), fold, "folded", rows % fold != 0), lines
+    adjacent = lines.inner > 1
+    lines = lines if adjacent else Lines(1, length, lines.outer)
+    width, factors = _lanes(dtype, lines.inner), fft.radices(length) or ()
+    ragged = lines.inner % width != 0
+    return fft.Form(factors, width, "adjacent" if adjacent else "apart", ragged), lines
+
+
 @HOST.rules.add("fft", _has_small_factors)
 def _fft(lowering: Lowering, z: View, backwards: bool) -> View:
     # With the parts exchanged before and after, a transform goes the other way.
-    parts, (*batch, length) = lowering.parts(z)[:: -1 if backwards else 1], z.shape
-    dtype, like, count = parts[0].dtype, lowering.order(z), math.prod(batch)
-    lines, fold = Lines.of(z.shape, like, -1), math.gcd(length, _lanes(dtype, math.isqrt(length)))
-    if lines.inner < cpu().lanes(dtype):  # so the lines are laid out anew, if that fills more lanes
-        like = [*[2] * len(batch), 1] if fold >= _lanes(dtype, count) else [*[1] * len(batch), 2]
-        lines = Lines.of(z.shape, like, -1)
-    folded = lines.inner == 1
-    width = fold if folded else _lanes(dtype, lines.inner)
-    rows = length // width if folded else length
-    ragged = (rows if folded else lines.inner) % width != 0
-    form = fft.Form(fft.radices(rows) or (), width, folded, ragged)
-
+    parts, like = lowering.parts(z)[:: -1 if backwards else 1], lowering.order(z)
+    dtype = parts[0].dtype
+    like = like if 2 * Lines.of(z.shape, like, -1).inner > cpu().lanes(dtype) else []
+    form, lines = _arranged(z.shape, like, dtype)
     zero = [type(x.source) is Number and x.source.value == 0 for x in parts]
     parts = parts if any(zero) or parts[0].whole else lowering.alongside(parts)
     given = [
@@ -49,8 +55,9 @@ def _fft(lowering: Lowering, z: View, backwards: bool) -> View:
     ]
     made = [View.new(dtype, z.shape, like) for _ in parts]
     frame = fft.Frame(form, given, made, lines, fft.tables(form, dtype))
-    cycles = 2 * z.size * math.log2(2 * length) / width
-    call = lines.call(fft.fft, frame, cycles, 2 * rows * width * made[0].source.itemsize)
+    cycles = 2 * z.size * math.log2(2 * lines.length) / form.width
+    scratch = 2 * math.prod(form.radices) * form.width * made[0].source.itemsize
+    call = lines.call(fft.fft, frame, cycles, scratch)
     lowering.add(Kernel([x for x in given if x], made, call))
     return paired(*made[:: -1 if backwards else 1])
 
@@ -60,8 +67,7 @@ def _running(name: str, lowering: Lowering, x: View, axis: int) -> View:
     lines = Lines.of(x.shape, like, axis)
     if name == "sum" and total == "float32" and lines.length > _SHORT_SUM:
         total = "float64"
-    # Two registers of float32 are a line of the cache.
-    width = min(16, 1 << (lines.inner - 1).bit_length())
+    width = min(16, 1 << (lines.inner - 1).bit_length())  # a line of the cache, or more
     form = running.Form(name, total, width, lines.inner % width != 0)
     x, y = lowering.packed(x, like), View.new(x.dtype, x.shape, like)
     call = lines.call(running.running, running.Frame(form, x, y, lines), 2 * x.size / min(width, 4))

@@ -56,5 +56,7 @@ def combine(x: Host, index: Host, values: Host, axis: int, reduce: str, spare: b
 
 host.route(pa.scatter, _not_combining, combine)
 host.route(pa.top_k, not_floating)
+host.route(pa.cumulative_max)
+host.route(pa.cumulative_min)
 host.route(pa.resize, not_floating)
 host.route(resize_grad, not_floating)

@@ -94,3 +94,5 @@ def resize(x: Array, stretches: tuple[Stretch, ...]) -> Array:
 
 # torch's own topk leaves the order of equals open.
 host.route(pa.top_k, _not_floating)
+host.route(pa.cumulative_max)
+host.route(pa.cumulative_min)
