@@ -15,7 +15,7 @@ import numpy as np
 from portarr import namespace
 from portarr.dispatch.dtypes import real_part
 from portarr.dispatch.op import Op
-from portarr.plugin import COMPLEX, Array, Primitive, Type, astype, dtype_of
+from portarr.plugin import COMPLEX, Array, Kernels, Nested, Primitive, Rows, Type, astype, dtype_of
 from portarr.primitives import elementwise
 
 
@@ -177,10 +177,13 @@ _PART_BY_PART = {
     *("reshape", "permute_dims", "broadcast_to", "flip", "part", "concat", "replace"),
     *("take", "scatter", "embedding_grad", "sum", "cumulative_sum"),
 }
-HELD_WHOLE = frozenset(
-    {"full", "literal", "fft", "library_call", "scan", "while_loop", "cond", "remat", "block"}
-)
-"""The primitives whose rules take complex views."""
+
+
+def is_held_whole(primitive: Primitive) -> bool:
+    """Whether its rule takes complex views, as that of a loop or a branch does."""
+    if isinstance(primitive, Nested | Kernels):
+        return not isinstance(primitive, Rows)
+    return primitive.name in ("full", "literal", "fft")
 
 
 def is_complex(x: Any) -> bool:

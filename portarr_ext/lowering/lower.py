@@ -35,7 +35,7 @@ from portarr.program.capture import Captured, of_generic
 from portarr.program.program import in_slots
 from portarr.tree.structure import token
 from portarr_ext.lowering.builder import paired
-from portarr_ext.lowering.complex import HELD_WHOLE, Formula, complex_body, is_complex
+from portarr_ext.lowering.complex import Formula, complex_body, is_complex, is_held_whole
 from portarr_ext.lowering.memory import Placed, placed
 from portarr_ext.lowering.outer import OuterBuilder
 from portarr_ext.lowering.steps import Nest, Step
@@ -179,7 +179,7 @@ def _is_ours(primitive: Any) -> bool:
 
 def _needs_parts(primitive: Any, args: Sequence[Any]) -> bool:
     """Whether it has complex arrays, which its rule does not take."""
-    return any(map(is_complex, args)) and _is_ours(primitive) and primitive.name not in HELD_WHOLE
+    return any(map(is_complex, args)) and _is_ours(primitive) and not is_held_whole(primitive)
 
 
 def _given(primitive: Any, args: Sequence[Any]) -> Sequence[Any]:

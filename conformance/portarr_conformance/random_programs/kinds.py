@@ -561,7 +561,7 @@ _OF_COMPLEX = [
     *("xp.exp({z} / 4)", "xp.log({w} + 3) + {z}", "xp.sqrt({w} + 3) * {z}", "xp.sin({w}) * {z}"),
     *("xp.sign({w} + 3) * {z}", "xp.where({mask}, {z}, {w})", "xp.flip({z}, axis={axis})"),
     *("xp.concat([{w}, {z}])[::2]", "xp.reshape(xp.flip({z}, axis=0), {w}.shape)"),
-    *("{w} - xp.mean({z}, axis={axis}, keepdims=True)", "xp.cumulative_sum({z}, axis={axis})"),
+    *("{w} - xp.sum({z}, axis={axis}, keepdims=True) / 8", "xp.cumulative_sum({z}, axis={axis})"),
     "{z} @ ({w}[..., None, :] * {w}[..., None])[(0,) * ({w}.ndim - 1)]",
     "pa.scan(lambda c, z: (c * 0.5j + z, c), {w}[0], {z}, reverse=False)[1]",
     *["xp.fft.fft({z}, axis={axis}, norm='ortho')", "xp.fft.ifft({z}, axis={axis})"] * 2,
