@@ -38,7 +38,7 @@ def _is_small(a: Type) -> bool:
 def is_narrow(b: Type) -> bool:
     """Whether a kernel is the quickest way to solve for these right-hand sides."""
     rows, columns = b.shape[-2:]
-    few = rows <= _FEW_ROWS or rows * rows * columns <= _MOST_PRODUCTS
+    few = rows <= _FEW_ROWS or columns == 1 or rows * rows * columns <= _MOST_PRODUCTS
     return few and b.dtype in ("float32", "float64")
 
 

@@ -16,8 +16,8 @@ from portarr_ext.numpy.host import host
 
 _LEAST = 1 << 10
 """The fewest elements of a call that are worth the compiling of a kernel."""
-_PANEL = 32
-"""The most columns that a kernel eliminates."""
+_PANEL, _TRIANGLE = 128, 512
+"""The most columns that a kernel eliminates, and the most rows for which it solves many sides."""
 
 
 @functools.lru_cache(256)
@@ -31,7 +31,7 @@ def _routine(
 
 class _Kernels(Leaves):
     def solution(self, xp: Any, a: Array, b: Array, lower: bool, unit: bool) -> Array | None:
-        if not linalg.is_narrow(Type(b.shape, "float64")):
+        if a.shape[-1] > _TRIANGLE and not linalg.is_narrow(Type(b.shape, "float64")):
             return None
         return _routine(linalg.substitution, (a.shape, b.shape), a.dtype, lower, unit).run(a, b)[0]
 
