@@ -1,4 +1,4 @@
-"""Every use of NumPy's insides: the fields of its C structs, which hold an array's address.
+"""Every use of NumPy's insides: the fields of its C structs, which hold addresses.
 
 `x.ctypes.data` takes longer than Adam on a small array, so a kernel reads the fields themselves.
 """
@@ -80,3 +80,29 @@ def addresses(arrays: Sequence[Host]) -> "array[int]":
     found = array("q", [*map(id, arrays)])
     read(*found.buffer_info())
     return found
+
+
+class _Ufunc(ctypes.Structure):
+    """The start of `PyUFuncObject`."""
+
+    _fields_ = (
+        ("header", ctypes.c_byte * object.__basicsize__),
+        *((name, ctypes.c_int) for name in ("nin", "nout", "nargs", "identity")),
+        ("functions", ctypes.POINTER(ctypes.c_int64)),
+        ("data", ctypes.c_void_p),
+        ("ntypes", ctypes.c_int),
+    )
+
+
+@functools.cache
+def linalg_function(name: str, signature: str) -> int | None:
+    """The address of the float64 loop of one of the ufuncs behind `np.linalg`.
+
+    With None, as for a NumPy that has no such ufunc, it is called through Python.
+    """
+    ufunc: Any = getattr(getattr(np.linalg, "_umath_linalg", None), name, None)
+    if sys.implementation.name != "cpython" or getattr(ufunc, "signature", None) != signature:
+        return None
+    fields, types = _Ufunc.from_address(id(ufunc)), "d->" + "d" * ufunc.nout
+    alike = all(getattr(fields, x) == getattr(ufunc, x) for x in ("nin", "nout", "nargs", "ntypes"))
+    return fields.functions[ufunc.types.index(types)] if alike and types in ufunc.types else None

@@ -10,12 +10,15 @@ import pytest
 import portarr as pa
 from portarr.plugin import route
 from portarr_conformance import assert_close
+from portarr_ext.host.runtime.pauses import Pause
+from portarr_ext.numpy import private
 
 DEVICES = pytest.mark.parametrize("device", ["numpy", "torch:cpu"])
 NODES = {
     "eigh": lambda xp, a: xp.linalg.eigh(a + a.mT)[1] ** 2,
     "svd": lambda xp, a: xp.linalg.svd(xp.flip(a, axis=0))[0] ** 2,
-    "qr": lambda xp, a: xp.linalg.qr(a.mT)[1] ** 2,
+    "qr": lambda xp, a: xp.linalg.qr(a.mT[:, :3], mode="complete")[0],
+    "complex": lambda xp, a: xp.imag(xp.linalg.inv(a + 1j)),
     "pinv": lambda xp, a: xp.linalg.pinv(a + 9 * xp.eye(4, dtype=a.dtype)),
     "broadcast": lambda xp, a: xp.linalg.svdvals(xp.broadcast_to(a[1], (4, 4))),
     "callback": lambda xp, a: pa.callback(lambda x: x[[1, 0, 3, 2]], a, like=a),
@@ -79,6 +82,26 @@ def test_a_call_gets_each_dtype(dtype, device):
     assert_close(pa.compile(f)(xs), f(xs), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((5, 3), "float32"), ((2, 3, 4), "float64"), ((3, 1, 2), "float64"), ((2, 1), "float32")],
+)
+def test_numpys_own_functions_are_called_without_python(shape, dtype, monkeypatch):
+    def spectra(a):
+        thin, gram = pa.linalg.svd(a, full_matrices=False), a[..., :size, :size]
+        values = pa.linalg.svdvals(a), pa.linalg.eigvalsh(gram)
+        return *pa.linalg.svd(a), *thin, *pa.linalg.eigh(gram), *values
+
+    def f(xs):
+        return pa.scan(lambda c, a: (c, spectra(a)), (), xs)[1]
+
+    xs, size = np.random.default_rng(0).normal(size=(3, *shape)).astype(dtype), min(shape[-2:])
+    expected = f(xs)
+    if private.linalg_function("svd", "(m,n)->(p)"):  # from NumPy 2.1
+        monkeypatch.setattr(Pause, "linked", lambda *_: None)
+    assert_close(pa.compile(f)(xs), expected, rtol=0, atol=0)
+
+
 def test_an_error_names_its_line_and_the_next_call_works():
     @pa.compile
     def f(xs):
@@ -139,7 +162,9 @@ def test_a_call_may_enter_the_same_program_from_any_thread():
 def test_ctrl_c_ends_an_endless_loop_of_calls():
     @pa.compile
     def f(a, end):
-        return pa.while_loop(lambda a: a[0, 0] != end, lambda a: abs(pa.linalg.qr(a)[1]), a)
+        return pa.while_loop(
+            lambda a: a[0, 0] != end, lambda a: abs(pa.linalg.qr(a[:, :1], mode="complete")[0]), a
+        )
 
     assert f(-np.eye(2), np.array(1.0))[1, 1] == 1
     threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()

@@ -18,6 +18,7 @@ def _everything(a, gram, b):
         linalg.cholesky(gram),
         linalg.solve_triangular(gram, b),
         linalg.solve_triangular(a / 9, b, lower=True, unit_diagonal=True, transpose=True),
+        *linalg.qr(b),
     )
 
 
@@ -30,6 +31,7 @@ def _by_scipy(a, gram, b):
         np.linalg.cholesky(gram),
         solve(gram, b),
         np.linalg.solve(np.triu(a.mT / 9, 1) + np.eye(a.shape[-1]), b),
+        *np.linalg.qr(b),
     )
 
 
@@ -96,7 +98,7 @@ def _outcome(f, x):
 @pytest.mark.parametrize(
     "f",
     [
-        *(linalg.det, linalg.slogdet, linalg.lu, linalg.cholesky),
+        *(linalg.det, linalg.slogdet, linalg.lu, linalg.qr, linalg.cholesky),
         lambda a: linalg.solve(a, a.mT),
         lambda a: linalg.cholesky(a, check=False),
         lambda a: linalg.solve_triangular(a, a[..., :1]),
@@ -106,6 +108,7 @@ def test_failures_are_those_of_uncompiled_calls(f, dtype, device):
     rng, compiled = np.random.default_rng(0), pa.compile(f)
     thin = rng.integers(-4, 5, (12, 3, 2))
     awkward = [*(thin @ thin.mT), *(thin @ thin[::-1].mT), np.zeros((3, 3)), -np.eye(3)]
+    awkward += [*rng.integers(-1, 2, (40, 3, 3))]
     for odd in (np.nan, np.inf):
         awkward += [np.where(np.arange(9).reshape(3, 3) == i, odd, 2 * np.eye(3)) for i in range(9)]
     for a in awkward:

@@ -270,3 +270,59 @@ def lu(task: Task, frame: Frame) -> None:
             for j in work.code.range(0, work.columns):
                 packed.at(i, j).store(x := a.element(i, j))
                 work.trust(x * 0 == 0)
+
+
+def _reflect(work: _Work, a: _Matrix, k: Lanes, normal: Pointer) -> None:
+    """Reflect the rows from `k` on. `normal[k]` is the scale of a normal that has 1 there."""
+    code, lanes = work.code, work.form.lanes
+    for j in code.range(k & -lanes, a.down, lanes):
+        total = code.variable(first := a.at(k, j).load(lanes))
+        for i in code.range(k + 1, work.rows):
+            total.value = normal[i].times_plus(a.at(i, j).load(lanes), total.value)
+        change = total.value * -normal[k]
+        a.at(k, j).store(first + change)
+        for i in code.range(k + 1, work.rows):
+            a.at(i, j).store(normal[i].times_plus(change, a.at(i, j).load(lanes)))
+
+
+def _triangularised(work: _Work) -> tuple[_Matrix, _Matrix]:
+    """The upper factor by Householder's reflections, with LAPACK's signs, and their normals."""
+    code, rows, (a, scales) = work.code, work.rows, work.copied(work.operands[0])
+    normals = _Matrix(work.scratch(rows * work.columns), rows)
+    untouched = code.variable(code.number(True, "bool"))
+    for k in code.range(0, rows.at_most(work.columns)):
+        first, least, normal = a.element(k, k), scales[k] * work.tolerance, normals.at(k, 0)
+        squares, largest = code.variable(first * first), code.variable(first.lift(0))
+        for i in code.range(k + 1, rows):
+            squares.value = (x := a.element(i, k)).times_plus(x, squares.value)
+            largest.value = _size(x).at_least(largest.value)
+        # Rounding must decide neither the sign of the first element, nor whether the rest are 0.
+        done, length = largest.value == 0, squares.value.intrinsic("sqrt")
+        untouched.value &= done
+        work.trust((largest.value > least) | untouched.value | (k == rows - 1))
+        work.trust((_size(first) > least) & (length > 1 / _SAFE) & (length < _SAFE))
+        image = done.select(first, (first < 0).select(length, -length))
+        normal[k], inverse = (image - first) / image, done.select(0, 1 / (first - image))
+        for i in code.range(k + 1, rows):
+            normal[i] = a.element(i, k) * inverse
+        _reflect(work, a, k, normal)
+    return a, normals
+
+
+def qr(task: Task, frame: Frame) -> None:
+    """Both factors, with as many columns in the first as the matrix has rows or columns."""
+    for work in _matrices(task, frame):
+        code, lanes, size = work.code, work.form.lanes, work.rows.at_most(work.columns)
+        (a, normals), (q, r) = _triangularised(work), work.results
+        for i in code.range(0, size):
+            for j in code.range(0, work.columns):
+                r.at(i, j).store(x := (j < i).select(0, a.element(i, j)))
+                work.trust(x * 0 == 0)
+        for i in code.range(0, work.rows):
+            for j in code.range(0, a.down, lanes):
+                a.at(i, j).store((code.numbers(range(lanes), "int64") + j == i).astype("float64"))
+        for n in code.range(0, size):
+            _reflect(work, a, size - 1 - n, normals.at(size - 1 - n, 0))
+        for i in code.range(0, work.rows):
+            for j in code.range(0, size):
+                q.at(i, j).store(a.element(i, j))

@@ -16,6 +16,13 @@ from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.steps import Step
 from portarr_ext.lowering.views import Buffer, View
 
+DIRECT: dict[str, Callable[..., tuple[list[View], View] | None]] = {}
+"""For a backend, what lowers some of its nodes to calls of its own C functions.
+
+It takes the lowering, a node and its operands, and gives the results and whether the call failed,
+in which case Python repeats it. For any other node it gives None.
+"""
+
 
 class _Certain(Pause):
     """A pause that is never dropped, since its function may have an effect."""
@@ -41,6 +48,10 @@ def _library_call(lowering: Lowering, call: LibraryCall, *operands: View) -> Seq
             target[...] = backend.to_host(y)
 
     reads = [as_array(lowering, x) for x in operands]
+    direct, nodes = DIRECT.get(backend.name), call.inside.nodes
+    if direct and len(nodes) == 1 and (found := direct(lowering, nodes[0], *reads)):
+        pause_if_any(lowering, found[1], None, function, reads, found[0])
+        return tuple(found[0])
     writes = [View.new(y.type.dtype, y.type.shape) for y in call.inside.outputs]
     lowering.add(_Certain(reads, writes, Call(control.pause, None), function, [*reads, *writes]))
     return tuple(writes)
@@ -49,15 +60,15 @@ def _library_call(lowering: Lowering, call: LibraryCall, *operands: View) -> Seq
 def pause_if_any(
     lowering: Lowering,
     flags: View,
-    name: str,
+    name: str | None,
     function: Callable[..., object],
     reads: Sequence[View],
     writes: Sequence[View] = (),
 ) -> None:
-    """Add a `Pause` for when any flag is true. An error names the primitive and the user's line."""
+    """Add a `Pause` for when any flag is true. An error gets a note with any `name`."""
     flags, shown = lowering.packed(flags), [*reads, *writes]
     call = Call(control.pause_if_any, (flags, flags.size), cycles=10 + flags.size)
-    noting = functools.partial(_noting, name, lowering.line, function)
+    noting = functools.partial(_noting, name, lowering.line, function) if name else function
     lowering.add(Pause([flags, *shown], writes, call, noting, shown))
 
 

@@ -35,6 +35,10 @@ def _is_small(a: Type) -> bool:
     return a.dtype in ("float32", "float64") and max(a.shape[-2:]) <= _MOST_ROWS
 
 
+def _is_wide(a: Type) -> bool:
+    return a.shape[-2] <= a.shape[-1]
+
+
 def is_narrow(b: Type) -> bool:
     """Whether a kernel is the quickest way to solve for these right-hand sides."""
     rows, columns = b.shape[-2:]
@@ -64,25 +68,25 @@ def _add_kernel(
     count, lanes = math.prod(batch), cpu().lanes("float64")
     sides = operands[1].shape[-1] if operands[1:] else 0
     width = min(2 * lanes, 1 << max(sides - 1, 0).bit_length())
-    factorises = write is not matrices.solve_lower
+    copies = {matrices.solve_lower: 0, matrices.qr: 2}.get(write, 1)
     form = matrices.Form(min(lanes, 4), width, min(rows, 4) if sides else 1, unit)
-    factorising = factorises * rows * columns * (8 + min(rows, columns) / 6)
+    factorising = copies * rows * columns * (8 + min(rows, columns) / 6)
     cycles = count * (50 + factorising + sides * rows * (4 + rows / min(width, lanes)))
     parts = 4 * threads.worth(cycles)
-    across = max(1, min(parts // count, sides // (2 * max(width, rows * factorises))))
+    across = max(1, min(parts // count, sides // (2 * max(width, rows * copies))))
     task = -(-count // parts) if parts > 4 else count, -(-max(sides, 1) // (across * width)) * width
     across = -(-max(sides, 1) // task[1])
     flags = View.new("bool", (*batch, across))
     stacks = [[_stack(x, len(batch)) for x in views] for views in (operands, results)]
     described = ([matrices.Matrices(x, *x.strides) for x in views] for views in stacks)
     frame = matrices.Frame(form, *described, rows, columns, flags, across, task[1])
-    scratch = 8 * (factorises * (rows + 1) * (columns + form.lanes) + rows * (1 + width))
+    scratch = 8 * (copies * (rows + 1) * (columns + form.lanes) + rows * (1 + width))
     call = Call(write, frame, (count, max(sides, 1)), task, cycles, scratch)
     lowering.add(Kernel(operands, [*results, flags], call))
     return flags
 
 
-def _redo(name: str, options: Sequence[bool], count: int, like: Array, *arrays: Host) -> None:
+def _redo(name: str, options: Sequence[object], count: int, like: Array, *arrays: Host) -> None:
     """Compute the flagged matrices again. The arrays are flags, `count` operands, and results."""
     (backend, place), operands, results = site_of(like), arrays[1 : 1 + count], arrays[1 + count :]
 
@@ -104,7 +108,7 @@ def _redo_if_flagged(
     name: str,
     operands: Sequence[View],
     results: Sequence[View],
-    *options: bool,
+    *options: object,
 ) -> None:
     redo = functools.partial(_redo, name, options, len(operands))
     pause_if_any(lowering, flags, name, redo, [flags, *operands], results)
@@ -116,12 +120,13 @@ def _by_kernel(
     write: Callable[[Task, matrices.Frame], None],
     given: Sequence[View],
     *shapes: Sequence[int],
+    options: Sequence[object] = (),
 ) -> Sequence[View]:
     """The results of a primitive, which have these shapes."""
     operands = [_operand(lowering, x) for x in given]
     results = [View.new(given[0].dtype, shape) for shape in shapes]
     flags = _add_kernel(lowering, write, operands, results)
-    _redo_if_flagged(lowering, flags, name, operands, results)
+    _redo_if_flagged(lowering, flags, name, operands, results, *options)
     return tuple(results)
 
 
@@ -143,6 +148,13 @@ def _det(lowering: Lowering, a: View) -> View:
 @HOST.rules.add("slogdet", _is_small)
 def _slogdet(lowering: Lowering, a: View) -> Sequence[View]:
     return _by_kernel(lowering, "slogdet", matrices.determinant, [a], a.shape[:-2], a.shape[:-2])
+
+
+@HOST.rules.add("qr", lambda a, mode: _is_small(a) and (mode == "reduced" or _is_wide(a)))
+def _qr(lowering: Lowering, a: View, mode: str) -> Sequence[View]:
+    *batch, rows, columns = a.shape
+    shapes = (*batch, rows, min(rows, columns)), (*batch, min(rows, columns), columns)
+    return _by_kernel(lowering, "qr", matrices.qr, [a], *shapes, options=[mode])
 
 
 def substitution(
