@@ -163,3 +163,19 @@ def test_numpy_takes_the_kernels_for_large_lu_and_triangles(shape):
     triangle = np.tril(a @ a.mT) + 99 * np.eye(shape[-2])
     x = linalg.solve_triangular(triangle, a, lower=True)
     assert_close(triangle @ x, a, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("steps", [3, 40])
+def test_a_loop_goes_on_after_a_doubtful_matrix_and_stops_at_a_singular_one(steps):
+    def f(xs):
+        def step(c, a):
+            return c / 2 + linalg.solve(2 * a, c + 1) + linalg.eigh(a)[1], ()
+
+        return pa.scan(step, xs[0], xs)
+
+    xs, compiled = _operands((steps,), 2, 1)[1], pa.compile(f)
+    xs[1] = [[1e12, 1e12], [1e12, 1e12 + 1]]
+    assert_close(compiled(xs)[0], f(xs)[0], rtol=1e-9, atol=1e-9)
+    xs[2] = 1
+    with pytest.raises(np.linalg.LinAlgError, match="Singular"):
+        compiled(xs)

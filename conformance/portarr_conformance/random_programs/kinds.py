@@ -523,6 +523,9 @@ def normalised_by_channel(draft: Draft) -> None:
 
 _FACTORISED = [
     "xp.linalg.solve({a}, {x})",
+    "xp.linalg.solve(xp.flip({a}, axis=0), xp.stack([{x}, {a}]))",
+    "xp.linalg.det(xp.roll({a}, 1, axis=0))",
+    "pa.scan(lambda c, _: (c * xp.linalg.eigh({a})[1] ** 2, c), {x}, {x}, reverse=False)[0]",
     "xp.linalg.cholesky({a})",
     "xp.linalg.slogdet({a})[1]",
     "xp.linalg.det({a})",
