@@ -9,9 +9,10 @@ from portarr_ext.host.kernels.nest import MOST_SAVED, NEAR, Form, Frame, Loop, M
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
 from portarr_ext.host.runtime.frames import Call, Scalar
+from portarr_ext.lowering.axes import reach_of_all
 from portarr_ext.lowering.steps import Nest
 from portarr_ext.lowering.terms import REDUCTIONS, depths
-from portarr_ext.lowering.views import Counting
+from portarr_ext.lowering.views import Counting, View
 
 _SAVED_ROW = 1 << 15
 """The most elements of a row whose terms are kept between passes."""
@@ -19,6 +20,8 @@ _SHORT_SUM = 256
 """The most terms that a lane adds up in float32."""
 _MOST_UNROLLED = 200
 """Inner loops are written out if that makes no more terms than this."""
+_STREAMED = 1 << 15
+"""The elements from which an operand of a reduction is asked for ahead of its use."""
 _GATHERED = 128
 """The columns of a task that reads them far apart, so that their lines stay in cache."""
 
@@ -66,6 +69,12 @@ def _woven(region: Nest, strides: Sequence[int]) -> tuple[int, ...]:
         if strides[i] == 2 and y == x._replace(offset=x.offset + 1):
             found.append(i)
     return tuple(found)
+
+
+def _is_streamed(x: View, operand: int, loops: Loops) -> bool:
+    """Integers take so long to unpack that a CPU has few of their lines on the way by itself."""
+    in_order = loops.across and loops.vector.strides[operand] == 1
+    return in_order and "int" in x.dtype and reach_of_all(x.axes) >= _STREAMED
 
 
 def _native(region: Nest) -> int:
@@ -143,6 +152,8 @@ def arranged(region: Nest, loops: Loops, any_columns: bool = False) -> Call:
         saves=saves,
         far=not across and turns > 64 and max(map(abs, inner[-1].strides)) >= 128,
         woven=_woven(region, vector.strides) if width > 1 else (),
+        single=across and bool(inner) and vector.size == width,
+        streamed=tuple([i for i, x in enumerate(region.reads) if _is_streamed(x, i, loops)]),
     )
     kinds = {term.leaf: term.dtype for term in region.terms if term.op == "number"}
     frame = Frame(

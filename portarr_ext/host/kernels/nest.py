@@ -16,12 +16,13 @@ import numpy as np
 
 from portarr.dispatch.cache import cached_property
 from portarr.ops.scatter import COMBINE
-from portarr.plugin import HALF, wide_dtype
+from portarr.plugin import HALF, host_dtype, wide_dtype
 from portarr_ext.host.llvm.code import BITS, Lanes, Variable
 from portarr_ext.host.llvm.exponentials import loose_exp
 from portarr_ext.host.llvm.functions import compute
 from portarr_ext.host.llvm.pointers import Pointer, first_lanes, rounded
 from portarr_ext.host.runtime.frames import Task
+from portarr_ext.lowering.memory import LINE
 from portarr_ext.lowering.terms import REDUCTIONS, Store, Term, depths, varying
 
 _WORTH_SAVING = 12
@@ -33,6 +34,8 @@ _AT_A_TIME = 16
 """How many terms of a long sum a lane adds in float32, before it adds that to a float64."""
 _AHEAD = 8
 """How many turns ahead an inner loop asks for lines that no CPU would foresee."""
+_STREAMED_AHEAD = 2048
+"""The bytes ahead at which a stream is asked for. A CPU's own requests stop at each page's end."""
 
 
 class Moves(NamedTuple):
@@ -70,6 +73,10 @@ class Form:
     """Whether the last inner loop has long strides."""
     woven: tuple[int, ...] = ()
     """The results whose elements alternate in memory with those of the next."""
+    single: bool = False
+    """Whether the vector's loop is the last of several inner ones, and has just one turn."""
+    streamed: tuple[int, ...] = ()
+    """The operands that are read in order, and are too large to be in a near cache."""
 
 
 class Loop(NamedTuple):
@@ -148,6 +155,9 @@ class _Writer:
 
     def _vectors(self, at: _At) -> Iterator[_At]:
         form, left, right = self.form, self.task.left, self.task.right
+        if form.single:
+            yield at.moved(self.code.number(0), self.lane_strides)
+            return
         end = left + ((right - left) & -form.width) if form.ragged else right
         for column in self.code.range(left, end, form.width) if form.whole else ():
             yield at.moved(column, self.lane_strides)
@@ -350,6 +360,9 @@ class _Writer:
         if further is None and not self.form.moves[operand].lanes:
             return x.load()
         step, width = self.form.steps[operand], self.form.width
+        if further is None and operand in self.form.streamed:
+            for start in range(0, width * host_dtype(x.dtype).itemsize, LINE):
+                (x.of("uint8") + (_STREAMED_AHEAD + start)).prefetch()
         if further is None and (step == 1 or width == 1):
             return x.load(width, at.used)
         if further is None and at.used is None and step == -1:
