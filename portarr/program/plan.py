@@ -28,6 +28,7 @@ from portarr.tree.collector import uncollected
 
 _FOLDED = 1 << 16
 """The most elements of an array that is made of constants once, and kept."""
+_FEWEST_WEIGHTS = 1 << 10
 _0D = (), UNKNOWN
 """The shapes of results that NumPy may give as scalars."""
 
@@ -180,16 +181,25 @@ def _is_folded(node: Node) -> bool:
     return plain and (node.is_view or all(math.prod(y.type.shape) <= _FOLDED for y in node.results))
 
 
+def _may_be_weights(x: Value) -> bool:
+    """Whether it is a matrix of integers, whose floats would take several times its memory."""
+    shape, dtype = x.type
+    return "int" in dtype and len(shape) > 1 and math.prod(shape) >= _FEWEST_WEIGHTS
+
+
 def _folded(program: Program, whole: bool) -> Program:
     """The program with each small array that depends on no input computed now."""
     constants, known, nodes = dict(program.constants), {*program.constants}, []
+    packed = {*filter(_may_be_weights, constants)}
     for node in program.nodes:
-        if known.issuperset(node.operands) and _is_folded(node):
+        unpacks = not packed.isdisjoint(node.operands)
+        if known.issuperset(node.operands) and _is_folded(node) and (node.is_view or not unpacks):
             y = node.primitive.compute(
                 *[constants[x] if type(x) is Value else x for x in node.args]
             )
             constants.update(zip(node.results, in_slots(node.form, y), strict=True))
             known.update(node.results)
+            packed.update(node.results if unpacks else ())
         else:
             nodes.append(node)
     folded = dataclasses.replace(program, nodes=nodes, constants=constants)
