@@ -149,7 +149,7 @@ def segmented(program: Program, target: Target, memory: Memory) -> Program:
         return sorted([*run, *found.values()], key=lambda node: order[node.results[0]])
 
     # Backwards, so that a run's results are only those that something later reads.
-    needed, nodes = set(program.outputs), []
+    needed, nodes = set(program.outputs), list[Node]()
     for item in reversed(items):
         if isinstance(item, Node):
             own = [] if _is_free(item) and item.results[0] not in needed else [item]

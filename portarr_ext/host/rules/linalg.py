@@ -51,6 +51,10 @@ def _stack(x: View, rank: int) -> View:
     return x.grouped(range(rank), *(range(len(x.axes))[i : i + 1] for i in (rank, rank + 1)))
 
 
+def _described(x: View, rank: int) -> matrices.Matrices:
+    return matrices.Matrices(stack := _stack(x, rank), *stack.strides)
+
+
 def _operand(lowering: Lowering, x: View) -> View:
     x = as_array(lowering, x)
     return x if _stack(x, len(x.axes) - 2).plain else lowering.tidy(x)
@@ -68,7 +72,7 @@ def _add_kernel(
     count, lanes = math.prod(batch), cpu().lanes("float64")
     sides = operands[1].shape[-1] if operands[1:] else 0
     width = min(2 * lanes, 1 << max(sides - 1, 0).bit_length())
-    copies = {matrices.solve_lower: 0, matrices.qr: 2}.get(write, 1)
+    copies = 2 if write is matrices.qr else 0 if write is matrices.solve_lower else 1
     form = matrices.Form(min(lanes, 4), width, min(rows, 4) if sides else 1, unit)
     factorising = copies * rows * columns * (8 + min(rows, columns) / 6)
     cycles = count * (50 + factorising + sides * rows * (4 + rows / min(width, lanes)))
@@ -77,9 +81,8 @@ def _add_kernel(
     task = -(-count // parts) if parts > 4 else count, -(-max(sides, 1) // (across * width)) * width
     across = -(-max(sides, 1) // task[1])
     flags = View.new("bool", (*batch, across))
-    stacks = [[_stack(x, len(batch)) for x in views] for views in (operands, results)]
-    described = ([matrices.Matrices(x, *x.strides) for x in views] for views in stacks)
-    frame = matrices.Frame(form, *described, rows, columns, flags, across, task[1])
+    reads, writes = ([_described(x, len(batch)) for x in views] for views in (operands, results))
+    frame = matrices.Frame(form, reads, writes, rows, columns, flags, across, task[1])
     scratch = 8 * (copies * (rows + 1) * (columns + form.lanes) + rows * (1 + width))
     call = Call(write, frame, (count, max(sides, 1)), task, cycles, scratch)
     lowering.add(Kernel(operands, [*results, flags], call))

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,10 +20,10 @@ class Pause(Kernel):
     It must keep none of those.
     """
 
-    function: Callable[..., None]
+    function: Callable[..., object]
     shown: Sequence[View]
 
-    def linked(self, places: Places) -> Callable[[Sequence[int], Array], None]:
+    def linked(self, places: Places) -> Callable[[Sequence[int], Array], object]:
         """Its function, as one of the slots and of one of the call's arrays."""
         function, readers = self.function, [_reader(x, places) for x in self.shown]
         return lambda slots, like: function(like, *[read(slots) for read in readers])
@@ -34,6 +35,6 @@ def _reader(x: View, places: Places) -> Callable[[Sequence[int]], Host]:
     strides = tuple([stride * x.source.itemsize for stride in x.strides])
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
     before = -sum(reach for reach in reaches if reach < 0)
-    memory = (ctypes.c_char * (sum(map(abs, reaches)) + dtype.itemsize)).from_address
+    memory: Any = (ctypes.c_char * (sum(map(abs, reaches)) + dtype.itemsize)).from_address
     lowest = start - before
     return lambda slots: np.ndarray(shape, dtype, memory(slots[slot] + lowest), before, strides)
