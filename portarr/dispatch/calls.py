@@ -145,7 +145,7 @@ def ruled(
         entry, shape = as_array(entry), tuple(values[i].shape)
         if entry is None and missing is not None:
             yield missing(i)
-        elif find_backend(entry) and _broadcasts(shape, tuple(entry.shape)):
+        elif (isinstance(entry, Traced) or find_backend(entry)) and _broadcasts(shape, entry.shape):
             yield entry
         else:
             last = [x for x, path in zip(values, paths, strict=True) if path[0] == position][-1]
@@ -154,9 +154,11 @@ def ruled(
             raise _wrong(op, argument, entry, shape)
 
 
-def _broadcasts(shape: tuple[int, ...], wider: tuple[int, ...]) -> bool:
+def _broadcasts(shape: tuple[int, ...], wider: Sequence[int]) -> bool:
+    if shape == tuple(wider):
+        return True
     pairs = zip(reversed(shape), reversed(wider), strict=False)
-    return shape == wider or (len(wider) >= len(shape) and all(n in (1, m) for n, m in pairs))
+    return len(wider) >= len(shape) and all(n in (1, m) for n, m in pairs)
 
 
 def _argument(op: Any, layout: Layout, position: int) -> str:

@@ -48,6 +48,8 @@ class Op(Primitive, Generic[P, R]):
     explainable = True
     announced = True
     """Whether watchers are told of a generic route when an interpreter follows that body."""
+    result_types: Callable[..., Any] | None = None
+    """The types that its generic body gives, for one whose body is slow to capture for them."""
     __qualname__: str
 
     def __init__(self, generic: Callable[P, R]) -> None:

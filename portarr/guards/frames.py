@@ -162,7 +162,9 @@ class Reader:
         for x in values:
             if x is UNKNOWN or x is _NULL or (cls := type(x)) in ATOMS or issubclass(cls, Traced):
                 continue
-            if not (cls is tuple and ATOMS.issuperset(map(type, x))):  # such as a shape
+            if cls is tuple and ATOMS.issuperset(map(type, x)):  # such as a shape
+                continue
+            if cls is not types.FunctionType or self.reads.is_outer(x):
                 self.reads.used(x)
         return UNKNOWN
 

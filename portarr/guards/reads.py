@@ -307,6 +307,8 @@ class Reads:
             cls = type(x)
             if cls in ATOMS or id(x) in self._whole or id(x) in seen or x is UNKNOWN or x is ABSENT:
                 continue
+            if issubclass(cls, Traced):
+                continue
             seen.add(id(x))
             if x is type:
                 self.typed.append(UNKNOWN)

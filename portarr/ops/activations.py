@@ -11,6 +11,7 @@ from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import leading
 from portarr.dispatch.dtypes import FLOATING
+from portarr.dispatch.interpreter import type_of
 from portarr.dispatch.op import Op, checks_for
 from portarr.ops.operands import REAL, checked_dtype, flag, narrowed, reshaped, widened
 
@@ -83,6 +84,10 @@ def gelu_grad(dy: Array, x: Array, approximate: bool) -> Array:
     """The gradient of `gelu` with respect to `x`."""
     gate, slope = _gate(_bounded(widened(x)), approximate)
     return narrowed(widened(dy) * (gate + slope()), x)
+
+
+_gelu.result_types = lambda x, approximate: type_of(x)
+gelu_grad.result_types = lambda dy, x, approximate: type_of(x)
 
 
 @_gelu.gradient

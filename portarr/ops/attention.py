@@ -16,6 +16,7 @@ from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import folding, merged
 from portarr.dispatch.dtypes import FLOATING, INTEGER
 from portarr.dispatch.escapes import may_have_gradient
+from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.registry import backend_of, find_backend
 from portarr.errors import ArgumentError
@@ -188,6 +189,10 @@ def attention_grad(
 ) -> tuple[Array, ...]:
     """The gradients of `attention` with respect to `q`, `k` and `v`."""
     return attended_grad(dy, q, k, v, mask, causal, scale)
+
+
+_attention.result_types = lambda q, k, v, *_: Type((*q.shape[:-1], v.shape[-1]), dtype_of(q))
+attention_grad.result_types = lambda dy, q, k, v, *_: (type_of(q), type_of(k), type_of(v))
 
 
 @Op

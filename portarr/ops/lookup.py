@@ -8,7 +8,7 @@ from portarr.dispatch.arrays import astype, common_backend, dtype_of, namespace
 from portarr.dispatch.backend import LONG_SUM, A, Array
 from portarr.dispatch.batches import merged, parted, spread_over
 from portarr.dispatch.dtypes import DTYPES, HALF, INTEGER
-from portarr.dispatch.interpreter import type_of
+from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.op import Op, checks_for
 from portarr.dispatch.primitive import Primitive, entry
 from portarr.dispatch.registry import backend_of
@@ -143,6 +143,9 @@ def embedding_grad(dy: Array, ids: Array, count: int) -> Array:
         widened(reshaped(dy, (size, width))), reshaped(ids, (size,)), count, xp.add
     )
     return narrowed(xp.where(found, table, xp.zeros_like(table)), dy)
+
+
+embedding_grad.result_types = lambda dy, ids, count: Type((count, dy.shape[-1]), dtype_of(dy))
 
 
 def parts_for_sum(values: Array, count: int, rows: int) -> int:

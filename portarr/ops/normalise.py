@@ -9,6 +9,7 @@ from portarr.dispatch.arrays import dtype_of, namespace
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.batches import aligned, along_the_next, spread_over, with_rank
 from portarr.dispatch.dtypes import FLOATING, HALF
+from portarr.dispatch.interpreter import Type, type_of
 from portarr.dispatch.op import Op, checks_for
 from portarr.errors import ArgumentError
 from portarr.ops.operands import (
@@ -138,6 +139,14 @@ def layer_norm_grad(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Arr
     return narrowed(dx, x), narrowed(dweight, x), narrowed(dbias, x)
 
 
+def _gradient_types(x: Array, vectors: int) -> tuple[Type, ...]:
+    return type_of(x), *[Type((x.shape[-1],), dtype_of(x))] * vectors
+
+
+_layer_norm.result_types = lambda x, *_: type_of(x)
+layer_norm_grad.result_types = lambda dy, x, *_: _gradient_types(x, 2)
+
+
 @_layer_norm.gradient
 def _layer_norm_rule(
     dy: Array, y: Array, x: Array, weight: Array, bias: Array, eps: float
@@ -189,6 +198,8 @@ def rms_norm_grad(dy: Array, x: Array, weight: Array, eps: float) -> tuple[Array
     return narrowed((scaled - unit * _mean(scaled * unit)) / size, x), narrowed(dweight, x)
 
 
+_rms_norm.result_types = lambda x, *_: type_of(x)
+rms_norm_grad.result_types = lambda dy, x, *_: _gradient_types(x, 1)
 _rms_norm.gradient(lambda dy, y, x, weight, eps: rms_norm_grad(dy, x, weight, eps))
 
 

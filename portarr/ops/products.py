@@ -11,7 +11,7 @@ from portarr.dispatch.arrays import common_backend, dtype_of, namespace, scope_o
 from portarr.dispatch.backend import A, Array, Wrapper
 from portarr.dispatch.batches import aligned
 from portarr.dispatch.dtypes import number_for
-from portarr.dispatch.interpreter import Type
+from portarr.dispatch.interpreter import Traced, Type
 from portarr.dispatch.known_routes import KnownRoutes
 from portarr.dispatch.op import Op, checks_for
 from portarr.errors import ArgumentError, ArgumentTypeError
@@ -38,7 +38,7 @@ def _product_shape(a: Array, b: Array) -> tuple[int, ...] | None:
 
 
 def _transposed(x: Array) -> Array:
-    return namespace(x).matrix_transpose(x)
+    return x.mT if isinstance(x, Traced) else namespace(x).matrix_transpose(x)  # type: ignore[attr-defined]
 
 
 def _rows(x: Array) -> Array:
@@ -207,6 +207,7 @@ def _linear_rule(dy: Array, y: Array, x: Array, w: Array, bias: Array) -> tuple[
     )
 
 
+_linear.result_types = lambda x, w, bias: Type((*x.shape[:-1], w.shape[0]), dtype_of(x))
 _matmul.holomorphic = _batched_matmul.holomorphic = _linear.holomorphic = True
 
 

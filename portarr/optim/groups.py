@@ -8,6 +8,7 @@ from portarr.dispatch.backend import Array
 from portarr.dispatch.device import whereabouts
 from portarr.dispatch.dtypes import COMPLEX, FLOATING, working_dtype
 from portarr.dispatch.registry import backend_of
+from portarr.dispatch.watching import run_watched
 from portarr.optim.checks import check_row
 from portarr.optim.pairs import as_pairs
 from portarr.optim.rule import Rule
@@ -33,9 +34,14 @@ def groups_of(
     layout: Layout, numbers: Sequence[Any], steps: Any, rows: Mapping[int, Row]
 ) -> list[Group]:
     """Check these entries' rows, and gather those that train."""
+    return run_watched(False, _groups, layout, layout.rules_with(numbers), steps, rows)
+
+
+def _groups(
+    layout: Layout, rules: Sequence[Rule], steps: Any, rows: Mapping[int, Row]
+) -> list[Group]:
     groups: dict[Hashable, Group] = {}
     counts: list[Any] = []  # the distinct ones, which may be late, and so must not be hashed
-    rules = layout.rules_with(numbers)
     for i, row in rows.items():
         check_row(entry := layout.entries[i], *row)
         if backend_of(row[0]).trains(row[0]):

@@ -14,6 +14,7 @@ from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import check_counts_advance
 from portarr.dispatch.lines import blaming, user_line
 from portarr.dispatch.registry import backend_of
+from portarr.dispatch.watching import run_watched
 from portarr.errors import ArgumentError, TraceError
 from portarr.flow.rows import announce
 from portarr.optim.groups import Row
@@ -83,7 +84,7 @@ def _donated(old: tuple[State, Any], new: tuple[State, Any]) -> tuple[State, Any
     capture, before, after = whole_capture(), walk(old, brief=True), walk(new, brief=True)
     if capture is None or before.leaf_slots != after.leaf_slots:
         return new
-    leaves = [*map(capture.donate, before.leaves, after.leaves)]
+    leaves = run_watched(False, list, map(capture.donate, before.leaves, after.leaves))
     if type(old[0]._steps) is tuple:
         old[0]._steps = new[0]._steps
     return after.replace(leaves)

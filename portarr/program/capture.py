@@ -67,6 +67,10 @@ class Capture(Interpreter):
         """The values that a donated input has been given."""
         self._kept: list[Any] = []  # what is known by its `id`
 
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self._known, self._outcomes = {}, {}  # or the cycle collector would have to search them
+        super().__exit__(kind, error, traceback)
+
     def input(self, made: Type) -> Any:
         """The stand-in for the next input."""
         self.inputs[value := Value(made)] = None
@@ -179,7 +183,8 @@ class Capture(Interpreter):
         if routed or (op.gradient_rule and not op.ours):
             args = [*map(Late.read, args)]
             if op.ours:
-                return self._node(op, args, functools.partial(self._inferred, op))
+                infer = op.result_types or functools.partial(self._inferred, op)
+                return self._node(op, args, infer)
             body, closed, made = of_generic(op.generic, _typed(args), self.site)
             if not any(isinstance(x, Traced) for x in closed):
                 self.last_checks.append(op.watch_settings(args))

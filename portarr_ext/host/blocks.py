@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from portarr.dispatch.cache import cached_property
 from portarr.tree.structure import token
 from portarr_ext.host.kernels import control
 from portarr_ext.host.runtime.frames import Call, Kernel, Located
@@ -27,6 +28,10 @@ class _Body:
     """For each of `inputs` and `made`, the buffer whose address each repeat sets."""
     arena: Buffer
     """For its other buffers. All repeats have the same."""
+
+    @cached_property
+    def located(self) -> Located:
+        return Located(map(_whole, self.moving.values()))
 
 
 @dataclass(eq=False)
@@ -95,8 +100,7 @@ def repeated(lowering: Lowering, block: Block, *operands: View) -> Sequence[View
         actual[x] = copy
         lowering.tied += [[copy, actual[y]] for y in body.made if body.placed.outside[y] is x]
     reads, writes = ([_whole(actual[x]) for x in own] for own in (body.inputs, body.made))
-    moving = Located(map(_whole, body.moving.values()))
-    frame = control.Addresses(moving, Located([*reads, *writes]), len(moving))
+    frame = control.Addresses(body.located, Located([*reads, *writes]), len(body.moving))
     call = Call(control.set_addresses, frame)
     lowering.add(_Repeat(reads, [*writes, _whole(body.arena)], call, body))
     return tuple(results)

@@ -67,6 +67,11 @@ def cut(axis: Axis, inner: int) -> tuple[Axis, Axis]:
 
 def parted(axis: Axis, shape: Sequence[int]) -> tuple[Axis, ...]:
     """One axis as several, of these lengths."""
+    return _parted(axis, tuple(shape))
+
+
+@_remembered
+def _parted(axis: Axis, shape: tuple[int, ...]) -> tuple[Axis, ...]:
     axes = []
     for size in reversed(shape):
         axis, inner = cut(axis, size)
@@ -104,6 +109,11 @@ def through(positions: Axis, axis: Axis) -> Axis:
 
 def dense(sizes: Sequence[int], like: Sequence[int]) -> list[int]:
     """Strides with no gaps, in the order of those of `like`. Where that has 0, the order is C's."""
+    return [*_dense(tuple(sizes), tuple(like))]
+
+
+@_remembered
+def _dense(sizes: tuple[int, ...], like: tuple[int, ...]) -> list[int]:
     moving = [i for i, stride in enumerate(like) if stride]
     order = list(range(len(sizes)))
     for place, i in zip(moving, sorted(moving, key=lambda i: -abs(like[i])), strict=True):

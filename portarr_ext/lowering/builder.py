@@ -19,6 +19,7 @@ from portarr_ext.lowering.views import Buffer, Counting, Number, Parts, View
 
 _SHARED = 1 << 16
 """The size from which a reduction to a few numbers is done in parts, for threads to share."""
+_each_merged = functools.lru_cache(4096)(lambda positions: tuple(map(merged, positions)))
 common_shape = functools.lru_cache(1024)(np.broadcast_shapes)
 
 Positions = tuple[Axis, ...]
@@ -343,4 +344,4 @@ def _operand(region: Region, positions: Positions, x: View) -> View:
 
 def term_view(region: Region, positions: Positions, term: int) -> View:
     source = Pending(region, term, reach_of_all(positions) < region.size)
-    return View(source, region.terms[term].dtype, tuple(map(merged, positions)))
+    return View(source, region.terms[term].dtype, _each_merged(positions))

@@ -98,7 +98,7 @@ class Region(Step):
     def _positions(self, by_row: bool) -> Axis:
         """Of all the elements, or of the first of each row, as an operand."""
         if not (by_row and self.rows):
-            return merged([(self.size, 1)])
+            return ((self.size, 1),) if self.size != 1 else ()
         sizes, moves = zip(*self.rows, strict=True)
         steps = zip(sizes, axes.dense(sizes, ()), moves, strict=True)
         return merged((size, step if moving else 0) for size, step, moving in steps)

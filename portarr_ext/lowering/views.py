@@ -15,7 +15,7 @@ from portarr_ext.lowering.axes import Axis, cut, dense, flat, length, merged, pa
 _SMALL = 1 << 16
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Buffer:
     """Memory that gets its values once. Buffers whose lives do not meet may share a place.
 

@@ -14,6 +14,8 @@
 """
 
 import functools
+import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -110,6 +112,10 @@ def place_of(x: View, places: Places) -> tuple[int, int]:
     return slot, start + x.offset * x.source.itemsize if x.offset else start
 
 
+_name_of = functools.cache(operator.attrgetter("name"))
+"""The name of a NumPy dtype, which NumPy works out anew each time."""
+
+
 def _flattened(x: Any, words: list[int], places: Places) -> Any:
     kind = type(x)
     if kind is int:
@@ -118,13 +124,14 @@ def _flattened(x: Any, words: list[int], places: Places) -> Any:
         words += place_of(x, places)
         return View, x.source.dtype
     elif kind is Located:
-        return _flattened(np.array([place_of(view, places) for view in x], np.int64), words, places)
+        listed = [word for view in x for word in place_of(view, places)]
+        return _flattened(np.array(listed, np.int64), words, places)
     elif kind is np.ndarray:
         places.kept.append(x)
         words += 0, x.ctypes.data
-        return View, x.dtype.name
+        return View, _name_of(x.dtype)
     elif kind is Scalar:
-        words.append(int(np.frombuffer(x.raw.ljust(8, b"\0"), np.int64)[0]))
+        words.append(int.from_bytes(x.raw.ljust(8, b"\0"), sys.byteorder, signed=True))
         return Scalar, wide_dtype(x.dtype)
     elif kind is Buffer:
         words.append(places.of(x)[0])
