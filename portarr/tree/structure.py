@@ -72,6 +72,8 @@ def token(value: Any) -> object:
         return cls, value
     if cls is tuple and _UNEQUAL.issuperset(map(type, value)):
         return cls, value, None
+    if cls is complex:
+        return cls, value.real.hex(), value.imag.hex()
     if cls in (tuple, list):
         return cls, *map(token, value)
     if cls is dict:

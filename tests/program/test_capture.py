@@ -208,3 +208,12 @@ def test_an_int_that_the_dtype_cannot_hold_never_wraps(device):
     assert [pa.to_device(y, "numpy").tolist() for y in found] == expected
     with pytest.raises(pa.ArgumentError, match="uint8 cannot hold 300"):
         pa.compile(lambda x: x + 300)(x)
+
+
+def test_complex_numbers_that_differ_in_the_sign_of_a_zero_are_not_merged():
+    def f(z):
+        return z + 0j, z + complex(0, -0.0)
+
+    z = np.array([complex(-1, -0.0)])
+    signs = [np.signbit(y.imag).item() for y in pa.compile(f)(z)]
+    assert signs == [np.signbit(y.imag).item() for y in f(z)] == [False, True]
