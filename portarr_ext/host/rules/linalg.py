@@ -52,7 +52,8 @@ def _stack(x: View, rank: int) -> View:
 
 
 def _described(x: View, rank: int) -> matrices.Matrices:
-    return matrices.Matrices(stack := _stack(x, rank), *stack.strides)
+    stack = _stack(x, rank)
+    return matrices.Matrices(stack, *stack.strides)
 
 
 def _operand(lowering: Lowering, x: View) -> View:
