@@ -129,3 +129,8 @@ def test_an_old_gpu_has_kernels_only_for_groups_and_says_why(target, monkeypatch
     assert "compute capability 7.0" in calls[0].reason and len(calls) == 1
     with pa.strict():
         assert_close(optim.update(optim.setup(optim.SGD(0.5), x), x, x)[1], x / 2)
+
+
+def test_activations_that_torch_has_stay_in_the_run(target):
+    f = pa.compile(lambda x: pa.sigmoid(pa.silu(2 * x)) + pa.log_sigmoid(pa.mish(x)))
+    assert len(f.program(pa.to_device(X, target)).nodes) == 1

@@ -25,6 +25,11 @@ def binary_cross_entropy(logits: Array, target: Array) -> Array:
     return functional.binary_cross_entropy_with_logits(logits, target, reduction="none")
 
 
+def _as_ours(native: Callable[..., Array]) -> Callable[..., Array]:
+    """A route from another module counts as a user's, for which no kernel may stand."""
+    return lambda *args: native(*args)
+
+
 _NATIVE: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.sigmoid, torch.sigmoid),
     (pa.log_sigmoid, functional.logsigmoid),
@@ -38,4 +43,4 @@ _NATIVE: list[tuple[Callable[..., Any], Callable[..., Array]]] = [
     (pa.hardswish, functional.hardswish),
 ]
 for _function, _native in _NATIVE:
-    route(_function, "torch", declines=declines_dtensor)(_native)
+    route(_function, "torch", declines=declines_dtensor)(_as_ours(_native))
