@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from portarr.ops.attention import attended_grad
 from portarr.plugin import Array, dtype_of, wide_dtype
 from portarr_ext.cuda.driver import THREADS, Driver
 from portarr_ext.cuda.products import INT_LIMIT, element_strides, gemm
@@ -73,3 +74,11 @@ def attention(
         y = gemm(driver, weights, v, driver.empty(q, (*queries.shape[:-1], v.shape[-1]), dtype))
         parts.append(y.reshape(*q.shape[:-2], count, -1))
     return parts[0] if len(parts) == 1 else driver.backend.xp.concat(parts, axis=-2)
+
+
+def attention_grad(
+    driver: Driver, dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> tuple[Array, ...]:
+    """The generic body, in blocks fit for a GPU. A program would compile kernels for each block."""
+    step = max(1, SCORES // (math.prod(q.shape[:-2]) * k.shape[-2]))
+    return attended_grad(dy, q, k, v, mask, causal, scale, step)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import portarr as pa
+from portarr.plugin import attention_grad
 from portarr_ext.cuda import attention, conv, pools, products
 from portarr_ext.cuda.driver import Driver
 from portarr_ext.pools import routes as pool_routes
@@ -19,6 +20,7 @@ _ROUTES: list[tuple[Function, Function, Kind, Function | None]] = [
     (pa.conv, conv.conv, "kernel", conv.declines),
     (pa.conv_grad, conv.conv_grad, "kernel", lambda dy, x, w, *r: conv.declines(x, w, None, *r)),
     (pa.attention, attention.attention, "kernel", attention.declines),
+    (attention_grad, attention.attention_grad, "native", attention.declines),
     (pa.softmax, attention.softmax, "kernel", attention.declines),
     (pa.log_softmax, attention.log_softmax, "kernel", attention.declines),
 ]

@@ -1,7 +1,7 @@
 import pytest
 
 import portarr as pa
-from portarr.dispatch.op import built_in
+from portarr.dispatch.op import Op, built_in
 from portarr.plugin import operation_of
 from portarr.program.runner import runners
 from portarr_ext import numpy as numpy_extension
@@ -9,6 +9,7 @@ from portarr_ext import torch as torch_extension
 from portarr_ext.cuda import user_graphs
 from portarr_ext.cuda.operations import routes
 from portarr_ext.cuda.runner import CudaDevices, CupyRunner
+from portarr_ext.numpy.routes import network
 from portarr_ext.torch.routes import programs
 from tests.cuda.emulator import Emulator, Toolchain
 
@@ -26,7 +27,8 @@ def emulator(toolchain, monkeypatch):
     numpy_extension.backend.load_routes()
     driver = Emulator(numpy_extension.backend, toolchain)
     monkeypatch.setattr(user_graphs, "captured_streams", lambda: driver.captured_streams)
-    for operation in built_in.values():
+    inner = [x for x in vars(network).values() if isinstance(x, Op)]
+    for operation in (*built_in.values(), *inner):
         monkeypatch.setitem(operation.candidates, "numpy", [])
     for function, run, kind, declines in routes(driver):
         operation_of(function).register("numpy", kind=kind, declines=declines)(run)

@@ -1,14 +1,17 @@
 """Products, convolution and attention on cuBLAS, against NumPy and torch in float64."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
 import portarr as pa
-from portarr.plugin import dtype_of, host_dtype
+from portarr.plugin import attention_grad, dtype_of, host_dtype
 from portarr_conformance import assert_close
-from portarr_ext.cuda import attention, conv
+from portarr_ext.cuda import attention, conv, rules
+from tests.cuda.conftest import GPUS
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 LAYOUTS = [
@@ -138,3 +141,24 @@ def test_attention_with_masks_and_shared_heads(on, dtype, scores, monkeypatch):
         found = pa.attention(*on((q, k, v)), mask=on(mask), causal=causal)
         assert dtype_of(found) == dtype
         assert_close(found, y.detach().numpy())
+
+
+@pytest.mark.parametrize("target", ["numpy", "torch:cpu", *GPUS], indirect=True)
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_large_attention_s_gradient_is_one_call_of_its_route(target, monkeypatch, mode):
+    monkeypatch.setattr(attention, "SCORES", 160)
+    monkeypatch.setattr(rules, "_MOST_ELEMENTS", 0)
+    rng = np.random.default_rng(0)
+    q, k, dy = (draw(rng, (2, heads, n, 8), "float32") for heads, n in ((4, 5), (2, 7), (4, 5)))
+    hidden = rng.random((2, 1, 5, 7)) < 0.7
+    hidden[1, 0, 3] = False
+    added = draw(rng, (1, 4, 1, 7), "float32")
+    for mask, causal in ((None, True), (hidden, False), (added, False)):
+        leaves = [*map(exact, (q, k, k))]
+        given = None if mask is None else torch.tensor(mask) if mask is hidden else exact(mask)
+        y = F.scaled_dot_product_attention(*leaves, given, is_causal=causal, enable_gqa=True)
+        with mode(), pa.record() as calls:
+            args = pa.to_device((dy, q, k, k, mask), target)
+            found = pa.compile(lambda *args: attention_grad(*args, 8**-0.5))(*args, causal)
+        assert [x.kind for x in calls if x.op == "attention_grad"] == ["native"]
+        assert_close(found, torch.autograd.grad(y, leaves, exact(dy)), atol=1e-5)

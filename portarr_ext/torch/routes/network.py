@@ -9,11 +9,13 @@ import portarr as pa
 from portarr.dispatch.backend import LONG_PRODUCT
 from portarr.ops.activations import gelu_within_bounds
 from portarr.ops.attention import SCORES, with_one_mask
-from portarr.plugin import Array, operation_of, route
+from portarr.plugin import Array, attention_grad, operation_of, route
 from portarr_ext.floors import older
+from portarr_ext.torch import private
 from portarr_ext.torch.arrays import derivative_depth
 from portarr_ext.torch.distributed import declines_dtensor
 from portarr_ext.torch.host import host
+from portarr_ext.torch.opaque import opaque
 from portarr_ext.torch.operands import (
     SIGNED,
     is_cheap_to_read,
@@ -22,6 +24,7 @@ from portarr_ext.torch.operands import (
     size_of,
     widened,
 )
+from portarr_ext.torch.routes.autodiff import TorchAutodiff
 
 _UNSIGNED = (torch.uint8, *SIGNED)
 _OLD_MPS = older(torch, "2.8")
@@ -146,6 +149,25 @@ def attention(q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: fl
         y = with_one_mask(native, q, k, mask, causal)
     # torch takes a row whose scores overflow to -inf for one that is masked.
     return nan_where(y, (size_of(q, (-1,)) * size_of(k, (-3, -2, -1)) * max(scale, 1)).isinf())
+
+
+@route(
+    attention_grad,
+    "torch",
+    declines=lambda dy, *args: opaque(dy, *args) or _attention_declines(*args),
+)
+def fused_attention_grad(
+    dy: Array, q: Array, k: Array, v: Array, mask: Array, causal: bool, scale: float
+) -> tuple[Array, ...]:
+    """By the backward pass of torch's fused kernel, after its forward pass once more."""
+    if private.is_below_autograd():  # as a program may be on one call, and not on another
+        return attention_grad.generic(dy, q, k, v, mask, causal, scale)
+
+    def attend(qkv: list[Array]) -> list[Array]:
+        saved = mask.clone() if mask is not None and mask.is_inference() else mask
+        return [attention(qkv[0], qkv[1], qkv[2], saved, causal, scale)]
+
+    return tuple(TorchAutodiff().vjp(attend, [q, k, v])[1]([dy]))
 
 
 def _torch_is_quicker(x: Array, slow: bool) -> str | None:
