@@ -5,6 +5,7 @@ loops are the reduced or the ordered ones; they are gone through once for each d
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -134,19 +135,30 @@ class _Writer:
         code, task, (*slow, fast) = self.code, self.task, self.frame.outer
         start = _At([code.number(0)] * len(self.frame.operands), {})
         self._hoist(start, lambda moves: not moves.at_all)
+        if code.unrolls or not slow:  # a kernel that is unrolled has one task
+            for turns in itertools.product(*(code.range(0, loop.size) for loop in slow)):
+                at = start
+                for i, loop in zip(turns, slow, strict=True):
+                    at = at.moved(i, loop.strides)
+                self._rows(at, task.top, fast.size if slow else task.bottom)
+            return
         row = code.variable(task.top)
         with code.as_long_as(lambda: row.value < task.bottom):
-            at, first = start, row.value % fast.size if slow else row.value
+            at, first = start, row.value % fast.size
             rest = row.value // fast.size
             for loop in reversed(slow):
                 at, rest = at.moved(rest % loop.size, loop.strides), rest // loop.size
             turns = (fast.size - first).at_most(task.bottom - row.value)
-            for i in code.range(first, first + turns):
-                own = at.moved(i, fast.strides)
-                self._hoist(own, lambda moves: not (moves.inside or moves.lanes))
-                for part in [own] if self.form.across else self._vectors(own):
-                    self._passes(part)
+            self._rows(at, first, first + turns)
             row.value += turns
+
+    def _rows(self, at: _At, first: Any, end: Any) -> None:
+        """Some turns of the last outer loop."""
+        for i in self.code.range(first, end):
+            row = at.moved(i, self.frame.outer[-1].strides)
+            self._hoist(row, lambda moves: not (moves.inside or moves.lanes))
+            for part in [row] if self.form.across else self._vectors(row):
+                self._passes(part)
 
     def _hoist(self, at: _At, wanted: Callable[[Moves], bool], depth: int = 0) -> None:
         for i, moves in enumerate(self.moves):

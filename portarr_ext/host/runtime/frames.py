@@ -7,7 +7,7 @@
 | `Located` views | a `Pointer` to a slot and an offset in bytes for each |
 | a `Buffer` that moves | a `Pointer` to its address |
 | a `Scalar` | its value |
-| a `Step` | the result that jumps to it |
+| a `Step` | the result that goes on after it |
 | a `Call` | a function that runs it for a `Task` |
 | a tuple or a list | the same of each part |
 | anything else | the very value, which is so a part of the code |
