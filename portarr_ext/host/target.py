@@ -29,7 +29,13 @@ def is_quickest(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 class HostTarget(Target):
     def contract(self, lowering: Lowering, a: View, b: View) -> View:
-        return contract(lowering, a, b)
+        (_, rows, depth), columns = a.shape, b.shape[2]
+        if depth == 1:  # as elementwise work, it joins the sum into which a gradient goes
+            return lowering.dots(a, b)
+        y = contract(lowering, a, b)
+        # Where the lanes go along each short sum, later work would get one number at a time.
+        along = a.strides[2] == 1 if columns == 1 else rows == 1 == b.strides[1]
+        return lowering.stored(y) if along and 8 <= depth <= 256 and 8 <= y.size <= 1024 else y
 
     def overtakes(self, region: Nest, made: View) -> bool:
         return 2 * math.prod(region.sizes) <= made.size  # the product's operands stay in the cache

@@ -10,7 +10,7 @@ from portarr_ext.host.kernels.control import Branch, Marker, Turns
 from portarr_ext.host.runtime.frames import Call
 from portarr_ext.host.target import HOST
 from portarr_ext.lowering.lower import Lowering
-from portarr_ext.lowering.rules.scan import Carry, ScanArrays
+from portarr_ext.lowering.rules.scan import Carry, ScanArrays, hoisted
 from portarr_ext.lowering.views import View
 
 _NOTHING = Call(control.nothing, None)
@@ -28,17 +28,19 @@ def _jump(marker: Marker, to: Marker, unless: View | None = None) -> None:
 @HOST.rules.add("while_loop")
 def _while_loop(lowering: Lowering, loop: Any, site: Any, *arrays: View) -> Sequence[View]:
     first, in_test, in_body = loop.parted(arrays)
+    test_body, in_test = hoisted(lowering, loop.bodies[0], in_test)
+    body, in_body = hoisted(lowering, loop.bodies[1], in_body)
     counts = loop.bound is not None
     carry = Carry(lowering, [*first, *[View.number(0, "int64")] * counts])
     start = _mark(lowering, carry.before, carry.inside)
     values, counted = carry.inside[: len(first)], carry.inside[len(first) :]
-    (going,) = lowering.program(loop.bodies[0], [*values, *in_test])
+    (going,) = lowering.program(test_body, [*values, *in_test])
     for count in counted:
         room = lowering.each("less", count, loop.bound, gives="bool")
         going = lowering.apply("logical_and", "bool", going, room)
     # The loop may end here, so the whole carry must still be what it was.
     test = _mark(lowering, [going := lowering.stored(going), *carry.inside])
-    new = lowering.program(loop.bodies[1], [*values, *in_body])
+    new = lowering.program(body, [*values, *in_body])
     carry.update([*new, *(lowering.each("add", count, 1) for count in counted)])
     end = _mark(lowering, carry.after)
     end.turns = loop.bound if counts else math.inf

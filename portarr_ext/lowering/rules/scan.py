@@ -1,12 +1,17 @@
 """`scan`, as its body's steps between two that turn, and `remat`."""
 
+import math
 from collections.abc import Sequence
 
-from portarr.plugin import Nested, Scan, Site
+from portarr.plugin import Nested, Program, Scan, Site
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.steps import Slice, Step, Turn
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import Buffer, View
+
+_HOISTED = 1 << 12
+"""The most elements of an array that is computed before a loop. A larger one may be quicker to
+compute again than to read."""
 
 
 class Carry:
@@ -26,6 +31,28 @@ class Carry:
             self.lowering.copy(x, y)
 
 
+def hoisted(
+    lowering: Lowering, body: Program, closed: Sequence[View]
+) -> tuple[Program, Sequence[View]]:
+    """A loop's body without the small work that is the same at every step, which is lowered now.
+
+    `closed` are its last inputs. With the new body come those that take their place.
+    """
+    count = len(body.inputs) - len(closed)
+    fixed, before, inside = dict.fromkeys([*body.inputs[count:], *body.constants]), [], []
+    for node in body.nodes:
+        pure = not (node.primitive.raises or node.primitive.effect or node.programs)
+        small = node.is_view or all(math.prod(y.type.shape) <= _HOISTED for y in node.results)
+        if pure and small and all(x in fixed for x in node.operands):
+            before.append(node)
+            fixed.update(dict.fromkeys(node.results))
+        else:
+            inside.append(node)
+    once = Program(body.site, body.inputs[count:], before, [*fixed], body.constants)
+    rest = Program(body.site, [*body.inputs[:count], *fixed], inside, body.outputs)
+    return rest, lowering.program(once, closed)
+
+
 def _slice(x: View, reverse: bool) -> tuple[View, Slice]:
     """The view of one step's part, and how that moves."""
     x = x.flipped([0]) if reverse else x
@@ -37,8 +64,8 @@ class ScanArrays:
     """A scan's arrays, and the slices of them that its body sees."""
 
     def __init__(self, lowering: Lowering, scan: Scan, arrays: Sequence[View], flip: bool) -> None:
-        first, given, self._closed = scan.parted(arrays)
-        self._lowering, self._body = lowering, scan.bodies[0]
+        (first, given, closed), self._lowering = scan.parted(arrays), lowering
+        self._body, self._closed = hoisted(lowering, scan.bodies[0], closed)
         self.xs = [
             y if len((y := lowering.stored(x)).axes[0]) <= 1 else lowering.tidy(y) for x in given
         ]
@@ -55,9 +82,15 @@ class ScanArrays:
         lowering.barrier()
         lowering.add(start)
         given = [*carry.inside, *self._rows[: len(xs)], *self._closed]
-        results, count = lowering.program(self._body, given), len(carry.inside)
-        for y, target in zip(results[count:], self._rows[len(xs) :], strict=True):
-            lowering.store(y, target)
+        count, known = len(carry.inside), dict(zip(self._body.inputs, given, strict=True))
+        rows = [*zip(self._body.outputs[count:], self._rows[len(xs) :], strict=True)]
+        for y, target in rows:
+            if y in known:  # first, so that the next carry may take the place of this one
+                lowering.store(known[y], target)
+        results = lowering.program(self._body, given)
+        for (y, target), result in zip(rows, results[count:], strict=True):
+            if y not in known:
+                lowering.store(result, target)
         carry.update(results[:count])
         lowering.barrier()
         lowering.loops.append((start, lowering.add(end)))
