@@ -5,111 +5,26 @@ on a few elements. Merged, each is written out in turn, and results pass on in r
 """
 
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from portarr_ext.host.kernels import control
-from portarr_ext.host.llvm.pointers import Pointer
-from portarr_ext.host.runtime.frames import Call, Kernel, Located, Task
+from portarr_ext.host.kernels.control import Marker
+from portarr_ext.host.kernels.merged import is_written_out, merged_call
+from portarr_ext.host.runtime.frames import Call, Kernel
 from portarr_ext.host.runtime.pauses import Pause
 from portarr_ext.host.runtime.script import call_of
 from portarr_ext.lowering.memory import Placed
 from portarr_ext.lowering.steps import Step
-from portarr_ext.lowering.views import Buffer, View
+from portarr_ext.lowering.views import Buffer
 
 _LONG = 32
 """The steps of a loop, with those of the loops around it, that may repay a kernel of its own."""
 _SMALL = 2000
 """The most cycles of a kernel that is merged."""
-_UNROLLED = 200
-"""The most cycles of one whose loops are written out."""
 _MOST_KERNELS = 64
 _MOST_LOCAL = 256
 """The bytes of a buffer that may lie in registers or on the stack."""
-_JUMPS = {control.begin, control.advance, control.branch, control.nothing}
-
-
-@dataclass(frozen=True)
-class _Known:
-    """A number of a frame that is a part of the code."""
-
-    number: int
-
-
-@dataclass(frozen=True)
-class _Local:
-    """A view of memory that only one merged kernel has."""
-
-    number: int
-    dtype: str
-    count: int
-    offset: int
-
-
-class _Part(NamedTuple):
-    write: Callable[[Task, Any], None]
-    frame: Any
-    grid: tuple[_Known, _Known]
-    unrolls: bool
-
-
-def _call(task: Task, run: Callable[[Task], object]) -> None:
-    run(task)
-
-
-def _merged_kernel(task: Task, parts: Sequence[_Part]) -> None:
-    code, memory = task.code, dict[int, Pointer]()
-
-    def filled(x: Any) -> Any:
-        if type(x) is _Known:
-            return code.number(x.number)
-        if type(x) is _Local:
-            if x.number not in memory:
-                memory[x.number] = Pointer.local(code, x.dtype, x.count)
-            return memory[x.number] + x.offset
-        return _mapped(filled, x)
-
-    for write, frame, (rows, columns), code.unrolls in filled(parts):
-        zero = code.number(0)
-        write(task._replace(top=zero, bottom=rows, left=zero, right=columns), frame)
-
-
-def _mapped(f: Callable[[Any], Any], x: Any) -> Any:
-    """A tuple or a list of a frame, with `f` of each part. Anything else stays as it is."""
-    return getattr(type(x), "_make", tuple)(map(f, x)) if isinstance(x, tuple | list) else x
-
-
-def _is_written_out(call: Call) -> bool:
-    """Whether it is compiled again for its sizes. One that reads them from tables is called."""
-
-    def is_plain(x: Any) -> bool:
-        if type(x) in (Call, Located, np.ndarray):
-            return False
-        return type(x) is View or not isinstance(x, tuple | list) or all(map(is_plain, x))
-
-    return call.write not in _JUMPS and is_plain(call.frame)
-
-
-def _merged_call(calls: Sequence[Call], local: dict[Buffer, Buffer]) -> Call:
-    numbers: dict[Buffer, int] = {}
-
-    def sized(x: Any) -> Any:
-        if type(x) is View and (home := local.get(x.source)):
-            return _Local(numbers.setdefault(home, len(numbers)), home.dtype, home.count, x.offset)
-        return _Known(x) if type(x) is int else x if type(x) is View else _mapped(sized, x)
-
-    def part(call: Call) -> _Part:
-        if _is_written_out(call):
-            return _Part(call.write, sized(call.frame), sized(call.grid), call.cycles <= _UNROLLED)
-        pair = (call.write, call.frame) if call.write in _JUMPS else (_call, call)
-        return _Part(*pair, sized(call.grid), False)
-
-    cycles, scratch = sum(x.cycles for x in calls), max(x.scratch for x in calls)
-    return Call(_merged_kernel, [*map(part, calls)], cycles=cycles, scratch=scratch)
 
 
 def _in_long_loops(steps: Sequence[Step]) -> set[Step]:
@@ -117,7 +32,7 @@ def _in_long_loops(steps: Sequence[Step]) -> set[Step]:
     for step in reversed(steps):
         if loops and loops[-1][0] is step:
             loops.pop()
-        if isinstance(step, control.Marker) and step.to and step.turns:
+        if isinstance(step, Marker) and step.to and step.turns:
             loops.append((step.to, step.turns * (loops[-1][1] if loops else 1)))
         if loops and loops[-1][1] >= _LONG:
             found.add(step)
@@ -126,40 +41,44 @@ def _in_long_loops(steps: Sequence[Step]) -> set[Step]:
 
 def _is_small(step: Step, call: Call) -> bool:
     whole = all(task >= size for task, size in zip(call.task, call.grid, strict=True))
-    pauses = isinstance(step, Pause) and not _is_written_out(call)
+    pauses = isinstance(step, Pause) and not is_written_out(call)
     return whole and call.cycles <= _SMALL and not pauses and call.write != control.set_addresses
 
 
 def _runs(steps: Sequence[Step], small: set[Step]) -> Iterator[list[Step]]:
     """The steps in runs, each of which is entered only at its start."""
-    ends = {step.to for step in steps if isinstance(step, control.Marker)}
+    ends = {step.to for step in steps if isinstance(step, Marker)}
     run: list[Step] = []
-    for step, following in itertools.pairwise([*steps, None]):
-        assert step is not None
+    for step, following in itertools.zip_longest(steps, steps[1:]):
         run.append(step)
-        # A loop's turn also moves the slices that later kernels read.
-        turns = isinstance(step, control.Marker) and step.turns
-        last = step in ends or turns or isinstance(step, Pause) or len(run) == _MOST_KERNELS
+        last = step in ends or isinstance(step, Pause) or len(run) == _MOST_KERNELS
         if last or not {step, following} <= small:
             yield run
             run = []
 
 
-def _local(placed: Placed, run_of: dict[Step, int]) -> dict[Buffer, Buffer]:
-    """For each small buffer that only the sized kernels of one run use, the one that it lies on."""
-    group = {x: [x] for step in placed.steps for x in step.buffers()}
+def _groups(placed: Placed) -> dict[Buffer, list[Buffer]]:
+    """For each buffer, those that pass their values on to each other by having one place."""
+    groups = {x: [x] for step in placed.steps for x in step.buffers()}
     for x, y in placed.same:
-        both = [*group.get(x, [x]), *group.get(y, [y])]
-        group |= dict.fromkeys(both, both)
-    users = {(group[x][0], run_of.get(step)) for step in placed.steps for x in step.buffers()}
-    runs = Counter(home for home, _ in users)
-    return {
-        x: home
-        for home, run in users
-        if run is not None and runs[home] == 1 and home.count * home.itemsize <= _MOST_LOCAL
-        if all(x in placed.offsets and x.dtype == home.dtype for x in group[home])
-        for x in group[home]
-    }
+        both = [*dict.fromkeys([*groups.get(x, [x]), *groups.get(y, [y])])]
+        groups |= dict.fromkeys(both, both)
+    return groups
+
+
+def _may_be_local(group: Sequence[Buffer]) -> bool:
+    first = group[0]
+    return 0 < first.count * first.itemsize <= _MOST_LOCAL and all(
+        x.dtype == first.dtype for x in group
+    )
+
+
+def _changing(end: Marker, groups: dict[Buffer, list[Buffer]]) -> dict[Buffer, list[Buffer]]:
+    """A loop's slices, its count and the small arrays of its carry, each with its group."""
+    slices = [x.moving for x in end.call.frame.slices] if end.call.write is control.advance else []
+    carried = {x.source for x in end.reads if not x.source.within} - {x.within for x in slices}
+    small = (x.source for x in end.reads if x.source in carried and _may_be_local(groups[x.source]))
+    return {x: [x] for x in slices} | {x: groups[x] for x in small}
 
 
 def merged(placed: Placed) -> Placed:
@@ -167,13 +86,28 @@ def merged(placed: Placed) -> Placed:
     calls = {step: call_of(step) for step in _in_long_loops(placed.steps)}
     if not (small := {step for step, call in calls.items() if _is_small(step, call)}):
         return placed
-    runs, steps = [*_runs(placed.steps, small)], []
-    members = ((step, i) for i, run in enumerate(runs) if run[1:] for step in run)
-    native = ((step, i) for step, i in members if not isinstance(step, Pause))
-    local = _local(placed, {step: i for step, i in native if _is_written_out(calls[step])})
+    runs, groups = [*_runs(placed.steps, small)], _groups(placed)
+    # Python, and a kernel that is only called, can read nothing local.
+    written = {x for x in small if is_written_out(calls[x]) and not isinstance(x, Pause)}
+    users: dict[Buffer, set[Step | None]] = defaultdict(set)
+    for run in runs:
+        for step in run:
+            for x in step.buffers():
+                users[groups[x][0]].add(run[0] if run[1:] and step in written else None)
+    homes = (groups[x] for x, found in users.items() if len(found) == 1 and None not in found)
+    in_arena = (group for group in homes if all(x in placed.offsets for x in group))
+    local = {x: group[0] for group in in_arena if _may_be_local(group) for x in group}
+
+    steps: list[Step] = []
     for *others, last in runs:
         if others:  # jumps and pauses know the run as its last step
-            call = _merged_call([calls[step] for step in (*others, last)], local)
+            changing = None
+            whole = isinstance(last, Marker) and last.turns and steps[-1:] == [last.to]
+            if whole and all(x in written or isinstance(x, Marker) for x in others):
+                changing = _changing(last, groups)
+            held = {x: group[0] for group in (changing or {}).values() for x in group}
+            members = [calls[step] for step in (*others, last)]
+            call = merged_call(members, local | held, changing)
             last = last if isinstance(last, Kernel) else Kernel((), (), call)
             last.call = call
         steps.append(last)

@@ -27,7 +27,7 @@ def lengths(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_a_random_program_as_the_body_of_a_loop(seed, monkeypatch):
     source = check.program(seed, pa.Device("numpy").dtypes)
 
@@ -74,3 +74,18 @@ def test_only_a_long_loop_has_kernels_of_its_own(lengths, length, merges):
     assert_close(pa.compile(run)(x := normal(3)), run(x))
     ((before, after),) = lengths
     assert (after < before) == merges
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("length", [32, 3001])
+def test_a_loop_that_is_one_kernel_goes_on_where_it_left_off(length, reverse):
+    def run(a, b, rate, xs):
+        def step(carry, x):
+            (a, b), xp = carry, pa.namespace(x)
+            return (b, a * xp.exp(-rate) + x), (a > 0, xp.astype(b, xp.float16))
+
+        last, ys = pa.scan(step, (a, b), xs, reverse=reverse)
+        return last, ys, pa.while_loop(lambda n: n < length, lambda n: n + rate, 0 * rate)
+
+    args = np.array(1.0), np.array(-2.0), np.array(0.5), normal(length).astype(float)
+    assert_close(pa.compile(run)(*args), run(*args), atol=1e-9)

@@ -245,6 +245,7 @@ class Code:
         self._lines: list[str] = []
         self._declared: dict[str, None] = {}
         self._numbers = itertools.count()
+        self._inlined: tuple[Variable, str] | None = None
         self.unrolls = False
         """Whether a loop whose bounds are known is written out."""
 
@@ -340,8 +341,22 @@ class Code:
             counter.value = i + step
 
     def leave(self, result: Any) -> None:
-        """Return from the function."""
-        self._lines += [f"ret {self.number(result).astype('int64')}", f"{self._label()}:"]
+        """Return from the function, or from the one that is `inlined`."""
+        result = self.number(result).astype("int64")
+        if self._inlined is None:
+            self._lines += [f"ret {result}", f"{self._label()}:"]
+        else:
+            self._inlined[0].value = result
+            self._go(self._inlined[1], self._label())
+
+    @contextlib.contextmanager
+    def inlined(self, result: "Variable") -> Iterator[None]:
+        """Write what could be a function of its own, whose result goes to that variable."""
+        outer, end = self._inlined, self._label()
+        self._inlined = result, end
+        yield
+        self._inlined, result.value = outer, 0
+        self._go(end, end)
 
 
 class Variable:
