@@ -10,15 +10,19 @@ import numpy as np
 from portarr.plugin import FLOATING, HALF
 from portarr_ext.host.kernels import loops
 from portarr_ext.host.kernels.contraction import Frame, Operand, Packing, Tile, contraction
+from portarr_ext.host.kernels.expression import Integer, Leaf
 from portarr_ext.host.kernels.nest import Loop
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.runtime import threads
-from portarr_ext.host.runtime.frames import Call, Kernel
+from portarr_ext.host.runtime.frames import Call, Kernel, Scalar
+from portarr_ext.lowering import expressions
 from portarr_ext.lowering.axes import Axis, flat, merged
+from portarr_ext.lowering.expressions import Expression, Tree
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.memory import aligned
+from portarr_ext.lowering.region import number_bytes
 from portarr_ext.lowering.steps import Nest, Step
-from portarr_ext.lowering.views import Buffer, View
+from portarr_ext.lowering.views import Buffer, Number, View
 
 _DEPTH = 288
 """The most terms that a tile adds up at once, for which its rows of `a` fit in the first cache."""
@@ -36,7 +40,7 @@ def contract(lowering: Lowering, a: View, b: View) -> View:
     thin = rows <= 2 and not _runs(b.axes[2], 4 * width)
     if tiny or thin or (rows == 1 and depth * columns <= _NEAR):
         return lowering.dots(a, b)
-    return _by_tiles(lowering, a, b)
+    return by_tiles(lowering, a, b)
 
 
 def _runs(axis: Axis, size: int) -> bool:
@@ -52,17 +56,18 @@ def _tile(a: View, b: View) -> Tile:
     counts = range(most * (2 if high <= 2 else 1), 0, -1)
     vectors = min(counts, key=lambda n: -(-columns // (n * width)) * (n + 0.5))
     ragged = columns % (vectors * width) != 0
-    of_b = _packing(b.axes[2], b.axes[1], vectors * width, width)
-    near = b.source.dtype == b.dtype and depth * abs(b.strides[1]) * b.source.itemsize <= _NEAR
-    if (
-        of_b == "copy"
-        and not ragged
-        and (near or rows <= 2 * high or b.strides[1] == vectors * width)
-    ):
-        of_b = "none"
+    if type(b.source) is Expression:
+        weights = expressions.largest([*expressions.leaves(expressions.tree_of(b))])
+        of_b: Packing = "copy" if weights.strides[2] == 1 else "turn"
+    else:
+        of_b = _packing(b.axes[2], b.axes[1], vectors * width, width)
+        near = b.source.dtype == b.dtype and depth * abs(b.strides[1]) * b.source.itemsize <= _NEAR
+        suits = near or rows <= 2 * high or b.strides[1] == vectors * width
+        of_b = "none" if of_b == "copy" and not ragged and suits else of_b
     # Lines that lie a multiple of this apart would push each other out of the cache.
     clashes = depth > 32 and a.strides[2] * a.source.itemsize % 256 == 0 and a.strides[2]
     of_a: Packing = "copy" if len(a.axes[1]) == 1 == a.strides[1] else "gather"
+    of_a = "turn" if of_a == "gather" and _runs(a.axes[2], 8) else of_a
     packs = a.source.dtype in HALF or (clashes and of_a == "copy" and columns > vectors * width)
     return Tile(high, vectors, width, of_a if packs else "none", of_b, ragged)
 
@@ -96,14 +101,17 @@ def _packed_once(b: View, columns: int) -> View:
     return panels.grouped((), [1], [0, 2]).broadcast(b.shape)
 
 
-def _by_tiles(lowering: Lowering, a: View, b: View) -> View:
+def by_tiles(lowering: Lowering, a: View, b: View) -> View:
+    """The source of `b` may be an `Expression`, which is computed as it is packed."""
     (batch, rows, _), columns, tile = a.shape, b.shape[2], _tile(a, b)
     shared = not any(stride for _, stride in b.axes[0])
-    if b.source.constant is not None and shared and tile.b != "none" and not tile.ragged:
+    constant = type(b.source) is Buffer and b.source.constant is not None
+    if constant and shared and tile.b != "none" and not tile.ragged:
         tile = _tile(a, b := _packed_once(b, tile.columns))
     pitch = -(-columns // tile.columns) * tile.columns
     c = View.new(a.dtype, (batch, rows, pitch)).along(2, range(columns))
-    lowering.add(Contraction([a, b], [c], _call(a, b, c, tile), tile))
+    reads = [a, *expressions.leaves(b.source if type(b.source) is Expression else b)]
+    lowering.add(Contraction(reads, [c], _call(a, b, c, tile), tile, b))
     return c
 
 
@@ -139,6 +147,26 @@ def _task(a: View, columns: int, tile: Tile, cycles: float, whole_rows: bool) ->
     return -(-tiles // down) * tile.rows, -(-panels // across) * tile.columns
 
 
+def _right(b: View, padding: int) -> Operand:
+    return Operand(b, offsets(b.axes[0]), offsets(b.axes[2], padding), offsets(b.axes[1]))
+
+
+def _in_frame(tree: Tree, tile: Tile, padding: int) -> Any:
+    """An expression as the kernel takes it."""
+    if isinstance(tree, Expression):
+        return tree._replace(args=tuple([_in_frame(arg, tile, padding) for arg in tree.args]))
+    if type(tree.source) is Number:
+        if tree.dtype not in FLOATING:
+            return Integer(str(int(tree.source.value)), tree.dtype)
+        return Scalar(number_bytes(tree.source.value, tree.dtype), tree.dtype)
+    axis = tree.axes[1 if tile.b == "turn" else 2]
+    size, stride = axis[-1] if axis else (1, 0)
+    whole = not size % tile.width or (len(axis) <= 1 and (tile.b == "turn" or not stride))
+    if not whole or stride not in (0, 1) or (stride and padding and tile.b != "turn"):
+        return Leaf(*_right(tree, padding), "gather")
+    return Leaf(*_right(tree, padding), "run" if stride else "same")
+
+
 def _call(
     a: View, b: View, c: View, tile: Tile, epilogue: Call | None = None, whole_rows: bool = False
 ) -> Call:
@@ -151,10 +179,13 @@ def _call(
     left = Operand(
         a,
         offsets(a.axes[0]),
-        offsets(a.axes[1], 8 if rows % tile.rows or tile.a == "gather" else 0),
+        offsets(a.axes[1], 8 if rows % tile.rows or tile.a in ("turn", "gather") else 0),
         offsets(a.axes[2]),
     )
-    right = Operand(b, offsets(b.axes[0]), offsets(b.axes[2], pitch - columns), offsets(b.axes[1]))
+    if type(b.source) is Expression:
+        right = _in_frame(expressions.tree_of(b), tile, pitch - columns)
+    else:
+        right = _right(b, pitch - columns)
     frame = Frame(tile, left, right, c, rows, columns, depth, step, pitch, before, epilogue)
     scratch = before + step * (16 + task[1] * (tile.b != "none")) * c.source.itemsize
     return Call(contraction, frame, (batch * rows, columns), task, cycles, scratch)
@@ -163,11 +194,12 @@ def _call(
 @dataclass(eq=False)
 class Contraction(Kernel):
     tile: Tile
+    b: View
     takes_epilogue = True
 
     def followed_by(self, step: Step, later: bool) -> Step | None:
         """One step for both, if the other can be run on a rectangle of this one's result."""
-        (a, b), (c,) = self.reads, self.writes
+        a, b, (c,) = self.reads[0], self.b, self.writes
         if type(step) is not Nest or (own := step.sole_load(c.source)) is None:
             return None
         if (order := _in_order(step, own, c)) is None:
@@ -180,7 +212,8 @@ class Contraction(Kernel):
             epilogue = loops.arranged(step, order, any_columns=True)
             call = _call(a, b, c, self.tile, epilogue, order.across)
         reads = [x for x in step.reads if x.source is not c.source]
-        return _Chained([a, b, *reads], [c, *step.writes], call, step, (a.source, b.source))
+        factors = [x.source for x in self.reads]
+        return _Chained([*self.reads, *reads], [c, *step.writes], call, step, factors)
 
 
 def _in_order(step: Nest, operand: int, c: View) -> loops.Loops | None:
@@ -202,7 +235,7 @@ def _in_order(step: Nest, operand: int, c: View) -> loops.Loops | None:
 @dataclass(eq=False)
 class _Chained(Kernel):
     epilogue: Nest
-    factors: tuple[Buffer, Buffer]
+    factors: list[Buffer]
 
     def sharing(self) -> Iterator[tuple[Buffer, Buffer]]:
         return (pair for pair in self.epilogue.sharing() if pair[0] not in self.factors)

@@ -6,7 +6,7 @@ from typing import Any
 
 from portarr.plugin import FLOATING, Array
 from portarr_ext.host.blocks import inlined, repeated
-from portarr_ext.host.contract import contract
+from portarr_ext.host.contract import by_tiles, contract
 from portarr_ext.host.llvm.jit import cpu
 from portarr_ext.host.merge import merged
 from portarr_ext.host.runtime.script import Script
@@ -46,6 +46,7 @@ class HostTarget(Target):
 
 HOST = HostTarget("host kernels", Rules(SHARED))
 HOST.rules.add("block")(repeated)
+HOST.rules.add("tiles_of_expression")(by_tiles)
 for _name in ("matmul", "batched_matmul", "linear"):
     HOST.rules.limits[_name] = lambda a, b, *_: (
         a.dtype in FLOATING and is_quickest(a.shape, b.shape)

@@ -27,6 +27,13 @@ REPEATABLE = 4
 """The cost up to which a term is computed again wherever it is broadcast."""
 
 
+def number_bytes(value: float, dtype: str) -> bytes:
+    """A number of that dtype as a register holds it, which for half precision is as float32."""
+    with np.errstate(over="ignore"):
+        held = np.array(value, host_dtype(dtype))
+    return (held.astype(np.float32) if dtype in HALF else held).tobytes()
+
+
 class Pending(NamedTuple):
     """The source of a view of a term."""
 
@@ -85,10 +92,7 @@ class Region(Step):
         # LLVM makes rotations only of constant shifts and masks. An int64 is more often a stride.
         if "int" in dtype and (abs(value) <= 1 or "64" not in dtype):
             return self.add("integer", dtype, leaf=int(value))
-        with np.errstate(over="ignore"):
-            held = np.array(value, host_dtype(dtype))
-        held = held.astype(np.float32) if dtype in HALF else held
-        return self.add("number", dtype, leaf=held.tobytes())
+        return self.add("number", dtype, leaf=number_bytes(value, dtype))
 
     def reduce_to(self, rows: Axis) -> None:
         if self.ordered or self.rows not in (None, rows := numbered(rows)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from portarr.plugin import Nested, Node, Program, Rows, Slot, Value
 
-PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "conv", "conv_grad"})
+PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "fed_product", "conv", "conv_grad"})
 """A repeat begins with one of these. Their operands must be in memory, so it splits few regions."""
 FEWEST_REPEATS = 3
 FEWEST_NODES = 32

@@ -25,6 +25,7 @@ from portarr.plugin import (
 from portarr.program.simplify import pruned
 from portarr.program.stepper import stepper_of
 from portarr.tree.flat import pick, replaced_at
+from portarr_ext.lowering.fed import with_fed_products
 from portarr_ext.lowering.library import can_call_library, with_library_calls
 from portarr_ext.lowering.lower import Lowering, Target
 from portarr_ext.lowering.repeats import with_blocks
@@ -42,8 +43,8 @@ def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int,
     types, name = [x.type for x in inside.inputs], target.name.replace(" ", "_")
 
     def lowered(lowering: Lowering, *views: View) -> list[View]:
-        has_blocks = "block" in target.rules.lowers
-        return lowering.program(with_blocks(inside) if has_blocks else inside, views)
+        fed, has_blocks = with_fed_products(inside), "block" in target.rules.lowers
+        return lowering.program(with_blocks(fed) if has_blocks else fed, views)
 
     routine = Routine(target, memory, lowered, types, over, alone)
     stepped = inside.predecessors(lambda x: x.replaced if isinstance(x, Rows) else ())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 REDUCTIONS = frozenset({"sum", "max", "min"})
-_CHEAP = frozenset(
+CHEAP = frozenset(
     {"add", "subtract", "multiply", "negative", "abs", "maximum", "minimum", "where", "astype"}
     | {"equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "load", "position"}
     | {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
@@ -33,7 +33,7 @@ class Term(NamedTuple):
         """Roughly how many instructions it takes."""
         if self.op in ("number", "integer"):
             return 0
-        return 1 if self.op in _CHEAP or self.op in REDUCTIONS else 6 if self.op == "divide" else 16
+        return 1 if self.op in CHEAP or self.op in REDUCTIONS else 6 if self.op == "divide" else 16
 
 
 def depths(terms: Sequence[Term]) -> list[int]:

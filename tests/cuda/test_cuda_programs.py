@@ -43,6 +43,19 @@ def test_complex_arrays(target):
     assert_close(in_kernels(f, *pa.to_device(args, target)), f(*args), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [2, 9])
+def test_weights_of_four_bits(target, rows):
+    def f(x, q, scale):
+        xp = pa.namespace(x)
+        whole = xp.astype(xp.stack([q & 15, q >> 4], axis=-1), x.dtype) - 8
+        return x @ (xp.reshape(whole, (40, 70)) * scale).T
+
+    q = np.random.default_rng(0).integers(0, 256, (40, 35), np.uint8)
+    args = X[:rows].copy(), q, BIAS
+    exact = f(X[:rows].astype(float), q, BIAS)
+    assert_close(pa.compile(f)(*pa.to_device(args, target)), exact, atol=1e-3)
+
+
 def test_the_gradient_of_a_scan(target):
     def loss(params, x):
         (w1, b1, w2), xp = params, pa.namespace(x)

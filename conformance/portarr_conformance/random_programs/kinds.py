@@ -433,6 +433,28 @@ def product(draft: Draft) -> None:
         draft.add(f"pa.matmul({x}, {w})" if form else f"{x} @ {w}")
 
 
+@kind(1.5)
+def quantised(draft: Draft) -> None:
+    """A product with weights of 8 or 4 bits, which are scaled by groups."""
+    if "uint8" not in draft.dtypes:
+        raise Unusable
+    groups, length, form = draft.between(1, 3), draft.choice([6, 16, 32]), draft.between(0, 3)
+    depth = groups * length
+    columns = 1024 // depth + draft.between(1, 20)
+    x = draft.array((draft.choice([1, 2, draft.size(33)]), depth), draft.floating().dtype)
+    q = draft.input((columns, groups, length // 2 if form else length), "uint8", (0, 255))
+    whole = [
+        f"{q} >> 4",
+        f"xp.concat([{q} & 15, {q} >> 4], axis={draft.between(0, 2)})",
+        f"xp.stack([{q} % 16, {q} // 16], axis=-1)",
+        f"({q}[..., None] >> xp.asarray([0, 4], dtype=xp.uint8)) & 15",
+    ][form]
+    w = f"xp.astype(xp.reshape({whole}, {(columns, groups, length)}), xp.{x.dtype})"
+    w = f"xp.reshape(({w} - 8) / 8 * {draft.array((columns, groups, 1), x.dtype)}, (-1, {depth}))"
+    products = [f"pa.linear({x}, {w})", f"{w} @ {x}.mT", f"{x} @ xp.reshape({w}, ({depth}, -1))"]
+    draft.add(draft.choice(products), x.dtype)
+
+
 @kind(1)
 def attended(draft: Draft) -> None:
     q, length = draft.floating(3), draft.size()

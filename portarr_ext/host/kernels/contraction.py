@@ -8,10 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from portarr_ext.host.kernels import expression
 from portarr_ext.host.kernels.panels import turn_in
 from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
 from portarr_ext.host.runtime.frames import Task
+from portarr_ext.lowering.expressions import Expression
 
 Packing: TypeAlias = Literal["none", "copy", "turn", "gather"]
 """How an operand gets to a panel: not at all, by runs of lanes, by runs of `k`, or one by one."""
@@ -43,11 +45,15 @@ class Operand(NamedTuple):
     """By `i` or by `j`. It goes on to the end of a tile, with the last offset again."""
     by_depth: Any
 
+    def at(self, batch: Lanes, k: Lanes) -> "Operand":
+        """One matrix, from a depth on."""
+        return self._replace(first=self.first + self.by_batch[batch], by_depth=self.by_depth + k)
+
 
 class Frame(NamedTuple):
     tile: Tile
     a: Operand
-    b: Operand
+    b: Operand | Expression
     c: Any
     rows: Any
     columns: Any
@@ -64,7 +70,7 @@ class _Block(NamedTuple):
     """A span of `k` in one matrix of each operand."""
 
     a: Operand
-    b: Operand
+    b: Operand | Expression
     depth: Lanes
     adds: Lanes
 
@@ -77,15 +83,18 @@ def contraction(task: Task, frame: Frame) -> None:
         origin = batch * frame.rows
         top, bottom = (task.top - origin).at_least(0), (task.bottom - origin).at_most(frame.rows)
         for k in code.range(0, frame.depth, frame.depth_step):
-            a, b = (
-                x._replace(first=x.first + x.by_batch[batch], by_depth=x.by_depth + k)
-                for x in (frame.a, frame.b)
+            b = frame.b.at(batch, k) if isinstance(frame.b, Operand) else frame.b
+            block = _Block(
+                frame.a.at(batch, k), b, (frame.depth - k).at_most(frame.depth_step), k > 0
             )
-            block = _Block(a, b, (frame.depth - k).at_most(frame.depth_step), k > 0)
             for j in code.range(task.left, task.right, tile.columns) if tile.b != "none" else ():
                 panel = b_panels + (j - task.left) * block.depth
-                used = (frame.columns - j).at_most(tile.columns) if tile.ragged else None
-                _pack(tile.b, b, j, used, block.depth, panel, tile.vectors, tile.width)
+                room = block.depth, panel, tile.vectors, tile.width
+                if isinstance(b, Expression):
+                    expression.pack(b, tile.b == "turn", (batch, k, j), *room)
+                else:
+                    used = (frame.columns - j).at_most(tile.columns) if tile.ragged else None
+                    _pack(tile.b, b, j, used, *room)
             for start in code.range(top, bottom, _TILES_AT_ONCE * tile.rows):
                 end = (start + _TILES_AT_ONCE * tile.rows).at_most(bottom)
                 for i in code.range(start, end, tile.rows):
@@ -133,6 +142,7 @@ def _row_of_tiles(
     panels: tuple[Pointer, Pointer],
 ) -> None:
     code, tile, (a, b, count, adds), (a_panel, b_panels) = task.code, frame.tile, block, panels
+    in_place = b if isinstance(b, Operand) and tile.b == "none" else None
     if tile.a == "none":
         rows = [a.first + a.by_lane[i + n] for n in range(tile.rows)]
     else:
@@ -145,10 +155,12 @@ def _row_of_tiles(
         return [row + offset for row in rows]
 
     for j in code.range(task.left, task.right, tile.columns):
-        first = b.first + b.by_lane[j] if tile.b == "none" else b_panels + (j - task.left) * count
+        first = (
+            in_place.first + in_place.by_lane[j] if in_place else b_panels + (j - task.left) * count
+        )
 
         def of_b(k: Lanes, first: Pointer = first) -> Pointer:
-            return first + (b.by_depth[k] if tile.b == "none" else k * tile.columns)
+            return first + (in_place.by_depth[k] if in_place else k * tile.columns)
 
         # Rows past the end go to the last row's place, and that row is stored after them.
         places = [

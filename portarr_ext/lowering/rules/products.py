@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 
 from portarr.plugin import wide_dtype
+from portarr_ext.lowering.expressions import Expression
 from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.outer import is_outer
+from portarr_ext.lowering.rules import fed
 from portarr_ext.lowering.table import SHARED
 from portarr_ext.lowering.views import View
 
@@ -18,14 +20,17 @@ _MANY = 512
 
 def _product(lowering: Lowering, a: View, b: View) -> View:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    a, b = (lowering.stored(x).broadcast((*batch, *x.shape[-2:])) for x in (a, b))
+    is_fed = Expression in (type(a.source), type(b.source))
+    a, b = (x if type(x.source) is Expression else lowering.stored(x) for x in (a, b))
+    a, b = (x.broadcast((*batch, *x.shape[-2:])) for x in (a, b))
     # Matrices that meet the same one of `b` are more rows of one product.
     rank = len(batch)
     shared = [i for i in range(rank) if not any(stride for _, stride in b.axes[i])]
     own = [i for i in range(rank) if i not in shared]
     left, right = a.grouped(own, [*shared, rank], [rank + 1]), b.grouped(own, [rank], [rank + 1])
     shape = *(batch[i] for i in (*own, *shared)), a.shape[-2], b.shape[-1]
-    y = lowering.reshaped(lowering.contract(left, right), shape)
+    y = fed.contract(lowering, left, right) if is_fed else lowering.contract(left, right)
+    y = lowering.reshaped(y, shape)
     return y.permuted(np.argsort([*own, *shared, rank, rank + 1]).tolist())
 
 
@@ -36,7 +41,7 @@ def _as_outer(lowering: Lowering, a: View, b: View) -> View | None:
     right = b._replace(axes=(*b.axes[:-2], (), b.axes[-1], b.axes[-2]))
     reduces = (is_outer(a) and columns <= _FEW) or (is_outer(b) and rows <= _FEW)
     makes = depth <= _FEW and min(rows, columns) >= _MANY
-    if not (reduces or makes):
+    if not (reduces or makes) or Expression in (type(a.source), type(b.source)):
         return None
     left, right = (lowering.astype(x, wide_dtype(x.dtype)) for x in (left, right))
     terms = lowering.apply("multiply", left.dtype, left, right)

@@ -1,0 +1,133 @@
+"""Finding the products that are fed by elementwise work whose result is better never stored."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from portarr.dispatch.op import Op
+from portarr.plugin import COMPLEX, FLOATING, Nested, Node, Program, Value, host_dtype
+from portarr_ext.lowering.terms import CHEAP
+
+FEW_ROWS = 4
+"""A region keeps a sum for each of so many rows, which share each weight that it computes."""
+VIEWS = frozenset({"reshape", "permute_dims", "broadcast_to", "stop_gradient"})
+_PRODUCTS = frozenset({"matmul", "batched_matmul", "linear"})
+_ON_INTEGERS = frozenset({"floor_divide", "remainder"})
+_FEWEST_ELEMENTS = 1 << 10
+_MOST_STEPS = 64
+_MOST_PACKED = 16
+"""Of the weights in one element. Work on a yet smaller array, such as the scales, stays outside."""
+
+
+class FedProduct(Nested):
+    """A product, which is its body's last node, with the nodes that compute one of its operands."""
+
+    def __init__(self, body: Program, position: int) -> None:
+        super().__init__("fed_product")
+        self.bodies, self.position = (body,), position
+
+
+class _Feed(NamedTuple):
+    nodes: list[Node]
+    roots: list[Value]
+    """What those nodes read, and none of them makes."""
+
+
+def with_fed_products(program: Program) -> Program:
+    """The program in which such products have their own copy of the work that feeds them.
+
+    That is where the work reads fewer bytes than it makes, as the unpacking of weights does, or
+    where each element would be read back only once.
+    """
+    makers: dict[Value, Node] = {}
+    uses = Counter([*program.outputs, *(x for node in program.nodes for x in node.operands)])
+    primitives: dict[Hashable, FedProduct] = {}
+    nodes, absorbed = list[Node](), set[Value]()
+    for node in program.nodes:
+        primitive = node.primitive
+        if _is_cheap(node):
+            makers[node.results[0]] = node
+        elif isinstance(primitive, Op) and primitive.ours and primitive.name in _PRODUCTS:
+            for position in sorted((1, 0), key=lambda i: -_size(node.args[i])):
+                feed = _feed(node.args[position], makers)
+                if feed and _repays(node, position, feed, uses):
+                    others = [x for x in node.operands if x is not node.args[position]]
+                    inputs = [*dict.fromkeys([*feed.roots, *others])]
+                    body = Program(program.site, inputs, [*feed.nodes, node], [*node.results])
+                    fed = primitives.setdefault((body.key, position), FedProduct(body, position))
+                    node = node._replace(primitive=fed, args=tuple(inputs))
+                    absorbed.update(inner.results[0] for inner in feed.nodes)
+                    break
+        elif any(_has_product(body) for body in node.programs):
+            node = node.with_bodies(with_fed_products)
+        nodes.append(node)
+    needed, kept = set(program.outputs), []
+    for node in reversed(nodes):
+        if absorbed.isdisjoint(node.results) or not needed.isdisjoint(node.results):
+            needed.update(node.operands)
+            kept.append(node)
+    return dataclasses.replace(program, nodes=kept[::-1])
+
+
+def _has_product(program: Program) -> bool:
+    return any(node.primitive.name in _PRODUCTS for node in program.everywhere())
+
+
+def _size(x: Value) -> int:
+    return math.prod(x.type.shape)
+
+
+def _bytes(x: Value) -> int:
+    return _size(x) * host_dtype(x.type.dtype).itemsize
+
+
+def _is_cheap(node: Node) -> bool:
+    name = node.primitive.name
+    if name in _ON_INTEGERS:
+        known = node.results[0].type.dtype not in FLOATING
+    elif name == "concat":
+        known = len({x.type for x in node.operands}) == 1
+    else:
+        known = name in CHEAP or name in VIEWS or name == "divide"
+    if not known or node.primitive.raises or isinstance(node.primitive, Op):
+        return False
+    return not any(x.type.dtype in COMPLEX for x in (*node.operands, *node.results))
+
+
+def _feed(operand: Value, makers: Mapping[Value, Node]) -> _Feed | None:
+    """The cheap nodes that compute an operand from some array that has nearly as many elements."""
+    size = _size(operand)
+    if operand not in makers or size < _FEWEST_ELEMENTS or operand.type.dtype not in FLOATING:
+        return None
+    nodes: dict[Value, Node] = {}
+    roots: dict[Value, None] = {}
+    steps = 0
+
+    def visit(x: Value) -> None:
+        nonlocal steps
+        if x not in makers or _MOST_PACKED * _size(x) < size:
+            roots[x] = None
+        elif (steps := steps + 1) <= _MOST_STEPS:
+            for arg in makers[x].operands:
+                visit(arg)
+            nodes[x] = makers[x]
+
+    visit(operand)
+    if steps > _MOST_STEPS or all(node.primitive.name in VIEWS for node in nodes.values()):
+        return None
+    is_outer = all(_MOST_PACKED * _size(x) < size for x in roots)
+    return None if is_outer else _Feed([*nodes.values()], [*roots])
+
+
+def _repays(product: Node, position: int, feed: _Feed, uses: Mapping[Value, int]) -> bool:
+    operand, (result,) = product.args[position], product.results
+    if sum(product.operands.count(node.results[0]) for node in feed.nodes) > 1:
+        return False
+    if 3 * sum(map(_bytes, feed.roots)) <= 2 * _bytes(operand):
+        return True
+    depth = product.args[0].type.shape[-1]
+    few_rows = _size(result) * depth <= FEW_ROWS * _size(operand)
+    is_larger = _size(operand) > _size(product.args[1 - position])
+    return few_rows and is_larger and all(uses[node.results[0]] == 1 for node in feed.nodes)
