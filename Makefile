@@ -123,6 +123,7 @@ $(ARM)/installed: pyproject.toml
 	touch $@
 
 bench: .venv/installed
+	$(BIN)/python -m pip install -e '.[bench]'
 	$(BIN)/python -m benchmarks
 
 .PHONY: .venv/installed

@@ -45,9 +45,10 @@ def _amount(value: float, unit: str) -> str:
         "s": ((1, "s"), (1e-3, "ms"), (1e-6, "µs")),
         "B": ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")),
         "functions": ((1, "functions"),),
+        "": ((1, ""),),
     }
     scale, name = next((s for s in scales[unit] if value >= s[0]), scales[unit][-1])
-    return f"{value / scale:.3g} {name}"
+    return f"{value / scale:.3g} {name}".rstrip()
 
 
 def _burst(work: Work, seconds: float) -> list[float]:

@@ -52,6 +52,7 @@ def lora_loss(adapters: Any, model: chat.Model, turns: Any, tokens: Any) -> Any:
     cos, sin = xp.unstack(turns[:, :count, :])
 
     def adapted(x: Any, weight: Any, down: Any, up: Any) -> Any:
+        down, up = (xp.astype(thin, x.dtype, copy=False) for thin in (down, up))
         return pa.linear(x, weight) + pa.linear(pa.linear(x, down), up)
 
     def heads(x: Any) -> Any:
@@ -89,14 +90,14 @@ def lora_step(model: chat.Model) -> Step:
     return lambda length: descend(adapters, state, model, turns, TOKENS[: length + 1])
 
 
-def lora_step_in_torch(adapters: Any) -> Step:
-    model = AutoModelForCausalLM.from_pretrained(chat.MODEL, dtype=torch.float32)
+def lora_step_in_torch(adapters: Any, dtype: str = "float32") -> Step:
+    model = AutoModelForCausalLM.from_pretrained(chat.MODEL, dtype=getattr(torch, dtype))
     model.requires_grad_(False)
     adapters = pa.fmap(partial(torch.tensor, requires_grad=True), adapters)
     optimiser = torch.optim.AdamW(pa.leaves(adapters), LR, weight_decay=0.0, fused=True)
 
     def adapted(down: Any, up: Any, module: Any, inputs: Any, y: Any) -> Any:
-        return y + inputs[0] @ down.T @ up.T
+        return y + inputs[0] @ down.T.to(y.dtype) @ up.T.to(y.dtype)
 
     for layer, adapter in zip(model.model.layers, adapters, strict=True):
         layer.self_attn.q_proj.register_forward_hook(partial(adapted, *adapter["query"]))

@@ -7,6 +7,7 @@ In float32, one seed samples the same text on every backend.
 
 import argparse
 import json
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,8 +26,21 @@ PROMPT = (
     "<|im_end|>\n<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 END = "<|im_end|>"
+GROUP = 32
 
 Array = Any
+
+
+@dataclass
+class Quantised:
+    """A matrix as small integers, each of which stands for itself times a scale.
+
+    With 8 bits, `codes` are int8 and each row has a scale. With 4, they are uint8 of the shape
+    `(rows, groups, GROUP / 2)`, each holds two numbers from -8 to 7, and each group has a scale.
+    """
+
+    codes: Array
+    scales: Array
 
 
 @dataclass
@@ -104,31 +118,65 @@ def load_model(name: str = MODEL) -> Model:
     )
 
 
+def quantised(weight: Array, bits: int) -> Quantised:
+    """The nearest matrix of 8 or 4 bits to one on NumPy."""
+    rows = np.asarray(weight, np.float32)
+    if bits == 8:
+        scales = np.abs(rows).max(axis=1, keepdims=True) / 127
+        return Quantised(np.rint(rows / np.where(scales, scales, 1)).astype(np.int8), scales)
+    groups = rows.reshape(len(rows), -1, math.gcd(GROUP, rows.shape[1]))
+    scales = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), axis=2) / -8
+    codes = (np.rint(groups / np.where(scales, scales, 1)).clip(-8, 7) + 8).astype(np.uint8)
+    low, high = np.split(codes, 2, axis=2)
+    return Quantised(low | high << 4, scales)
+
+
+def in_bits(model: Model, bits: int) -> Model:
+    """The model with quantised matrices. The embeddings keep 8 bits, as 4 would cost most there."""
+    layers = pa.fmap(lambda x: quantised(x, bits) if x.ndim == 2 else x, model.layers)
+    return replace(model, words=quantised(model.words, 8), layers=layers)
+
+
+def unpacked(weight: Array | Quantised) -> Array:
+    """The matrix as floats. Under `compile`, a product computes them as it reads the codes."""
+    if not isinstance(weight, Quantised):
+        return weight
+    codes, scales, xp = weight.codes, weight.scales, pa.namespace(weight.scales)
+    if codes.ndim == 3:
+        pairs = xp.astype(codes, xp.int32)
+        codes = xp.concat([pairs & 15, pairs >> 4], axis=2) - 8
+    return xp.reshape(xp.astype(codes, scales.dtype) * scales, (codes.shape[0], -1))
+
+
+def linear(x: Array, weight: Array | Quantised) -> Array:
+    return pa.linear(x, unpacked(weight))
+
+
 def new_cache(model: Model, capacity: int) -> Cache:
     """An empty cache for so many tokens, on the model's device and in its precision."""
     width = model.head_width
     angles = np.outer(np.arange(capacity), model.theta ** (-np.arange(0, width, 2) / width))
-    shapes = [(layer.key.shape[0] // width, capacity, width) for layer in model.layers]
+    shapes = [(pa.leaves([x.key])[0].shape[0] // width, capacity, width) for x in model.layers]
     layers = [(np.zeros(shape, np.float32), np.zeros(shape, np.float32)) for shape in shapes]
     turns = np.stack([np.cos(angles), np.sin(angles)])
-    return pa.adapt(Cache(layers, turns, np.zeros((), np.int32)), like=model.words)
+    return pa.adapt(Cache(layers, turns, np.zeros((), np.int32)), like=model.norm)
 
 
-def forward(model: Model, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
-    """The logits of what follows `tokens`, and the cache with them added. It uses up `cache`."""
-    xp = pa.namespace(model.words)
+def states(model: Model, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
+    """The last layer's state at each token, and the cache with them added. It uses up `cache`."""
+    xp = pa.namespace(model.norm)
     count, half = tokens.shape[0], model.head_width // 2
     places = cache.length + xp.cumulative_sum(xp.ones_like(tokens), dtype=tokens.dtype) - 1
     cos, sin = xp.unstack(xp.take(cache.turns, places, axis=1))
 
     def heads(x: Array, weight: Array) -> Array:
-        return xp.moveaxis(xp.reshape(pa.linear(x, weight), (count, -1, 2 * half)), 0, 1)
+        return xp.moveaxis(xp.reshape(linear(x, weight), (count, -1, 2 * half)), 0, 1)
 
     def turned(x: Array) -> Array:
         a, b = x[..., :half], x[..., half:]
         return xp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
-    x, layers = pa.embedding(model.words, tokens), []
+    x, layers = unpacked(pa.fmap(lambda part: xp.take(part, tokens, axis=0), model.words)), []
     for layer, (keys, values) in zip(model.layers, cache.layers, strict=True):
         h = pa.rms_norm(x, layer.attention_norm, eps=model.eps)
         keys = pa.scatter(keys, places, turned(heads(h, layer.key)), axis=1, inplace=True)
@@ -137,13 +185,18 @@ def forward(model: Model, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
         # The offset shows each query the earlier tokens, and hides the cache's empty end.
         queries = turned(heads(h, layer.query))
         mixed = pa.attention(queries, keys, values, causal=True, offset=cache.length)
-        x = x + pa.linear(xp.reshape(xp.moveaxis(mixed, 0, 1), (count, -1)), layer.merge)
+        x = x + linear(xp.reshape(xp.moveaxis(mixed, 0, 1), (count, -1)), layer.merge)
         h = pa.rms_norm(x, layer.mlp_norm, eps=model.eps)
-        h = pa.silu(pa.linear(h, layer.gate)) * pa.linear(h, layer.expand)
-        x = x + pa.linear(h, layer.contract)
-    logits = pa.linear(pa.rms_norm(x[-1:, :], model.norm, eps=model.eps), model.words)
+        h = pa.silu(linear(h, layer.gate)) * linear(h, layer.expand)
+        x = x + linear(h, layer.contract)
     length = xp.asarray(cache.length + count)  # NumPy's sum is a scalar, and no array
-    return logits[0, :], replace(cache, layers=layers, length=length)
+    return pa.rms_norm(x, model.norm, eps=model.eps), replace(cache, layers=layers, length=length)
+
+
+def forward(model: Model, cache: Cache, tokens: Array) -> tuple[Array, Cache]:
+    """The logits of what follows `tokens`, and the cache of `states`."""
+    x, cache = states(model, cache, tokens)
+    return linear(x[-1:, :], model.words)[0, :], cache
 
 
 def advance(
@@ -183,7 +236,10 @@ def answer(args: argparse.Namespace) -> None:
     if not (args.temperature > 0 and args.top_k > 0 and args.tokens > 0):
         raise ValueError("--temperature, --top-k and --tokens must be above 0; --top-k 1 is greedy")
     device = pa.Device(args.device)
-    model = pa.to_device(load_model(args.model), device, dtype=args.dtype)
+    model = load_model(args.model)
+    model = pa.to_device(
+        in_bits(model, args.bits) if args.bits else model, device, dtype=args.dtype
+    )
     tokenizer = Tokenizer.from_str(file_of(args.model, "tokenizer.json").read_text("utf-8"))
     prompt = tokenizer.encode(PROMPT.format(args.question)).ids
     text = DecodeStream()  # which holds back a token that ends inside a character
@@ -199,6 +255,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("question")
     parser.add_argument("--device", default="numpy", help="such as torch:cpu, mlx or jax:cpu:0")
     parser.add_argument("--dtype", default="float32", help="or bfloat16, the file's own")
+    parser.add_argument("--bits", type=int, choices=(4, 8), help="keep the weights as integers")
     parser.add_argument("--model", default=MODEL, help="another SmolLM2, on the Hub or in a folder")
     parser.add_argument("--tokens", type=int, default=200, help="the most in the answer")
     parser.add_argument("--seed", type=int, default=0)

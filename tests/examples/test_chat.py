@@ -1,5 +1,8 @@
 """A tiny random Llama, against transformers."""
 
+import copy
+from math import gcd
+
 import jax
 import numpy as np
 import pytest
@@ -61,6 +64,29 @@ def test_logits_over_a_cache_match_transformers(device, dtype, folder, theirs, t
     assert dtype_of(logits) == dtype
     expected = theirs(torch.tensor([text])).logits[0, len(PROMPT) - 1 :]
     assert_close(np.stack(found), expected, rtol=0, atol=1e-4 if dtype == "float32" else 0.25)
+
+
+def rounded(weight, bits):
+    """Each row to 255 even steps, or each group to 16 of which the largest weight is the last."""
+    groups = weight.reshape(
+        len(weight), -1, weight.shape[1] if bits == 8 else gcd(32, weight.shape[1])
+    )
+    largest = groups.gather(2, groups.abs().argmax(2, keepdim=True))
+    step, low, high = (largest.abs() / 127, -127, 127) if bits == 8 else (largest / -8, -8, 7)
+    return ((groups / step).round().clamp(low, high) * step).reshape(weight.shape)
+
+
+@pytest.mark.parametrize(("device", "bits"), [("numpy", 8), *((device, 4) for device in DEVICES)])
+def test_few_bits_match_transformers_with_rounded_weights(device, bits, folder, theirs):
+    theirs = copy.deepcopy(theirs)
+    for name, weight in theirs.named_parameters():
+        if weight.ndim == 2:
+            weight.copy_(rounded(weight, 8 if "embed" in name else bits))
+    model = pa.to_device(chat.in_bits(chat.load_model(folder), bits), device, dtype="float32")
+    prompt, last = pa.to_device((np.int32(PROMPT[:-1]), np.int32(PROMPT[-1:])), device)
+    cache = chat.forward(model, chat.new_cache(model, 8), prompt)[1]
+    logits = pa.to_device(pa.compile(chat.forward)(model, cache, last)[0], "numpy")
+    assert_close(logits, theirs(torch.tensor([PROMPT])).logits[0, -1], rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
