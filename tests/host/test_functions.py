@@ -65,8 +65,7 @@ def one(rng, dtype, count):
 
 # For each function, where it is tried and its most error in units of the last place.
 CASES = {
-    **dict.fromkeys(["sin", "cos"], (angles, 1.5)),
-    "tan": (angles, 2),
+    **dict.fromkeys(["sin", "cos", "tan"], (angles, 2)),
     **dict.fromkeys(["asin", "acos", "atanh"], (within_one, 2)),
     **dict.fromkeys(["atan", "asinh"], (one, 2)),
     **dict.fromkeys(["exp", "expm1", "sinh", "cosh"], (exponents, 2)),

@@ -19,6 +19,7 @@ from portarr_ext.host.llvm.floats import (
 )
 
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582097494459")
+_QUARTER = {dtype: parts(-_PI / 2, dtype, 3) for dtype in FORMATS}
 _LARGEST = {"float32": 2.0**18, "float64": 2.0**45}
 """Beyond this, three floats hold too few digits of π, and the C library reduces the angle."""
 
@@ -40,46 +41,49 @@ _ARCSINE = Series(
 _ARCTANGENT = Series(lambda k: -((-1) ** k) / (2 * k + 3), (0, 0.25), (5, 12))
 
 
-def _reduced(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
-    """Write |x| as n π/2 + r + tail, with r within about ±π/4. Only n's low bits are returned."""
+def _quarter_turns(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Count those nearest to |x|, as a float and in an integer's low bits, and give what is left.
+
+    What is left is exact for the first float of π/2, so two more floats must yet be taken from it.
+    """
     integer, mantissa, _ = FORMATS[x.dtype]
-    first, second, third = parts(-_PI / 2, x.dtype, 3)
     rounder = 1.5 * 2**mantissa  # adding it leaves the nearest integer in the low bits
     rounded = size_of(x).times_plus(2 / math.pi, rounder)
     n = rounded - rounder
-    product, lost = exact_product(n, second)
-    r, tail = exact_sum(cancelled(n, first, size_of(x)), product)
-    return rounded.view(integer), r, tail + n.times_plus(third, lost)
+    return n, rounded.view(integer), cancelled(n, _QUARTER[x.dtype][0], size_of(x))
 
 
 def _at_any_angle(y: Lanes, name: str, x: Lanes) -> Lanes:
     return or_from_libm(y, size_of(x) > _LARGEST[x.dtype], name, x)
 
 
-def _sine(n: Lanes, r: Lanes, tail: Lanes) -> Lanes:
-    """Return the sine of n π/2 + r + tail."""
-    z = r * r
-    sine = r + (z * r).times_plus(_SINE(z), tail)
-    cosine = z.times_plus(z.times_plus(_COSINE(z), -0.5), -r * tail) + 1
-    top = BITS[n.dtype] - 1
-    return sign_flipped((n << top < 0).select(cosine, sine), n << (top - 1))
+def _sine(x: Lanes, ahead: int) -> Lanes:
+    """Return the sine of |x| plus so many quarter turns."""
+    (n, bits, r), (_, second, third) = _quarter_turns(x), _QUARTER[x.dtype]
+    r = n.times_plus(third, cancelled(n, second, r))
+    z, bits = r * r, bits + ahead
+    sine = (z * r).times_plus(_SINE(z), r)
+    cosine = z.times_plus(z.times_plus(_COSINE(z), -0.5), 1)
+    return sign_flipped(((bits & 1) != 0).select(cosine, sine), bits << (BITS[x.dtype] - 2))
 
 
 def sin(x: Lanes) -> Lanes:
-    return _at_any_angle(sign_flipped(_sine(*_reduced(x)), x), "sin", x)
+    return _at_any_angle(sign_flipped(_sine(x, 0), x), "sin", x)
 
 
 def cos(x: Lanes) -> Lanes:
-    n, r, tail = _reduced(x)
-    return _at_any_angle(_sine(n + 1, r, tail), "cos", x)
+    return _at_any_angle(_sine(x, 1), "cos", x)
 
 
 def tan(x: Lanes) -> Lanes:
-    n, r, tail = _reduced(x)
-    z = r * r
+    (n, bits, r), (_, second, third) = _quarter_turns(x), _QUARTER[x.dtype]
+    # The tangent would magnify the rounding of the angle, so that is carried as a tail.
+    product, lost = exact_product(n, second)
+    r, tail = exact_sum(r, product)
+    z, tail = r * r, tail + n.times_plus(third, lost)
     tangent, lost = exact_sum(r, z.times_plus(r.times_plus(_TANGENT(z), tail), tail))
     inverse = -1 / tangent
-    y = (n << BITS[n.dtype] - 1 < 0).select(inverse.times_plus(inverse * lost, inverse), tangent)
+    y = ((bits & 1) != 0).select(inverse.times_plus(inverse * lost, inverse), tangent)
     return _at_any_angle(sign_flipped(y, x), "tan", x)
 
 
