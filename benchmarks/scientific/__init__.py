@@ -1,6 +1,7 @@
 """Scientific programs under `compile`, against the faster of `jax.jit` and `torch.compile`.
 
-Each module of this package has `workloads(device)`, with its peers written by hand.
+Each module of this package has `workloads(device)`, with its peers written by hand. One may also
+have `memory()`, for rows of what its programs hold on NumPy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ def rows(
     names: Sequence[str] = (), devices: Sequence[str] = (), alone: bool = False
 ) -> Iterator[Row]:
     for name in names or NAMES:
+        module = import_module(f"{__name__}.{name}")
         for device in devices or DEVICES:
-            for workload in import_module(f"{__name__}.{name}").workloads(device):
+            for workload in module.workloads(device):
                 yield from timed(workload, device, alone)
+        yield from getattr(module, "memory", list)()
