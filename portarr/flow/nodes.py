@@ -25,6 +25,7 @@ from portarr.grad.tape import TAPED
 from portarr.primitives import elementwise as each
 from portarr.primitives import indexing, reductions, shapes
 from portarr.program.capture import captured
+from portarr.program.outer import outer_values
 from portarr.program.program import Nested, Node, Program, Value
 from portarr.program.runner import Arrays, runner_of
 from portarr.program.simplify import pruned, silenced
@@ -107,7 +108,8 @@ def _costly(body: Program, changing: Sequence[Value]) -> list[Value]:
             primitive = node.primitive
             if primitive.name in _COSTLY or (isinstance(primitive, Op) and not selects(node)):
                 found += node.results
-    return found
+    outer = outer_values(body)
+    return [x for x in found if x not in outer]
 
 
 def scanned(

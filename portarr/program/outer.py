@@ -12,7 +12,7 @@ SMALLEST = 1 << 14
 """The fewest elements of an outer array."""
 GROWTH = 32
 """How many times as large it is as any array that it is made of."""
-_ALONG_ROWS = frozenset({"sum", "concat", "replace", "softmax", "log_softmax"})
+_CHEAP = frozenset({"full", "sum", "concat", "replace", "softmax", "log_softmax"})
 
 
 def outer_values(program: Program) -> set[Value]:
@@ -20,7 +20,7 @@ def outer_values(program: Program) -> set[Value]:
     origins: dict[Value, int] = {}  # the size of the largest array that each is made of
     for node in program.nodes:
         primitive = node.primitive
-        cheap = primitive.elementwise or primitive.view or primitive.name in _ALONG_ROWS
+        cheap = primitive.elementwise or primitive.view or primitive.name in _CHEAP
         if cheap and primitive.name != "materialise" and not (primitive.effect or node.programs):
             sizes = (origins.get(x) or math.prod(x.type.shape) for x in node.operands)
             origin = max(sizes, default=1)

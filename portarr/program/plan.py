@@ -12,6 +12,7 @@ from portarr.dispatch import autodiff, routes
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array
 from portarr.dispatch.cache import cached_property
+from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.interpreter import Slot, Type, type_of
 from portarr.dispatch.lines import blaming
 from portarr.dispatch.op import Op, Packed
@@ -29,6 +30,8 @@ from portarr.tree.collector import uncollected
 _FOLDED = 1 << 16
 """The most elements of an array that is made of constants once, and kept."""
 _FEWEST_WEIGHTS = 1 << 10
+_GROWN = 1 << 12
+"""The most of a broadcast or a mask, which is larger than what it is made of."""
 _0D = (), UNKNOWN
 """The shapes of results that NumPy may give as scalars."""
 
@@ -178,7 +181,12 @@ def _is_folded(node: Node) -> bool:
     """Whether it is worth computing ahead, if its operands are constants."""
     primitive = node.primitive
     plain = (type(primitive) is Primitive or primitive.elementwise) and not primitive.raises
-    return plain and (node.is_view or all(math.prod(y.type.shape) <= _FOLDED for y in node.results))
+    made, read = (sum(math.prod(x.type.shape) for x in xs) for xs in (node.results, node.operands))
+    if not plain or made <= max(read, _GROWN):
+        return plain and (node.is_view or made <= _FOLDED)
+    # A table of floats may take long to compute, which a broadcast or a mask does not.
+    is_table = primitive.elementwise and node.results[0].type.dtype in INEXACT
+    return made <= _FOLDED and (is_table or primitive in (shapes.arange, shapes.literal))
 
 
 def _may_be_weights(x: Value) -> bool:

@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from portarr.ops.scatter import COMBINE
 from portarr.program.outer import GROWTH, SMALLEST
@@ -24,6 +24,8 @@ SHORT = 32
 """The longest axis that may become separate terms."""
 _EACH_TURN = 16
 """The cost up to which a loop computes one at each turn, and does not read it."""
+_OFTEN, _CACHED = 8, 1 << 21
+"""A costlier one that so many regions have read is stored, if it is no larger than this."""
 _MOST_STEPS = MOST_TERMS * 2 // 3
 """Of the functions in one outer array. Its loads are terms too."""
 
@@ -36,6 +38,7 @@ class Outer:
     operands: Sequence[View]
     inside: dict["Outer", None]
     """All the outer arrays that it is made of, each after those that it needs."""
+    readers: set[Region] = field(default_factory=set)
     made: View | None = None
     """It as a term of one region, which can store it."""
     settled: bool = False
@@ -241,7 +244,9 @@ class OuterBuilder(Builder):
         terms: dict[View, int] = {}
 
         def is_worth_computing(y: View) -> bool:
-            return reach_of_all(y.axes) == region.size or y.source.cost <= REPEATABLE
+            if (size := reach_of_all(y.axes)) < region.size:
+                return y.source.cost <= REPEATABLE
+            return len(y.source.readers) < _OFTEN or size > _CACHED or y.source.cost <= _EACH_TURN
 
         def term(y: View) -> int:
             if type(y.source) is Outer and y in terms:
@@ -256,5 +261,6 @@ class OuterBuilder(Builder):
         for y, operands in _steps(x, is_worth_computing).items():
             op, dtype, _, loose = y.source.term
             terms[y] = region.add(op, dtype, [*map(term, operands)], loose)
+            y.source.readers.add(region)
             self._computed[y] = term_view(region, positions, terms[y])
         return term(x)

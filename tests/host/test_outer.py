@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from numpy.lib.array_utils import byte_bounds
 
 import portarr as pa
 from portarr_conformance import assert_close
@@ -106,6 +107,36 @@ def test_a_gradient_from_outside_keeps_no_pairs(written):
     assert_as_torch(loss_of(forces), *found)
 
 
+def test_the_gradient_of_a_loop_keeps_no_pairs(written):
+    def moved(xp, x, y):
+        return pa.scan(lambda x, _: (x + forces(pa.namespace(x), x, y) / M, None), x, length=2)[0]
+
+    def unrolled(xp, x, y):
+        x = x + forces(xp, x, y) / M
+        return x + forces(xp, x, y) / M
+
+    found = pa.compile(pa.value_and_grad(loss_of(moved)))([X, Y])
+    assert 0 < max(written) < 10 * N
+    assert_as_torch(loss_of(unrolled), *found)
+
+
+@pytest.mark.parametrize("n", [200, 2000])
+def test_broadcasts_and_masks_are_not_folded_into_dense_constants(n):
+    row = np.arange(n, dtype=np.float32)
+
+    def f(x):
+        xp = pa.namespace(x)
+        rows = xp.reshape(xp.broadcast_to(xp.asarray(row), (n, n)), (-1, 2 * n))
+        masks = xp.eye(n, dtype=x.dtype) + xp.tril(xp.ones((n, n), dtype=x.dtype))
+        return xp.max(rows * x[0], axis=0)[:n] + xp.sum(masks * x, axis=1)
+
+    x, compiled = np.ones(n, np.float32), pa.compile(f)
+    np.testing.assert_array_equal(compiled(x), f(x))
+    programs = [program := compiled.program(x), *(y for x in program.nodes for y in x.programs)]
+    constants = [array for program in programs for array in program.constants.values()]
+    assert 0 < max(np.diff(byte_bounds(array)).item() for array in constants) <= 8 * n
+
+
 def test_the_nearest_point(written):
     found = pa.compile(lambda x, y: (xp := pa.namespace(x)).argmin(squared(xp, x, y), axis=1))(X, Y)
     assert max(written) == N
@@ -125,6 +156,19 @@ def test_a_loop_computes_a_cheap_array_again(written):
     found = pa.compile(f)(X)
     assert max(written) == X.size
     assert_close(found, f(X.astype(float)).astype(np.float32), atol=1e-5)
+
+
+def test_a_costly_array_that_is_read_again_and_again_is_stored(written):
+    def f(x, y):
+        xp = pa.namespace(x)
+        weights, u = xp.exp(-squared(xp, x, y)), x[:, 0] ** 2
+        for _ in range(6):
+            u = 1 / xp.sum(weights * (1 / xp.sum(weights * u[:, None], axis=0)), axis=1)
+        return u
+
+    found = pa.compile(f)(X, Y)
+    assert N * M in written
+    assert_close(found, f(X.astype(float), Y.astype(float)).astype(np.float32), rtol=1e-4)
 
 
 @pytest.mark.parametrize("taken", [False, True])

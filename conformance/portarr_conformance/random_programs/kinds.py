@@ -51,6 +51,18 @@ def outer(draft: Draft) -> None:
     draft.add(f"{x}[..., None] {draft.choice('+*')} {y}")
 
 
+@kind(1.5)
+def pairwise(draft: Draft) -> None:
+    """A function of the distances between two sets of points, often reduced along one of them."""
+    width, dtype = draft.between(2, 3), draft.floating().dtype
+    x, y = (draft.array((draft.size(), width), dtype) for _ in range(2))
+    draft.limit((x.shape[0], *y.shape))
+    apart = draft.add(f"{x}[:, None] - {y}")
+    near = draft.add(f"1 / (1 + xp.sum({apart} * {apart}, axis=-1, keepdims=True))")
+    if draft.chance(0.7):
+        draft.add(f"xp.mean({near} * {apart}, axis={draft.between(0, 1)})")
+
+
 @kind(6)
 def function_of_one(draft: Draft) -> None:
     x, form = draft.floating(), draft.between(0, 9)
@@ -86,9 +98,12 @@ _OF_TWO = [
 ]
 
 
+_POWERS = [0, 1, 2, 2, 3, 4, 5, 0.5, -0.5, -1, -2, -3, 1.5, -1.5, 0.7, None]
+
+
 @kind(2)
 def power_or_clip(draft: Draft) -> None:
-    x, power = draft.floating(), draft.choice([0, 1, 2, 2, 3, 4, 0.5, -0.5, -1, -2, 1.5, None])
+    x, power = draft.floating(), draft.choice(_POWERS)
     if power is None:
         draft.add(f"xp.clip({x}, -0.5, 1.0)")
     else:
@@ -168,9 +183,10 @@ def integers(draft: Draft) -> None:
     x = x or draft.fresh(draft.floating().shape, dtype)
     y, symbol = (
         draft.beside(x.shape, x.dtype),
-        draft.choice(["+", "-", "*", "&", "|", "^", "<<", ">>", "//", "%", "~"]),
+        draft.choice(["+", "-", "*", "&", "|", "^", "<<", ">>", "//", "%", "**", "~"]),
     )
     right = {"<<": f"({y} & 7)", ">>": f"({y} & 7)", "//": f"({y} | 1)", "%": f"({y} | 1)"}
+    right["**"] = f"({y} & 3)"
     draft.add(f"~{x}" if symbol == "~" else f"{x} {symbol} {right.get(symbol, y)}")
 
 
