@@ -84,7 +84,7 @@ def _donated(old: tuple[State, Any], new: tuple[State, Any]) -> tuple[State, Any
     capture, before, after = whole_capture(), walk(old, brief=True), walk(new, brief=True)
     if capture is None or before.leaf_slots != after.leaf_slots:
         return new
-    leaves = run_watched(False, list, map(capture.donate, before.leaves, after.leaves))
+    leaves: list[Array] = run_watched(False, list, map(capture.donate, before.leaves, after.leaves))
     if type(old[0]._steps) is tuple:
         old[0]._steps = new[0]._steps
     return after.replace(leaves)

@@ -60,7 +60,7 @@ class Capture(Interpreter):
         self.late: list[tuple[Late, Value]] = []
         """The inputs that are made of late numbers."""
         self._known: dict[Hashable, Any] = {}
-        self._outcomes: dict[Hashable, tuple[Hashable, Any, list[Type]]] = {}
+        self._outcomes: dict[Hashable, tuple[tuple[object, ...], Any, list[Type]]] = {}
         """For each pattern of node: that pattern, the form of its result, and the types in it."""
         self._equal: dict[Value, Value] = {}
         self._in_place: set[Value] = set()
@@ -150,12 +150,15 @@ class Capture(Interpreter):
         return self._node(primitive, args, infer)
 
     def _node(self, primitive: Primitive, args: Sequence[Any], infer: Callable[..., Any]) -> Any:
-        values, parts, types = [], [primitive], [primitive]
+        values: list[Any] = []
+        parts: list[object] = [primitive]
+        types: list[object] = [primitive]
         for x in args:
             is_mine = type(x) is self.cls and x.interpreter is self
             values.append(value := x.held if is_mine else self._argument(x, primitive))
-            parts.append(part := value if type(value) is Value else token(value))
-            types.append(value.type if part is value else part)
+            is_array = type(value) is Value
+            parts.append(value if is_array else token(value))
+            types.append(value.type if is_array else parts[-1])
         if (outcome := self._outcomes.get(pattern := tuple(types))) is None:
             made: list[Type] = []
             outcome = self._outcomes[pattern] = pattern, _form(infer(*args), made), made

@@ -77,7 +77,7 @@ class Node:
     ) -> None:
         self.primitive, self.args, self.results = primitive, args, results
         self.form, self.line, self.route, self._pattern = form, line, route, pattern
-        self.operands: Sequence[Value] = [x for x in args if type(x) is Value]
+        self.operands = [x for x in args if type(x) is Value]
 
     def _replace(self, **changes: Any) -> "Node":
         """Another node, as a named tuple would give."""
