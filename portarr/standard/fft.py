@@ -78,7 +78,8 @@ def irfft(x: Array, /, n: int | None = None, axis: int = -1, norm: str = "backwa
     n = _length(x, 2 * (x.shape[axis] - 1) if n is None else n, axis)
     half = _resized(x, n // 2 + 1, axis)
     mirrored = each.conj(shapes.flip(span(half, axis, 1, (n + 1) // 2), (axis,)))
-    return each.real(ifft(shapes.concat(axis, half, mirrored), n, axis, norm))
+    whole = shapes.concat(axis, half, mirrored) if n > 2 else half  # no kernel takes an empty array
+    return each.real(ifft(whole, n, axis, norm))
 
 
 @standard

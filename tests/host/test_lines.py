@@ -114,6 +114,19 @@ def test_running_extremes_and_their_gradients(device):
         assert_close(f(*pa.to_device((x, dy), device))[1], expected, rtol=1e-5, atol=1e-5)
 
 
+def test_a_long_loop_of_short_lines():
+    def step(z, _):
+        xp = pa.namespace(z)
+        z = xp.fft.ifft(
+            xp.fft.fft(z) * xp.exp(1j * xp.cumulative_sum(xp.sort(z.real), axis=1) / 50)
+        )
+        return z, xp.argsort(z.imag)
+
+    z = drawn(2, 12)
+    found = in_kernels(lambda z: pa.scan(step, z, length=40), z)
+    assert_close(found, pa.scan(step, z, length=40), rtol=1e-8)
+
+
 def test_a_long_running_sum_does_not_drift():
     x = np.full(100_000, 0.1, np.float32)
     found = in_kernels(lambda x: pa.namespace(x).cumulative_sum(x), x)
