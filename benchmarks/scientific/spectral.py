@@ -39,12 +39,8 @@ def _vorticity(xp: Any, w: Any, kx: Any, ky: Any, inverse: Any) -> Any:
 def _onto_simplex(xp: Any, x: Any, target: Any, counts: Any) -> Any:
     """A step of projected descent, in which each row stays a probability vector."""
     y = x - 0.01 * (x - target)
-    ordered = xp.sort(-y)
-    ordered = -(ordered if xp.__name__ != "torch" else ordered.values)
-    sums = xp.cumsum(ordered, -1) if xp.__name__ == "torch" else xp.cumulative_sum(ordered, axis=-1)
-    shifts = (sums - 1) / counts
-    shift = xp.amax(shifts, -1) if xp.__name__ == "torch" else xp.max(shifts, axis=-1)
-    return xp.clip(y - shift[:, None], 0, None)
+    shifts = (xp.cumulative_sum(-xp.sort(-y), axis=-1) - 1) / counts
+    return xp.clip(y - xp.max(shifts, axis=-1, keepdims=True), 0, None)
 
 
 def _as_real(xp: Any, y: Any) -> Any:
@@ -68,13 +64,13 @@ def _looped(name: str, step: Step, count: int, device: str, *args: Any) -> Workl
         return by_hand("jax").call(run, *args)
 
     def in_torch() -> Work:
-        torch = import_module("torch")
-        once = torch.compile(lambda *given: step(torch, *given))
+        xp = import_module("array_api_compat.torch")
+        once = import_module("torch").compile(lambda *given: step(xp, *given))
 
         def run(x: Any, *rest: Any) -> Any:
             for _ in range(count):
                 x = once(x, *rest)
-            return _as_real(torch, x)
+            return _as_real(xp, x)
 
         return by_hand("torch").call(run, "cpu", *args)
 

@@ -52,7 +52,9 @@ def _transform(x: Array, n: int | None, axis: int, norm: str, backwards: bool) -
     n = _length(x, n, axis)
     unscaled = _opposite(norm) == ("backward" if backwards else "forward")
     y = moveaxis(linalg.fft(moveaxis(_resized(x, n, axis), axis, -1), backwards), -1, axis)
-    return y if unscaled else each.divide(y, complex(math.sqrt(n) if norm == "ortho" else n))
+    return (
+        y if unscaled else each.multiply(y, complex(1 / (math.sqrt(n) if norm == "ortho" else n)))
+    )
 
 
 @standard

@@ -68,6 +68,8 @@ def token(value: Any) -> object:
     cls = type(value)
     if cls is float:
         return cls, value.hex()
+    if cls is complex:
+        return cls, value.real.hex(), value.imag.hex()
     if cls in _UNEQUAL:
         return cls, value
     if cls is tuple and _UNEQUAL.issuperset(map(type, value)):

@@ -69,7 +69,19 @@ def test_functions_at_the_edges(dtype):
 def test_arithmetic_at_the_edges(dtype):
     def f(z, w):
         powers = (z**n for n in (2, 3, 5, -2))
-        return z + w, z - w, z * w, z * w.real, z * 2, -z, *powers, z == w, z != w
+        return (
+            z + 0j,
+            z + complex(0, -0.0),
+            z + w,
+            z - w,
+            z * w,
+            z * w.real,
+            z * 2,
+            -z,
+            *powers,
+            z == w,
+            z != w,
+        )
 
     z = edges(dtype, extremes=False)
     with np.errstate(all="ignore"):

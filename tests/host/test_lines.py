@@ -88,11 +88,15 @@ def test_a_descending_sort_along_the_first_axis():
 def test_running_sums_and_products_are_numpys(axis, dtype):
     def f(x):
         xp = pa.namespace(x)
-        return xp.cumulative_sum(x, axis=axis), xp.cumulative_prod(x, axis=axis)
+        running = xp.cumulative_sum(x, axis=axis), xp.cumulative_prod(x, axis=axis)
+        return *running, xp.prod(x, axis=axis), xp.prod(x, axis=(0, 2))
 
     x = with_ties((3, 7, 9), dtype)
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(in_kernels(f, x), (x.cumsum(axis), x.cumprod(axis)))
+        expected = x.cumsum(axis), x.cumprod(axis), x.prod(axis), x.prod((0, 2))
+    found = in_kernels(f, x)
+    np.testing.assert_array_equal(found[:2], expected[:2])
+    assert_close(found[2:], expected[2:])
 
 
 @pytest.mark.parametrize("device", ["numpy", "torch:cpu"])

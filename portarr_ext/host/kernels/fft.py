@@ -245,5 +245,5 @@ def _transform(
             square.append(load(places[k]).times(root.re, root.im))
         parts = transposed([z.re for z in square]), transposed([z.im for z in square])
         y = y._replace(used=(rows - first).at_most(width) if form.ragged else None)
-        for k, z in enumerate(_butterfly([*map(_Complex, *parts)])):
-            y.store(start + first + k * rows, z)
+        for i, z in enumerate(_butterfly([*map(_Complex, *parts)])):
+            y.store(start + first + i * rows, z)

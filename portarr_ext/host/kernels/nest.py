@@ -386,17 +386,15 @@ class _Writer:
 
     def _store(self, stores: Sequence[tuple[int, Store]], at: _At) -> None:
         # A result may have the place of an operand, so nothing is stored until all is known.
-        values = [
-            [self._stored(operand, own.term, at), *(self._value(i, at) for i in own.terms[1:])]
-            for operand, own in stores
-        ]
-        waiting = {
-            operand: (store, *own) for (operand, store), own in zip(stores, values, strict=True)
+        values = {
+            operand: [self._stored(operand, term, at), *(self._value(i, at) for i in index)]
+            for operand, (term, *index) in ((operand, store.terms) for operand, store in stores)
         }
         for operand in self.form.woven:
-            if {operand, operand + 1} <= waiting.keys():
-                self._weave(operand, waiting.pop(operand)[1], waiting.pop(operand + 1)[1], at)
-        for operand, (store, value, *further) in waiting.items():
+            if {operand, operand + 1} <= values.keys():
+                self._weave(operand, values.pop(operand)[0], values.pop(operand + 1)[0], at)
+        for operand, store in (pair for pair in stores if pair[0] in values):
+            value, *further = values[operand]
             if store.combine:
                 value = compute(store.combine, self._load(operand, at, *further), value)
             y = functools.reduce(

@@ -93,7 +93,7 @@ def _merge(items: _Items, first: Lanes, middle: Lanes, end: Lanes, into: _Items)
 
 def argsort(task: Task, frame: Frame) -> None:
     code, length, words = task.code, frame.length, task.scratch.of("int64")
-    dtype = rank(frame.x[0]).dtype
+    dtype, run, copy = rank(frame.x[0]).dtype, code.variable(0), code.variable(0)
 
     def items(copy: Any) -> _Items:
         start = words + RUN + 2 * length * copy
@@ -103,8 +103,8 @@ def argsort(task: Task, frame: Frame) -> None:
         x, y = frame.x + row * length, frame.positions + row * length
         for first in code.range(0, length, RUN):
             _count_run(x, first, (length - first).at_most(RUN), words.of(dtype), items(0))
-        run, copy = code.variable(RUN), code.variable(0)
-        with code.as_long_as(lambda run=run: run.value < length):
+        run.value, copy.value = RUN, 0
+        with code.as_long_as(lambda: run.value < length):
             for first in code.range(0, length, 2 * run.value):
                 middle, end = ((first + n * run.value).at_most(length) for n in (1, 2))
                 _merge(items(copy.value), first, middle, end, items(1 - copy.value))

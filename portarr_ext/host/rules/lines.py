@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 from portarr.plugin import Type, wide_dtype
 from portarr_ext.host.kernels import fft, running, sort
@@ -14,7 +15,7 @@ from portarr_ext.lowering.lower import Lowering
 from portarr_ext.lowering.views import Number, View
 
 _LONGEST = 1 << 16
-"""The longest line to transform or to sort, beyond which its scratch memory leaves the cache."""
+"""The most elements to transform, sort or multiply. The memory for more would leave the cache."""
 _SHORT_SUM = 256
 """The most terms of a running sum in float32."""
 
@@ -79,6 +80,17 @@ for _name in running.COMBINE:
     HOST.rules.add(f"cumulative_{_name}", lambda x, axis: x.dtype != "bool")(
         functools.partial(_running, _name)
     )
+
+
+@HOST.rules.add("prod", lambda x, axes: x.dtype != "bool" and math.prod(x.shape) <= _LONGEST)
+def _prod(lowering: Lowering, x: View, axes: Sequence[int] | None) -> View:
+    """The last of the running products."""
+    reduced = range(len(x.axes)) if axes is None else axes
+    rows = lowering.stored(x).grouped(
+        *([i] for i in range(len(x.axes)) if i not in reduced), reduced
+    )
+    y, length = _running("prod", lowering, rows, -1), rows.shape[-1]
+    return y._replace(axes=y.axes[:-1], offset=(length - 1) * y.strides[-1])
 
 
 @HOST.rules.add("argsort", lambda x, axis, dtype: x.shape[axis] <= _LONGEST)
