@@ -7,7 +7,7 @@ from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 from portarr.dispatch.op import Op
-from portarr.plugin import COMPLEX, FLOATING, Nested, Node, Program, Value, host_dtype
+from portarr.plugin import COMPLEX, FLOATING, HALF, Nested, Node, Program, Value, host_dtype
 from portarr_ext.lowering.terms import CHEAP
 
 FEW_ROWS = 4
@@ -16,6 +16,7 @@ VIEWS = frozenset({"reshape", "permute_dims", "broadcast_to", "stop_gradient"})
 _PRODUCTS = frozenset({"matmul", "batched_matmul", "linear"})
 _ON_INTEGERS = frozenset({"floor_divide", "remainder"})
 _FEWEST_ELEMENTS = 1 << 10
+_MANY_COLUMNS = 16
 _MOST_STEPS = 64
 _MOST_PACKED = 16
 """Of the weights in one element. Work on a yet smaller array, such as the scales, stays outside."""
@@ -96,6 +97,13 @@ def _is_cheap(node: Node) -> bool:
     return not any(x.type.dtype in COMPLEX for x in (*node.operands, *node.results))
 
 
+def _takes_no_work(node: Node) -> bool:
+    """Whether it is a view, or only widens half precision as any load does."""
+    if node.primitive.name == "astype":
+        return node.args[0].type.dtype in HALF and node.args[1] == "float32"
+    return node.primitive.name in VIEWS
+
+
 def _feed(operand: Value, makers: Mapping[Value, Node]) -> _Feed | None:
     """The cheap nodes that compute an operand from some array that has nearly as many elements."""
     size = _size(operand)
@@ -115,7 +123,7 @@ def _feed(operand: Value, makers: Mapping[Value, Node]) -> _Feed | None:
             nodes[x] = makers[x]
 
     visit(operand)
-    if steps > _MOST_STEPS or all(node.primitive.name in VIEWS for node in nodes.values()):
+    if steps > _MOST_STEPS or all(map(_takes_no_work, nodes.values())):
         return None
     is_outer = all(_MOST_PACKED * _size(x) < size for x in roots)
     return None if is_outer else _Feed([*nodes.values()], [*roots])
@@ -125,9 +133,12 @@ def _repays(product: Node, position: int, feed: _Feed, uses: Mapping[Value, int]
     operand, (result,) = product.args[position], product.results
     if sum(product.operands.count(node.results[0]) for node in feed.nodes) > 1:
         return False
+    lines = result.type.shape[position - 2]
+    uses_of_each = _size(result) * product.args[0].type.shape[-1] // _size(operand)
+    # The operand's lines will be a tile's columns, which a left operand's are not otherwise.
+    if lines < min(uses_of_each, _MANY_COLUMNS if position else math.inf):
+        return False
     if 3 * sum(map(_bytes, feed.roots)) <= 2 * _bytes(operand):
         return True
-    depth = product.args[0].type.shape[-1]
-    few_rows = _size(result) * depth <= FEW_ROWS * _size(operand)
-    is_larger = _size(operand) > _size(product.args[1 - position])
-    return few_rows and is_larger and all(uses[node.results[0]] == 1 for node in feed.nodes)
+    is_read_once = all(uses[node.results[0]] == 1 for node in feed.nodes)
+    return is_read_once and uses_of_each <= FEW_ROWS < lines

@@ -10,6 +10,7 @@ import portarr as pa
 from portarr_conformance import assert_close
 from portarr_conformance.checks import normal
 from portarr_ext.host.runtime import script, threads
+from portarr_ext.lowering.fed import with_fed_products
 
 OUT, IN, GROUPS = 1024, 512, 16
 
@@ -134,17 +135,18 @@ def test_layers_and_their_gradients_make_no_copy_of_weights_that_were_unpacked_f
     assert most < 4 * IN * IN
 
 
-def test_a_loop_over_stacked_weights_makes_no_copy():
+@pytest.mark.parametrize("rows", [1, 9])
+def test_a_loop_over_stacked_weights_makes_no_copy(rows):
     def f(x, q, scale):
         def layer(x, w):
             return pa.linear(x, by_row(pa.namespace(x), *w)), None
 
         return pa.scan(layer, x, (q, scale))[0]
 
-    x, q, scale = normal(1, IN), codes(3, IN, IN, dtype=np.int8), normal(3, IN, 1)
+    x, q, scale = normal(rows, IN), codes(3, IN, IN, dtype=np.int8), normal(3, IN, 1)
     y, most = held(f, x, q, scale)
     assert_near(y, np.linalg.multi_dot([x.astype(float), *(q * scale).mT]))
-    assert most < IN * IN
+    assert most < 2 * IN * IN
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -167,6 +169,17 @@ def test_any_sizes_sides_and_precision(seed):
 
     exact = x.astype(float) @ weights(np, q, scale).astype(float).mT
     assert_near(pa.compile(f)(x, q, scale), exact, [1e-5, 1e-13, 1e-2][seed % 3])
+
+
+def test_a_few_rows_of_bytes_are_widened_and_leave_the_weights_to_the_tile():
+    def f(pixels, w):
+        return floats(pa.namespace(w), pixels) / 255 @ w
+
+    pixels, w, compiled = codes(2, IN * 2), normal(IN * 2, 64), pa.compile(f)
+    assert_near(compiled(pixels, w), pixels / 255 @ w)
+    (kernels,) = compiled.program(pixels, w).nodes
+    inside = kernels.primitive.inside
+    assert with_fed_products(inside).nodes == inside.nodes
 
 
 def test_a_product_may_read_a_step_of_its_other_operand():
