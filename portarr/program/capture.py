@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import numpy as np
+
 from portarr.dispatch import routes
 from portarr.dispatch.arrays import as_array
 from portarr.dispatch.backend import Array, Backend
@@ -213,7 +215,10 @@ class Capture(Interpreter):
 
 
 def _as_it_is(x: Array) -> Array:
-    """`x`, out of the reach of later writes."""
+    """`x`, out of the reach of later writes. A NumPy broadcast stays one."""
+    if type(x) is np.ndarray and 0 in x.strides:
+        once = x[tuple([slice(None if stride else 1) for stride in x.strides])]
+        return np.broadcast_to(once.copy(), x.shape) if once.size < x.size else x.copy()
     return copy(x) if backend_of(x).mutable else x
 
 

@@ -123,12 +123,13 @@ def test_the_gradient_of_a_loop_keeps_no_pairs(written):
 @pytest.mark.parametrize("n", [200, 2000])
 def test_broadcasts_and_masks_are_not_folded_into_dense_constants(n):
     row = np.arange(n, dtype=np.float32)
+    repeated = np.broadcast_to(row % 3, (n, n))
 
     def f(x):
         xp = pa.namespace(x)
         rows = xp.reshape(xp.broadcast_to(xp.asarray(row), (n, n)), (-1, 2 * n))
         masks = xp.eye(n, dtype=x.dtype) + xp.tril(xp.ones((n, n), dtype=x.dtype))
-        return xp.max(rows * x[0], axis=0)[:n] + xp.sum(masks * x, axis=1)
+        return xp.max(rows * x[0], axis=0)[:n] + xp.sum(masks * x * repeated, axis=1)
 
     x, compiled = np.ones(n, np.float32), pa.compile(f)
     np.testing.assert_array_equal(compiled(x), f(x))

@@ -67,7 +67,7 @@ class Series(NamedTuple):
     def economised(self, dtype: str) -> list[float]:
         nodes = Chebyshev.basis(self.counts[dtype == "float64"], self.interval)
         taylor = Polynomial([self.coefficient(k) for k in range(_TAYLOR_TERMS)])
-        return (taylor % nodes.convert(kind=Polynomial)).coef.tolist()
+        return np.array((taylor % nodes.convert(kind=Polynomial)).coef, np.float64).tolist()
 
 
 def exact_sum(larger: Any, smaller: Lanes) -> tuple[Lanes, Lanes]:
