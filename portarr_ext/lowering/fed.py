@@ -43,15 +43,22 @@ def with_fed_products(program: Program) -> Program:
     where each element would be read back only once.
     """
     makers: dict[Value, Node] = {}
-    uses = Counter([*program.outputs, *(x for node in program.nodes for x in node.operands)])
+    uses = Counter([x for node in program.nodes for x in node.operands] + program.outputs)
+    cheap: dict[Hashable, bool] = {}
     primitives: dict[Hashable, FedProduct] = {}
-    nodes, absorbed = list[Node](), set[Value]()
+    nodes, absorbed, computed = list[Node](), set[Value](), set[Value]()
     for node in program.nodes:
         primitive = node.primitive
-        if _is_cheap(node):
+        if (is_cheap := cheap.get(node.pattern)) is None:
+            is_cheap = cheap[node.pattern] = _is_cheap(node)
+        if is_cheap:
             makers[node.results[0]] = node
+            # A view of what nothing cheap computes, such as a weight, feeds no work to a product.
+            if primitive.name not in VIEWS or node.args[0] in computed:
+                computed.add(node.results[0])
         elif isinstance(primitive, Op) and primitive.ours and primitive.name in _PRODUCTS:
-            for position in sorted((1, 0), key=lambda i: -_size(node.args[i])):
+            fed_sides = [i for i in (1, 0) if node.args[i] in computed]
+            for position in sorted(fed_sides, key=lambda i: -_size(node.args[i])):
                 feed = _feed(node.args[position], makers)
                 if feed and _repays(node, position, feed, uses):
                     others = [x for x in node.operands if x is not node.args[position]]
@@ -61,9 +68,11 @@ def with_fed_products(program: Program) -> Program:
                     node = node._replace(primitive=fed, args=tuple(inputs))
                     absorbed.update(inner.results[0] for inner in feed.nodes)
                     break
-        elif any(_has_product(body) for body in node.programs):
+        elif any(map(_has_product, node.programs)):
             node = node.with_bodies(with_fed_products)
         nodes.append(node)
+    if not absorbed:
+        return dataclasses.replace(program, nodes=nodes)
     needed, kept = set(program.outputs), []
     for node in reversed(nodes):
         if absorbed.isdisjoint(node.results) or not needed.isdisjoint(node.results):

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from portarr.plugin import Nested, Node, Program, Rows, Slot, Value
+from portarr.primitives import shapes
 
 PRODUCTS = frozenset({"matmul", "batched_matmul", "linear", "fed_product", "conv", "conv_grad"})
 """A repeat begins with one of these. Their operands must be in memory, so it splits few regions."""
@@ -38,7 +39,8 @@ class _Run(NamedTuple):
 
 def with_blocks(program: Program) -> Program:
     """The program with one node of a `Block` for each run of nodes that has a twin."""
-    nodes = program.nodes
+    # Layers share an array of zeros, whose node would make the first of them unlike the others.
+    nodes = sorted(program.nodes, key=lambda node: node.primitive is not shapes.full)
     starts = [i for i, node in enumerate(nodes) if node.primitive.name in PRODUCTS]
     if len(starts) < FEWEST_REPEATS or len(nodes) < FEWEST_NODES:
         return program
