@@ -322,7 +322,7 @@ class CountedScan(Scan):
 
         carry = spread_over(size, mapped[:n], carry)
         count = greatest(carry[0])
-        whole = [count, each.subtract(count, 1) if self.reverse else zero, *carry]
+        whole: Arrays = [count, each.subtract(count, 1) if self.reverse else zero, *carry]
         whole, ys = scanned(site, step, whole, xs, self.length, self.reverse, CountedScan)
         return whole[2:], ys
 

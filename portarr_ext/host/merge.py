@@ -101,9 +101,8 @@ def merged(placed: Placed) -> Placed:
     steps: list[Step] = []
     for *others, last in runs:
         if others:  # jumps and pauses know the run as its last step
-            changing = None
-            whole = isinstance(last, Marker) and last.turns and steps[-1:] == [last.to]
-            if whole and all(x in written or isinstance(x, Marker) for x in others):
+            changing, native = None, all(x in written or isinstance(x, Marker) for x in others)
+            if isinstance(last, Marker) and last.turns and steps[-1:] == [last.to] and native:
                 changing = _changing(last, groups)
             held = {x: group[0] for group in (changing or {}).values() for x in group}
             members = [calls[step] for step in (*others, last)]

@@ -144,8 +144,9 @@ def merged_call(
         grid = sized(call.grid)
         if is_written_out(call):
             return _Part(call.write, sized(moved(call.frame)), grid, call.cycles <= _UNROLLED)
-        pair = (call.write, moved(call.frame)) if call.write in _JUMPS else (_call, call)
-        return _Part(*pair, grid, False)
+        if call.write in _JUMPS:
+            return _Part(call.write, moved(call.frame), grid, False)
+        return _Part(_call, call, grid, False)
 
     cycles, scratch = sum(x.cycles for x in calls), max(x.scratch for x in calls)
     held = [(x if x.within else View(x, x.dtype, ()), place(local[x])) for x in changing or ()]
