@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+import portarr as pa
 from benchmarks.gpu import GPUS, HOSTS, KERNELS, WORKLOADS, report
 from benchmarks.gpu.processes import Processes
 from benchmarks.harness import HEADER
@@ -23,12 +24,18 @@ def main(argv: list[str] | None = None) -> int:
         parser.error(f"no workload is named {', '.join(sorted(unknown))}")
     if args.device not in (None, *devices):
         parser.error(f"--toy goes with {' and '.join(HOSTS)}, and only with those")
+    chosen = [args.device] if args.device else devices
+    try:
+        for device in chosen:
+            pa.Device(device)
+    except pa.DeviceError as error:
+        parser.error(f"{error}; with no GPU, pass --toy")
     if args.keep:
         args.keep.mkdir(parents=True, exist_ok=True)
     processes, failed = Processes(args.toy, args.limit, args.keep), False
     print(HEADER, flush=True)
     for name in args.names or known:
-        for row in report.rows(name, [args.device] if args.device else devices, processes):
+        for row in report.rows(name, chosen, processes):
             print(row, flush=True)
             failed |= isinstance(row, report.Failure)
     return int(failed)

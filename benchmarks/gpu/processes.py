@@ -51,7 +51,7 @@ class Processes:
         print("measuring", *filter(None, args), file=sys.stderr, flush=True)
         command = [sys.executable, "-m", "benchmarks.gpu.contender", *args, *["--toy"] * self.toy]
         env = os.environ | _SETTINGS | {name: f"{caches}/{name}" for name in _CACHES}
-        env["JAX_PLATFORMS"] = "cpu" if self.toy else "cuda"  # or JAX might fall back on the CPU
+        env["JAX_PLATFORMS"] = "cpu" if self.toy else "cuda,cpu"  # so that it raises with no GPU
         facts: Facts = {}
         with open(Path(caches, "output"), "w+") as output:
             try:
