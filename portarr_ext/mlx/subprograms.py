@@ -1,16 +1,17 @@
 """A compiled function as one step of MLX's autodiff, with host kernels both ways."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable
 
 import mlx.core as mx
-import numpy as np
 
 from portarr.plugin import Array, Arrays, Pullback, Subprogram
+from portarr.tree.flat import pick, replaced_at
 from portarr_ext.mlx import backend
 from portarr_ext.mlx.evaluation import retaining_graphs
 
-Rule = Callable[[list[Array], list[Array]], Arrays]
-"""From a function's inputs and the gradients of its results to those of its inputs."""
+Rule = Callable[[list[Array], list[int], Arrays], Arrays]
+"""From a function's inputs, the results that are used and their gradients, to the inputs'."""
 
 
 def followed(subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
@@ -21,34 +22,28 @@ def followed(subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
     if backend.recorder(inputs) or not (pullback := subprogram.pullback(_inexact(inputs))):
         return None
     results = retaining_graphs(lambda: pullback.split.forward.execute(inputs))
-
-    def gradients(given: list[Array], dys: list[Array]) -> Arrays:
-        return _gradients(pullback, given, results[count:], dys)
-
+    gradients = functools.partial(_gradients, pullback, results[count:])
     return _step(results[:count], subprogram.bodies[0], inputs, gradients)
 
 
-def _gradients(pullback: Pullback, inputs: Arrays, residuals: Arrays, dys: Arrays) -> Arrays:
+def _gradients(
+    pullback: Pullback, residuals: Arrays, inputs: Arrays, used: list[int], dys: Arrays
+) -> Arrays:
     """The gradient of each input, as a step that MLX can differentiate again."""
-    count = len(inputs)
+    count, unused = len(inputs), [None] * len(pullback.subprogram.made)
 
-    def filled(found: Sequence[Array | None]) -> Arrays:
+    def from_inputs(*given: Array, kept: Arrays | None = None) -> Arrays:
+        seeds = replaced_at(unused, used, given[count:])
+        found = pullback(given[:count], kept, seeds, unseen=kept is not None)
         known = {i: dx for i, dx in zip(pullback.wanted, found, strict=True) if dx is not None}
         return [known[i] if i in known else mx.zeros_like(x) for i, x in enumerate(inputs)]
 
-    def from_inputs(*given: Array) -> Arrays:
-        return filled(pullback(given[:count], None, given[count:]))
+    def gradients(given: list[Array], needed: list[int], seeds: Arrays) -> Arrays:
+        return mx.vjp(lambda *arrays: pick(from_inputs(*arrays), needed), given, [*seeds])[1]
 
     if backend.recorder(dys):
         return from_inputs(*inputs, *dys)
-    # MLX gives zeros for a result that nothing uses, and an infinite slope would make them NaN.
-    alone = len(pullback.used) == 1
-    used = [dy if alone or np.any(backend.to_host(dy)) else None for dy in dys]
-    found = filled(pullback(inputs, residuals, used, unseen=True))
-
-    def gradients(given: list[Array], seeds: list[Array]) -> Arrays:
-        return mx.vjp(from_inputs, given, seeds)[1]
-
+    found = from_inputs(*inputs, *dys, kept=residuals)
     return _step(found, from_inputs, [*inputs, *dys], gradients)
 
 
@@ -59,7 +54,14 @@ def _inexact(arrays: Arrays) -> list[int]:
 def _step(results: Arrays, f: Callable[..., Arrays], inputs: list[Array], rule: Rule) -> Arrays:
     """The `results` of `f(*inputs)`, tied to those inputs. Only forward mode calls `f`."""
     step = mx.custom_function(lambda given: [*results])
-    step.vjp(lambda given, dys, ys: [*rule(given, dys)])
+    # MLX gives zeros for a result that nothing uses, and an infinite slope would make them NaN.
+    reached: set[int] = set()
+
+    @step.vjp
+    def gradients(given: list[Array], dys: list[Array], ys: list[Array]) -> Arrays:
+        used = sorted(reached)
+        reached.clear()
+        return [*rule(given, used, pick(dys, used))]
 
     @step.jvp
     def tangents(given: list[Array], moves: list[Array | None]) -> Arrays:
@@ -71,4 +73,16 @@ def _step(results: Arrays, f: Callable[..., Arrays], inputs: list[Array], rule: 
 
         return mx.jvp(of_moved, [given[i] for i in moved], [*moved.values()])[1]
 
-    return step(inputs)
+    return [_noting(y, functools.partial(reached.add, i)) for i, y in enumerate(step(inputs))]
+
+
+def _noting(y: Array, note: Callable[[], None]) -> Array:
+    """`y`, with a call of `note` whenever a gradient passes back through it."""
+    same = mx.custom_function(lambda x: x)
+
+    @same.vjp
+    def rule(x: Array, dy: Array, y: Array) -> Array:
+        note()
+        return dy
+
+    return same(y)

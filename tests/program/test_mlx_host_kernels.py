@@ -86,6 +86,11 @@ def test_an_array_that_it_closes_over_gets_its_gradient():
 def test_a_result_that_is_not_used_adds_no_nan():
     f = pa.compile(lambda x: (x * 3, pa.namespace(x).sqrt(x)))
     assert mx.grad(lambda x: f(x)[0].sum())(mx.zeros(2)).tolist() == [3, 3]
+    slope, x = mx.grad(lambda x: (f(x)[0] ** 2).sum()), mx.zeros(2)
+    assert mx.grad(lambda x: slope(x).sum())(x).tolist() == [18, 18]
+    assert mx.jvp(slope, [x], [x + 1])[1][0].tolist() == [18, 18]
+    rows = mx.vmap(lambda dy: mx.vjp(lambda x: f(x)[0], [x], [dy])[1][0])(mx.eye(2))
+    assert rows.tolist() == [[3, 0], [0, 3]]
 
 
 def test_a_batch_of_gradients_goes_back_through_one_call():
