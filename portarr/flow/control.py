@@ -148,10 +148,11 @@ def _stacked(rows: list[Any], others: Any) -> Any:
     outlines = [[(slot, kind, keys) for slot, kind, _, keys, _ in flat.nodes] for flat in flats]
     if outlines.count(outlines[0]) != len(outlines):
         raise TreeError("scan: f must return a y of the same structure at every step")
+    # All columns stay alive, or a later one could get the ids of an earlier one's new arrays.
+    columns = {slot: [as_array(flat.objects[slot]) for flat in flats] for slot in slots}
     stacks: dict[tuple[int, ...], Array] = {}
 
-    def stack(slot: int) -> Array:
-        column = [as_array(flat.objects[slot]) for flat in flats]
+    def stack(column: list[Any]) -> Array:
         like, tie = next(filter(find_backend, column), None), (*map(id, column),)
         if like is None:
             return from_python(_site_among(others), column, traced=False)
@@ -160,7 +161,7 @@ def _stacked(rows: list[Any], others: Any) -> Any:
             stacks[tie] = namespace(*arrays).stack(arrays)
         return stacks[tie]
 
-    return with_arrays(flats[0], {slot: stack(slot) for slot in slots})
+    return with_arrays(flats[0], {slot: stack(column) for slot, column in columns.items()})
 
 
 def while_loop(

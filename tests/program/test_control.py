@@ -154,3 +154,10 @@ def test_a_plain_scan_truncates_no_number_that_it_stacks_with_arrays():
     assert_close(ys(np.array(1.0)), [1, 0.5])
     with pytest.raises(pa.PortarrError, match="give y one dtype at every step"):
         ys(np.array(1))
+
+
+@pytest.mark.parametrize("steps", range(1, 9))
+def test_numpy_scalars_are_each_stacked_in_their_own_array(steps):
+    xs = np.arange(2.0 * steps).reshape(steps, 2)
+    ys = pa.scan(lambda c, x: (c, [x[0] + k for k in range(6)]), (), xs)[1]
+    assert_close(ys, [xs[:, 0] + k for k in range(6)], rtol=0, atol=0)
