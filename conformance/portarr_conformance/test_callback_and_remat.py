@@ -34,6 +34,17 @@ def test_a_callback_takes_and_gives_trees(device, run):
 
 
 @each_way
+def test_a_callback_may_use_the_namespace_of_the_function_around_it(device, run):
+    def f(x):
+        xp = pa.namespace(x)
+        return pa.callback(lambda y: xp.square(y), x, like=x)
+
+    x = pa.to_device(X, device)
+    assert type(y := run(f)(x)) is type(x)
+    assert_close(y, X * X)
+
+
+@each_way
 def test_effects_keep_their_order_and_a_gradient_repeats_none(device, run):
     seen = []
 

@@ -79,7 +79,7 @@ def _checked(name: str, like: Flat, made: Sequence[Type], result: Any) -> list[A
         like.paths, made, align(like, result, "its result", None), strict=True
     ):
         y = np.asarray(y, wanted.dtype) if type(y) is float and wanted.dtype in INEXACT else y
-        y = as_array(np.asarray(y, wanted.dtype) if type(y) in (bool, int) else y)
+        y = as_array(np.asarray(y, wanted.dtype) if type(y) in (bool, int) else real(y))
         if (found := type_of(y) if find_backend(y) else type(y).__name__) != wanted:
             raise ArgumentError(
                 f"{name} returned {found} at {quoted(path)}, where like has {wanted}; cast or "
