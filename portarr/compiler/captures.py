@@ -8,7 +8,6 @@ from typing import Any
 from portarr.compiler.compiled import Compiled, Entry, Launch
 from portarr.compiler.signature import Call, described, differing_slots, outer_shapes, type_or_float
 from portarr.dispatch.cache import Plans
-from portarr.dispatch.interpreter import current
 from portarr.dispatch.late import Count
 from portarr.errors import PortarrWarning, warn
 
@@ -62,9 +61,9 @@ class Captures:
         twins = [x for x, _ in call.flat.merged.values()] if self._watched else []
         if not compiled.writes and any(map(compiled.site.backend.may_have_gradient, twins)):
             return None
-        launch = compiled.launch(call, values)
-        if current.get() is None and compiled.lasts and (generated := compiled.entry(call)):
-            others = [pair for pair in self._entries.get(shapes, ()) if pair[1] is not compiled]
+        launch = compiled.launch(call.arrays, values, call.flat.objects)
+        if generated := compiled.entry(call):
+            others = [pair for pair in self._entries.get(shapes, ()) if pair[0] is not generated]
             self._latest = pair = generated, compiled
             self._entries[shapes] = [pair, *others][:_MOST_ENTRIES]
         return compiled, launch

@@ -14,7 +14,7 @@ from portarr.dispatch import routes
 from portarr.dispatch.backend import Array, Backend, Host
 from portarr.dispatch.cache import cached_property
 from portarr.dispatch.dtypes import host_dtype
-from portarr.dispatch.interpreter import Traced, current
+from portarr.dispatch.interpreter import Traced, current, staging
 from portarr.dispatch.interrupts import Uninterrupted
 from portarr.dispatch.late import Count, check_counts_advance
 from portarr.dispatch.lines import user_line
@@ -48,7 +48,7 @@ class Compiled(Recording):
         self.overwrites = any(x.donated for x in self.program.inputs)
         """Whether the program itself may write to its inputs."""
         self._executable: tuple[Executable, list[Route]] | None = None
-        self._entry: Entry | None = None
+        self._entries: dict[bool, Entry] = {}
         self.checked: Any = None
         """The `Captures` of the same call inside `trap_nans`, once there has been one."""
         source = Source("outputs", "values")
@@ -70,39 +70,40 @@ class Compiled(Recording):
 
     # Getting ready
 
-    def declined(self, call: Call) -> str | None:
-        """Why a transformation or the library must see the call, if one must."""
+    def declined(self, arrays: Arrays) -> str | None:
+        """Why a transformation or the library must see a call on these arrays, if one must."""
         outer = current.get()
-        if (outer and not self.lasts) or any(isinstance(x, Traced) for x in call.arrays):
+        if (outer and not self.lasts) or any(isinstance(x, Traced) for x in arrays):
             return f"{outer.name if outer else 'a transformation'} follows its program"
-        return self.runner.declines(self.program, call.arrays)
+        return self.runner.declines(self.program, arrays)
 
-    def launch(self, call: Call, values: Sequence[Any]) -> Launch:
-        """A call that the program serves, as its entry would give it."""
+    def launch(self, arrays: Arrays, values: Sequence[Any], objects: Any) -> Launch:
+        """A call that the program serves, made ready to run."""
         if self.has_counts:
-            check_counts_advance(self.name, call.arrays)
-        if reason := self.declined(call):
-            inputs = self._inputs(call, values, DEFAULT)
+            check_counts_advance(self.name, arrays)
+        if reason := self.declined(arrays):
+            inputs = self._inputs(arrays, values, DEFAULT)
             taken = self._routes(reason) if routes.watchers else []
-            return self._replay, inputs, values, call.flat.objects, taken
-        inputs = self._inputs(call, values, self.runner)
+            return self._replay, inputs, values, objects, taken
+        inputs = self._inputs(arrays, values, self.runner)
         executable, taken = self._prepared(inputs)
-        return executable.run, inputs, values, call.flat.objects, taken
+        return executable.run, inputs, values, objects, taken
 
     def as_it_runs(self, call: Call, values: Sequence[Any]) -> Program:
         """The program with its kernels and routes, unless this call must replay it as captured."""
-        if self.declined(call):
+        if self.declined(call.arrays):
             return self.program
-        return self._prepared(self._inputs(call, values, self.runner))[0].program
+        return self._prepared(self._inputs(call.arrays, values, self.runner))[0].program
 
+    @cached_property
     def _vectors(self) -> list[tuple[Callable[[list[Any]], Host], list[int]]]:
         """For each input of numbers, what makes its values and the positions of those numbers."""
         inputs = self.program.inputs[len(self.program.inputs) - len(self.fed) :]
         return [(_packer(x.type.dtype), at) for x, at in zip(inputs, self.fed, strict=True)]
 
-    def _inputs(self, call: Call, values: Sequence[Any], runner: Runner) -> list[Array]:
-        vectors = (pack(pick(values, positions)) for pack, positions in self._vectors())
-        return [*call.arrays, *(runner.numbers(vector, call.arrays[0]) for vector in vectors)]
+    def _inputs(self, arrays: Arrays, values: Sequence[Any], runner: Runner) -> list[Array]:
+        vectors = (pack(pick(values, positions)) for pack, positions in self._vectors)
+        return [*arrays, *(runner.numbers(vector, arrays[0]) for vector in vectors)]
 
     @uncollected
     def _prepared(self, inputs: list[Array]) -> tuple[Executable, list[Route]]:
@@ -118,32 +119,41 @@ class Compiled(Recording):
 
     def entry(self, call: Call) -> Entry | None:
         """The function that accepts calls like this one, which has been made ready to run."""
-        unusual = self.site.place is None or not can_match(call.flat)
-        if self._executable is None or unusual or self.declined(call):
+        followed = self.site.place is None or bool(self.declined(call.arrays))
+        if not (self.lasts and can_match(call.flat)) or (staging() if followed else current.get()):
             return None
-        if self._entry is None:
-            self._entry = self._generated_entry(call, *self._executable)
-        return self._entry
+        if followed not in self._entries:
+            self._entries[followed] = self._generated_entry(call, followed)
+        return self._entries[followed]
 
-    def _generated_entry(self, call: Call, executable: Executable, taken: list[Route]) -> Entry:
+    def _generated_entry(self, call: Call, followed: bool) -> Entry:
+        """The entry for calls that a transformation or a library `followed`, or for the others."""
         source, flat, backend = Source("v1", "v2", "v3"), call.flat, self.site.backend
         named = source.constant
         write_match(source, flat, {*call.slots}, MADE)
-        source.require(f"{named(self.runner.guard(self.program, call.arrays))}(leaves)")
+        alike = (DEFAULT if followed else self.runner).guard(self.program, call.arrays)
+        source.require(f"{named(alike)}(leaves)")
         source.require(f"{named(routes)}.revision == {self.revision}")
         self.surroundings.write_guards(source)
-        if self.has_counts and type(backend).recorder is not Backend.recorder:
-            source.require(f"not {named(backend.recorder)}(leaves)")
         if self.numbers.values:
             kinds = {float: "", Count: "int"}
             given = (f"{kinds.get(type(flat.objects[n]), 'float')}(v{n})" for n in call.slots)
             source.add(f"values = {named(self.numbers.again)}({listed(given)})")
             source.require("values is not None")
-        for pack, positions in self._vectors():
-            vector = f"{named(pack)}({listed(f'values[{n}]' for n in positions)})"
-            source.add(f"leaves.append({named(self.runner.numbers)}({vector}, leaves[0]))")
         values = "values" if self.numbers.values else "()"
         objects = f"[None, *{variables(range(1, len(flat.objects)))}]" if self.writes else "None"
+        if followed:
+            source.add(f"launch = {named(self.launch)}(leaves, {values}, {objects})")
+            if self.site.place is not None:  # a call that nothing follows has a quicker entry
+                source.require(f"launch[0] == {named(self._replay)}")
+            return source.function("launch", on_error=lambda error: None)
+        if self.has_counts and type(backend).recorder is not Backend.recorder:
+            source.require(f"not {named(backend.recorder)}(leaves)")
+        for pack, positions in self._vectors:
+            vector = f"{named(pack)}({listed(f'values[{n}]' for n in positions)})"
+            source.add(f"leaves.append({named(self.runner.numbers)}({vector}, leaves[0]))")
+        assert self._executable is not None
+        executable, taken = self._executable
         launch = f"{named(executable.run)}, leaves, {values}, {objects}, {named(taken)}"
         return source.function(launch, on_error=lambda error: None)
 

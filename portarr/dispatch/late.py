@@ -124,6 +124,8 @@ class Late:
 class Count(int):
     """An integer that is an input of a program as a float is, such as an optimiser's step."""
 
+    __slots__ = ()
+
 
 def as_inputs(numbers: Iterable[Any]) -> list[Any]:
     """These numbers, with each int marked as an input of a program, as any float is."""

@@ -17,7 +17,7 @@ from portarr.dispatch.cache import Plans, cached_property
 from portarr.dispatch.dtypes import INEXACT
 from portarr.dispatch.interpreter import Site, Type, staging, type_of
 from portarr.dispatch.op import Op
-from portarr.dispatch.primitive import Pull, bind
+from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.routes import Route
 from portarr.flow.nodes import Flow, on_the_tape, pulled
 from portarr.flow.rows import prepared
@@ -142,6 +142,11 @@ class Subprogram(Flow):
                 found.update((y, inputs) for y in node.results if y.type.dtype in INEXACT)
         return [found.get(y, none) for y in body.outputs]
 
+    @cached_property
+    def primitives(self) -> frozenset[Primitive]:
+        """Those of its nodes, at any depth."""
+        return frozenset(node.primitive for node in self.bodies[0].everywhere())
+
     def split(self, wanted: tuple[int, ...], used: tuple[int, ...]) -> Split | None:
         """None if the gradient cannot be a program, as for a rule that calls a library itself."""
         for split, surroundings in self._splits.get(key := (wanted, used, routes.revision)):
@@ -152,7 +157,7 @@ class Subprogram(Flow):
             return self._splits.add(key, (None, surroundings))[0]
         reached = [i for i in wanted if any(i in self.sources[n] for n in used)]
         make = functools.partial(_split, body, reached, used)
-        users = (x.primitive for x in body.everywhere() if isinstance(x.primitive, Op))
+        users = (x for x in self.primitives if isinstance(x, Op))
         try:
             made = make() if all(op.ours for op in users) else surroundings.watch(make)
         except Exception:  # a fault of the user's comes again from the replay

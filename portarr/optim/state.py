@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from portarr.compiler.captures import Captures
@@ -115,10 +116,10 @@ class Layout:
         return [with_numbers(rule, source) for rule in self.rules]
 
     @cached_property
-    def children(self) -> tuple[tuple[str, ...], list[slice]]:
-        """The names of a state's numbers, arrays and step counts, and slices of such a list.
+    def children(self) -> tuple[tuple[str, ...], "itemgetter[slice]"]:
+        """The names of a state's numbers, arrays and step counts, and what cuts such a list up.
 
-        The first slice has the numbers, the last the counts, and each other one an entry's arrays.
+        The first piece has the numbers, the last the counts, and each other one an entry's arrays.
         """
         count = len(numbers_of(self.rules))
         runs = [[f"hyperparameter {n}" for n in range(count)]]
@@ -126,7 +127,7 @@ class Layout:
             runs.append([f"{entry.path}.state.{n}" for n in range(sketch(entry.form).count(ARRAY))])
         runs.append([f"{entry.path}.step" for entry in self.entries])
         edges = itertools.pairwise(itertools.accumulate(map(len, runs), initial=0))
-        return (*itertools.chain(*runs),), [*itertools.starmap(slice, edges)]
+        return (*itertools.chain(*runs),), itemgetter(*itertools.starmap(slice, edges))
 
 
 class State:
@@ -240,7 +241,7 @@ class _BriefKind(NodeKind):
 
     def fill(self, node: State, aux: Any, keys: Sequence[Any], children: list[Any]) -> None:
         node._layout = layout = aux[0] if type(aux) is tuple else aux
-        node._numbers, *node._arrays, steps = map(tuple(children).__getitem__, layout.children[1])
+        node._numbers, *node._arrays, steps = layout.children[1](tuple(children))
         if Count in map(type, steps):
             steps = (*map(from_input, steps),)
         node._steps = steps if layout is aux else steps[0]

@@ -9,13 +9,15 @@ from portarr.dispatch.arrays import as_array, from_host, scope_of
 from portarr.dispatch.backend import Array, Backend, Host
 from portarr.dispatch.interpreter import Site, Type, site_of
 from portarr.dispatch.op import Op
-from portarr.dispatch.registry import ships
+from portarr.dispatch.registry import backend_of, ships
 from portarr.dispatch.routes import Kind
 from portarr.errors import ArgumentTypeError, TraceError
 from portarr.primitives import shapes
 from portarr.program.library_call import LibraryCall
 from portarr.program.plan import Plan
 from portarr.program.program import Kernels, Program
+from portarr.tree.classify import by_class
+from portarr.tree.flat import pick
 from portarr.tree.ties import same_views
 
 Arrays: TypeAlias = Sequence[Array]
@@ -82,15 +84,21 @@ class Runner:
         They must have the same classes, shapes, dtypes and places, no two may be the very same
         view, and `declines` must accept them. Override it only to make it quicker.
         """
-        backend = program.site.backend
 
-        def traits(x: Array) -> object:
+        def traits(backend: Backend, x: Array) -> object:
             return type(x), x.shape, x.dtype, backend.place(x), backend.trains(x)
 
-        known, slots = [*map(traits, arrays)], [*range(len(arrays))]
+        backends = [*map(backend_of, arrays)]
+        known, classes = (
+            [*map(traits, backends, arrays)],
+            by_class([*range(len(arrays))], [*arrays]),
+        )
+        viewed = [(backend, slots) for backend, slots, _ in classes if backend.view_key]
         return lambda others: (
-            [*map(traits, others)] == known
-            and not same_views(backend, slots, others)
+            [*map(traits, backends, others)] == known
+            and not any(
+                same_views(backend, slots, pick(others, slots)) for backend, slots in viewed
+            )
             and not self.declines(program, others)
         )
 

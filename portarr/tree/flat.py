@@ -315,6 +315,13 @@ def pick(values: Sequence[Any], indices: Sequence[int]) -> list[Any]:
     return [*itemgetter(*indices)(values)] if len(indices) > 1 else [values[i] for i in indices]
 
 
+def picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """`pick`, for indices that serve many times."""
+    if len(indices) > 1:
+        return itemgetter(*indices)
+    return itemgetter(slice(indices[0], indices[0] + 1) if indices else slice(0))
+
+
 def replaced_at(values: Sequence[Any], indices: Iterable[int], new: Iterable[Any]) -> list[Any]:
     """`values`, with new ones at these indices."""
     result = list(values)

@@ -25,6 +25,8 @@ def _repeats(slots: Sequence[int], keys: Sequence[Hashable]) -> dict[int, int]:
 
 def same_objects(slots: list[int], leaves: list[Any]) -> dict[int, int]:
     """For each leaf that is an earlier one again, that one's slot."""
+    if len(leaves) < 1000 and len({*map(id, leaves)}) == len(leaves):
+        return {}
     # Sorted, since a set of many addresses outgrows the CPU's caches.
     addresses = np.fromiter(map(id, leaves), np.intp, len(leaves))
     addresses.sort()

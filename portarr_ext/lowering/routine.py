@@ -12,7 +12,7 @@ from portarr.dispatch.cache import Plans
 from portarr.dispatch.interpreter import refilled
 from portarr.plugin import Array, Arrays, Slot, Type, backend_of, host_dtype
 from portarr.tree.collector import uncollected
-from portarr.tree.flat import pick
+from portarr.tree.flat import picker
 from portarr_ext.lowering.axes import dense
 from portarr_ext.lowering.lower import Lowering, Target, form_of, typed
 from portarr_ext.lowering.steps import Copy
@@ -60,16 +60,17 @@ class _Overlaps:
     """Tells whether the inputs that are to be written share memory with any input."""
 
     def __init__(self, count: int, written: Sequence[int]) -> None:
-        self._written, self._read = written, sorted({*range(count)} - {*written})
+        self._read = sorted({*range(count)} - {*written})
+        self.of_written, self._of_read = picker(written), picker(self._read)
         self._last: tuple[object, list[int], Iterable[int]] = None, [], ()
         """What was last found apart: the written spans, their edges in order, and the others."""
 
     def among(self, starts: Sequence[int], sizes: Sequence[int]) -> bool:
         # A training loop has most of its arrays at the same addresses in every step.
-        written, read = pick(starts, self._written), pick(starts, self._read)
+        written, read = self.of_written(starts), self._of_read(starts)
         known, edges, cleared = self._last
         if (written, sizes) != known:
-            ends = map(operator.add, written, pick(sizes, self._written))
+            ends = map(operator.add, written, self.of_written(sizes))
             edges = [*itertools.chain.from_iterable(sorted(zip(written, ends, strict=True)))]
             if edges != sorted(edges):
                 return True
@@ -87,9 +88,10 @@ class _Variant(NamedTuple):
 
     run: Callable[[Addresses, Array], None]
     allocate: Callable[[Array], list[Array]]
-    written: Sequence[int]
-    results: Sequence[int] | None
-    """The position of each among the inputs and then the new arrays; None if they are the new."""
+    written: Callable[[Arrays], Arrays] | None
+    """What picks the inputs that are overwritten, if any are."""
+    results: Callable[[Arrays], Arrays] | None
+    """What picks them from the inputs and then the new arrays; None if they are the new."""
     orders: dict[int, tuple[int, ...]]
     """For each result that is a transpose of a new array, its axes among that array's."""
     form: Any
@@ -132,11 +134,11 @@ class Routine:
             new = []  # so that two sets of results are never held
             arrays, found, variant = self._for_any_layout(arrays)
             found += memory.addresses((), new := variant.allocate(arrays[0]))
-        run, _, written, positions, orders, form = variant
+        run, _, written, of_results, orders, form = variant
         run(found, arrays[0])
         if written:
-            memory.wrote(pick(arrays, written))
-        results = new if positions is None else pick([*arrays, *new], positions)
+            memory.wrote(written(arrays))
+        results = new if of_results is None else [*of_results([*arrays, *new])]
         for i, order in orders.items():
             results[i] = backend_of(results[i]).xp.permute_dims(results[i], order)
         return results if form is None else refilled(form, iter(results))
@@ -144,7 +146,7 @@ class Routine:
     def _may_write(self, arrays: Arrays, found: Addresses) -> bool:
         if self._overlaps.among(found, self._bytes):
             return False
-        return self._memory.writable(pick(arrays, self._spare))
+        return self._memory.writable(self._overlaps.of_written(arrays))
 
     def _for_any_layout(self, arrays: Arrays) -> tuple[tuple[Array, ...], Addresses, _Variant]:
         """The arrays to read, their addresses, and the variant for them."""
@@ -196,12 +198,12 @@ class Routine:
         given = [*inputs, *(y.source for y in new)]
         places = {x: i for i, x in enumerate(given)}
         positions = [places[placed.outside[y.source]] for y in results]
-        form = form_of(made)
+        form, written = form_of(made), [i for i in positions if i < len(inputs)]
         return _Variant(
             self._target.built(placed, given),
             self._memory.allocator([*map(typed, new)]),
-            [i for i in positions if i < len(inputs)],
-            None if len(new) == len(results) else positions,
+            picker(written) if written else None,
+            None if len(new) == len(results) else picker(positions),
             orders,
             None if type(made) is list and form == (Slot,) * len(results) else form,
         )

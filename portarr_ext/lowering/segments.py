@@ -24,7 +24,7 @@ from portarr.plugin import (
 )
 from portarr.program.simplify import pruned
 from portarr.program.stepper import stepper_of
-from portarr.tree.flat import pick, replaced_at
+from portarr.tree.flat import picker, replaced_at
 from portarr_ext.lowering.fed import with_fed_products
 from portarr_ext.lowering.library import can_call_library, with_library_calls
 from portarr_ext.lowering.lower import Lowering, Target
@@ -51,11 +51,12 @@ def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int,
     stepper = stepper_of(inside.site.backend)
     if not stepped or type(stepper).fit_to_replace is Stepper.fit_to_replace:
         return Kernels(name, inside, routine.run)
-    outputs, inputs = [*stepped], [*stepped.values()]
+    outputs = [*stepped]
+    of_inputs, of_outputs = picker([*stepped.values()]), picker(outputs)
 
     def run(*arrays: Array) -> Arrays:
         results = routine.run(*arrays)
-        old, new = pick(arrays, inputs), pick(results, outputs)
+        old, new = of_inputs(arrays), of_outputs(results)
         if all(map(operator.is_, old, new)):
             return results
         return replaced_at(results, outputs, stepper.fit_to_replace(old, new))

@@ -19,6 +19,9 @@ from portarr_ext.host.llvm.pointers import Pointer
 
 _PACKED = 0x1 | 0x100
 """The flags of an array that is C-contiguous and aligned."""
+_ITEMS = tuple.__basicsize__
+"""Where PyTuple_GET_ITEM reads."""
+_ZERO = array("q", [0])
 
 
 class Offsets(NamedTuple):
@@ -39,35 +42,37 @@ def _holds(offsets: Offsets) -> bool:
         return False
     plain = np.zeros(4, np.float32)
     swapped = plain.view(plain.dtype.newbyteorder())
+    samples = plain, plain[1::2], np.broadcast_to(plain, 4), swapped
     return all(
-        ctypes.c_uint64.from_address(id(x) + offsets.data).value == x.ctypes.data
+        ctypes.c_uint64.from_address(id(samples) + _ITEMS + 8 * i).value == id(x)
+        and ctypes.c_uint64.from_address(id(x) + offsets.data).value == x.ctypes.data
         and ctypes.c_uint64.from_address(id(x) + offsets.dtype).value == id(x.dtype)
         and ctypes.c_int32.from_address(id(x) + offsets.flags).value == x.flags.num
         and ctypes.string_at(id(x.dtype) + offsets.byte_order, 1) == x.dtype.byteorder.encode()
-        for x in (plain, plain[1::2], np.broadcast_to(plain, 4), swapped)
+        for i, x in enumerate(samples)
     )
 
 
 @functools.cache
-def _reader(offsets: Offsets) -> Callable[[int, int], None] | None:
-    """A native function that turns a vector of arrays' `id`s into their addresses, in place."""
+def _reader(offsets: Offsets) -> Callable[[int, int, int], None] | None:
+    """A native function that fills a vector with the addresses of a tuple's arrays."""
 
-    def read(code: Code, vector: Lanes, count: Lanes) -> None:
+    def read(code: Code, arrays: Lanes, vector: Lanes, count: Lanes) -> None:
         def field(of: Lanes, offset: int, dtype: str = "int64") -> Lanes:
             return Pointer.at(of + offset, dtype).load().astype("int64")
 
         places = Pointer.at(vector, "int64")
         for i in code.range(0, count):
-            x = places[i]
+            x = Pointer.at(arrays + _ITEMS, "int64")[i]
             order = field(field(x, offsets.dtype), offsets.byte_order, "uint8")
             native = (order != ord("<")) & (order != ord(">"))
             fit = (field(x, offsets.flags, "int32") & _PACKED) == _PACKED
             places[i] = (fit & native).select(field(x, offsets.data), 0)
 
-    signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 2)  # it keeps the GIL
+    signature = ctypes.PYFUNCTYPE(None, *[ctypes.c_void_p] * 3)  # it keeps the GIL
     if not _holds(offsets):
         return None
-    function: Any = signature(address := jit.compiled(read, 2))
+    function: Any = signature(address := jit.compiled(read, 3))
     function.address = address  # which keeps its code loaded
     return function
 
@@ -77,8 +82,8 @@ def addresses(arrays: Sequence[Host]) -> "array[int]":
     if (read := _reader(OFFSETS)) is None:
         fit = (x.flags.num & _PACKED == _PACKED and x.dtype.isnative for x in arrays)
         return array("q", [x.ctypes.data * packed for x, packed in zip(arrays, fit, strict=True)])
-    found = array("q", [*map(id, arrays)])
-    read(*found.buffer_info())
+    found = _ZERO * len(held := tuple(arrays))
+    read(id(held), *found.buffer_info())
     return found
 
 

@@ -12,12 +12,12 @@ class _Compiled(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, pullback: Pullback, *inputs: Array) -> tuple[Array, ...]:
         results, count = pullback.split.forward.of(inputs), len(pullback.subprogram.made)
-        results = [y.detach() for y in results]  # autograd would forbid a write to a view
         context.pullback, context.count = pullback, len(inputs)
         context.save_for_backward(*inputs, *results[count:])
+        results = [y.detach() for y in results[:count]]  # autograd would forbid a write to a view
         context.mark_non_differentiable(*(results[i] for i in pullback.constants))
         context.set_materialize_grads(False)
-        return tuple(results[:count])
+        return tuple(results)
 
     @staticmethod
     def backward(context: Any, *dys: Array | None) -> tuple[Array | None, ...]:
@@ -51,7 +51,7 @@ def followed(subprogram: Subprogram, inputs: Arrays) -> Arrays | None:
         return None
     # A loop's compiled gradient needs room for `max_steps`, and autograd's only for those taken.
     # But only the compiled one has the checks of `trap_nans`.
-    primitives = [node.primitive for node in body.everywhere()]
+    primitives = subprogram.primitives
     checked = any(primitive.gradient_check for primitive in primitives)
     if not checked and any(isinstance(primitive, While) for primitive in primitives):
         return None

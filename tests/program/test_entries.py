@@ -8,6 +8,7 @@ import math
 import random
 import sys
 import weakref
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -77,6 +78,57 @@ def test_a_warm_training_step_walks_no_tree_and_makes_few_calls(device, monkeypa
         sys.setprofile(None)
     assert len(calls) < (400 if device == "mlx" else 150)  # MLX's small programs are plans
     assert_close(params, {"w": [0.5] * 3, "b": [0.5] * 3})
+
+
+def by_backward(f):
+    return lambda w, *rest: torch.autograd.grad(f(w := w.detach().requires_grad_(), *rest), w)[0]
+
+
+OUTER_GRADIENTS = {
+    "numpy": lambda f: lambda *args: pa.value_and_grad(functools.partial(f))(*args)[1],
+    "torch:cpu": by_backward,
+    "jax:cpu:0": lambda f: import_module("jax").grad(f),
+    "mlx": lambda f: import_module("mlx.core").grad(functools.partial(f)),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_warm_call_under_an_outer_gradient_walks_no_tree_and_sees_changes(device, monkeypatch):
+    options = {"power": 2}
+    loss = pa.compile(lambda w, x, k: k * pa.namespace(w, x).sum(w ** options["power"] * x))
+    gradient, rng = OUTER_GRADIENTS[device](loss), np.random.default_rng(0)
+
+    def check(size, k):
+        w, x = hosts = [*rng.normal(size=(2, size)).astype("f4")]
+        arrays, n = pa.to_device(hosts, device), options["power"]
+        assert_close(gradient(*arrays, k), k * n * w ** (n - 1) * x)
+        assert_close(loss(*arrays, k), k * np.sum(w**n * x), atol=1e-5)
+
+    for size in (3, 5):
+        check(size, 1.0)
+    with monkeypatch.context() as patch:
+        patch.setattr(signature, "walk", None)
+        for size, k in (3, 2.0), (5, -1.5), (3, 0.5):
+            check(size, k)
+    options["power"] = 3
+    check(3, 2.0)
+
+
+def test_a_warm_call_under_autograd_sees_two_views_of_one_memory():
+    loss, w = pa.compile(lambda a, b: pa.namespace(a).sum(a * a * b)), torch.tensor([1.0, 2.0])
+    for other in (w + 0, w + 0, w):
+        a, b = w.detach().requires_grad_(), other.detach().requires_grad_()
+        assert_close(torch.autograd.grad(loss(a, b), (a, b)), ([2, 8], [1, 4]))
+
+
+@pytest.mark.parametrize("device", DEVICES[:3])
+def test_the_entry_of_a_followed_call_keeps_no_array_alive(device):
+    gradient = OUTER_GRADIENTS[device](pa.compile(lambda w, x: pa.namespace(w, x).sum(w * x)))
+    arrays = pa.to_device([np.ones(3, "f4"), np.ones(3, "f4")], device, copy=True)
+    gradient(*arrays)
+    references, arrays = [*map(weakref.ref, arrays)], None
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
 
 
 def test_keys_and_names_stay_text():

@@ -182,7 +182,8 @@ def _help(code: Code, own_words: Lanes) -> None:
 
 def native(address: int, parameters: int) -> Any:
     """A compiled function, as one that lets go of the GIL."""
-    function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * parameters)(address)
+    words = [ctypes.c_void_p] * parameters  # to which ctypes converts an int soonest
+    function: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *words)(address)
     function.address = address  # which keeps its code loaded
     return function
 

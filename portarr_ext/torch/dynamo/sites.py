@@ -145,7 +145,7 @@ class CallSite:
         tensors = [*map(with_fixed_shape, self.arguments.tensors(leaves))]
         call = Call(*self.arguments.filled(tensors, floats))
         compiled, values = Captures(self.name).find(call)
-        run, inputs, *_ = compiled.launch(call, values)
+        run, inputs, *_ = compiled.launch(call.arrays, values, call.flat.objects)
         return self.result.filled(run(*inputs))
 
     def _checked_reads(self, compiled: Compiled, wanted: list[int]) -> list[Reads]:
