@@ -185,6 +185,23 @@ def test_what_a_branch_stores_is_there_after_it(taken):
     assert_close(pa.compile(f)(X, Y, np.array(taken)), expected, atol=1e-2)
 
 
+@pytest.mark.parametrize("turns", [0, 2])
+def test_a_slice_that_a_loop_stores_is_there_after_it(turns):
+    def f(x, y, turns):
+        xp = pa.namespace(x)
+        apart, wide = x[:, None] - y, xp.concat([y] * 4, axis=1) / M
+        first = apart[..., 0]
+
+        def step(carry):
+            return carry[0] - 1, xp.tanh(apart[..., 0] @ (wide + carry[1][0] / M))
+
+        _, inside = pa.while_loop(lambda c: c[0] > 0, step, (turns, xp.concat([x] * 4, axis=1)))
+        return inside + xp.mean(first, axis=1, keepdims=True)
+
+    expected = f(X.astype(float), Y.astype(float), np.array(turns)).astype(np.float32)
+    assert_close(pa.compile(f)(X, Y, np.array(turns)), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_random_programs_in_which_nearly_every_array_is_outer(seed, monkeypatch):
     monkeypatch.setattr(outer, "SMALLEST", 2)

@@ -50,7 +50,7 @@ def hoisted(
             inside.append(node)
     once = Program(body.site, body.inputs[count:], before, [*fixed], body.constants)
     rest = Program(body.site, [*body.inputs[:count], *fixed], inside, body.outputs)
-    return rest, lowering.program(once, closed)
+    return rest, [*map(lowering.invariant, lowering.program(once, closed))]
 
 
 def _slice(x: View, reverse: bool) -> tuple[View, Slice]:
