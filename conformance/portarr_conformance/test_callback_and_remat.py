@@ -40,7 +40,8 @@ def test_a_callback_may_use_the_namespace_of_the_function_around_it(device, run)
         return pa.callback(lambda y: xp.square(y), x, like=x)
 
     x = pa.to_device(X, device)
-    assert type(y := run(f)(x)) is type(x)
+    y = run(f)(x)
+    assert type(y) is type(x)
     assert_close(y, X * X)
 
 

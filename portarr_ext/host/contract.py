@@ -56,6 +56,11 @@ def _tile(a: View, b: View) -> Tile:
     counts = range(most * (2 if high <= 2 else 1), 0, -1)
     vectors = min(counts, key=lambda n: -(-columns // (n * width)) * (n + 0.5))
     ragged = columns % (vectors * width) != 0
+    if _in_pairs(a, b, width):
+        in_place = _runs(a.axes[2], 2) and not depth % 2
+        left: Packing = "none" if in_place else _rows_packing(a, 16)
+        right = _packing(b.axes[2], b.axes[1], vectors * width, 2 * width)
+        return Tile(high, vectors, width, left, right, ragged, terms=2)
     if type(b.source) is Expression:
         weights = expressions.largest([*expressions.leaves(expressions.tree_of(b))])
         of_b: Packing = "copy" if weights.strides[2] == 1 else "turn"
@@ -66,10 +71,22 @@ def _tile(a: View, b: View) -> Tile:
         of_b = "none" if of_b == "copy" and not ragged and suits else of_b
     # Lines that lie a multiple of this apart would push each other out of the cache.
     clashes = depth > 32 and a.strides[2] * a.source.itemsize % 256 == 0 and a.strides[2]
-    of_a: Packing = "copy" if len(a.axes[1]) == 1 == a.strides[1] else "gather"
-    of_a = "turn" if of_a == "gather" and _runs(a.axes[2], 8) else of_a
+    of_a = _rows_packing(a, 8)
     packs = a.source.dtype in HALF or (clashes and of_a == "copy" and columns > vectors * width)
     return Tile(high, vectors, width, of_a if packs else "none", of_b, ragged)
+
+
+def _in_pairs(a: View, b: View, width: int) -> bool:
+    """Whether two terms are multiplied at once. For few rows, `b` is best read where it lies."""
+    stored = all(type(x.source) is Buffer and x.source.dtype == "bfloat16" for x in (a, b))
+    suits = width >= 4 and (a.shape[1] > 12 or not _runs(b.axes[2], width))
+    return stored and suits and a.dtype == "float32" and cpu().multiplies_pairs
+
+
+def _rows_packing(a: View, run: int) -> Packing:
+    if len(a.axes[1]) == 1 == a.strides[1]:
+        return "copy"
+    return "turn" if _runs(a.axes[2], run) else "gather"
 
 
 def _packing(lanes: Axis, depth: Axis, columns: int, width: int) -> Packing:
@@ -115,13 +132,14 @@ def by_tiles(lowering: Lowering, a: View, b: View) -> View:
     return c
 
 
-def _depth_step(a: View) -> int:
-    depth = a.shape[2]
-    return -(-depth // -(-depth // _DEPTH) // 16) * 16
+def _depth_step(a: View, tile: Tile) -> int:
+    depth, whole = a.shape[2], 16 * tile.terms
+    return -(-depth // -(-depth // (_DEPTH * tile.terms)) // whole) * whole
 
 
 def _most_columns(a: View, tile: Tile) -> int:
-    size = min(_depth_step(a), a.shape[2]) * tile.columns * (8 if a.dtype == "float64" else 4)
+    itemsize = (8 if a.dtype == "float64" else 4) // tile.terms
+    size = min(_depth_step(a, tile), a.shape[2]) * tile.columns * itemsize
     return max(1, _PANELS // size) * tile.columns
 
 
@@ -170,9 +188,9 @@ def _in_frame(tree: Tree, tile: Tile, padding: int) -> Any:
 def _call(
     a: View, b: View, c: View, tile: Tile, epilogue: Call | None = None, whole_rows: bool = False
 ) -> Call:
-    (batch, rows, depth), columns, step = a.shape, b.shape[2], _depth_step(a)
+    (batch, rows, depth), columns, step = a.shape, b.shape[2], _depth_step(a, tile)
     pitch = c.source.count // (batch * rows)
-    cycles = batch * (rows + 4) * (depth + 4) * pitch / (2 * tile.width)
+    cycles = batch * (rows + 4) * (depth + 4) * pitch / (2 * tile.width * tile.terms)
     cycles += epilogue.cycles if epilogue else 0
     task = _task(a, columns, tile, cycles, whole_rows)
     before = aligned(epilogue.scratch if epilogue else 0)
@@ -187,7 +205,8 @@ def _call(
     else:
         right = _right(b, pitch - columns)
     frame = Frame(tile, left, right, c, rows, columns, depth, step, pitch, before, epilogue)
-    scratch = before + step * (16 + task[1] * (tile.b != "none")) * c.source.itemsize
+    panels = 0 if tile.b == "none" else task[1] // tile.terms
+    scratch = before + step * (16 + panels) * c.source.itemsize
     return Call(contraction, frame, (batch * rows, columns), task, cycles, scratch)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from portarr_ext.host.kernels import expression
+from portarr_ext.host.kernels.pairs import dots_plus, paired
 from portarr_ext.host.kernels.panels import turn_in
 from portarr_ext.host.llvm.code import Lanes
 from portarr_ext.host.llvm.pointers import Pointer
@@ -32,6 +33,8 @@ class Tile:
     b: Packing
     ragged: bool
     """Whether the last panel of `b` is not full. Rows of `c` have room for whole ones."""
+    terms: int = 1
+    """How many values of `k` a lane holds: two, if bfloat16 is multiplied in pairs."""
 
     @property
     def columns(self) -> int:
@@ -88,13 +91,13 @@ def contraction(task: Task, frame: Frame) -> None:
                 frame.a.at(batch, k), b, (frame.depth - k).at_most(frame.depth_step), k > 0
             )
             for j in code.range(task.left, task.right, tile.columns) if tile.b != "none" else ():
-                panel = b_panels + (j - task.left) * block.depth
+                panel = b_panels + (j - task.left) * _steps(block.depth, tile.terms)
                 room = block.depth, panel, tile.vectors, tile.width
                 if isinstance(b, Expression):
                     expression.pack(b, tile.b == "turn", (batch, k, j), *room)
                 else:
                     used = (frame.columns - j).at_most(tile.columns) if tile.ragged else None
-                    _pack(tile.b, b, j, used, *room)
+                    _pack(tile.b, b, j, used, *room, tile.terms)
             for start in code.range(top, bottom, _TILES_AT_ONCE * tile.rows):
                 end = (start + _TILES_AT_ONCE * tile.rows).at_most(bottom)
                 for i in code.range(start, end, tile.rows):
@@ -102,6 +105,11 @@ def contraction(task: Task, frame: Frame) -> None:
                 if frame.epilogue:
                     with code.when(k + block.depth == frame.depth):
                         frame.epilogue(task._replace(top=origin + start, bottom=origin + end))
+
+
+def _steps(depth: Lanes, terms: int) -> Lanes:
+    """How many rows of a panel hold that many values of `k`."""
+    return depth if terms == 1 else (depth + 1) >> 1
 
 
 def _pack(
@@ -113,23 +121,34 @@ def _pack(
     panel: Pointer,
     vectors: int,
     width: int,
+    terms: int,
 ) -> None:
     code, pitch = panel.code, vectors * width
+
+    def at_depth(k: Lanes, load: Callable[[Lanes], Lanes]) -> Lanes:
+        first = load(x.by_depth[k])
+        if terms == 1:
+            return first
+        second = load(x.by_depth[(k + 1).at_most(count - 1)])
+        return paired(first, (k + 1 < count).select(second, 0))
+
     if how == "copy":
         first = x.first + x.by_lane[lane]
-        for k in code.range(0, count):
-            run = first + x.by_depth[k]
+        for k in code.range(0, count, terms):
             for start in range(0, pitch, width):
-                own = (run + start).load(width, None if used is None else used - start)
-                (panel + k * pitch + start).store(own)
+                left = None if used is None else used - start
+                run = at_depth(k, lambda at, s=start, n=left: (first + at + s).load(width, n))
+                (panel + k * (pitch // terms) + start).store(run)
         return
     for at in code.range(0, pitch, width):
         starts = [x.by_lane[lane + at + i] for i in range(width)]
-        squares = count & (-width if how == "turn" else 0)
-        for k in code.range(0, squares, width) if how == "turn" else ():
-            turn_in(x.first + x.by_depth[k], starts, panel + k * pitch + at, pitch)
-        for k in code.range(squares, count):
-            (panel + k * pitch + at).store((x.first + x.by_depth[k]).gather(starts))
+        squares = count & (-width * terms if how == "turn" else 0)
+        for k in code.range(0, squares, width * terms) if how == "turn" else ():
+            square = panel + k * (pitch // terms) + at
+            turn_in(x.first + x.by_depth[k], starts, square, pitch, in_pairs=terms == 2)
+        for k in code.range(squares, count, terms):
+            lanes = at_depth(k, lambda offset, starts=starts: (x.first + offset).gather(starts))
+            (panel + k * (pitch // terms) + at).store(lanes)
 
 
 def _row_of_tiles(
@@ -146,17 +165,21 @@ def _row_of_tiles(
     if tile.a == "none":
         rows = [a.first + a.by_lane[i + n] for n in range(tile.rows)]
     else:
-        _pack(tile.a, a, i, (end - i).at_most(tile.rows), count, a_panel, 1, 8)
+        _pack(tile.a, a, i, (end - i).at_most(tile.rows), count, a_panel, 1, 8, tile.terms)
+    steps = _steps(count, tile.terms)
 
     def of_a(k: Lanes) -> Sequence[Pointer]:
         if tile.a != "none":
             return [a_panel + k * 8 + n for n in range(tile.rows)]
+        if tile.terms == 2:
+            offset = a.by_depth[2 * k]
+            return [(row + offset).of("float32") for row in rows]
         offset = a.by_depth[k]
         return [row + offset for row in rows]
 
     for j in code.range(task.left, task.right, tile.columns):
         first = (
-            in_place.first + in_place.by_lane[j] if in_place else b_panels + (j - task.left) * count
+            in_place.first + in_place.by_lane[j] if in_place else b_panels + (j - task.left) * steps
         )
 
         def of_b(k: Lanes, first: Pointer = first) -> Pointer:
@@ -168,7 +191,7 @@ def _row_of_tiles(
             for n in range(tile.rows)
             for at in range(0, tile.columns, tile.width)
         ]
-        totals = _tile(tile, frame.c, count, of_a, of_b)
+        totals = _tile(tile, frame.c, steps, of_a, of_b)
         with code.when(adds):
             for total, place in zip(totals, places, strict=True):
                 total.value += place.load(tile.width)
@@ -187,14 +210,16 @@ def _tile(
     code, zeros = c.code, c.code.number(0, c.dtype, tile.width)
     totals = [code.variable(zeros) for _ in range(tile.rows * tile.vectors)]
 
+    add_product = dots_plus if tile.terms == 2 else Lanes.times_plus
+
     def step(k: Lanes) -> None:
-        run, own = of_b(k), iter(totals)
+        run, each_total = of_b(k), iter(totals)
         vectors = [(run + at).load(tile.width) for at in range(0, tile.columns, tile.width)]
         for place in of_a(k):
             number = place.load().repeated(tile.width)
             for vector in vectors:
-                total = next(own)
-                total.value = number.times_plus(vector, total.value)
+                total = next(each_total)
+                total.value = add_product(number, vector, total.value)
 
     for k in code.range(0, whole := count & -_UNROLLED, _UNROLLED):
         for n in range(_UNROLLED):

@@ -15,10 +15,16 @@ def _prefetch(x: Pointer, starts: Sequence[Any]) -> None:
         (x + start + _AHEAD).prefetch()
 
 
-def turn_in(x: Pointer, starts: Sequence[Any], panel: Pointer, pitch: int) -> None:
-    """A square whose rows start at these offsets, stored with a lane for each row."""
+def turn_in(
+    x: Pointer, starts: Sequence[Any], panel: Pointer, pitch: int, in_pairs: bool = False
+) -> None:
+    """A square whose rows start at these offsets, stored with a lane for each row.
+
+    With `in_pairs`, each element of the square is two neighbours in half precision.
+    """
     _prefetch(x, starts)
-    rows = [(x + start).load(len(starts)) for start in starts]
+    dtype = "float32" if in_pairs else x.dtype
+    rows = [(x + start).of(dtype).load(len(starts)) for start in starts]
     for i, column in enumerate(transposed(rows)):
         (panel + i * pitch).store(column)
 

@@ -45,6 +45,11 @@ class Cpu(NamedTuple):
         return not self.x86 or "+fma" in self.features
 
     @property
+    def multiplies_pairs(self) -> bool:
+        """Whether bfloat16 is quicker in pairs. Intel's have the instruction, but run it slowly."""
+        return "+avx512bf16" in self.features and self.name.startswith("znver")
+
+    @property
     def registers(self) -> int:
         return 16 if self.x86 and "+avx512f" not in self.features else 32
 
