@@ -27,7 +27,7 @@ def in_portarr(q: Any, p: Any, signed: Any, steps: int) -> Any:
         return pa.value_and_grad(partial(energy, pa.namespace(q)))(q, signed)[1]
 
     def chain(*start: Any) -> Any:
-        return pa.scan(lambda c, _: (step(force, *c, signed), None), start, length=steps)[0]
+        return pa.scan(lambda c, _: (step(force, c[0], c[1], signed), None), start, length=steps)[0]
 
     return pa.vmap(chain)(q, p)
 
@@ -39,7 +39,9 @@ def in_jax(unroll: int, *args: Any) -> Work:
 
     def chains(q: Any, p: Any, signed: Any, steps: int) -> Any:
         scan = partial(jax.lax.scan, length=steps, unroll=unroll)
-        return jax.vmap(partial(scan, lambda c, _: (step(force, *c, signed), None)))((q, p))[0]
+        return jax.vmap(partial(scan, lambda c, _: (step(force, c[0], c[1], signed), None)))(
+            (q, p)
+        )[0]
 
     return by_hand("jax").call(chains, *args)
 

@@ -12,7 +12,7 @@ def _on_gpu(build: Callable[[str], Workload], device: str, toy: bool) -> Workloa
     found = build(device)
     if "jax.jit" not in found.peers:
         return found._replace(target=None, beside=())
-    peers = {key: found.peers[key] for key in ("jax.jit", "torch.compile") if key in found.peers}
+    peers = {key: peer for key, peer in found.peers.items() if key in ("jax.jit", "torch.compile")}
     return found._replace(peers=peers, target=0.8, beside=("torch.compile",))
 
 

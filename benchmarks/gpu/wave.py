@@ -19,7 +19,9 @@ def step(pad: Callable[[Any], Any], u: Any, v: Any, stiffness: Any) -> tuple[Any
 
 def evolve(u: Any, v: Any, stiffness: Any, steps: int) -> Any:
     pad = partial(pa.pad, widths=[(1, 1), (1, 1)])
-    return pa.scan(lambda c, _: (step(pad, *c, stiffness), None), (u, v), length=steps)[0][0]
+    return pa.scan(lambda c, _: (step(pad, c[0], c[1], stiffness), None), (u, v), length=steps)[0][
+        0
+    ]
 
 
 def in_jax(unroll: int, *args: Any) -> Work:
@@ -27,7 +29,7 @@ def in_jax(unroll: int, *args: Any) -> Work:
 
     def evolve(u: Any, v: Any, stiffness: Any, steps: int) -> Any:
         def body(carry: Any, _: None) -> Any:
-            return step(lambda u: jax.numpy.pad(u, 1), *carry, stiffness), None
+            return step(lambda u: jax.numpy.pad(u, 1), carry[0], carry[1], stiffness), None
 
         return jax.lax.scan(body, (u, v), length=steps, unroll=unroll)[0][0]
 

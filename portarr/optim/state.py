@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -116,7 +116,7 @@ class Layout:
         return [with_numbers(rule, source) for rule in self.rules]
 
     @cached_property
-    def children(self) -> tuple[tuple[str, ...], "itemgetter[slice]"]:
+    def children(self) -> tuple[tuple[str, ...], Callable[[Sequence[Any]], Any]]:
         """The names of a state's numbers, arrays and step counts, and what cuts such a list up.
 
         The first piece has the numbers, the last the counts, and each other one an entry's arrays.

@@ -76,8 +76,8 @@ def by_products(by: int, x: Array, w: Array, y: Array, *geometry: Any) -> Array:
     sides = [n for both in padding[::-1] for n in (both, both)]
     padded = F.pad(x, sides).unflatten(1, (groups, -1))
     filters, terms = w.unflatten(0, (groups, -1)), []
-    y = None if by == Y else y.unflatten(1, (groups, -1))
-    spread = padded.new_zeros(padded.shape) if by == X else None
+    y = y if by == Y else y.unflatten(1, (groups, -1))
+    spread: Array = padded.new_zeros(padded.shape) if by == X else None
     for tap in itertools.product(*[range(n) for n in w.shape[2:]]):
         axes = zip(tap, w.shape[2:], padded.shape[3:], stride, dilation, strict=True)
         seen = ..., *[slice(k * d, n - (size - 1 - k) * d, s) for k, size, n, s, d in axes]

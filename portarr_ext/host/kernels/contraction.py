@@ -125,11 +125,11 @@ def _pack(
 ) -> None:
     code, pitch = panel.code, vectors * width
 
-    def at_depth(k: Lanes, load: Callable[[Lanes], Lanes]) -> Lanes:
-        first = load(x.by_depth[k])
+    def at_depth(k: Lanes, origin: Pointer, load: Callable[..., Lanes], *options: Any) -> Lanes:
+        first = load(origin + x.by_depth[k], *options)
         if terms == 1:
             return first
-        second = load(x.by_depth[(k + 1).at_most(count - 1)])
+        second = load(origin + x.by_depth[(k + 1).at_most(count - 1)], *options)
         return paired(first, (k + 1 < count).select(second, 0))
 
     if how == "copy":
@@ -137,7 +137,7 @@ def _pack(
         for k in code.range(0, count, terms):
             for start in range(0, pitch, width):
                 left = None if used is None else used - start
-                run = at_depth(k, lambda at, s=start, n=left: (first + at + s).load(width, n))
+                run = at_depth(k, first + start, Pointer.load, width, left)
                 (panel + k * (pitch // terms) + start).store(run)
         return
     for at in code.range(0, pitch, width):
@@ -147,7 +147,7 @@ def _pack(
             square = panel + k * (pitch // terms) + at
             turn_in(x.first + x.by_depth[k], starts, square, pitch, in_pairs=terms == 2)
         for k in code.range(squares, count, terms):
-            lanes = at_depth(k, lambda offset, starts=starts: (x.first + offset).gather(starts))
+            lanes = at_depth(k, x.first, Pointer.gather, starts)
             (panel + k * (pitch // terms) + at).store(lanes)
 
 

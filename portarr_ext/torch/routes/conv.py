@@ -97,6 +97,8 @@ def conv_grad(
     whole, pads, padding = _padded(_enter(x, window, dtype), window)
     planes, stride = _thinned(whole, w, window)
     dy, steps = _enter(dy, window, dtype), (stride, padding, window.dilation)
+    dx: Array
+    dw: Array
     if cudnn.rounds(x):
         dx = _in_float32(cudnn.X, planes, w, dy, *steps, groups) if needs[0] else None
         dw = _in_float32(cudnn.W, planes, w, dy, *steps, groups) if needs[1] else None
