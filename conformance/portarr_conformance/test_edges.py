@@ -107,9 +107,10 @@ def test_questions_about_half_precision(device, name):
 
 def test_floor_divide_goes_with_remainder(device):
     # Each quotient is just short of a whole number, and rounds to it.
-    a, b = np.float32([[1, -1, 2, 0.5, 6], [0.1, -0.1, 0.2, 0.1, -1.5]])
+    # The last, times its divisor, would overflow.
+    a, b = np.float32([[1, -1, 2, 0.5, 6, -3e38], [0.1, -0.1, 0.2, 0.1, -1.5, 1e38]])
     for call in both_ways(lambda xp, x: xp.floor_divide(x[0, :], x[1, :]), floats(device, [a, b])):
-        assert_close(call(), [[9, 9, 9, 4, -4]], rtol=0, atol=0)
+        assert_close(call(), [[9, 9, 9, 4, -4, -4]], rtol=0, atol=0)
     for call in both_ways(lambda xp, x: xp.remainder(x[0, :], x[1, :]), floats(device, [a, b])):
         assert_close(call(), [a % b])
 

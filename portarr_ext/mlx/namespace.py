@@ -269,9 +269,9 @@ def floor_divide(x1: Any, x2: Any, /, **options: Any) -> Array:
     if not mx.issubdtype(y.dtype, mx.floating):
         return y
     # MLX rounds the quotient before it floors it, so its 1 // 0.1 is 10 beside 1 % 0.1 > 0.
-    whole = mx.round((x1 - mx.remainder(x1, x2)) / x2)
-    opposed = mx.logical_and(mx.isfinite(x1) & (x1 != 0), not_equal(x1 < 0, x2 < 0))
-    y = mx.where(mx.logical_and(mx.isinf(x2), opposed), -1, y)  # as in Python
+    rest = mx.remainder(abs(x1), abs(x2))
+    count = mx.round((abs(x1) - rest) / abs(x2))
+    whole = mx.where(not_equal(x1 < 0, x2 < 0), -count - (rest != 0), count)
     y = mx.where(mx.logical_and(mx.isinf(x1), x2 != 0), mx.nan, y)
     return mx.where(whole < y, whole, y)
 

@@ -22,7 +22,7 @@ def whole(a, b):
 @pytest.mark.parametrize("dtype", ["float32", "int8", "uint32", "int64"])
 def test_quotients_and_powers_are_in_the_kernel(target, dtype):
     if dtype == "float32":
-        f, values = quotients, np.append(edges(dtype), np.float32(0.1))
+        f, values = quotients, np.append(edges(dtype), np.float32([0.1, -3e38, 1e38]))
     else:
         f, values = whole, np.array([*range(-7, 8), np.iinfo(dtype).min]).astype(dtype)
     args = values[:, None], values

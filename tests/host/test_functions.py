@@ -169,7 +169,7 @@ def test_exact_products_need_no_fused_instruction(unfused, dtype):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        *itertools.product(["remainder", "nextafter"], ["float32", "float64"]),
+        *itertools.product(["remainder", "floor_divide", "nextafter"], ["float32", "float64"]),
         *(("nextafter", dtype) for dtype in (np.float16, ml_dtypes.bfloat16)),
     ],
 )

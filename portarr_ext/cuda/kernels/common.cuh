@@ -36,9 +36,9 @@ template <class V> __device__ inline V modulo(V a, V b) {
 
 // Python's floor division, which goes with that remainder.
 template <class V> __device__ inline V floor_quotient(V a, V b) {
-  const V rest = modulo(a, b), ratio = a / b, whole = copysign(rint((a - rest) / b), ratio);
-  if (fabs(whole) < INF) return whole;
-  return rest != rest && b != 0 ? rest : fabs(rest) == INF ? V(-1) : floor(ratio);
+  const V rest = fmod(a, b), ratio = a / b;
+  const V near = (a - rest) / b - V(rest != 0 && (rest < 0) != (b < 0)), below = floor(near);
+  return b == 0 ? ratio : copysign(near - below > V(0.5) ? below + 1 : below, ratio);
 }
 
 // Of integers. Over 0 both give 0, and the least one over -1 wraps.

@@ -32,19 +32,25 @@ def _fmod(a: Lanes, b: Lanes) -> Lanes:
     return or_from_libm(rest, rare, "fmod", a, b)
 
 
+def _differs_in_sign(rest: Lanes, b: Lanes) -> Lanes:
+    return (rest != 0) & ((rest < 0) ^ (b < 0))
+
+
 def _remainder(a: Lanes, b: Lanes) -> Lanes:
     rest = _fmod(a, b) if a.floating else a % _divisor(a, b)  # which has the sign of a
-    rest = ((rest != 0) & ((rest < 0) ^ (b < 0))).select(rest + b, rest)
+    rest = _differs_in_sign(rest, b).select(rest + b, rest)
     return (rest == 0).select(rest.intrinsic("copysign", b), rest) if a.floating else rest
 
 
 def _floor_divide(a: Lanes, b: Lanes) -> Lanes:
     if a.floating:
-        rest, ratio = _remainder(a, b), a / b
-        whole = ((a - rest) / b).intrinsic("rint").intrinsic("copysign", ratio)
-        edge = (_abs(rest) == math.inf).select(-1, ratio.intrinsic("floor"))
-        edge = ((rest != rest) & (b != 0)).select(rest, edge)  # of an infinity, as in Python
-        return (_abs(whole) < math.inf).select(whole, edge)
+        # These are Python's steps. To take away the remainder with the sign of b could overflow.
+        rest, ratio = _fmod(a, b), a / b
+        near = (a - rest) / b
+        near = _differs_in_sign(rest, b).select(near - 1, near)
+        below = near.intrinsic("floor")
+        whole = (near - below > 0.5).select(below + 1, below).intrinsic("copysign", ratio)
+        return (b == 0).select(ratio, whole)
     whole = a // (safe := _divisor(a, b))
     if a.signed:
         whole = (b == -1).select(-a, ((whole * safe != a) & ((a ^ b) < 0)).select(whole - 1, whole))
