@@ -22,8 +22,9 @@ def _may_raise(node: Node) -> bool:
 
 
 def _overwrites_an_input(node: Node) -> bool:
-    positions = node.primitive.overwriting[1] if node.primitive.overwriting else ()
-    return any(at is not None and node.args[at].donated for at in positions)
+    if not node.primitive.overwriting:
+        return False
+    return any(at is not None and node.args[at].donated for at in node.primitive.overwriting[1])
 
 
 def _checks_first(nodes: list[Node]) -> list[Node] | None:
@@ -46,10 +47,7 @@ def committing_last(program: Program) -> Program:
     if not any(x.donated for x in program.inputs):
         return program
     # Ctrl-C waits while a program writes, and so would never end a loop that has no end.
-    endless = any(
-        type(primitive := node.primitive) is While and primitive.bound is None
-        for node in program.everywhere()
-    )
+    endless = any(type(x) is While and x.bound is None for x in program.primitives())
     if not endless and (nodes := _checks_first(program.nodes)) is not None:
         return dataclasses.replace(program, nodes=nodes)
     for x in program.inputs:

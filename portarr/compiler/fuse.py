@@ -70,7 +70,7 @@ def fuse(f: Callable[Concatenate[Xp, P], R]) -> Callable[P, R]:
 
 def _run(name: str, f: Callable[..., Any], captures: Captures, args: Any, kwargs: Any) -> Any:
     """The result by a program of one kernel if there can be one, and else by eager code."""
-    if routes.watchers and (trap := routes.trap()):
+    if routes.traps and (trap := routes.trap()):
         return trap.call(name, functools.partial(_run, name, f, captures), args, kwargs)
     if tracing_backend() is not None or staging() is not None:
         return _Call(name, f, args, kwargs).plainly()  # to be fused with its neighbours

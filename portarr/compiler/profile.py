@@ -125,7 +125,7 @@ class _Timer:
             seconds, outputs = self.time(piece, given)
             inside: list[_Part] = []
             if _is_flow(last):
-                views = dataclasses.replace(piece, nodes=piece.nodes[:-1], outputs=last.operands)
+                views = dataclasses.replace(piece, nodes=piece.nodes[:-1], outputs=[*last.operands])
                 for body, arrays in _first_runs(last.primitive, views(*given)):
                     inside += self.parts(body, arrays)
             if inside:

@@ -220,7 +220,7 @@ def namespace_of(backend: Backend) -> Any:
     if isinstance(backend, Wrapper):
         return backend.xp
     _build(backend.name)
-    if routes.watchers and (trap := routes.trap()):
+    if routes.traps and (trap := routes.trap()):
         return trap.namespace(_built[backend.name])
     return _built[backend.name]
 

@@ -13,6 +13,7 @@ from portarr.dispatch.interpreter import arrays_in, refilled
 from portarr.dispatch.primitive import Primitive, Pull, as_arrays, bind
 from portarr.dispatch.registry import find_backend, ships
 from portarr.dispatch.routes import Kind, explainable
+from portarr.dispatch.watching import unwatched
 from portarr.errors import ArgumentError, ArgumentTypeError
 
 P = ParamSpec("P")
@@ -66,8 +67,13 @@ class Op(Primitive, Generic[P, R]):
     def __reduce__(self) -> str:
         return self.__qualname__
 
+    @property
+    def has_users_code(self) -> bool:  # type: ignore[override]
+        rule = self.gradient_rule
+        return not (self.ours and (rule is None or str(rule.__module__).startswith("portarr.")))
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        if routes.watchers and (trap := routes.trap()):
+        if routes.traps and (trap := routes.trap()):
             return trap.call(self.name, functools.partial(Op.__call__, self), *args, **kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         backend = common_backend(self.name, values)
@@ -216,13 +222,15 @@ class Packed(Op[..., Any]):
 built_in: dict[str, Op[..., Any]] = {}
 
 
-def checks_for(operation: Op[..., Any]) -> Callable[[F], F]:
+def checks_for(operation: Op[..., Any], bare: bool = False) -> Callable[[F], F]:
     """Mark the public function that checks and normalises the arguments of `operation`.
 
-    It stays a plain function, so an array's type flows through it for a type checker.
+    It stays a plain function, so an array's type flows through it for a type checker. It is
+    made `unwatched`, unless it is `bare` because a whole call may cost less than that wrapper.
     """
 
-    def mark(public: F) -> F:
+    def mark(checks: F) -> F:
+        public: Any = checks if bare else unwatched(checks)
         built_in[operation.name] = operation
         vars(public).update(op=operation, register=operation.register)
         return explainable(public)

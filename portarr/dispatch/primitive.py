@@ -42,6 +42,8 @@ class Primitive:
     elementwise = False
     linearises = False
     """Whether it has a gradient by a `linearise` of its own, in place of `pullbacks`."""
+    has_users_code = True
+    """Whether its rules or its generic body may run a user's code."""
     effect = False
     """Whether a program keeps it even if nothing reads its results."""
     may_pass_on = False
@@ -164,7 +166,7 @@ class _Each(list[Callable[[Any], Any]]):
 
 def entry(primitive: Primitive) -> Primitive:
     """Add a primitive to the table."""
-    PRIMITIVES[primitive.name] = primitive
+    PRIMITIVES[primitive.name], primitive.has_users_code = primitive, False
     return primitive
 
 
@@ -180,7 +182,7 @@ def bind(primitive: Primitive, args: Sequence[Any]) -> Any:
             top = x.interpreter
     if top is None and type(args[0]) is not Site:
         return primitive.compute(*args)
-    if routes.watchers and (trap := routes.trap()):
+    if routes.traps and (trap := routes.trap()):
         return trap.bind(primitive, args)
     innermost = current.get()
     if innermost is not top:

@@ -76,6 +76,8 @@ _counting = ShortLock()
 # How many watches are open in any thread. Calls test this before the context variable: it is
 # quicker, and tracing compilers can follow it.
 watchers = 0
+traps = 0
+"""How many of those watches are traps. Every capture is a watch, and few are in a trap."""
 
 revision = 0
 """A count of the routes and rules that users add. If it changes, programs choose routes again."""
@@ -83,15 +85,16 @@ revision = 0
 
 @contextmanager
 def _watching(**changes: Any) -> Iterator[None]:
-    global watchers
+    global watchers, traps
+    trapping = changes.get("trap") is not None
     token = _watch.set(replace(_watch.get(), **changes))
     with _counting.lock:
-        watchers += 1
+        watchers, traps = watchers + 1, traps + trapping
     try:
         yield
     finally:
         with _counting.lock:
-            watchers -= 1
+            watchers, traps = watchers - 1, traps - trapping
         _watch.reset(token)
 
 
@@ -131,7 +134,7 @@ def trapping(trap: Trap) -> AbstractContextManager[None]:
 
 
 def trap() -> Trap | None:
-    """The open trap, unless this is portarr's own work for some line. Test `watchers` first."""
+    """The open trap, unless this is portarr's own work for some line. Test `traps` first."""
     return _watch.get().trap if blamed.get() is None else None
 
 

@@ -106,7 +106,7 @@ def value_and_grad(
         stops = _stops
         arrays = [leaves[i] for i in chosen]
         loss, others, found = autodiff_of(backend).value_and_grad(on_watched_arrays, arrays)
-        if routes.watchers and (trap := routes.trap()) and autodiff_of(backend) is not TAPED:
+        if routes.traps and (trap := routes.trap()) and autodiff_of(backend) is not TAPED:
             again = functools.partial(TAPED.value_and_grad, on_watched_arrays, arrays)
             trap.search((params, args, kwargs), (loss, found), again)
         if stops == _stops and all(grad is None for grad in found):

@@ -26,7 +26,7 @@ from portarr.dispatch.lines import user_line
 from portarr.dispatch.op import Op
 from portarr.dispatch.primitive import Primitive, Pull, bind
 from portarr.dispatch.registry import backend_of, find_backend
-from portarr.dispatch.watching import has_users_code, run_for, run_watched, tracing
+from portarr.dispatch.watching import run_for, run_watched, tracing
 from portarr.errors import GradientError, PortarrError
 from portarr.grad.backward import Backward, Node
 from portarr.primitives import elementwise, shapes
@@ -110,7 +110,7 @@ class Tape(Interpreter):
             elif type(x) not in ATOMS:
                 values[i] = self.keep(self.lowered(x, primitive))
         y, pull = primitive.linearise(values, wanted)
-        if pull and has_users_code(primitive):
+        if pull and primitive.has_users_code:
             pull = _watched(pull)
         return self._results(primitive, y, tuple(parents), pull)
 

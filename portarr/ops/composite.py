@@ -20,7 +20,7 @@ class Composite(Op[..., Any]):
     announced = False
 
     def __call__(self, *args: Any) -> Any:
-        if routes.watchers and (trap := routes.trap()):
+        if routes.traps and (trap := routes.trap()):
             return trap.call(self.name, self, *args)
         backend = common_backend(self.name, args)
         if isinstance(backend, Wrapper):

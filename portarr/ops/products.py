@@ -68,7 +68,7 @@ _matmul.batch = lambda size, mapped, a, b: with_fewest_matrices(_matmul, *aligne
 _known = KnownRoutes(_matmul)
 
 
-@checks_for(_matmul)
+@checks_for(_matmul, bare=True)
 def matmul(a: A, b: A) -> A:
     """`a @ b`. Integers are exact, and half precision accumulates in float32.
 
@@ -131,7 +131,7 @@ def _check_out(out: Array, shape: tuple[int, ...], dtype: str, *inputs: Array) -
 _known_batched = KnownRoutes(_batched_matmul, None, 1, 1, None)
 
 
-@checks_for(_batched_matmul)
+@checks_for(_batched_matmul, bare=True)
 def batched_matmul(
     a: A,
     b: A,

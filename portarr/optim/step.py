@@ -99,7 +99,7 @@ def advance(
     delta: bool = False,
 ) -> tuple[State, Any]:
     """`update`; with `delta`, the tree has what to add to each parameter that takes a step."""
-    if routes.watchers and (trap := routes.trap()):
+    if routes.traps and (trap := routes.trap()):
         tried = trap.call("update", advance, state, params, grads, False, tied_grads, delta)
         with blaming(user_line()):  # only a step that has passed may write
             return advance(state, params, grads, True, tied_grads, delta) if inplace else tried

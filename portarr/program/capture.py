@@ -42,6 +42,8 @@ from portarr.tree.structure import token
 _SHAPED = {shapes.reshape, shapes.broadcast_to, shapes.part, elementwise.astype}
 """What does nothing if its result has the type of its argument."""
 _PLAIN = frozenset({tuple, int, float, bool, str, type(None)})
+_Results = dict[tuple[Value, ...], tuple[Value, ...]]
+"""Those of the nodes that have one pattern, by their operands."""
 
 
 class Capture(Interpreter):
@@ -62,8 +64,8 @@ class Capture(Interpreter):
         self.late: list[tuple[Late, Value]] = []
         """The inputs that are made of late numbers."""
         self._known: dict[Hashable, Any] = {}
-        self._outcomes: dict[Hashable, tuple[tuple[object, ...], Any, list[Type]]] = {}
-        """For each pattern of node: that pattern, the form of its result, and the types in it."""
+        self._outcomes: dict[Hashable, tuple[tuple[object, ...], Any, list[Type], _Results]] = {}
+        """For each pattern of node: it, the form of its result, the types in that, and its uses."""
         self._equal: dict[Value, Value] = {}
         self._in_place: set[Value] = set()
         """The values that a donated input has been given."""
@@ -143,34 +145,32 @@ class Capture(Interpreter):
         return pruned(Program(self.site, inputs, nodes, values, self.closed))
 
     def apply(self, primitive: Primitive, args: Sequence[Any]) -> Any:
-        return run_for(primitive, self._applied, args)
+        return run_for(primitive, self._node if primitive.infer else self._operation, args)
 
-    def _applied(self, primitive: Primitive, args: Sequence[Any]) -> Any:
-        infer: Any = primitive.infer
-        if infer is None and isinstance(primitive, Op):
-            return self._operation(primitive, args)
-        return self._node(primitive, args, infer)
-
-    def _node(self, primitive: Primitive, args: Sequence[Any], infer: Callable[..., Any]) -> Any:
-        values: list[Any] = []
+    def _node(self, primitive: Primitive, args: Sequence[Any], infer: Any = None) -> Any:
         parts: list[object] = [primitive]
-        types: list[object] = [primitive]
+        values, operands, cls = [], [], self.cls
         for x in args:
-            is_mine = type(x) is self.cls and x.interpreter is self
+            is_mine = type(x) is cls and x.interpreter is self
             values.append(value := x.held if is_mine else self._argument(x, primitive))
-            is_array = type(value) is Value
-            parts.append(value if is_array else token(value))
-            types.append(value.type if is_array else parts[-1])
-        if (outcome := self._outcomes.get(pattern := tuple(types))) is None:
+            if type(value) is Value:
+                operands.append(value)
+                parts.append(value.type)
+            else:
+                parts.append(token(value))
+        if (outcome := self._outcomes.get(pattern := tuple(parts))) is None:
             made: list[Type] = []
-            outcome = self._outcomes[pattern] = pattern, _form(infer(*args), made), made
-        pattern, form, made = outcome
+            form = _form((infer or primitive.infer)(*args), made)
+            outcome = self._outcomes[pattern] = pattern, form, made, {}
+        pattern, form, made, known = outcome
         if primitive in _SHAPED and values[0].type == made[0]:
             return self.wrap(values[0], made[0])
-        if (results := self._known.get(key := tuple(parts))) is None:
-            results = self._known[key] = tuple(map(Value, made))
-            line = user_line()
-            self.nodes.append(Node(primitive, tuple(values), results, form, line, None, pattern))
+        if (results := known.get(key := tuple(operands))) is None:
+            results = known[key] = (Value(made[0]),) if form is Slot else tuple(map(Value, made))
+            given = key if len(key) == len(values) else tuple(values)
+            self.nodes.append(
+                Node(primitive, given, results, form, user_line(), None, pattern, key)
+            )
         if form is Slot:
             return self.wrap(results[0], made[0])
         return refilled(form, map(self.wrap, results, made))
@@ -182,11 +182,12 @@ class Capture(Interpreter):
             raise self.refusal(f"an array cannot be made on {x} in a program for {self.site}")
         return self.value_of(x, primitive) if find_backend(x) else Late.read(x)
 
-    def _operation(self, op: Op[..., Any], args: Sequence[Any]) -> Any:
+    def _operation(self, op: Any, args: Sequence[Any]) -> Any:
+        """An `Op` that has no rule for its types."""
         self.backend.load_routes()
         routed = op.candidates.get(self.backend.name) or self._is_lowered(op, args)
         if routed or (op.gradient_rule and not op.ours):
-            args = [*map(Late.read, args)]
+            args = [*map(Late.read, args)] if Late in map(type, args) else args
             if op.ours:
                 infer = op.result_types or functools.partial(self._inferred, op)
                 return self._node(op, args, infer)

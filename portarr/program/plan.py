@@ -223,7 +223,7 @@ def _reusing(program: Program) -> Program:
         until = max([i, *(last.get(y, i) for y in node.results)])
         for x in node.operands:
             last[x] = max(last.get(x, i), until if x in shared else i)
-    owner, nodes = owners(program), []
+    owner, nodes = owners(program.nodes), []
     base: dict[Value, Value] = {}
     for i, node in enumerate(program.nodes):
         if node.is_view:

@@ -74,10 +74,12 @@ class Node:
         line: Line,
         route: Route | None = None,
         pattern: Hashable = None,
+        operands: Sequence[Value] = (),
     ) -> None:
+        """The `pattern` and the `operands` follow from the rest, and may be given if known."""
         self.primitive, self.args, self.results = primitive, args, results
         self.form, self.line, self.route, self._pattern = form, line, route, pattern
-        self.operands = [x for x in args if type(x) is Value]
+        self.operands = operands or [x for x in args if type(x) is Value]
 
     def _replace(self, **changes: Any) -> "Node":
         """Another node, as a named tuple would give."""
@@ -87,7 +89,7 @@ class Node:
     def routed(self, route: Route | None) -> "Node":
         """The same call, with a note of the route that it takes."""
         known = self.primitive, self.args, self.results, self.form, self.line
-        return Node(*known, route, self._pattern)
+        return Node(*known, route, self._pattern, self.operands)
 
     @property
     def pattern(self) -> Hashable:
@@ -149,7 +151,7 @@ class Program:
     @property
     def read(self) -> set[Value]:
         """The values that a node or the result needs."""
-        return {*self.outputs, *(x for node in self.nodes for x in node.operands)}
+        return {*self.outputs}.union(*[node.operands for node in self.nodes])
 
     @property
     def for_any_shape(self) -> bool:
@@ -221,6 +223,13 @@ class Program:
             if isinstance(node.primitive, (Nested, Kernels)):
                 for body in node.programs:
                     yield from body.everywhere()
+
+    def primitives(self) -> set[Primitive]:
+        """Those of its nodes `everywhere`."""
+        found = {node.primitive for node in self.nodes}
+        bodies = [body for x in found if isinstance(x, Nested) for body in x.bodies]
+        bodies += [x.inside for x in found if isinstance(x, Kernels)]
+        return found.union(*[body.primitives() for body in bodies])
 
     def __call__(self, *inputs: Any) -> list[Array]:
         known = self.constants | dict(zip(self.inputs, inputs, strict=True))

@@ -63,7 +63,7 @@ class Runner:
                 return function(*inputs)
 
         bare = all(isinstance(node.primitive, Kernels) for node in plan.program.nodes)
-        bare = bare and not any(type(x.primitive) is LibraryCall for x in plan.program.everywhere())
+        bare = bare and LibraryCall not in map(type, plan.program.primitives())
         how = "a plan of the backend's own calls and of kernels"
         return Executable(plan.program, function if bare else run, how)
 

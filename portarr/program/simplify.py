@@ -1,6 +1,7 @@
 """Passes over a program that every backend needs, and what they know of its memory."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from portarr.dispatch.interpreter import Slot, Type
 from portarr.dispatch.lines import user_line
@@ -35,10 +36,10 @@ def may_alias(node: Node) -> bool:
     return isinstance(primitive, Nested) and not primitive.gives_new_arrays
 
 
-def owners(program: Program) -> dict[Value, Value]:
-    """For each value in memory that the program made and may write, the value it is a view of."""
+def owners(nodes: Iterable[Node]) -> dict[Value, Value]:
+    """For each value in memory that the nodes made and may write, the value it is a view of."""
     found: dict[Value, Value] = {}
-    for node in program.nodes:
+    for node in nodes:
         if not node.is_view:
             for y in () if may_alias(node) else node.results:
                 found[y] = y
@@ -47,9 +48,19 @@ def owners(program: Program) -> dict[Value, Value]:
     return found
 
 
+def _behind_outputs(program: Program) -> list[Node]:
+    """The nodes that make the outputs, and what those are views of."""
+    wanted, nodes = set(program.outputs), []
+    for node in reversed(program.nodes):
+        if not wanted.isdisjoint(node.results):
+            nodes.append(node)
+            wanted.update(node.args[:1] if node.is_view else ())
+    return nodes[::-1]
+
+
 def with_new_outputs(program: Program) -> Program:
     """The program with a copy of each output that would share its memory with anything else."""
-    owner, taken, outputs = owners(program), set(), []
+    owner, taken, outputs = owners(_behind_outputs(program)), set(), []
     copies: dict[Value, list[Node]] = {}
     for y in program.outputs:
         if y not in taken and (y.donated or (y in owner and owner[y] not in taken)):

@@ -44,7 +44,10 @@ def _compared_with_themselves(program: Program) -> set[Value]:
 def with_compared_values_materialised(program: Program) -> Program:
     """The program in which no comparison can see two roundings of one value."""
     compared, nodes = _compared_with_themselves(program), []
-    for node in program.with_bodies(with_compared_values_materialised).nodes:
+    program = program.with_bodies(with_compared_values_materialised)
+    if not compared:
+        return program
+    for node in program.nodes:
         if compared.isdisjoint(node.results):
             nodes.append(node)
             continue

@@ -100,7 +100,7 @@ class Namespace:
 
         @functools.wraps(function)
         def lifted(*args: Any, **options: Any) -> Any:
-            if routes.watchers and (trap := routes.trap()):
+            if routes.traps and (trap := routes.trap()):
                 return trap.call(name, lifted, *args, **options)
             try:
                 given = args if args and isinstance(args[0], Traced) else with_first_lifted(args)

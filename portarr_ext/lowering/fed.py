@@ -57,7 +57,7 @@ def with_fed_products(program: Program) -> Program:
             if primitive.name not in VIEWS or node.args[0] in computed:
                 computed.add(node.results[0])
         elif isinstance(primitive, Op) and primitive.ours and primitive.name in _PRODUCTS:
-            fed_sides = [i for i in (1, 0) if node.args[i] in computed]
+            fed_sides = [i for i in (1, 0) if node.args[i] in computed and _has_lines(node, i)]
             for position in sorted(fed_sides, key=lambda i: -_size(node.args[i])):
                 feed = _feed(node.args[position], makers)
                 if feed and _repays(node, position, feed, uses):
@@ -68,7 +68,7 @@ def with_fed_products(program: Program) -> Program:
                     node = node._replace(primitive=fed, args=tuple(inputs))
                     absorbed.update(inner.results[0] for inner in feed.nodes)
                     break
-        elif any(map(_has_product, node.programs)):
+        elif isinstance(primitive, Nested) and any(map(_has_product, primitive.bodies)):
             node = node.with_bodies(with_fed_products)
         nodes.append(node)
     if not absorbed:
@@ -82,7 +82,7 @@ def with_fed_products(program: Program) -> Program:
 
 
 def _has_product(program: Program) -> bool:
-    return any(node.primitive.name in _PRODUCTS for node in program.everywhere())
+    return any(primitive.name in _PRODUCTS for primitive in program.primitives())
 
 
 def _size(x: Value) -> int:
@@ -116,36 +116,44 @@ def _takes_no_work(node: Node) -> bool:
 def _feed(operand: Value, makers: Mapping[Value, Node]) -> _Feed | None:
     """The cheap nodes that compute an operand from some array that has nearly as many elements."""
     size = _size(operand)
-    if operand not in makers or size < _FEWEST_ELEMENTS or operand.type.dtype not in FLOATING:
+    if operand not in makers or operand.type.dtype not in FLOATING:
         return None
     nodes: dict[Value, Node] = {}
     roots: dict[Value, None] = {}
+    waiting: list[Value | Node] = [operand]  # a node waits behind its operands
     steps = 0
-
-    def visit(x: Value) -> None:
-        nonlocal steps
-        if x not in makers or _MOST_PACKED * _size(x) < size:
+    while waiting and steps <= _MOST_STEPS:
+        if isinstance(x := waiting.pop(), Node):
+            nodes[x.results[0]] = x
+        elif x not in makers or _MOST_PACKED * _size(x) < size:
             roots[x] = None
-        elif (steps := steps + 1) <= _MOST_STEPS:
-            for arg in makers[x].operands:
-                visit(arg)
-            nodes[x] = makers[x]
-
-    visit(operand)
+        else:
+            waiting += makers[x], *reversed(makers[x].operands)
+            steps += 1
     if steps > _MOST_STEPS or all(map(_takes_no_work, nodes.values())):
         return None
     is_outer = all(_MOST_PACKED * _size(x) < size for x in roots)
     return None if is_outer else _Feed([*nodes.values()], [*roots])
 
 
-def _repays(product: Node, position: int, feed: _Feed, uses: Mapping[Value, int]) -> bool:
+def _lines_and_uses(product: Node, position: int) -> tuple[int, int]:
+    """How many rows or columns of the result an operand has, and how often each element is used."""
     operand, (result,) = product.args[position], product.results
-    if sum(product.operands.count(node.results[0]) for node in feed.nodes) > 1:
-        return False
-    lines = result.type.shape[position - 2]
     uses_of_each = _size(result) * product.args[0].type.shape[-1] // _size(operand)
-    # The operand's lines will be a tile's columns, which a left operand's are not otherwise.
-    if lines < min(uses_of_each, _MANY_COLUMNS if position else math.inf):
+    return result.type.shape[position - 2], uses_of_each
+
+
+def _has_lines(product: Node, position: int) -> bool:
+    """The operand's lines will be a tile's columns, which a left operand's are not otherwise."""
+    if _size(product.args[position]) < _FEWEST_ELEMENTS:
+        return False
+    lines, uses_of_each = _lines_and_uses(product, position)
+    return lines >= min(uses_of_each, _MANY_COLUMNS if position else math.inf)
+
+
+def _repays(product: Node, position: int, feed: _Feed, uses: Mapping[Value, int]) -> bool:
+    operand, (lines, uses_of_each) = product.args[position], _lines_and_uses(product, position)
+    if sum(product.operands.count(node.results[0]) for node in feed.nodes) > 1:
         return False
     if 3 * sum(map(_bytes, feed.roots)) <= 2 * _bytes(operand):
         return True

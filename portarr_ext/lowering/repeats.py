@@ -53,19 +53,14 @@ def with_blocks(program: Program) -> Program:
     in_c_order.update(*(node.operands for node in nodes if isinstance(node.primitive, Rows)))
 
     def run_at(span: range) -> _Run:
-        places: dict[Value, int] = {}
-        inputs, outputs, wiring = [], [], []
-        for node in nodes[span.start : span.stop]:
-            for x in node.operands:
-                if x not in places:
-                    places[x] = len(places)
-                    inputs += [] if x in program.constants else [x]
-                wiring.append(places[x])
-            for y in node.results:
-                places[y] = len(places)
-                outputs += [y] if last_read.get(y, 0) >= span.stop else []
+        inside = nodes[span.start : span.stop]
+        read = [x for node in inside for x in node.operands]
+        made = [y for node in inside for y in node.results]
+        places = dict(zip(dict.fromkeys(made + read), itertools.count()))
+        inputs = [x for x in [*places][len(made) :] if x not in constants]
+        outputs = [y for y in made if last_read.get(y, 0) >= span.stop]
         results = [(places[y], y in in_c_order) for y in outputs]
-        key = tuple(labels[span.start : span.stop]), tuple(wiring), tuple(results)
+        key = tuple(labels[span.start : span.stop]), (*map(places.get, read),), tuple(results)
         return _Run(span, inputs, outputs, key)
 
     runs = [*map(run_at, _repeats(nodes, labels, starts))]

@@ -10,12 +10,12 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from portarr.dispatch import routes
 from portarr.dispatch.op import Op
 from portarr.plugin import (
+    PRIMITIVES,
     Array,
     Arrays,
     Kernels,
     Nested,
     Node,
-    Primitive,
     Program,
     Rows,
     Slot,
@@ -32,13 +32,25 @@ from portarr_ext.lowering.repeats import with_blocks
 from portarr_ext.lowering.routine import Memory, Routine
 from portarr_ext.lowering.views import View
 
-_FREE = {"full", "arange", "literal", "reshape", "permute_dims", "broadcast_to", "flip", "part"}
+_FREE = {
+    PRIMITIVES[name]
+    for name in (
+        "full",
+        "arange",
+        "literal",
+        "reshape",
+        "permute_dims",
+        "broadcast_to",
+        "flip",
+        "part",
+    )
+}
 """What a kernel needs no memory for, and so repeats for itself."""
 
 
 def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int, int]) -> Kernels:
     """A program as one call of a target's kernels."""
-    work = [node.primitive for node in inside.nodes if not _is_free(node)]
+    work = [node.primitive for node in inside.nodes if node.primitive not in _FREE]
     alone = len(work) == 1 and isinstance(work[0], Rows) and not work[0].is_step
     types, name = [x.type for x in inside.inputs], target.name.replace(" ", "_")
 
@@ -64,16 +76,14 @@ def _kernels(target: Target, memory: Memory, inside: Program, over: Mapping[int,
     return Kernels(name, inside, run)
 
 
-def _is_free(node: Node) -> bool:
-    return node.primitive.name in _FREE and type(node.primitive) is Primitive
-
-
 def _taken(program: Program, target: Target) -> Iterator[bool]:
     """Whether the target takes each node. It is asked once for those that are alike."""
     answers: dict[Hashable, bool] = {}
     for node in program.nodes:
         if (answer := answers.get(pattern := node.pattern)) is None:
-            allowed = not target.limit or isinstance(node.primitive, Rows) or _is_free(node)
+            allowed = (
+                not target.limit or isinstance(node.primitive, Rows) or node.primitive in _FREE
+            )
             answer = answers[pattern] = allowed and target.takes(node, program.site.backend)
         yield answer
 
@@ -93,7 +103,7 @@ def _runs(program: Program, taken: Sequence[bool]) -> Iterator[Node | list[Node]
     views: list[Node] = []
     for node, is_taken in zip(program.nodes, taken, strict=True):
         depends = not pending.isdisjoint(node.operands)
-        if is_taken and _is_free(node):
+        if is_taken and node.primitive in _FREE:
             if depends:
                 views.append(node)
                 pending.update(node.results)
@@ -140,7 +150,9 @@ def segmented(program: Program, target: Target, memory: Memory) -> Program:
     program = dataclasses.replace(program, nodes=planned)
     items = [*_runs(program, taken)]
     order = {node.results[0]: i for i, node in enumerate(program.nodes) if node.results}
-    free = {x.results[0]: x for x in itertools.compress(program.nodes, taken) if _is_free(x)}
+    free = {
+        x.results[0]: x for x in itertools.compress(program.nodes, taken) if x.primitive in _FREE
+    }
 
     def with_views(run: list[Node]) -> list[Node]:
         found, waiting = {}, [x for node in run for x in node.operands]
@@ -154,7 +166,7 @@ def segmented(program: Program, target: Target, memory: Memory) -> Program:
     needed, nodes = set(program.outputs), list[Node]()
     for item in reversed(items):
         if isinstance(item, Node):
-            own = [] if _is_free(item) and item.results[0] not in needed else [item]
+            own = [] if item.primitive in _FREE and item.results[0] not in needed else [item]
         else:
             results = dict.fromkeys(y for node in item for y in node.results if y in needed)
             made = [*dict.fromkeys([*filter(results.__contains__, program.outputs), *results])]

@@ -167,3 +167,31 @@ def test_nodes_that_are_alike_keep_their_own_lines():
     compiled(X, X + 1)
     lines = [node.line.number for node in compiled._captures._programs.all()[0].program.nodes]
     assert lines == [first] * (len(lines) // 2) + [first + 1] * (len(lines) // 2)
+
+
+class _Axis(int):
+    def __int__(self):
+        return _LENGTH - 2
+
+
+def test_a_users_code_that_an_operations_checks_call_is_watched(monkeypatch):
+    x = np.arange(6.0).reshape(2, 3)
+    f = pa.compile(lambda x: pa.softmax(x, axis=_Axis()))
+    for axis in 0, 1:
+        monkeypatch.setitem(globals(), "_LENGTH", axis + 2)
+        assert_close(f(x), np.exp(x) / np.exp(x).sum(axis, keepdims=True))
+
+
+def test_the_watch_goes_on_after_an_operation_has_refused_its_arguments():
+    settings = {"scale": 2.0}
+
+    @pa.compile
+    def f(x):
+        try:
+            return pa.linear(x, x)
+        except pa.ArgumentError:
+            return x * settings["scale"]
+
+    for settings["scale"] in 2.0, 3.0, 3.0:
+        assert_close(f(X), X * settings["scale"])
+    assert f._captures.count == 2
