@@ -160,7 +160,8 @@ class Capture(Interpreter):
                 parts.append(token(value))
         if (outcome := self._outcomes.get(pattern := tuple(parts))) is None:
             made: list[Type] = []
-            form = _form((infer or primitive.infer)(*args), made)
+            rule: Any = infer or primitive.infer
+            form = _form(rule(*args), made)
             outcome = self._outcomes[pattern] = pattern, form, made, {}
         pattern, form, made, known = outcome
         if primitive in _SHAPED and values[0].type == made[0]:
