@@ -1,5 +1,6 @@
 """The random programs reach all that they should, and a wrong kernel would not get past them."""
 
+import functools
 import itertools
 import re
 import subprocess
@@ -11,19 +12,18 @@ import portarr as pa
 from portarr.dispatch.op import built_in
 from portarr.dispatch.primitive import PRIMITIVES
 from portarr_conformance.random_programs import check
+from portarr_ext.host.rules import HOST
 from portarr_ext.lowering import steps
 from portarr_ext.lowering.builder import Builder
 
 DTYPES = pa.Device("numpy").dtypes
 SEEDS = range(2000)
-WITH_PAIRS = [
-    *(0, 1, 2, 3, 4, 5, 16, 23, 49, 53, 54, 57, 62, 91, 110, 129, 194, 232, 259, 281, 378, 388),
-]
+WITH_PAIRS = [41, 53, 57, 164, 176, 201, 259, 405, 689]
+WITH_RULES = [6, 11, 23, 28, 41, 91, 170, 198, 256, 266, 341, 349, 447, 458, 629, 737]
 WITH_PRIMITIVES = [
-    *(0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12, 14, 17, 18, 21, 24, 25, 26, 27, 28, 31, 35, 41, 42),
-    *(49, 53, 56, 58, 69, 74, 76, 81, 86, 88, 89, 95, 97, 99, 101, 108, 112, 114, 119, 125),
-    *(132, 144, 145, 150, 152, 164, 174, 182, 188, 224, 229, 287, 310, 317, 344, 400, 402),
-    *(417, 476, 548, 593),
+    *(3, 5, 6, 12, 18, 20, 28, 29, 31, 39, 41, 49, 58, 67, 83, 84, 91, 95, 101, 103, 140, 145),
+    *(159, 168, 170, 184, 204, 262, 266, 271, 282, 295, 296, 314, 326, 327, 349, 353, 366, 381),
+    *(385, 400, 417, 438, 447, 458, 537, 629, 737),
 ]
 """The seeds that are tried first. After a change to the kinds, a test goes on through the others,
 which takes minutes, and prints a new list for `pytest -s`."""
@@ -82,6 +82,21 @@ def test_every_kind_meets_every_other_in_one_kernel_and_is_right(monkeypatch):
         if failure := check.failure(seed, "numpy"):
             pytest.fail(failure, pytrace=False)
     assert not unmet
+
+
+def test_every_rule_of_the_host_kernels_is_used_and_is_right(monkeypatch):
+    unused = {*HOST.rules.lowers} - {"real", "imag", "conj"}  # complex arrays have formulas
+
+    def noting(name, lower, *args):
+        unused.discard(name)
+        return lower(*args)
+
+    for name, lower in HOST.rules.lowers.items():
+        monkeypatch.setitem(HOST.rules.lowers, name, functools.partial(noting, name, lower))
+    for seed in until_empty(unused, WITH_RULES):
+        if failure := check.failure(seed, "numpy"):
+            pytest.fail(failure, pytrace=False)
+    assert not unused
 
 
 @pytest.mark.filterwarnings("ignore:the loss does not depend")

@@ -663,7 +663,7 @@ def _latest(draft: Draft, like: Value) -> Value:
 @kind(2)
 def scanned(draft: Draft) -> None:
     xs = draft.floating(1)
-    if xs.shape[0] > 17:
+    if xs.shape[0] > (17 if draft.depth else 33):
         raise Unusable
     carry, ys = draft.array(xs.shape[1:], xs.dtype), []
 
@@ -678,11 +678,15 @@ def scanned(draft: Draft) -> None:
 
 @kind(1)
 def looped(draft: Draft) -> None:
-    x, turns = draft.floating(), draft.index(4, ())
+    """A loop whose two arrays may change places, or a batch of loops of different lengths."""
+    x, turns = draft.floating(), draft.index(4, draft.choice([(), (), (3,)]))
+    draft.limit((*turns.shape, *x.shape))
     name, text = draft.function([(x, "")], lambda own: f"xp.tanh({_latest(draft, own)})")
-    functions = f"lambda c: c[0] > 0, lambda c: (c[0] - 1, {name}(c[1]))"
+    new = draft.choice([f"{name}(c[1]), c[2]", f"{name}(c[2]), c[1]"])
+    functions = f"lambda c: c[0] > 0, lambda c: (c[0] - 1, {new})"
     bound = draft.choice([2, 3, 40, 40])  # the kernels of a long loop are merged
-    call = f"pa.while_loop({functions}, ({turns}, {x}), max_steps={bound})[1]"
+    loop = f"lambda n: pa.while_loop({functions}, (n, {x}, {x}), max_steps={bound})[1]"
+    call = f"pa.vmap({loop}, (0,), 0)({turns})" if turns.ndim else f"({loop})({turns})"
     draft.assign(f"{text}\n{{0}} = {call}", [x.dtype])
 
 
