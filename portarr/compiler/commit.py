@@ -2,10 +2,8 @@
 
 import dataclasses
 
-from portarr.dispatch.dtypes import INTEGER
 from portarr.dispatch.op import Op
 from portarr.flow.nodes import While
-from portarr.primitives import elementwise
 from portarr.program.program import Node, Program, Value
 
 
@@ -16,9 +14,8 @@ def _may_raise(node: Node) -> bool:
         for routes in primitive.candidates.values()
         for route in routes
     )
-    negative_power = primitive is elementwise.pow and node.results[0].type.dtype in INTEGER
     inside = any(_may_raise(inner) for body in node.programs for inner in body.nodes)
-    return primitive.raises or users_route or negative_power or inside
+    return node.raises or users_route or inside
 
 
 def _overwrites_an_input(node: Node) -> bool:

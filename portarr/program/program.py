@@ -12,6 +12,7 @@ from portarr.dispatch.interpreter import Site, Slot, Type
 from portarr.dispatch.lines import Line, blamed
 from portarr.dispatch.primitive import Primitive, bind
 from portarr.dispatch.routes import Route
+from portarr.primitives import elementwise
 from portarr.standard.standin import UNKNOWN
 from portarr.tree.structure import token
 
@@ -105,6 +106,13 @@ class Node:
         return self.primitive.view or self.primitive.may_pass_on
 
     @property
+    def raises(self) -> bool:
+        """Whether it may raise for some values, as an integer does for a negative power."""
+        if self.primitive is elementwise.pow and type(power := self.args[1]) is Value:
+            return power.type.dtype.startswith("int")
+        return self.primitive.raises
+
+    @property
     def programs(self) -> Sequence["Program"]:
         """The bodies of a `Nested` primitive, or what is inside `Kernels`."""
         if isinstance(self.primitive, Nested):
@@ -166,7 +174,7 @@ class Program:
     @property
     def raises(self) -> bool:
         """Whether it may raise for some values."""
-        return any(node.primitive.raises for node in self.nodes)
+        return any(node.raises for node in self.nodes)
 
     @cached_property
     def key(self) -> Hashable:

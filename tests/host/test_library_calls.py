@@ -171,3 +171,20 @@ def test_ctrl_c_ends_an_endless_loop_of_calls():
     with pytest.raises(KeyboardInterrupt):
         f(-np.eye(2), np.array(5.0))
     assert f(-np.eye(2), np.array(1.0))[1, 1] == 1
+
+
+@DEVICES
+@pytest.mark.parametrize("powers", [[1, -1, 3], [-1, -2, -3]])
+def test_an_example_that_skips_a_negative_power_raises_nothing(powers, device):
+    def branch(n):
+        return pa.cond(n >= 0, lambda: 2**n, lambda: 0 * n)
+
+    def loop(n):
+        return pa.while_loop(
+            lambda c: c[0] >= 0, lambda c: (c[0] - 1, c[1] + 2 ** c[0]), (n, 0 * n)
+        )
+
+    given = pa.to_device(np.array(powers, np.int32), device)
+    for transform in pa.vmap, lambda f: pa.compile(pa.vmap(f)):
+        assert_close(transform(branch)(given), [2**n if n >= 0 else 0 for n in powers])
+        assert_close(transform(loop)(given)[1], [sum(2**k for k in range(n + 1)) for n in powers])
