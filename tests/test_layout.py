@@ -151,7 +151,7 @@ SHARED = {
     "program.stepper": "stepper_of",
     "tree.classify": "action_of",
     "tree.collector": "uncollected",
-    "tree.flat": "pick replaced_at",
+    "tree.flat": "pick picker replaced_at",
     "tree.kinds": "DictKind Sealed TupleKind",
     "tree.objects": "RecordKind",
     "tree.overlap": "overlaps",

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from portarr.plugin import Array, Arrays, Pullback, Subprogram
-from portarr.tree.flat import pick, replaced_at
 from portarr_ext.mlx import backend
 from portarr_ext.mlx.evaluation import retaining_graphs
 
@@ -30,16 +29,20 @@ def _gradients(
     pullback: Pullback, residuals: Arrays, inputs: Arrays, used: list[int], dys: Arrays
 ) -> Arrays:
     """The gradient of each input, as a step that MLX can differentiate again."""
-    count, unused = len(inputs), [None] * len(pullback.subprogram.made)
+    count, results = len(inputs), range(len(pullback.subprogram.made))
 
     def from_inputs(*given: Array, kept: Arrays | None = None) -> Arrays:
-        seeds = replaced_at(unused, used, given[count:])
+        seeds = [*map(dict(zip(used, given[count:], strict=True)).get, results)]
         found = pullback(given[:count], kept, seeds, unseen=kept is not None)
         known = {i: dx for i, dx in zip(pullback.wanted, found, strict=True) if dx is not None}
         return [known[i] if i in known else mx.zeros_like(x) for i, x in enumerate(inputs)]
 
     def gradients(given: list[Array], needed: list[int], seeds: Arrays) -> Arrays:
-        return mx.vjp(lambda *arrays: pick(from_inputs(*arrays), needed), given, [*seeds])[1]
+        def of_needed(*arrays: Array) -> Arrays:
+            found = from_inputs(*arrays)
+            return [found[i] for i in needed]
+
+        return mx.vjp(of_needed, given, [*seeds])[1]
 
     if backend.recorder(dys):
         return from_inputs(*inputs, *dys)
@@ -61,7 +64,7 @@ def _step(results: Arrays, f: Callable[..., Arrays], inputs: list[Array], rule: 
     def gradients(given: list[Array], dys: list[Array], ys: list[Array]) -> Arrays:
         used = sorted(reached)
         reached.clear()
-        return [*rule(given, used, pick(dys, used))]
+        return [*rule(given, used, [dys[i] for i in used])]
 
     @step.jvp
     def tangents(given: list[Array], moves: list[Array | None]) -> Arrays:
