@@ -97,7 +97,7 @@ def test_no_spelling_makes_a_copy(unpack, rows):
     x, (q, scale) = normal(rows, IN), SPELLINGS[unpack]
     y, most = held(lambda x, *w: pa.linear(x, unpack(pa.namespace(x), *w)), x, q, scale)
     assert_near(y, x.astype(float) @ unpack(np, q, scale).T)
-    assert most < 2 * OUT * IN
+    assert most < 3 * OUT * IN  # a copy takes 4, and a region may reserve a megabyte of scratch
 
 
 @pytest.mark.parametrize("rows", [1, 9])
