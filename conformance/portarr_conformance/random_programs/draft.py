@@ -129,6 +129,10 @@ class Draft:
         if not 0 < math.prod(shape) <= times * self._most_elements or len(shape) > 4:
             raise Unusable
 
+    def allow(self, shape: Sequence[int]) -> None:
+        """Raise the usual most elements, if an array of that shape has more."""
+        self._most_elements = max(self._most_elements, math.prod(shape))
+
     @contextlib.contextmanager
     def _inside(self) -> Iterator[None]:
         before = self._statements, self._visible

@@ -55,12 +55,18 @@ def outer(draft: Draft) -> None:
 def pairwise(draft: Draft) -> None:
     """A function of the distances between two sets of points, often reduced along one of them."""
     width, dtype = draft.between(2, 3), draft.floating().dtype
-    x, y = (draft.array((draft.size(), width), dtype) for _ in range(2))
-    draft.limit((x.shape[0], *y.shape))
+    counts = [draft.size() for _ in range(2)]
+    if draft.chance(0.7):  # so many pairs that they are computed again and not stored
+        counts = [draft.choice([128, 129, 144]) for _ in range(2)]
+        draft.allow((*counts, width))
+    x, y = (draft.array((count, width), dtype) for count in counts)
+    draft.limit((*counts, width))
     apart = draft.add(f"{x}[:, None] - {y}")
     near = draft.add(f"1 / (1 + xp.sum({apart} * {apart}, axis=-1, keepdims=True))")
-    if draft.chance(0.7):
+    if draft.chance(0.5):
         draft.add(f"xp.mean({near} * {apart}, axis={draft.between(0, 1)})")
+    elif draft.chance(0.5):
+        draft.choice([sliced, joined, winners, looped, branched])(draft)
 
 
 @kind(6)
@@ -458,6 +464,13 @@ def quantised(draft: Draft) -> None:
     depth = groups * length
     columns = 1024 // depth + draft.between(1, 20)
     x = draft.array((draft.choice([1, 2, draft.size(33)]), depth), draft.floating().dtype)
+    if draft.chance(0.25):  # with the columns side by side in memory
+        q, scales = (
+            draft.input((depth, columns), "uint8", (0, 255)),
+            draft.array((columns,), x.dtype),
+        )
+        draft.add(f"{x} @ (xp.astype({q}, xp.{x.dtype}) / 256 * {scales})", x.dtype)
+        return
     q = draft.input((columns, groups, length // 2 if form else length), "uint8", (0, 255))
     whole = [
         f"{q} >> 4",
