@@ -74,12 +74,21 @@ def rfft(x: Array, /, n: int | None = None, axis: int = -1, norm: str = "backwar
     return span(fft(x, n, axis, norm), axis_of(axis, x.ndim), _length(x, n, axis) // 2 + 1)
 
 
+def _with_real_ends(half: Array, n: int, axis: int) -> Array:
+    """Drop the imaginary parts that no real signal has, which would spoil the result if large."""
+    k = shapes.arange(site_of(half), half.shape[axis], "int32")
+    k = shapes.reshape(k, shapes.with_length((1,) * half.ndim, axis, half.shape[axis]))
+    is_end = each.logical_or(each.equal(k, 0), each.equal(k, 0 if n % 2 else n // 2))
+    return each.where(is_end, cast(each.real(half), type_of(half).dtype), half)
+
+
 @standard
 def irfft(x: Array, /, n: int | None = None, axis: int = -1, norm: str = "backward") -> Array:
     axis = axis_of(axis, x.ndim)
     n = _length(x, 2 * (x.shape[axis] - 1) if n is None else n, axis)
     half = _resized(x, n // 2 + 1, axis)
     mirrored = each.conj(shapes.flip(span(half, axis, 1, (n + 1) // 2), (axis,)))
+    half = _with_real_ends(half, n, axis)
     whole = shapes.concat(axis, half, mirrored) if n > 2 else half  # no kernel takes an empty array
     return each.real(ifft(whole, n, axis, norm))
 

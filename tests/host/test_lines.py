@@ -51,6 +51,15 @@ def test_real_transforms_of_several_axes_and_their_gradient(norm):
     assert_close(found, (expected.detach(), *torch.autograd.grad(expected, tensor)), rtol=1e-9)
 
 
+@pytest.mark.parametrize("n", [2, 7, 12])
+@pytest.mark.parametrize("ignored", [1e30, np.nan])
+def test_an_inverse_real_transform_ignores_what_no_real_signal_has(n, ignored):
+    z = drawn(n // 2 + 1, 3)
+    z.imag[[0, 0 if n % 2 else -1]] = ignored
+    found = in_kernels(lambda z: pa.namespace(z).fft.irfft(z, n, axis=0), z)
+    assert_within_ulps(found, scipy.fft.irfft(z, n, axis=0), 3)
+
+
 def test_a_length_with_a_large_factor():
     z = drawn(34)
     assert_within_ulps(
