@@ -188,3 +188,14 @@ def test_an_example_that_skips_a_negative_power_raises_nothing(powers, device):
     for transform in pa.vmap, lambda f: pa.compile(pa.vmap(f)):
         assert_close(transform(branch)(given), [2**n if n >= 0 else 0 for n in powers])
         assert_close(transform(loop)(given)[1], [sum(2**k for k in range(n + 1)) for n in powers])
+
+
+def test_a_loop_of_no_steps_raises_for_no_negative_power():
+    @pa.compile
+    def grown(x, power):
+        return pa.while_loop(lambda c: c < 10, lambda c: c + 2**power, x)
+
+    assert grown(np.array(10), np.array(-1)) == 10
+    assert grown(np.array(1), np.array(2)) == 13
+    with pytest.raises(ValueError, match="a power of 0 or more"):
+        grown(np.array(1), np.array(-1))

@@ -41,7 +41,7 @@ def hoisted(
     count = len(body.inputs) - len(closed)
     fixed, before, inside = dict.fromkeys([*body.inputs[count:], *body.constants]), [], []
     for node in body.nodes:
-        pure = not (node.primitive.raises or node.primitive.effect or node.programs)
+        pure = not (node.raises or node.primitive.effect or node.programs)
         small = node.is_view or all(math.prod(y.type.shape) <= _HOISTED for y in node.results)
         if pure and small and all(x in fixed for x in node.operands):
             before.append(node)
