@@ -18,12 +18,12 @@ from portarr_ext.lowering.builder import Builder
 
 DTYPES = pa.Device("numpy").dtypes
 SEEDS = range(2000)
-WITH_PAIRS = [41, 53, 57, 164, 176, 201, 259, 405, 689]
-WITH_RULES = [6, 11, 23, 28, 41, 91, 170, 198, 256, 266, 341, 349, 447, 458, 629, 737]
+WITH_PAIRS = [41, 53, 57, 164, 176, 201, 259, 405, 622, 689]
+WITH_RULES = [5, 6, 11, 23, 28, 41, 54, 91, 170, 198, 256, 266, 341, 349, 447, 458, 629, 737]
 WITH_PRIMITIVES = [
     *(3, 5, 6, 12, 18, 20, 28, 29, 31, 39, 41, 49, 58, 67, 83, 84, 91, 95, 101, 103, 140, 145),
     *(159, 168, 170, 184, 204, 262, 266, 271, 282, 295, 296, 314, 326, 327, 349, 353, 366, 381),
-    *(385, 400, 417, 438, 447, 458, 537, 629, 737),
+    *(385, 400, 417, 438, 447, 458, 537, 629, 737, 50, 65),
 ]
 """The seeds that are tried first. After a change to the kinds, a test goes on through the others,
 which takes minutes, and prints a new list for `pytest -s`."""
