@@ -121,15 +121,18 @@ class Primitive:
         return self._on(backend, *args)
 
     def _on(self, backend: Backend, *args: Any) -> Any:
+        if backend.scope is None or type(args[0]) is Site:
+            return self._unscoped(backend, args)
+        with backend.scope(next(x for x in args if type_backend(x))):
+            return self._unscoped(backend, args)
+
+    def _unscoped(self, backend: Backend, args: Sequence[Any]) -> Any:
         if backend.name in self.spellings:
             return self.spellings[backend.name](*args)
         for half in backend.lacks_half.get(self.name, ()):
             if any(type_backend(x) and dtype_of(x) == half for x in args):
                 return self._in_float32(backend, half, args)
-        if backend.scope is None or type(args[0]) is Site:
-            return as_arrays(self.run(backend.xp, *args))
-        with backend.scope(next(x for x in args if type_backend(x))):
-            return as_arrays(self.run(backend.xp, *args))
+        return as_arrays(self.run(backend.xp, *args))
 
     def _in_float32(self, backend: Backend, half: str, args: Sequence[Any]) -> Array:
         wide = (

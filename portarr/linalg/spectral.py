@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 
 from portarr.dispatch import autodiff
-from portarr.dispatch.arrays import constant, dtype_of
+from portarr.dispatch.arrays import constant, dtype_of, scope_of
 from portarr.dispatch.backend import A, Array
 from portarr.dispatch.calls import lifted
 from portarr.dispatch.dtypes import COMPLEX
@@ -158,11 +158,12 @@ def eigh_apply(f: Callable[[A], A], a: A) -> A:
     def function(x: Array) -> Array:
         return cast(_applied(f, x, matrices), dtype_of(v))
 
-    if followed:
-        change = matmul(linalg.adjoint(v), matmul(cast(matrices - fixed, dtype_of(v)), v))
-        left = matmul(v, _series(function, w, values, change))
-    else:
-        left = v * expand_dims(values, -2)
+    with scope_of(v):
+        if followed:
+            change = matmul(linalg.adjoint(v), matmul(cast(matrices - fixed, dtype_of(v)), v))
+            left = matmul(v, _series(function, w, values, change))
+        else:
+            left = v * expand_dims(values, -2)
     return narrowed(linalg.nan_where(broken, matmul(left, linalg.adjoint(v))), dtype)
 
 

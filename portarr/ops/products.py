@@ -231,7 +231,8 @@ def _batched_matmul_batch(size: int, mapped: Sequence[bool], *args: Any) -> Arra
     (a, b, c), (alpha, beta) = aligned(mapped[:3], args[:3]), args[3:5]
     if not any(mapped[:2]):
         y = _batched_matmul(widened(a), widened(b), None, alpha, 0, None)
-        return narrowed(y + widened(c) * beta, a)
+        with scope_of(c):
+            return narrowed(y + widened(c) * beta, a)
 
     def product(a: Array, b: Array, c: Array | None = None) -> Array:
         return _batched_matmul(a, b, c, alpha, beta, None)
