@@ -84,7 +84,7 @@ def resnet_inference(device: str, batch: int = 1, size: int = 224) -> Workload:
         f"ResNet-18 inference, batch of {batch}",
         called(resnet.infer, device, *args),
         dict(peers),
-        1.2,
+        0.95,
         ("torch",) if on_host else (),
     )
 

@@ -148,12 +148,13 @@ def _task(a: View, columns: int, tile: Tile, cycles: float, whole_rows: bool) ->
     (batch, rows, _), sharing = a.shape, threads.worth(cycles)
     panels, tiles = -(-columns // tile.columns), -(-rows // tile.rows)
     fewest = -(-panels * tile.columns // _most_columns(a, tile))
-    packing = {"none": 0.5, "copy": 2.0, "turn": 4.0, "gather": 10.0}
+    # What it takes to pack `b`, in rows of the product.
+    packing = {"none": 0.5, "copy": 6.0, "turn": 16.0, "gather": 30.0}
 
     def time(split: tuple[int, int]) -> float:
         high, broad = -(-tiles // split[0]), -(-panels // split[1])
         count = batch * -(-tiles // high) * -(-panels // broad)
-        each = high * tile.rows * (broad + packing[tile.a] / 4) + broad * packing[tile.b]
+        each = high * tile.rows * (broad + packing[tile.a] / 12) + broad * packing[tile.b]
         return each * (-(-count // sharing) + 0.1 * (sharing > 1))
 
     least = -(-rows // 1024)

@@ -76,6 +76,8 @@ class _Block(NamedTuple):
     b: Operand | Expression
     depth: Lanes
     adds: Lanes
+    top: Lanes
+    """The first row of the task in that matrix."""
 
 
 def contraction(task: Task, frame: Frame) -> None:
@@ -88,7 +90,7 @@ def contraction(task: Task, frame: Frame) -> None:
         for k in code.range(0, frame.depth, frame.depth_step):
             b = frame.b.at(batch, k) if isinstance(frame.b, Operand) else frame.b
             block = _Block(
-                frame.a.at(batch, k), b, (frame.depth - k).at_most(frame.depth_step), k > 0
+                frame.a.at(batch, k), b, (frame.depth - k).at_most(frame.depth_step), k > 0, top
             )
             for j in code.range(task.left, task.right, tile.columns) if tile.b != "none" else ():
                 panel = b_panels + (j - task.left) * _steps(block.depth, tile.terms)
@@ -160,7 +162,7 @@ def _row_of_tiles(
     origin: Lanes,
     panels: tuple[Pointer, Pointer],
 ) -> None:
-    code, tile, (a, b, count, adds), (a_panel, b_panels) = task.code, frame.tile, block, panels
+    code, tile, (a, b, count, adds, _), (a_panel, b_panels) = task.code, frame.tile, block, panels
     in_place = b if isinstance(b, Operand) and tile.b == "none" else None
     if tile.a == "none":
         rows = [a.first + a.by_lane[i + n] for n in range(tile.rows)]
@@ -191,12 +193,32 @@ def _row_of_tiles(
             for n in range(tile.rows)
             for at in range(0, tile.columns, tile.width)
         ]
-        totals = _tile(tile, frame.c, steps, of_a, of_b)
+        ahead = _prefetcher(tile, block, (i - block.top) // tile.rows, j)
+        totals = _tile(tile, frame.c, steps, of_a, of_b, ahead)
         with code.when(adds):
             for total, place in zip(totals, places, strict=True):
                 total.value += place.load(tile.width)
         for total, place in reversed([*zip(totals, places, strict=True)]):
             place.store(total.value)
+
+
+def _prefetcher(tile: Tile, block: _Block, down: Lanes, j: Lanes) -> Callable[[Lanes], None]:
+    """What asks for lines of the next block of `b`, so that its packing does not wait for memory.
+
+    Each tile of a column, by how far `down` it is, asks for eight lanes in the course of its sum.
+    """
+    if tile.b != "turn" or tile.columns < 8 or not isinstance(b := block.b, Operand):
+        return lambda k: None
+    lane = j + (8 * down).at_most(tile.columns - 8)
+    first = b.first + b.by_depth[0] + block.depth + b.by_lane[lane]
+    gap = b.by_lane[lane + 1] - b.by_lane[lane]
+
+    def prefetch(k: Lanes) -> None:
+        line = first + (k * tile.terms + (k >> 1 & 6) * gap)
+        line.prefetch()
+        (line + gap).prefetch()
+
+    return prefetch
 
 
 def _tile(
@@ -205,6 +227,7 @@ def _tile(
     count: Lanes,
     of_a: Callable[[Lanes], Sequence[Pointer]],
     of_b: Callable[[Lanes], Pointer],
+    prefetch: Callable[[Lanes], None],
 ) -> list[Any]:
     """The variables that hold a tile's sums, row by row."""
     code, zeros = c.code, c.code.number(0, c.dtype, tile.width)
@@ -222,6 +245,7 @@ def _tile(
                 total.value = add_product(number, vector, total.value)
 
     for k in code.range(0, whole := count & -_UNROLLED, _UNROLLED):
+        prefetch(k)
         for n in range(_UNROLLED):
             step(k + n)
     for k in code.range(whole, count):
