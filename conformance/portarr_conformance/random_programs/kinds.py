@@ -340,8 +340,11 @@ def running(draft: Draft) -> None:
 def scanned_in_pairs(draft: Draft) -> None:
     x = draft.floating(1)
     forms = [f"cumulative_{name}({x}" for name in ("max", "min", "logsumexp")]
-    forms.append(f"associative_scan(lambda a, b: a + b, {x}, reverse={draft.chance(0.5)}")
-    draft.add(f"pa.{draft.choice(forms)}, axis={draft.axis(x)})")
+    # Each of a long sum's many steps would round, by more in all than one statement may.
+    terms = f"xp.astype({x}, xp.float32)" if x.dtype in HALF and max(x.shape) > 16 else x
+    forms.append(f"associative_scan(lambda a, b: a + b, {terms}, reverse={draft.chance(0.5)}")
+    scan = f"pa.{draft.choice(forms)}, axis={draft.axis(x)})"
+    draft.add(scan if terms is x else f"xp.astype({scan}, xp.{x.dtype})")
 
 
 @kind(1.5)
