@@ -39,9 +39,8 @@ def in_jax(unroll: int, *args: Any) -> Work:
 
     def chains(q: Any, p: Any, signed: Any, steps: int) -> Any:
         scan = partial(jax.lax.scan, length=steps, unroll=unroll)
-        return jax.vmap(partial(scan, lambda c, _: (step(force, c[0], c[1], signed), None)))(
-            (q, p)
-        )[0]
+        chain = partial(scan, lambda c, _: (step(force, c[0], c[1], signed), None))
+        return jax.vmap(chain)((q, p))[0]
 
     return by_hand("jax").call(chains, *args)
 

@@ -19,9 +19,8 @@ def step(pad: Callable[[Any], Any], u: Any, v: Any, stiffness: Any) -> tuple[Any
 
 def evolve(u: Any, v: Any, stiffness: Any, steps: int) -> Any:
     pad = partial(pa.pad, widths=[(1, 1), (1, 1)])
-    return pa.scan(lambda c, _: (step(pad, c[0], c[1], stiffness), None), (u, v), length=steps)[0][
-        0
-    ]
+    last, _ = pa.scan(lambda c, _: (step(pad, c[0], c[1], stiffness), None), (u, v), length=steps)
+    return last[0]
 
 
 def in_jax(unroll: int, *args: Any) -> Work:

@@ -166,7 +166,7 @@ class Compiled(Recording):
 
     @cached_property
     def _has_while_loop(self) -> bool:
-        return any(isinstance(node.primitive, While) for node in self.program.everywhere())
+        return any(isinstance(primitive, While) for primitive in self.program.primitives())
 
     def runs_whole(self, launch: Launch) -> bool:
         """Whether the call is the runner's alone, changes no argument, and has no `while_loop`.

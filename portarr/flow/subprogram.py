@@ -145,7 +145,7 @@ class Subprogram(Flow):
     @cached_property
     def primitives(self) -> frozenset[Primitive]:
         """Those of its nodes, at any depth."""
-        return frozenset(node.primitive for node in self.bodies[0].everywhere())
+        return frozenset(self.bodies[0].primitives())
 
     def split(self, wanted: tuple[int, ...], used: tuple[int, ...]) -> Split | None:
         """None if the gradient cannot be a program, as for a rule that calls a library itself."""

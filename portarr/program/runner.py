@@ -89,10 +89,8 @@ class Runner:
             return type(x), x.shape, x.dtype, backend.place(x), backend.trains(x)
 
         backends = [*map(backend_of, arrays)]
-        known, classes = (
-            [*map(traits, backends, arrays)],
-            by_class([*range(len(arrays))], [*arrays]),
-        )
+        known = [*map(traits, backends, arrays)]
+        classes = by_class([*range(len(arrays))], [*arrays])
         viewed = [(backend, slots) for backend, slots, _ in classes if backend.view_key]
         return lambda others: (
             [*map(traits, backends, others)] == known

@@ -46,7 +46,7 @@ class Cpu(NamedTuple):
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Whether bfloat16 is quicker in pairs. Intel's have the instruction, but run it slowly."""
+        """Whether bfloat16 is multiplied in pairs. The gain has been measured only on AMD's."""
         return "+avx512bf16" in self.features and self.name.startswith("znver")
 
     @property
